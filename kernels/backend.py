@@ -1,0 +1,129 @@
+"""The ops that a model calls, and the data that they take. Each back end implements all of them.
+
+Activations are flat [tokens, width] tensors with contiguous rows, in the back end's `dtype`.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from nybble.kernels.weights import Weight, WeightSpec
+
+# The largest code of each one-byte cache type. These have a scale per token and head; the float types have none.
+CACHE_CODE_LIMITS = {"fp8": 448.0, "int8": 127.0}
+CACHE_STORAGE = {
+    "fp8": torch.uint8,  # E4M3 as plain bytes, for hardware that has no such type
+    "int8": torch.int8,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's chunks, laid end to end. Tensors are contiguous int32 on the back end's device."""
+
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: rows of the rope table
+    slots: Tensor  # [tokens]: where each token's key and value go
+    chunk_starts: Tensor  # [sequences + 1]: each sequence's first token in this batch, then the number of tokens
+    lengths: Tensor  # [sequences]: tokens in the cache once this chunk is written
+    block_tables: Tensor  # [sequences, width]; past a sequence's length or behind its window stands the null block
+    num_decodes: int  # this many leading sequences have a chunk of one token
+    longest_chunk: int
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one attention layer keeps for each token."""
+
+    num_kv_heads: int
+    head_dim: int
+    dtype: str  # a key of CACHE_STORAGE
+
+    @property
+    def bytes_per_token(self) -> int:
+        scale_bytes = 4 if self.dtype in CACHE_CODE_LIMITS else 0
+        return 2 * self.num_kv_heads * (self.head_dim * CACHE_STORAGE[self.dtype].itemsize + scale_bytes)
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's blocks. A slot that was never written may hold anything, NaN included, and must not matter."""
+
+    spec: CacheSpec
+    block_size: int
+    keys: Tensor  # [blocks, kv_heads, ...]: the order within a block is the back end's own
+    values: Tensor
+    key_scales: Tensor | None  # [blocks, kv_heads, block_size] float32
+    value_scales: Tensor | None
+
+
+@dataclass(frozen=True)
+class HeadTransform:
+    """What happens to each query and key head before attention: an optional RMS norm, then an optional rotation."""
+
+    # [positions, rotary_dim] float32: cosines, then sines. Element i turns with element i + rotary_dim / 2.
+    rope_table: Tensor | None = None
+    query_gain: Tensor | None = None  # [head_dim] float32; both gains are given, or neither
+    key_gain: Tensor | None = None
+    eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    name: str  # for people: which kernel will multiply the weight
+    num_bytes: int  # of the packed weight, without its bias
+
+
+class Backend(Protocol):
+    """No op waits for the device or reads a tensor's values on the host, so that a step can be captured."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def describe(self) -> str:
+        """The hardware and instructions in use, in a few words."""
+
+    def stepping(self) -> AbstractContextManager[object]:
+        """Held round each step, the sampler included."""
+
+    def choose_kernel(self, spec: WeightSpec) -> KernelChoice:
+        """What `pack` would make of such a weight."""
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Any:
+        """Repack a weight from host memory into this back end's layout. bias: [N] float32."""
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
+        """Uninitialized blocks. Raises OptionError for a shape or type that the attention kernel cannot read."""
+
+    def embed(self, token_ids: Tensor, weight: Any) -> Tensor:
+        """Rows of a packed weight of any type, so that a tied head and embedding share one copy."""
+
+    def linear(self, x: Tensor, weight: Any, out: Tensor | None = None) -> Tensor:
+        """x @ W.T + bias, without building W. `out` may be some columns of a wider tensor, and may be float32."""
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Add x to the float32 residual, in place if there is one. Returns its RMS norm times gain, and itself."""
+
+    def rope_write(self, qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
+        """Transform the queries and keys of [tokens, (heads + 2 kv_heads) * head_dim], and store keys and values.
+
+        Returns the queries, [tokens, heads, head_dim].
+        """
+
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        """Causal attention over the cache, which holds this chunk too. Returns [tokens, heads * head_dim].
+
+        With a window, a token sees that many positions, its own included.
+        """
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """silu(first half of each row) * second half."""

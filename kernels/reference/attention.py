@@ -1,0 +1,64 @@
+"""Rope, the cache write and paged attention, one sequence at a time. Blocks are [kv_heads, block_size, head_dim]."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, HeadTransform, LayerCache
+
+SMALLEST_PEAK = 1e-12  # keeps the scale of an all-zero head above zero
+
+
+def _transform(heads: Tensor, gain: Tensor | None, transform: HeadTransform, positions: Tensor) -> Tensor:
+    if gain is not None:
+        heads = functional.rms_norm(heads, gain.shape, gain, transform.eps)
+    if transform.rope_table is None:
+        return heads
+    cos, sin = transform.rope_table[positions, None].chunk(2, -1)
+    half = cos.shape[-1]
+    first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def _store(heads: Tensor, codes: Tensor, scales: Tensor | None, cache: LayerCache, slots: Tensor) -> None:
+    at = slots // cache.block_size, slice(None), slots % cache.block_size
+    if scales is not None:
+        limit = CACHE_CODE_LIMITS[cache.spec.dtype]
+        scale = heads.abs().amax(-1).clamp_min(SMALLEST_PEAK) / limit
+        scales[at] = scale
+        heads = (heads / scale[..., None]).clamp(-limit, limit)
+        heads = heads.to(torch.float8_e4m3fn).view(torch.uint8) if cache.spec.dtype == "fp8" else heads.round()
+    codes[at] = heads.to(codes.dtype)
+
+
+def _fetch(codes: Tensor, scales: Tensor | None, cache: LayerCache, table: Tensor, positions: Tensor) -> Tensor:
+    """[kv_heads, positions, head_dim] in float32."""
+    at = table[positions // cache.block_size], slice(None), positions % cache.block_size
+    heads = (codes[at].view(torch.float8_e4m3fn) if cache.spec.dtype == "fp8" else codes[at]).float()
+    return (heads if scales is None else heads * scales[at][..., None]).transpose(0, 1)
+
+
+def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
+    heads, num_kv_heads = qkv.float().unflatten(1, (-1, cache.spec.head_dim)), cache.spec.num_kv_heads
+    queries, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], 1)
+    keys = _transform(keys, transform.key_gain, transform, batch.positions)
+    _store(keys, cache.keys, cache.key_scales, cache, batch.slots)
+    _store(values, cache.values, cache.value_scales, cache, batch.slots)
+    return _transform(queries, transform.query_gain, transform, batch.positions).to(qkv.dtype).contiguous()
+
+
+def attention(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    out, starts = torch.empty_like(queries), batch.chunk_starts.tolist()
+    for table, length, start, end in zip(batch.block_tables, batch.lengths.tolist(), starts, starts[1:], strict=False):
+        first, reach = length - (end - start), window or length
+        positions = torch.arange(max(first - reach + 1, 0), length, device=queries.device)
+        keys = _fetch(cache.keys, cache.key_scales, cache, table, positions)
+        values = _fetch(cache.values, cache.value_scales, cache, table, positions)
+        distance = torch.arange(first, length, device=queries.device)[:, None] - positions
+        visible = (distance >= 0) & (distance < reach)
+        chunk = queries[start:end].float().transpose(0, 1)
+        attended = functional.scaled_dot_product_attention(
+            chunk[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+        )
+        out[start:end] = attended[0].transpose(0, 1)
+    return out.flatten(1)

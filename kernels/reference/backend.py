@@ -1,0 +1,55 @@
+"""The reference back end. Ops compute in float32 and round their results to `dtype`."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.kernels.backend import CacheSpec, KernelChoice, LayerCache
+from nybble.kernels.memory import CPU, allocate_cache
+from nybble.kernels.reference import attention, linear
+from nybble.kernels.reference.linear import PackedWeight
+from nybble.kernels.threads import torch_threads
+from nybble.kernels.weights import Weight, WeightSpec
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(
+        self, dtype: torch.dtype = torch.float32, device: torch.device = CPU, threads: int | None = None
+    ) -> None:
+        self.dtype, self.device, self._threads = dtype, device, threads
+
+    def describe(self) -> str:
+        return f"plain PyTorch on {self.device}"
+
+    def stepping(self) -> AbstractContextManager[object]:
+        return torch_threads(self._threads) if self._threads else nullcontext()
+
+    def choose_kernel(self, spec: WeightSpec) -> KernelChoice:
+        return KernelChoice("PyTorch, a few rows at a time", linear.count_bytes(spec))
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
+        return linear.pack(weight, bias, self.device)
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
+        return allocate_cache(spec, num_blocks, block_size, self.device)
+
+    def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
+        return weight.rows(token_ids).to(self.dtype)
+
+    def linear(self, x: Tensor, weight: PackedWeight, out: Tensor | None = None) -> Tensor:
+        return linear.linear(x, weight, x.new_empty(len(x), weight.spec.out_features) if out is None else out)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        residual = x.to(torch.float32, copy=True) if residual is None else residual.add_(x)
+        return functional.rms_norm(residual, gain.shape, gain, eps).to(self.dtype), residual
+
+    rope_write = staticmethod(attention.rope_write)
+    attention = staticmethod(attention.attention)
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, 1)
+        return (functional.silu(gate) * up).to(self.dtype)

@@ -1,0 +1,46 @@
+"""Chooses the back end once, at load. Every fallback is a warning that gives its reason."""
+
+import importlib.util
+import warnings
+
+import torch
+
+from nybble.errors import OptionError
+from nybble.kernels.backend import Backend
+from nybble.kernels.memory import CPU
+from nybble.kernels.reference.backend import ReferenceBackend
+
+
+def select_backend(name: str, dtype: str, stored_dtype: torch.dtype, threads: int) -> Backend:
+    """`name` and `dtype` are the options of those names; `stored_dtype` is the checkpoint's."""
+    if name == "triton":
+        return _triton(dtype, stored_dtype)
+    if name == "cpu":
+        return _cpu(dtype, threads)
+    has_gpu = torch.cuda.is_available()
+    if name == "auto":
+        try:
+            return _triton(dtype, stored_dtype) if has_gpu else _cpu(dtype, threads)
+        except OptionError as reason:
+            warnings.warn(f"Running on the slow reference back end. {reason}", stacklevel=2)
+    device = torch.device("cuda") if has_gpu else CPU
+    return ReferenceBackend(torch.float32 if dtype == "auto" else getattr(torch, dtype), device, threads)
+
+
+def _triton(dtype: str, stored_dtype: torch.dtype) -> Backend:
+    if importlib.util.find_spec("triton") is None:
+        raise OptionError("The triton back end needs the triton package: pip install triton, or use --backend cpu.")
+    from nybble.kernels.triton.backend import TritonBackend
+
+    # bfloat16 has float32's range, so a model that was not stored in float16 cannot overflow in it.
+    automatic = torch.float16 if stored_dtype == torch.float16 else torch.bfloat16
+    return TritonBackend(automatic if dtype == "auto" else getattr(torch, dtype))
+
+
+def _cpu(dtype: str, threads: int) -> Backend:
+    from nybble.kernels.cpu.backend import CpuBackend
+
+    backend = CpuBackend(threads, round_inputs=dtype == "auto")
+    if dtype in ("float16", "bfloat16"):
+        warnings.warn(f"The cpu back end has no {dtype} activations, and computes in float32 instead.", stacklevel=3)
+    return backend

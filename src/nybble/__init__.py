@@ -1,0 +1,37 @@
+"""A quantization-first LLM serving appliance. The names in `__all__` are the public Python interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nybble.errors import CheckpointError, EngineError, NybbleError, OptionError, RequestError
+
+if TYPE_CHECKING:
+    from nybble.engine.llm import LLM
+    from nybble.engine.outputs import CompletionOutput, RequestOutput
+    from nybble.engine.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "EngineError",
+    "NybbleError",
+    "OptionError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+# Imported on first use: torch takes seconds, and `nybble --help` needs none of it.
+_MODULES = {
+    "LLM": "nybble.engine.llm",
+    "CompletionOutput": "nybble.engine.outputs",
+    "RequestOutput": "nybble.engine.outputs",
+    "SamplingParams": "nybble.engine.sampling_params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nybble' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,0 +1,82 @@
+"""Random inputs for the op tests, each with the float64 values that it stands for."""
+
+import dataclasses
+
+import torch
+
+from nybble.kernels.backend import Batch
+from nybble.kernels.weights import DenseWeight, Fp8Weight, IntegerWeight, TableWeight
+
+ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def worst_row_error(got, expected):
+    got, expected = got.double().cpu().flatten(1), expected.flatten(1)
+    return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def activations(backend, *shape):
+    return torch.randn(shape).to(backend.device, backend.dtype)
+
+
+def random_weight(kind, n, k, bits=4, group=None, reordered=False, w8a8=False, dtype=torch.float16, size=1.0):
+    """A weight and its matrix, worked out column by column."""
+    if kind == "dense":
+        values = (torch.randn(n, k) / k**0.5).to(dtype)
+        return DenseWeight(values), values.double()
+    group = group or k
+    shape, group_of = (n, -(-k // group)), torch.arange(k) // group
+    scales = ((torch.rand(shape) + 0.5) * torch.randn(shape).sign()).half().float() * size / 64
+    order = torch.randperm(k) if reordered else None
+    common = {"scales": scales, "group_size": group, "column_order": order, "eight_bit_inputs": w8a8}
+    if kind == "integer":
+        codes, zeros = (torch.randint(2**bits, each, dtype=torch.uint8) for each in ((n, k), shape))
+        zeros = torch.full_like(zeros, 128) if w8a8 else zeros
+        weight = IntegerWeight(codes=codes, zeros=zeros, bits=bits, **common)
+        levels = codes.double() - zeros[:, group_of]
+    elif kind == "fp8":
+        codes = torch.randint(256, (n, k), dtype=torch.uint8)
+        codes[codes % 128 == 127] = 0
+        weight, levels = Fp8Weight(codes=codes, **common), codes.view(torch.float8_e4m3fn).double()
+    else:
+        codes, table = torch.randint(16, (n, k), dtype=torch.uint8), torch.randn(16)
+        weight, levels = TableWeight(codes=codes, table=table, **common), table.double()[codes.long()]
+    matrix = levels * scales[:, group_of]
+    return weight, matrix if order is None else matrix[:, order.argsort()]
+
+
+def tensor_bytes(value):
+    """The memory held by the tensors of a packed weight, however it nests them."""
+    if isinstance(value, torch.Tensor):
+        return value.untyped_storage().nbytes()
+    if dataclasses.is_dataclass(value):
+        return sum(tensor_bytes(getattr(value, field.name)) for field in dataclasses.fields(value))
+    return sum(map(tensor_bytes, value)) if isinstance(value, tuple | list) else 0
+
+
+def make_batch(chunks, tables, block_size, device):
+    """chunks: (first position, end) for each sequence, with the one-token chunks first."""
+    positions = [position for start, end in chunks for position in range(start, end)]
+    slots = [
+        table[position // block_size] * block_size + position % block_size
+        for table, (start, end) in zip(tables, chunks, strict=True)
+        for position in range(start, end)
+    ]
+    sizes, width = [end - start for start, end in chunks], max(map(len, tables))
+    fields = (
+        [0] * len(positions),
+        positions,
+        slots,
+        [sum(sizes[:i]) for i in range(len(sizes) + 1)],
+        [end for _, end in chunks],
+        [table + [0] * (width - len(table)) for table in tables],
+    )
+    tensors = [torch.tensor(field, dtype=torch.int32, device=device) for field in fields]
+    return Batch(*tensors, num_decodes=sizes.count(1), longest_chunk=max(sizes))
+
+
+def poison(cache, blocks=slice(None)):
+    """Fill blocks with NaN: 0x7F in FP8, all ones in the float types."""
+    for tensor in (cache.keys, cache.values, cache.key_scales, cache.value_scales):
+        if tensor is not None:
+            tensor.view(torch.uint8)[blocks] = 0x7F if tensor.itemsize == 1 else 0xFF

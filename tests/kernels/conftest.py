@@ -1,0 +1,48 @@
+"""Each op has one list of cases, and runs it on every back end."""
+
+import pytest
+import torch
+
+from nybble.kernels.reference.backend import ReferenceBackend
+
+
+def triton_backend(dtype):
+    pytest.importorskip("triton")
+    from nybble.kernels.triton.backend import TritonBackend
+
+    return TritonBackend(dtype)
+
+
+def cpu_backend(isa, round_inputs=True):
+    from nybble.kernels.cpu.backend import CpuBackend
+    from nybble.kernels.cpu.library import supported_isas
+
+    if isa not in supported_isas():
+        pytest.skip(f"this CPU has no {isa}")
+    return CpuBackend(threads=3, round_inputs=round_inputs, isa=isa)
+
+
+BACKENDS = {
+    "reference": ReferenceBackend,
+    "cpu-portable": lambda: cpu_backend("portable"),
+    "cpu-avx2": lambda: cpu_backend("avx2"),
+    "cpu-avx512": lambda: cpu_backend("avx512"),
+    "cpu-float-inputs": lambda: cpu_backend("portable", round_inputs=False),
+    "triton-float16": lambda: triton_backend(torch.float16),
+    "triton-bfloat16": lambda: triton_backend(torch.bfloat16),
+    "triton-float32": lambda: triton_backend(torch.float32),
+}
+
+
+@pytest.fixture(params=BACKENDS, scope="session")
+def backend(request):
+    return BACKENDS[request.param]()
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_poisoned_memory():
+    """Deterministic mode fills torch.empty with NaN, so an output or scratch that is not written shows."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

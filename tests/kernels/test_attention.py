@@ -1,0 +1,107 @@
+"""rope_write and attention are tested as a pair, because the layout between them is the back end's own."""
+
+import pytest
+import torch
+
+from nybble.kernels.backend import CacheSpec, HeadTransform
+from tests.kernels.cases import ROUNDING, activations, make_batch, poison, worst_row_error
+
+CASES = {
+    "fp8": {},
+    "int8": {"cache_dtype": "int8"},
+    "float16": {"cache_dtype": "float16"},
+    "bfloat16": {"cache_dtype": "bfloat16"},
+    "float32": {"cache_dtype": "float32"},
+    "one-query-per-key": {"heads": 2, "kv_heads": 2, "head_dim": 128, "block_size": 32},
+    "one-key-head": {"heads": 7, "kv_heads": 1, "head_dim": 32, "block_size": 256},
+    "odd-head-partial-rope": {"head_dim": 96, "rotary_dim": 72},
+    "small-head-odd-blocks": {"head_dim": 12, "rotary_dim": 12, "block_size": 5},
+    "blocks-of-one": {"block_size": 1},
+    "head-norms": {"norms": True},
+    "no-rope": {"rotary_dim": 0},
+    "window": {"window": 21},
+    "window-of-one": {"window": 1, "cache_dtype": "float32"},
+}
+# Each sequence's last chunk, as (tokens already cached, length): decodes and prefills round block and tile edges.
+CHUNKS = [(0, 1), (16, 17), (127, 128), (280, 281), (0, 17), (62, 65), (90, 140)]
+
+
+def as_cached(heads, cache_dtype):
+    if cache_dtype not in ("fp8", "int8"):
+        return heads.to(getattr(torch, cache_dtype)).double()
+    scale = heads.abs().amax(-1, keepdim=True) / (448 if cache_dtype == "fp8" else 127)
+    codes = (heads / scale).to(torch.float8_e4m3fn).double() if cache_dtype == "fp8" else (heads / scale).round()
+    return codes * scale
+
+
+def rotated(heads, gain, angles):
+    """Rope as a complex multiplication."""
+    if gain is not None:
+        heads = heads / (heads.square().mean(-1, keepdim=True) + 1e-6).sqrt() * gain
+    half = angles.shape[1]
+    turned = torch.complex(heads[..., :half], heads[..., half : 2 * half]) * (1j * angles[: len(heads), None]).exp()
+    return torch.cat([turned.real, turned.imag, heads[..., 2 * half :]], -1)
+
+
+def check_attention(
+    backend, heads=6, kv_heads=2, head_dim=64, rotary_dim=None, block_size=16, cache_dtype="fp8", window=None,
+    norms=False,
+):  # fmt: skip
+    rotary_dim, device = head_dim if rotary_dim is None else rotary_dim, backend.device
+    angles = torch.rand(281, rotary_dim // 2, dtype=torch.float64) * 6
+    gains = [torch.rand(head_dim) + 0.5 if norms else None for _ in "qk"]
+    rope_table = torch.cat([angles.cos(), angles.sin()], 1).float().to(device) if rotary_dim else None
+    transform = HeadTransform(rope_table, *(gain.to(device) if norms else None for gain in gains), eps=1e-6)
+
+    sizes = [-(-length // block_size) for _, length in CHUNKS]
+    tables = [part.tolist() for part in (torch.randperm(sum(sizes)) + 1).split(sizes)]
+    cache = backend.new_cache(CacheSpec(kv_heads, head_dim, cache_dtype), sum(sizes) + 1, block_size)
+    poison(cache)
+    qkv = [activations(backend, length, (heads + 2 * kv_heads) * head_dim) for _, length in CHUNKS]
+    for rows, table, (start, _) in zip(qkv, tables, CHUNKS, strict=True):
+        if start:
+            backend.rope_write(
+                rows[:start].clone(), transform, cache, make_batch([(0, start)], [table], block_size, device)
+            )
+        if window:
+            released = max(start - window + 1, 0) // block_size
+            table[:released] = [0] * released
+
+    batch = make_batch(CHUNKS, tables, block_size, device)
+    last_chunks = torch.cat([rows[start:] for rows, (start, _) in zip(qkv, CHUNKS, strict=True)])
+    queries = backend.rope_write(last_chunks, transform, cache, batch)
+    got = backend.attention(queries, cache, batch, 0.11, window)
+
+    expected_queries, expected = [], []
+    for rows, (start, length) in zip(qkv, CHUNKS, strict=True):
+        q, k, v = rows.double().cpu().view(length, -1, head_dim).split([heads, kv_heads, kv_heads], 1)
+        q, k = rotated(q, gains[0], angles), rotated(k, gains[1], angles)
+        k, v = (as_cached(each, cache_dtype).repeat_interleave(heads // kv_heads, 1) for each in (k, v))
+        expected_queries.append(q[start:])
+        for position in range(start, length):
+            seen = slice(max(position + 1 - (window or length), 0), position + 1)
+            weights = (torch.einsum("hd,thd->ht", q[position], k[seen]) * 0.11).softmax(-1)
+            expected.append(torch.einsum("ht,thd->hd", weights, v[seen]))
+    assert worst_row_error(queries, torch.cat(expected_queries)) < ROUNDING[backend.dtype]
+    # A value on a rounding boundary may take the neighbouring code, which 16-bit inputs make common.
+    boundary = 0 if cache_dtype == "float32" else 3e-3 if backend.dtype == torch.float32 else 1e-2
+    assert worst_row_error(got, torch.stack(expected)) < ROUNDING[backend.dtype] + boundary
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_matches_softmax_over_the_rounded_cache(backend, case):
+    check_attention(backend, **CASES[case])
+
+
+def test_fp8_codes_equal_torch_for_every_float16_in_range(backend):
+    """A one-token sequence attends to its own value alone, so attention returns what the cache holds."""
+    values = torch.arange(0x5F01, dtype=torch.int16).view(torch.float16)  # 0 to 448
+    values = torch.cat([values, -values, torch.zeros(-2 * len(values) % 127)]).view(-1, 127)
+    values = torch.cat([values, torch.full((len(values), 1), 448.0)], 1)  # makes every scale 1
+    values = values.view(-1, 8, 128).to(backend.dtype)
+    count = len(values)
+    cache = backend.new_cache(CacheSpec(8, 128, "fp8"), count + 1, 16)
+    batch = make_batch([(0, 1)] * count, [[i + 1] for i in range(count)], 16, backend.device)
+    qkv = torch.cat([torch.zeros_like(values), torch.zeros_like(values), values], 1).flatten(1).to(backend.device)
+    got = backend.attention(backend.rope_write(qkv, HeadTransform(), cache, batch), cache, batch, 1.0, None)
+    assert torch.equal(got.float().cpu(), values.to(torch.float8_e4m3fn).float().flatten(1))
