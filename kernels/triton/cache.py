@@ -1,0 +1,126 @@
+"""The layout of a block, and the kernel that rotates queries and keys and fills the blocks.
+
+A head of keys is [block_size, head_dim]. One-byte values are the reverse, so that both of attention's dots sum along
+contiguous bytes. Float values are not, so that attention can mask unwritten tokens and still load whole rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.errors import OptionError
+from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, CacheSpec, HeadTransform, LayerCache
+from nybble.kernels.memory import allocate_cache
+from nybble.kernels.triton.eight_bit import encode_rows
+from nybble.kernels.triton.tiles import launch_options, rope_rows
+
+LARGEST_HEAD = 256
+
+
+class Heads(NamedTuple):
+    """The shape of one attention layer. Kernels take it as one compile-time constant."""
+
+    num_kv_heads: int
+    queries_per_key: int
+    dim: int
+    padded_dim: int  # a power of two, and enough for a dot
+    block_size: int
+    cache_dtype: str
+    one_byte: bool
+
+
+def describe_heads(cache: LayerCache, num_heads: int) -> Heads:
+    spec = cache.spec
+    padded_dim = max(triton.next_power_of_2(spec.head_dim), 16)
+    return Heads(
+        spec.num_kv_heads, num_heads // spec.num_kv_heads, spec.head_dim, padded_dim, cache.block_size, spec.dtype,
+        spec.dtype in CACHE_CODE_LIMITS,
+    )  # fmt: skip
+
+
+def new_cache(spec: CacheSpec, num_blocks: int, block_size: int, device: torch.device) -> LayerCache:
+    if spec.head_dim > LARGEST_HEAD:
+        raise OptionError(
+            f"This model's attention heads have {spec.head_dim} dimensions, and the triton back end's tiles hold at "
+            f"most {LARGEST_HEAD}. Use --backend reference."
+        )
+    return allocate_cache(spec, num_blocks, block_size, device, transpose_values=spec.dtype in CACHE_CODE_LIMITS)
+
+
+@triton.jit
+def _load_transformed(
+    heads: tl.tensor, gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor, eps: float, H: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, padded_dim] in float32, from a pointer to each row's head and one to its position."""
+    HALF: tl.constexpr = ROTARY_DIM // 2
+    dims = tl.arange(0, H.padded_dim)[None, :]
+    x = tl.load(heads[:, None] + dims, dims < H.dim, other=0.0).to(tl.float32)
+    if gain is not None:
+        norm = tl.rsqrt(tl.sum(x * x, 1) / H.dim + eps)[:, None]
+        x = x * norm * tl.load(gain + dims, dims < H.dim, other=0.0)
+    if rope_table is not None:
+        turns, partner_dims = dims < ROTARY_DIM, (dims + HALF) % ROTARY_DIM
+        partner = tl.load(heads[:, None] + partner_dims, turns, other=0.0).to(tl.float32)
+        if gain is not None:
+            partner = partner * norm * tl.load(gain + partner_dims)
+        angles = rope_table + tl.load(positions).to(tl.int64)[:, None] * ROTARY_DIM + dims % HALF
+        cos, sin = tl.load(angles, turns, other=1.0), tl.load(angles + HALF, turns, other=0.0)
+        x = x * cos + tl.where(dims < HALF, -partner, partner) * sin
+    return x
+
+
+@triton.jit
+def _store_heads(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, slot: tl.tensor, kv_head: tl.tensor, live: tl.tensor,
+    H: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    head_block, within = slot.to(tl.int64) // H.block_size * H.num_kv_heads + kv_head, slot % H.block_size
+    dims = tl.arange(0, H.padded_dim)[None, :]
+    if H.one_byte:
+        x, scale = encode_rows(x, H.cache_dtype == "fp8")
+        tl.store(scales + head_block * H.block_size + within, scale, live)
+    offsets = dims * H.block_size + within[:, None] if TRANSPOSED else within[:, None] * H.dim + dims
+    tl.store(codes + head_block[:, None] * (H.block_size * H.dim) + offsets, x, live[:, None] & (dims < H.dim))
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def rope_write_kernel(
+    qkv: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor,
+    value_scales: tl.tensor, num_tokens: int, qkv_stride: int, eps: float, H: tl.constexpr, ROTARY_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    """A row is a token and a KV head. The grid's second axis runs over its query heads, then its key and value."""
+    rows, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    live, kv_head = rows < num_tokens * H.num_kv_heads, rows % H.num_kv_heads
+    token = tl.minimum(rows // H.num_kv_heads, num_tokens - 1)
+    token_start = qkv + token.to(tl.int64) * qkv_stride
+    if part < H.queries_per_key:
+        query_heads = token_start + (kv_head * H.queries_per_key + part) * H.dim
+        query = _load_transformed(query_heads, query_gain, rope_table, positions + token, eps, H, ROTARY_DIM)
+        dims = tl.arange(0, H.padded_dim)[None, :]
+        offsets = (rows.to(tl.int64) * H.queries_per_key + part)[:, None] * H.dim + dims
+        tl.store(queries + offsets, query, live[:, None] & (dims < H.dim))
+    else:
+        key_heads, slot = token_start + (H.num_kv_heads * H.queries_per_key + kv_head) * H.dim, tl.load(slots + token)
+        key = _load_transformed(key_heads, key_gain, rope_table, positions + token, eps, H, ROTARY_DIM)
+        value = _load_transformed(key_heads + H.num_kv_heads * H.dim, None, None, None, eps, H, 0)
+        _store_heads(key, keys, key_scales, slot, kv_head, live, H, False)
+        _store_heads(value, values, value_scales, slot, kv_head, live, H, H.one_byte)
+
+
+def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
+    num_tokens, num_heads = len(qkv), qkv.shape[1] // cache.spec.head_dim - 2 * cache.spec.num_kv_heads
+    heads, queries = describe_heads(cache, num_heads), qkv.new_empty(num_tokens, num_heads, cache.spec.head_dim)
+    rotary_dim = 0 if transform.rope_table is None else transform.rope_table.shape[1]
+    rows = rope_rows(num_tokens, heads.padded_dim)
+    rope_write_kernel[-(-num_tokens * heads.num_kv_heads // rows), heads.queries_per_key + 1](
+        qkv, transform.query_gain, transform.key_gain, transform.rope_table, batch.positions, batch.slots, queries,
+        cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, qkv.stride(0), transform.eps, heads,
+        rotary_dim, rows, **launch_options(),
+    )  # fmt: skip
+    return queries

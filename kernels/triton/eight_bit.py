@@ -1,0 +1,52 @@
+"""E4M3 and INT8 codes to and from floats, in registers. Only the hardware cast needs a card with an FP8 type."""
+
+import triton
+import triton.language as tl
+
+from nybble.kernels.backend import CACHE_CODE_LIMITS
+
+FP8_LIMIT, INT8_LIMIT = tl.constexpr(CACHE_CODE_LIMITS["fp8"]), tl.constexpr(CACHE_CODE_LIMITS["int8"])
+SHIFTED_FP8_UNIT = 256.0  # what `decode_fp8` divides by on a card without FP8
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """E4M3 bytes as float16, exactly. Without NATIVE the result is divided by 256, and is finite for every byte.
+
+    A shift by 7 lines exponent and mantissa up with float16's, whose bias is 8 higher. Sign extension fills bits 15
+    and 14, and the mask clears bit 14.
+    """
+    if NATIVE:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        values = ((codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True)
+    return values
+
+
+@triton.jit
+def decode_int8(codes: tl.tensor) -> tl.tensor:
+    """Signed bytes as float16, without the slow conversion instruction: 0x6480 + code is the number 1152 + code."""
+    return (codes.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - 1152.0
+
+
+@triton.jit
+def _encode_fp8(x: tl.tensor) -> tl.tensor:
+    """float32 within the limit, rounded to nearest even. Integer arithmetic gives the same bytes on every card."""
+    magnitude = tl.abs(x)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15  # near 2**14, float32's step is E4M3's smallest
+    sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (tl.where(magnitude < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def encode_rows(x: tl.tensor, FP8: tl.constexpr) -> tl.tuple:
+    """float32 [rows, width] as E4M3 bytes or INT8, and a scale for each row. A non-finite row has a NaN scale."""
+    LIMIT: tl.constexpr = FP8_LIMIT if FP8 else INT8_LIMIT
+    peak = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) + tl.sum(x * 0.0, 1)  # `max` alone would skip a NaN
+    scale = tl.div_rn(peak, LIMIT)
+    levels = tl.minimum(tl.maximum(tl.div_rn(x, scale[:, None]), -LIMIT), LIMIT)
+    # Near 1.5 * 2**23 float32's step is 1, so the sum rounds to nearest even and its low byte is the code.
+    codes = _encode_fp8(levels) if FP8 else (levels + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    return codes, scale

@@ -1,0 +1,45 @@
+"""Looks rows up in a weight that is packed for the GEMM, so that a tied head and embedding share one copy."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.kernels.triton.packing import PackedWeight
+from nybble.kernels.triton.tiles import launch_options
+from nybble.kernels.triton.unpacking import load_table, unpack_slab
+
+TOKENS = 16
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def embed_kernel(
+    token_ids: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, table: tl.tensor,
+    column_order: tl.tensor, out: tl.tensor, num_tokens: int, out_stride: int, W: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    """One program: one slab of a few tokens."""
+    tokens, slab = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
+    row = tl.load(token_ids + tokens, tokens < num_tokens, other=0)
+    rows = words + (slab.to(tl.int64) * W.num_rows + row) * W.num_words
+    if W.kind != "dense":
+        groups += slab * (0 if W.scale_per_row else W.slab // W.group * W.num_rows) + row
+    values = unpack_slab(rows, groups, load_table(table), W, out.dtype.element_ty, True)
+    if factors is not None:
+        values = values.to(tl.float32) * tl.load(factors + row)[:, None]
+    columns = slab * W.slab + tl.arange(0, W.slab)
+    inside = columns < W.width
+    if column_order is not None:
+        columns = tl.load(column_order + columns, inside, other=-1)
+        inside = columns >= 0
+    out += tokens.to(tl.int64)[:, None] * out_stride + columns[None, :]
+    tl.store(out, values, (tokens[:, None] < num_tokens) & inside[None, :])
+
+
+def embed(token_ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
+    num_tokens, layout = len(token_ids), weight.layout
+    out = token_ids.new_empty(num_tokens, layout.num_inputs, dtype=dtype)
+    embed_kernel[-(-num_tokens // TOKENS), layout.num_slabs](
+        token_ids, weight.words, weight.groups, weight.factors, weight.table, weight.column_order, out, num_tokens,
+        out.stride(0), layout, TOKENS, **launch_options(),
+    )  # fmt: skip
+    return out

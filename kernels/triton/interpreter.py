@@ -1,0 +1,146 @@
+"""Repairs Triton's CPU interpreter, so that it computes what a card would.
+
+As shipped it treats bfloat16 as integers, misrounds casts to it, and refuses inline PTX. On Triton 3.6 it also lets
+NaN through `maximum`, and fails on a loop bound that is known only at run time.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
+
+# The interpreter keeps these as raw unsigned integers.
+RAW_FLOATS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
+
+
+def _widen(x: TensorHandle) -> TensorHandle:
+    if x.dtype.scalar not in RAW_FLOATS:
+        return x
+    values = torch.from_numpy(x.data.copy()).view(RAW_FLOATS[x.dtype.scalar])
+    return TensorHandle(values.float().numpy(), tl.float32)
+
+
+def _convert(x: TensorHandle, dtype: tl.dtype) -> TensorHandle:
+    values = _widen(x).data
+    if dtype not in RAW_FLOATS:
+        return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+    rounded = torch.from_numpy(values.astype(np.float32)).to(RAW_FLOATS[dtype])
+    return TensorHandle(rounded.view(torch.uint16 if dtype == tl.bfloat16 else torch.uint8).numpy(), dtype)
+
+
+def _repair_floats() -> None:
+    builder = InterpreterBuilder
+    binary_op, cast, dot = builder.binary_op, builder.cast_impl, builder.create_dot
+
+    def rounded_binary_op(self: Any, a: TensorHandle, b: TensorHandle, op: Callable) -> TensorHandle:
+        if a.dtype.scalar != tl.bfloat16:
+            return binary_op(self, a, b, op)
+        result = binary_op(self, _widen(a), _widen(b), op)
+        return result if result.data.dtype == np.bool_ else _convert(result, tl.bfloat16)
+
+    def rounded_cast(self: Any, x: TensorHandle, to: tl.dtype) -> TensorHandle:
+        is_raw = x.dtype.scalar in RAW_FLOATS or to.scalar in RAW_FLOATS
+        return _convert(x, to.scalar) if is_raw else cast(self, x, to)
+
+    builder.binary_op = rounded_binary_op
+    builder.cast_impl = rounded_cast
+    builder.create_fp_to_fp = lambda self, x, to, rounding: _convert(x, to.scalar)
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    builder.get_bf16 = lambda self, value: _convert(self.get_fp32(value), tl.bfloat16)
+
+
+def _lop3(a: np.ndarray, b: np.ndarray, c: np.ndarray, truth_table: int) -> np.ndarray:
+    """Bit 4a + 2b + c of the truth table is the result for the bits a, b and c."""
+    terms = [
+        (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+        for row in range(8)
+        if truth_table >> row & 1
+    ]
+    return functools.reduce(np.bitwise_or, terms)
+
+
+def _prmt(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
+    """Each of the selector's four low nibbles picks one of eight bytes, or with its top bit set that byte's sign."""
+    result = np.zeros(np.broadcast(low, high, selector).shape, np.uint32)
+    for place in range(4):
+        nibble = selector >> 4 * place
+        byte = np.where(nibble & 4, high, low) >> 8 * (nibble & 3) & 0xFF
+        result |= np.where(nibble & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    return result
+
+
+PTX_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "mov.b32": lambda a: a,
+    "and.b32": np.bitwise_and,
+    "shr.u32": np.right_shift,
+    "lop3.b32": _lop3,
+    "prmt.b32": _prmt,
+}
+
+
+def _run_ptx(_: Any, asm: str, constraints: str, args: list, types: list, is_pure: bool, pack: int) -> Any:
+    """Evaluate the text itself. `pack` elements of an operand fill one or more 32-bit registers; of a result, one."""
+    inputs = [
+        column for arg in args for column in arg.data.ravel().view(np.uint32).reshape(arg.data.size // pack, -1).T
+    ]
+    if len(types) + len(inputs) != len(constraints.split(",")):
+        raise ValueError(f"{constraints!r} does not name {len(types)} results and {len(inputs)} input registers")
+    registers = {f"${len(types) + index}": column for index, column in enumerate(inputs)}
+    for statement in filter(str.strip, re.sub(r"[{}]|\.reg[^;]*;", "", asm).split(";")):
+        opcode, target, *names = statement.replace(",", " ").split()
+        operands = [registers[name] if name in registers else np.uint32(int(name, 0)) for name in names]
+        registers[target] = PTX_INSTRUCTIONS[opcode](*operands)
+
+    def get_result(index: int) -> TensorHandle:
+        dtype = types[index].scalar
+        data = registers[f"${index}"].view(interpreter._get_np_dtype(dtype))
+        return TensorHandle(data.reshape(args[0].data.shape), dtype)
+
+    return SimpleNamespace(get_result=get_result)
+
+
+def _repair_launches() -> None:
+    launch, patch_language, patch_tensor = (
+        GridExecutor.__call__,
+        interpreter._patch_lang,
+        interpreter._patch_lang_tensor,
+    )
+    scopes: dict[str, Any] = {}
+
+    def quiet_launch(self: GridExecutor, *args: Any, **kwargs: Any) -> None:
+        scopes.clear()
+        with np.errstate(all="ignore"):  # a card computes with infinities and masked NaNs in silence
+            launch(self, *args, **kwargs)
+
+    def patch_language_once(function: Callable) -> Any:
+        """The interpreter would patch the whole language again at each call of a helper, which is most of its time."""
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    def patch_tensor_as_bound(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    GridExecutor.__call__ = quiet_launch
+    interpreter._patch_lang, interpreter._patch_lang_tensor = patch_language_once, patch_tensor_as_bound
+    # The overflow checks triple the cost of integer arithmetic, and only debug mode looks at their results.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+@functools.cache
+def repair_interpreter() -> None:
+    _repair_floats()
+    _repair_launches()
+    InterpreterBuilder.create_inline_asm = _run_ptx

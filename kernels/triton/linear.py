@@ -1,0 +1,122 @@
+"""The fused dequant-GEMM. It computes W @ x.T, because Hopper takes only a dot's first operand from registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.kernels.triton.card import Card
+from nybble.kernels.triton.dot import dot, finish_dot
+from nybble.kernels.triton.linear_inputs import reorder_columns, round_to_eight_bits
+from nybble.kernels.triton.packing import PackedWeight
+from nybble.kernels.triton.tiles import launch_options, linear_tile
+from nybble.kernels.triton.unpacking import load_scales, load_table, unpack_slab
+
+SUM_COLUMNS = 1024
+
+
+@triton.jit
+def _add_eight_bit_product(
+    acc: tl.tensor, rows: tl.tensor, groups: tl.tensor, x: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    codes = tl.load(rows[:, None] + tl.arange(0, W.slab)[None, :])
+    if W.kind == "fp8":
+        codes, x = codes.to(tl.float8e4nv, bitcast=True), x.to(tl.float8e4nv, bitcast=True)
+    if not W.scale_per_row:
+        acc += tl.dot(codes, x).to(tl.float32) * load_scales(groups)[:, None]
+    elif W.kind == "fp8":
+        # Hopper's FP8 accumulator is narrower than float32, and by default is never emptied into one.
+        acc = tl.dot(codes, x, acc, max_num_imprecise_acc=W.slab)
+    else:
+        acc = tl.dot(codes, x, acc, out_dtype=tl.int32)
+    return acc
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def linear_kernel(
+    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, table: tl.tensor,
+    bias: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int, W: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, SCALE_FIRST: tl.constexpr,
+):  # fmt: skip
+    """One program: a tile of tokens by outputs, over one split of the slabs. `out` is [splits * tokens, outputs]."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    SLABS: tl.constexpr = (W.num_slabs + SPLITS - 1) // SPLITS
+    GROUP_STEP: tl.constexpr = 0 if W.scale_per_row else W.slab // W.group * W.num_rows
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    split, columns = tl.program_id(2), tl.arange(0, W.slab)[:, None]
+    first = split * SLABS
+    # Past either edge the tile reads the last token or row again, so the loop needs no masks for them.
+    token = tl.minimum(tokens, num_tokens - 1).to(tl.int64)
+    row = outputs if W.num_rows % OUTPUTS == 0 else tl.minimum(outputs, W.num_rows - 1)
+    x += token[None, :] * x_stride + first * W.slab + columns
+    rows = words + (first.to(tl.int64) * W.num_rows + row) * W.num_words
+    if W.kind != "dense":
+        groups += first * GROUP_STEP + row
+    levels = load_table(table)
+
+    acc = tl.zeros((OUTPUTS, TOKENS), tl.int32 if DTYPE == tl.int8 and W.scale_per_row else tl.float32)
+    for slab in range(SLABS if W.num_slabs % SPLITS == 0 else tl.minimum(SLABS, W.num_slabs - first)):
+        if W.width % W.slab == 0:
+            inputs = tl.load(x)
+        else:
+            inputs = tl.load(x, mask=(first + slab) * W.slab + columns < W.width, other=0)
+        if W.eight_bit_inputs:
+            acc = _add_eight_bit_product(acc, rows, groups, inputs, W)
+        elif SCALE_FIRST or W.kind == "dense":
+            acc = finish_dot(dot(unpack_slab(rows, groups, levels, W, DTYPE, not W.scale_per_row), inputs, acc))
+        else:
+            acc += dot(unpack_slab(rows, groups, levels, W, DTYPE, False), inputs) * load_scales(groups)[:, None]
+        x += W.slab
+        rows += W.num_rows * W.num_words
+        if W.kind != "dense":
+            groups += GROUP_STEP
+
+    result = acc.to(tl.float32)
+    if factors is not None:
+        result *= tl.load(factors + row)[:, None]
+    if x_scales is not None:
+        result *= tl.load(x_scales + token)[None, :]
+    if bias is not None:
+        result += tl.where(split == 0, tl.load(bias + row), 0.0)[:, None]
+    out += (split * num_tokens + tokens).to(tl.int64)[None, :] * out_stride + outputs[:, None]
+    tl.store(out, result, mask=(tokens[None, :] < num_tokens) & (outputs[:, None] < W.num_rows))
+
+
+@triton.jit
+def sum_splits_kernel(
+    partial: tl.tensor,
+    out: tl.tensor,
+    out_stride: int,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Adds in a fixed order. Atomics would give another rounding on every run."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(partial + (split * tl.num_programs(0) + token) * WIDTH + columns, columns < WIDTH, other=0.0)
+    tl.store(out + token * out_stride + columns, total, columns < WIDTH)
+
+
+def linear(x: Tensor, weight: PackedWeight, out: Tensor, card: Card) -> Tensor:
+    """Write x @ W.T + bias to `out`. x: [tokens, inputs]; out: [tokens, outputs]; rows of both are contiguous."""
+    layout, (num_tokens, num_outputs), x_scales = weight.layout, out.shape, None
+    if num_tokens == 0:
+        return out
+    if weight.column_order is not None:
+        x = reorder_columns(x, weight.column_order)
+    if layout.eight_bit_inputs:
+        x, x_scales = round_to_eight_bits(x, fp8=layout.kind == "fp8")
+    tile = linear_tile(layout, num_tokens, x.itemsize, card)
+    partial = out if tile.splits == 1 else out.new_empty(tile.splits * num_tokens, num_outputs, dtype=torch.float32)
+    linear_kernel[-(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), tile.splits](
+        x, x_scales, weight.words, weight.groups, weight.factors, weight.table, weight.bias, partial, num_tokens,
+        x.stride(0), partial.stride(0), layout, tile.tokens, tile.outputs, tile.splits, tile.scale_first,
+        **launch_options(tile.warps, tile.stages),
+    )  # fmt: skip
+    if tile.splits > 1:
+        grid = num_tokens, -(-num_outputs // SUM_COLUMNS)
+        sum_splits_kernel[grid](partial, out, out.stride(0), num_outputs, tile.splits, SUM_COLUMNS, **launch_options())
+    return out

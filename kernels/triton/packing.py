@@ -1,0 +1,196 @@
+"""Repacks a weight at load, so that a tile is one contiguous read and unpacks straight into tensor-core registers."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.kernels.layout import needs_widening, round_up, split_scales, widen_groups
+from nybble.kernels.memory import allocate
+from nybble.kernels.triton.card import Card
+from nybble.kernels.triton.eight_bit import SHIFTED_FP8_UNIT
+from nybble.kernels.weights import (
+    DenseWeight,
+    IntegerWeight,
+    QuantizedWeight,
+    TableWeight,
+    Weight,
+    WeightSpec,
+    row_slices,
+)
+
+SMALLEST_GROUP = 16
+MOST_PADDING = 1.25
+
+
+class Layout(NamedTuple):
+    """How a weight is stored. Kernels take it as one compile-time constant."""
+
+    kind: str
+    bits: int
+    num_rows: int
+    num_inputs: int
+    width: int  # the inputs, and the padding of any widened groups
+    slab: int  # the columns that one trip round the main loop multiplies
+    num_slabs: int
+    num_words: int  # in one row of a slab
+    group: int  # divides `slab`; a longer group repeats its scale
+    scale_per_row: bool  # every slab reads the same scale
+    reordered: bool
+    eight_bit_inputs: bool  # and the card multiplies in 8 bits
+    native_fp8: bool
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    layout: Layout
+    bias: Tensor | None
+    words: Tensor  # [slabs, N, words]: int16 bit fields, or whole bytes or floats
+    groups: Tensor | None = None  # [groups, N] int32: a float16 scale, then float16(1024 + zero)
+    factors: Tensor | None = None  # [N] float32: multiplies all the scales of a row
+    table: Tensor | None = None  # [8] int32: the low bytes of the sixteen 16-bit levels, then the high bytes
+    column_order: Tensor | None = None  # [width] int32: the input that each column takes, or -1 for padding
+
+
+def choose_layout(spec: WeightSpec, dtype: torch.dtype, card: Card) -> Layout:
+    widened, scale_per_row = needs_widening(spec, SMALLEST_GROUP), spec.num_groups == 1
+    group_size = round_up(spec.group_size, SMALLEST_GROUP)
+    width = spec.num_groups * group_size if widened else spec.in_features
+    bits = min(spec.bits, dtype.itemsize * 8)
+    # Narrower slabs keep a small weight from being mostly padding, and a dense tile within shared memory.
+    slabs = (64,) if spec.kind == "dense" else (128, 64)
+    slab = next((slab for slab in slabs if round_up(width, slab) <= MOST_PADDING * width), 32)
+    group = slab if scale_per_row else math.gcd(group_size, slab)
+    eight_bit_inputs = spec.eight_bit_inputs and group == slab and (spec.kind == "integer" or card.has_fp8)
+    in_fields = spec.kind in ("integer", "table") and not eight_bit_inputs
+    return Layout(
+        kind=spec.kind,
+        bits=bits,
+        num_rows=spec.out_features,
+        num_inputs=spec.in_features,
+        width=width,
+        slab=slab,
+        num_slabs=-(-width // slab),
+        num_words=slab * bits // 16 if in_fields else slab,
+        group=group,
+        scale_per_row=scale_per_row,
+        reordered=spec.reordered or widened,
+        eight_bit_inputs=eight_bit_inputs,
+        native_fp8=spec.kind == "fp8" and card.has_fp8,
+    )
+
+
+def _word_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
+    if layout.kind == "dense":
+        return dtype
+    if layout.kind == "fp8":
+        return torch.uint8
+    return torch.int8 if layout.eight_bit_inputs else torch.int16
+
+
+def _shapes(layout: Layout, dense_dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    shapes: dict = {"words": ((layout.num_slabs, layout.num_rows, layout.num_words), _word_dtype(layout, dense_dtype))}
+    if layout.kind != "dense":
+        num_groups = 1 if layout.scale_per_row else layout.num_slabs * layout.slab // layout.group
+        shapes["groups"] = (num_groups, layout.num_rows), torch.int32
+        shapes["factors"] = (layout.num_rows,), torch.float32
+    if layout.kind == "table":
+        shapes["table"] = (8,), torch.int32
+    if layout.reordered:
+        shapes["column_order"] = (layout.width,), torch.int32
+    return shapes
+
+
+def count_bytes(layout: Layout) -> int:
+    shapes = _shapes(layout, torch.float32 if layout.bits == 32 else torch.float16)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
+
+
+def _fields(codes: Tensor, shifts: list[int]) -> Tensor:
+    """Cut the last axis into equal runs, and lay run i into the words at shifts[i]."""
+    runs = codes.unflatten(-1, (len(shifts), -1)).unbind(-2)
+    words = torch.zeros_like(runs[0])
+    for run, shift in zip(runs, shifts, strict=True):
+        words |= run << shift
+    return words
+
+
+def _pack_codes(codes: Tensor, layout: Layout) -> Tensor:
+    """[rows, slabs, slab] codes as [rows, slabs, words]. `unpacking.py` is the inverse."""
+    if layout.kind == "fp8":
+        return codes
+    if layout.eight_bit_inputs:
+        return (codes ^ 0x80).view(torch.int8)
+    if layout.bits == 8:
+        return _fields(codes.short(), [0, 8])
+    nibbles = _fields(codes.short(), [0, 4, 8, 12])
+    if layout.bits == 4:
+        return nibbles
+    # Fewer bits are stored as the planes of those 4-bit words, folded so that no bit is idle.
+    low_planes = _fields(nibbles & 0x3333, [0, 2])
+    if layout.bits == 2:
+        return low_planes
+    return torch.cat([low_planes, _fields(nibbles >> 2 & 0x1111, [0, 1, 2, 3])], -1)
+
+
+def _pack_groups(weight: QuantizedWeight, scales: Tensor, layout: Layout) -> Tensor:
+    """[groups, rows]. One load brings scale and zero; two 16-bit loads would go through shared memory."""
+    zeros = weight.zeros.half() if isinstance(weight, IntegerWeight) else torch.zeros_like(scales)
+    groups = torch.stack([scales, zeros + 1024], -1).view(torch.int32)[..., 0].T
+    if layout.scale_per_row:
+        return groups
+    first_columns = torch.arange(0, layout.num_slabs * layout.slab, layout.group)
+    return groups[(first_columns // weight.group_size).clamp_max(len(groups) - 1)]
+
+
+def _pack_table(table: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+    """The levels, brought to at most 1 so that a scaled one cannot overflow, and what they were divided by."""
+    unit = 2.0 ** math.frexp(float(table.abs().max()))[1]
+    levels = (table / unit).to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float16)
+    return levels.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32), unit
+
+
+def _in_slabs(values: Tensor, layout: Layout) -> Tensor:
+    return functional.pad(values, (0, layout.num_slabs * layout.slab - layout.width)).unflatten(1, (-1, layout.slab))
+
+
+def allocate_tensors(layout: Layout, dense_dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    return {name: allocate(shape, dtype, device) for name, (shape, dtype) in _shapes(layout, dense_dtype).items()}
+
+
+def _pack_dense(weight: DenseWeight, layout: Layout, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """Values take the activations' type, unless that would widen them."""
+    tensors = allocate_tensors(layout, dtype if layout.bits == 8 * dtype.itemsize else weight.values.dtype, device)
+    for rows in row_slices(layout.num_rows, layout.width):
+        tensors["words"][:, rows] = _in_slabs(weight.values[rows], layout).transpose(0, 1)
+    return tensors
+
+
+def _pack_quantized(
+    weight: QuantizedWeight, layout: Layout, dtype: torch.dtype, device: torch.device
+) -> dict[str, Tensor]:
+    tensors = allocate_tensors(layout, dtype, device)
+    unit = SHIFTED_FP8_UNIT if layout.kind == "fp8" and not layout.native_fp8 else 1.0
+    if isinstance(weight, TableWeight):
+        tensors["table"][:], unit = _pack_table(weight.table, dtype)
+    for rows in row_slices(layout.num_rows, layout.width):
+        part = widen_groups(weight.rows(rows), SMALLEST_GROUP)
+        factors, scales = split_scales(part.scales)
+        tensors["words"][:, rows] = _pack_codes(_in_slabs(part.codes, layout), layout).transpose(0, 1)
+        tensors["groups"][:, rows] = _pack_groups(part, scales, layout)
+        tensors["factors"][rows] = factors * unit
+    if part.column_order is not None:
+        tensors["column_order"][:] = part.column_order
+    return tensors
+
+
+def pack(weight: Weight, bias: Tensor | None, dtype: torch.dtype, card: Card) -> PackedWeight:
+    layout = choose_layout(weight.spec, dtype, card)
+    if isinstance(weight, DenseWeight):
+        tensors = _pack_dense(weight, layout, dtype, card.device)
+    else:
+        tensors = _pack_quantized(weight, layout, dtype, card.device)
+    return PackedWeight(layout, None if bias is None else bias.contiguous().to(card.device), **tensors)

@@ -1,0 +1,79 @@
+"""The loop that decode and prefill attention share: a running softmax over a range of one head's cached positions."""
+
+import triton
+import triton.language as tl
+
+from nybble.kernels.triton.dot import dot
+from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
+
+FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
+
+
+@triton.jit
+def _decode(codes: tl.tensor, H: tl.constexpr, NATIVE_FP8: tl.constexpr) -> tl.tensor:
+    if H.cache_dtype == "fp8":
+        codes = decode_fp8(codes, NATIVE_FP8)
+    elif H.cache_dtype == "int8":
+        codes = decode_int8(codes)
+    return codes
+
+
+@triton.jit
+def _load_head(pointers: tl.tensor, dims: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers) if H.dim == H.padded_dim else tl.load(pointers, dims < H.dim, other=0)
+
+
+@triton.jit
+def attend(
+    query: tl.tensor, own_position: tl.tensor, cache: tl.tuple, block_table: tl.tensor, kv_head: tl.tensor,
+    start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Attention of [rows, padded_dim] queries over positions start to end, and the log2 of each row's softmax sum.
+
+    `scale` includes log2(e). Rows with an `own_position` each see only up to it; without, they see the whole range.
+    Whole tiles are read, so slots outside the range are too. They may hold NaN, which a weight of zero would not hide.
+    """
+    UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not NATIVE_FP8 else 1.0
+    # A value's scale goes onto its probability. The boost undoes most of that, which would underflow in float16.
+    BOOST: tl.constexpr = 256.0 if H.cache_dtype == "fp8" else 64.0 if H.one_byte else 1.0
+    keys, values, key_scales, value_scales = cache
+    dims = tl.arange(0, H.padded_dim)
+    peak = tl.full((query.shape[0],), -1e30, tl.float32)  # finite, because a window may hide a whole tile from a row
+    total = tl.zeros((query.shape[0],), tl.float32)
+    acc = tl.zeros(query.shape, tl.float32)
+    for tile in range(start // KEYS * KEYS, end, KEYS):
+        position = tl.multiple_of(tile, KEYS) + tl.arange(0, KEYS)
+        live = (position < end) & (position >= start) if WINDOW else position < end
+        within = (tl.arange(0, KEYS) if KEYS % H.block_size == 0 else position) % H.block_size
+        # Past the end, read the last block again: the table may stop there. Pools pass 2 GiB, hence 64 bits.
+        block = tl.load(block_table + tl.minimum(position // H.block_size, (end - 1) // H.block_size))
+        head_block = block.to(tl.int64) * H.num_kv_heads + kv_head
+        slot = head_block * H.block_size + within
+
+        key = _decode(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, NATIVE_FP8)
+        score = dot(query, key.to(query.dtype))
+        score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
+        if own_position is None:
+            visible = live[None, :]
+        else:
+            visible = position[None, :] <= own_position[:, None]
+            if WINDOW:
+                visible &= position[None, :] > own_position[:, None] - WINDOW
+        score = tl.where(visible, score, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 1))
+        weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weight, 1)
+
+        if H.one_byte:
+            offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims[None, :] * H.block_size
+            value = _decode(_load_head(values + offsets, dims[None, :], H), H, NATIVE_FP8)
+            if NATIVE_FP8:  # only the hardware cast makes NaN of a byte, and `maximum` drops it
+                value = tl.maximum(value, tl.full((), -FP8_LIMIT, tl.float16))
+            weight *= tl.where(live, tl.load(value_scales + slot) * BOOST, 0.0)[None, :]
+        else:
+            inside = live[:, None] & (dims[None, :] < H.dim)
+            value = tl.load(values + slot[:, None] * H.dim + dims[None, :], inside, other=0.0)
+        acc = dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None])
+        peak = new_peak
+    return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)

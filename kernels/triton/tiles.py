@@ -1,0 +1,101 @@
+"""Which tile each launch uses. It follows from shapes and the card alone, so start-up never autotunes.
+
+The 16-bit tiles are those that were fastest on an H100 for prototypes of these loops, at Llama-3.1-8B's shape. The
+rules that shrink them, for wider types and for cards with less shared memory, only make them fit.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from nybble.kernels.layout import round_up
+from nybble.kernels.triton.card import Card
+from nybble.kernels.triton.packing import Layout
+
+FEWEST_SLABS_PER_SPLIT = 4
+# Bounds the partial results of decode attention, however long the block tables are.
+MOST_SPANS_PER_SEQUENCE, MOST_SPANS = 128, 2048
+
+
+class LinearTile(NamedTuple):
+    tokens: int
+    outputs: int
+    warps: int
+    stages: int
+    splits: int = 1  # of the inputs, each summed by a program of its own
+    scale_first: bool = True  # scale the weights, rather than each slab's product
+
+
+class AttentionTile(NamedTuple):
+    rows: int  # pairs of a token and a query head
+    keys: int
+    warps: int
+    stages: int
+
+
+def launch_options(warps: int = 4, stages: int = 3) -> dict[str, int]:
+    """Fused multiply-add is asked for by name: Triton 3.9 warns if it is not, and 3.10 turns it off."""
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+
+
+def _count_splits(layout: Layout, num_tiles: int, most_programs: float, most_splits: int) -> int:
+    """A few tokens make too few tiles to keep the card's memory busy, so the inputs are split as well."""
+    splits, most_splits = 1, min(most_splits, layout.num_slabs // FEWEST_SLABS_PER_SPLIT)
+    while 2 * splits <= min(most_splits, most_programs / num_tiles):
+        splits *= 2
+    slabs_per_split = -(-layout.num_slabs // splits)
+    return -(-layout.num_slabs // slabs_per_split)  # none is left empty
+
+
+@lru_cache(maxsize=4096)
+def linear_tile(layout: Layout, num_tokens: int, input_bytes: int, card: Card) -> LinearTile:
+    def count_tiles(tokens: int, outputs: int) -> int:
+        return -(-num_tokens // tokens) * -(-layout.num_rows // outputs)
+
+    def stage_bytes(tile: LinearTile) -> int:
+        group_bytes = 4 * layout.slab // layout.group
+        return tile.outputs * (layout.slab * layout.bits // 8 + group_bytes) + tile.tokens * layout.slab * input_bytes
+
+    if input_bytes == 4:
+        tile = LinearTile(16, 64, 4, 2, _count_splits(layout, count_tiles(16, 64), 2 * card.num_multiprocessors, 8))
+    elif num_tokens <= 16:
+        splits = _count_splits(layout, count_tiles(16, 128), 3.4 * card.num_multiprocessors, 8)
+        tile = LinearTile(round_up(num_tokens, 8), 128, 4, 3, splits, scale_first=layout.group < layout.slab)
+    elif num_tokens <= 128:
+        tile = LinearTile(64, 128, 4, 4, _count_splits(layout, count_tiles(64, 128), 2 * card.num_multiprocessors, 4))
+    elif card.capability == 90 and count_tiles(256, 128) >= card.num_multiprocessors:
+        tile = LinearTile(256, 128, 8, 3)
+    else:
+        tile = LinearTile(128, 64, 4, 3)
+    return tile._replace(stages=min(tile.stages, card.shared_bytes // stage_bytes(tile)))
+
+
+def _fit_attention(tile: AttentionTile, head_bytes: int) -> AttentionTile:
+    """The tiles are made for heads of up to 256 bytes as the dot takes them. Larger heads get fewer keys and rows."""
+    shrink = max(head_bytes // 256, 1)
+    return AttentionTile(max(tile.rows // shrink, 16), max(tile.keys // shrink, 16), tile.warps, tile.stages)
+
+
+def decode_tile(num_sequences: int, head_bytes: int) -> AttentionTile:
+    tile = AttentionTile(16, 64, 4, 2) if num_sequences <= 4 else AttentionTile(16, 64, 2, 3)
+    return _fit_attention(tile, head_bytes)
+
+
+def prefill_tile(head_bytes: int) -> AttentionTile:
+    return _fit_attention(AttentionTile(128, 64, 8, 3), head_bytes)
+
+
+def decode_span(num_sequences: int, num_positions: int, tile: AttentionTile) -> int:
+    """The positions that one program attends to. Few sequences need short spans to fill the card."""
+    span = 64 if num_sequences <= 4 else 256 if num_sequences <= 32 else 1024
+    most_spans = min(MOST_SPANS_PER_SEQUENCE, max(MOST_SPANS // num_sequences, 1))
+    return max(span, round_up(-(-num_positions // most_spans), tile.keys))
+
+
+def row_warps(num_columns: int) -> int:
+    """For a kernel whose program holds a whole row: 8 columns a thread, as far as that goes."""
+    return min(max(num_columns // 256, 1), 16)
+
+
+def rope_rows(num_tokens: int, head_dim: int) -> int:
+    """A decode step has so few heads to turn that only small programs spread them over the card."""
+    return (512 if num_tokens <= 16 else 4096) // head_dim

@@ -1,0 +1,174 @@
+"""One slab of packed rows as a [rows, slab] tile of floats, in registers.
+
+Field i of word j holds column i * words + j, so each field comes out as a run of whole columns. Putting runs side by
+side then only renames registers. The PTX works on two words at once, a pairing that the compiler does not find.
+"""
+
+import triton
+import triton.language as tl
+
+from nybble.kernels.triton.eight_bit import decode_fp8, decode_int8
+
+
+@triton.jit
+def _as_float16(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _two_runs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
+
+
+@triton.jit
+def _four_runs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (0, 3, 2, 1)), (a.shape[0], 4 * a.shape[1]))
+
+
+@triton.jit
+def _load_words(rows: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.load(rows[:, None] + FIRST + tl.arange(0, COUNT)[None, :])
+
+
+@triton.jit
+def _load_nibble_words(rows: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    """Words of four nibbles. 2 and 3-bit codes are spread out to those, and go on as 4-bit ones do."""
+    if W.bits == 4:
+        words = _load_words(rows, 0, W.slab // 4)
+    else:
+        low = _load_words(rows, 0, W.slab // 8)
+        words = _two_runs(low, low >> 2) & 0x3333
+        if W.bits == 3:
+            high = _load_words(rows, W.slab // 8, W.slab // 16)
+            words |= _four_runs(high << 2, high << 1, high, high >> 1) & 0x4444
+    return words
+
+
+@triton.jit
+def _biased_nibbles(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """float16: 1024 + q, 64 + q, 1024 + q, 64 + q. bfloat16: 128 + q four times. lop3 0xea is (a & b) | c.
+
+    The lowest bit of 1024 (0x6400) is worth 1, as is bit 4 of 64 (0x5400), so float16's odd nibbles need no shift.
+    """
+    if DTYPE == tl.float16:
+        runs = tl.inline_asm_elementwise(
+            """{ .reg .b32 t; shr.u32 t, $4, 8;
+            lop3.b32 $0, $4, 0x000f000f, 0x64006400, 0xea; lop3.b32 $1, $4, 0x00f000f0, 0x54005400, 0xea;
+            lop3.b32 $2, t, 0x000f000f, 0x64006400, 0xea; lop3.b32 $3, t, 0x00f000f0, 0x54005400, 0xea; }""",
+            "=&r,=&r,=&r,=&r,r", [words], dtype=(tl.float16, tl.float16, tl.float16, tl.float16), is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        runs = tl.inline_asm_elementwise(
+            """{ .reg .b32 t; lop3.b32 $0, $4, 0x000f000f, 0x43004300, 0xea;
+            shr.u32 t, $4, 4; lop3.b32 $1, t, 0x000f000f, 0x43004300, 0xea;
+            shr.u32 t, $4, 8; lop3.b32 $2, t, 0x000f000f, 0x43004300, 0xea;
+            shr.u32 t, $4, 12; lop3.b32 $3, t, 0x000f000f, 0x43004300, 0xea; }""",
+            "=&r,=&r,=&r,=&r,r", [words], dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), is_pure=True, pack=2,
+        )  # fmt: skip
+    return runs
+
+
+@triton.jit
+def _biased_bytes(words: tl.tensor) -> tl.tuple:
+    """1024 + q twice, in float16: bfloat16 has too few bits."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 t; shr.u32 t, $2, 8;
+        lop3.b32 $0, $2, 0x00ff00ff, 0x64006400, 0xea; lop3.b32 $1, t, 0x00ff00ff, 0x64006400, 0xea; }""",
+        "=&r,=&r,r", [words], dtype=(tl.float16, tl.float16), is_pure=True, pack=2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _looked_up_nibbles(words: tl.tensor, table: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """Each nibble's level, from a table in registers: $5 to $11 hold its low bytes and $13 to $19 its high ones.
+
+    prmt picks four bytes out of eight. A nibble's low 3 bits pick within both halves of the table, and its top bit
+    picks between the two results. A 32-bit operand takes a register for each word of the pair, so every other is idle.
+    """
+    a, b, c, d = tl.inline_asm_elementwise(
+        """{ .reg .b32 index, half, first, second, low, high;
+        prmt.b32 index, $4, $4, 0x3120;
+        shr.u32 half, index, 1; lop3.b32 half, half, 0x44444444, 0x32103210, 0xea;
+        and.b32 index, index, 0x77777777;
+        prmt.b32 first, $5, $7, index; prmt.b32 second, $9, $11, index; prmt.b32 low, first, second, half;
+        prmt.b32 first, $13, $15, index; prmt.b32 second, $17, $19, index; prmt.b32 high, first, second, half;
+        prmt.b32 $0, low, high, 0x6240; prmt.b32 $1, low, high, 0x7351;
+        shr.u32 index, index, 16; shr.u32 half, half, 16;
+        prmt.b32 first, $5, $7, index; prmt.b32 second, $9, $11, index; prmt.b32 low, first, second, half;
+        prmt.b32 first, $13, $15, index; prmt.b32 second, $17, $19, index; prmt.b32 high, first, second, half;
+        prmt.b32 $2, low, high, 0x6240; prmt.b32 $3, low, high, 0x7351; }""",
+        "=&r,=&r,=&r,=&r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r",
+        [words, table[0], table[1], table[2], table[3], table[4], table[5], table[6], table[7]],
+        dtype=(tl.int16, tl.int16, tl.int16, tl.int16), is_pure=True, pack=2,
+    )  # fmt: skip
+    return a.to(DTYPE, bitcast=True), b.to(DTYPE, bitcast=True), c.to(DTYPE, bitcast=True), d.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def load_table(table: tl.tensor) -> tl.tuple:
+    """The table's eight registers, to be loaded once before the main loop."""
+    if table is None:
+        registers = ()
+    else:
+        registers = (
+            tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3),
+            tl.load(table + 4), tl.load(table + 5), tl.load(table + 6), tl.load(table + 7),
+        )  # fmt: skip
+    return registers
+
+
+@triton.jit
+def load_scales(groups: tl.tensor) -> tl.tensor:
+    return _as_float16(tl.load(groups)).to(tl.float32)
+
+
+@triton.jit
+def _finish_run(
+    run: tl.tensor, groups: tl.tensor, INDEX: tl.constexpr, BIAS: tl.constexpr, W: tl.constexpr, DTYPE: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The slab's INDEXth run of columns: from BIAS + q to q - zero, which is exact, and then perhaps scaled."""
+    LENGTH: tl.constexpr = run.shape[1]
+    STRIDE: tl.constexpr = 0 if W.scale_per_row else W.num_rows
+    entries = tl.load(groups + INDEX * LENGTH // W.group * STRIDE)[:, None]
+    for later in tl.static_range(1, (LENGTH + W.group - 1) // W.group):
+        later_entries = tl.load(groups + (INDEX * LENGTH // W.group + later) * STRIDE)[:, None]
+        entries = tl.where(tl.arange(0, LENGTH)[None, :] < later * W.group, entries, later_entries)
+    if BIAS:
+        run -= (_as_float16(entries >> 16) - (1024.0 - BIAS)).to(run.dtype)
+    if DTYPE == tl.float32:
+        run = run.to(tl.float32)
+    if SCALE:
+        run *= _as_float16(entries).to(run.dtype)
+    return run
+
+
+@triton.jit
+def unpack_slab(
+    rows: tl.tensor, groups: tl.tensor, table: tl.tuple, W: tl.constexpr, DTYPE: tl.constexpr, SCALE: tl.constexpr
+) -> tl.tensor:
+    """`rows` points at each row's first word in the slab, and `groups` at its first group there."""
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    if W.kind == "dense":
+        tile = _load_words(rows, 0, W.slab)
+    elif W.kind == "fp8":
+        tile = _finish_run(decode_fp8(_load_words(rows, 0, W.slab), W.native_fp8), groups, 0, 0, W, DTYPE, SCALE)
+    elif W.eight_bit_inputs:
+        tile = _finish_run(decode_int8(_load_words(rows, 0, W.slab)), groups, 0, 0, W, DTYPE, SCALE)
+    elif W.bits == 8:
+        a, b = _biased_bytes(_load_words(rows, 0, W.slab // 2))
+        tile = _two_runs(
+            _finish_run(a, groups, 0, 1024, W, DTYPE, SCALE), _finish_run(b, groups, 1, 1024, W, DTYPE, SCALE)
+        )
+    else:
+        EVEN: tl.constexpr = 0 if W.kind == "table" else 1024 if HALF == tl.float16 else 128
+        ODD: tl.constexpr = 64 if EVEN == 1024 else EVEN
+        words = _load_nibble_words(rows, W)
+        a, b, c, d = _looked_up_nibbles(words, table, HALF) if W.kind == "table" else _biased_nibbles(words, HALF)
+        tile = _four_runs(
+            _finish_run(a, groups, 0, EVEN, W, DTYPE, SCALE),
+            _finish_run(b, groups, 1, ODD, W, DTYPE, SCALE),
+            _finish_run(c, groups, 2, EVEN, W, DTYPE, SCALE),
+            _finish_run(d, groups, 3, ODD, W, DTYPE, SCALE),
+        )
+    return tile.to(DTYPE)
