@@ -38,7 +38,7 @@ def widen_groups(weight: AnyQuantized, multiple: int) -> AnyQuantized:
 def split_scales(scales: Tensor) -> tuple[Tensor, Tensor]:
     """Write float32 scales [N, groups] as a float32 factor per row [N] times float16 scales of at most 1.
 
-    The factor is a power of two, so 16-bit scales of any magnitude keep their bits. A row with one scale keeps it whole.
+    The factor is a power of two, so 16-bit scales of any size keep their bits. A row with one scale keeps it whole.
     """
     if scales.shape[1] == 1:
         return scales[:, 0], torch.ones_like(scales, dtype=torch.float16)

@@ -1,0 +1,1 @@
+"""Checkpoints: their files, their formats, and the methods that quantize them."""

@@ -1,0 +1,54 @@
+"""A checkpoint's settings, format and tensors, brought together."""
+
+from functools import cached_property
+from typing import Any
+
+from nybble.errors import CheckpointError
+from nybble.quant.checkpoint.source import Source
+from nybble.quant.checkpoint.store import TensorStore
+from nybble.quant.formats import method_of, open_format
+from nybble.quant.formats.base import Module, Settings, StoredWeight
+from nybble.quant.formats.dense import open_dense
+
+# Before config.json had a quantization_config, each tool kept its settings in a file of its own.
+OLD_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+class Checkpoint:
+    def __init__(self, source: Source) -> None:
+        config = source.read_json("config.json")
+        if config is None:
+            raise source.lacks("config.json")
+        self.source, self.config = source, config
+        self._settings = _quantization_settings(source, config)
+        self.format = None if self._settings is None else open_format(self._settings)
+
+    @cached_property
+    def store(self) -> TensorStore:
+        """Opened on first use, so that a model is refused before its weights are downloaded."""
+        if self._settings is None or method_of(self._settings) != "gptq":
+            return TensorStore(self.source)
+        default = f"gptq_model-{self._settings.get('bits')}bit-{self._settings.get('group_size')}g"
+        stated = self._settings.get("model_file_base_name")
+        is_plain_name = isinstance(stated, str) and stated and "/" not in stated
+        return TensorStore(self.source, [str(stated), default] if is_plain_name else [default])
+
+    def module(self, name: str, out_features: int, in_features: int) -> Module:
+        return Module(self.store, name, out_features, in_features)
+
+    def open_weight(self, module: Module) -> StoredWeight:
+        return (self.format and self.format.open(module)) or open_dense(module)
+
+
+def _quantization_settings(source: Source, config: dict[str, Any]) -> Settings | None:
+    settings = config.get("quantization_config") or config.get("compression_config")
+    if settings is not None and not isinstance(settings, dict):
+        raise CheckpointError(f"quantization_config in config.json of {source.name} must be a JSON object.")
+    if settings and method_of(settings) not in ("", "gptq"):
+        return settings
+    file_name = source.first_of(list(OLD_SETTINGS_FILES))
+    if file_name is None:
+        return settings or None
+    # Some GPTQ folders give the version and the writer only in that file.
+    stated = {key: value for key, value in (settings or {}).items() if value is not None}
+    return {"quant_method": OLD_SETTINGS_FILES[file_name], **(source.read_json(file_name) or {}), **stated}

@@ -1,0 +1,121 @@
+"""Where a checkpoint's files come from."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nybble.errors import CheckpointError
+
+LFS_POINTER = b"version https://git-lfs"
+GGUF_ADVICE = (
+    "nybble does not read GGUF. Download the same model in safetensors instead: the original, "
+    "to run with --quantization int4, or a GPTQ, AWQ or compressed-tensors version."
+)
+
+
+class Source:
+    """A folder. `HubSource` is the same over a repository."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def first_of(self, file_names: Sequence[str]) -> str | None:
+        """The first of these files that the checkpoint has."""
+        return next((each for each in file_names if (Path(self.name) / each).is_file()), None)
+
+    def has(self, file_name: str) -> bool:
+        return self.first_of([file_name]) is not None
+
+    def path(self, file_name: str) -> Path:
+        return Path(self.name) / file_name
+
+    def is_local(self, file_name: str) -> bool:
+        """Whether reading the file stays on this machine."""
+        return True
+
+    def listing(self) -> list[str]:
+        """For error messages and old folders; it may be incomplete."""
+        return sorted(each.name for each in Path(self.name).iterdir())
+
+    def size(self, file_name: str) -> int:
+        return self.path(file_name).stat().st_size
+
+    def read_into(self, file_name: str, offset: int, buffer: memoryview) -> None:
+        # Read, not mapped: the pages of a mapped file would count as this process's memory.
+        try:
+            with self.path(file_name).open("rb") as file:
+                file.seek(offset)
+                count = file.readinto(buffer)
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {file_name} of {self.name}: {error.strerror}.") from None
+        if count != len(buffer):
+            raise CheckpointError(f"{file_name} of {self.name} ends early. Download it again.")
+
+    def read_bytes(self, file_name: str, offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.read_into(file_name, offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def refuse_pointer(self, file_name: str, start: bytes) -> None:
+        if start.startswith(LFS_POINTER):
+            raise CheckpointError(
+                f"{file_name} of {self.name} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs pull` in that folder."
+            )
+
+    def read_text(self, file_name: str) -> str:
+        """UTF-8, or what Windows editors and shells save: a byte-order mark, UTF-16, CRLF."""
+        self.path(file_name)  # a small file is worth keeping, so a hub source downloads it whole
+        data = self.read_bytes(file_name, 0, self.size(file_name))
+        self.refuse_pointer(file_name, data)
+        try:
+            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(
+                f"{file_name} of {self.name} is not UTF-8 at byte {error.start}. Save it as UTF-8."
+            ) from None
+
+    def read_json(self, file_name: str) -> dict[str, Any] | None:
+        if not self.has(file_name):
+            return None
+        try:
+            content = json.loads(self.read_text(file_name))
+        except json.JSONDecodeError as error:
+            raise CheckpointError(
+                f"{file_name} of {self.name} is not valid JSON ({error}). Repair it, or download it again."
+            ) from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{file_name} of {self.name} must hold a JSON object. Download it again.")
+        return content
+
+    def lacks(self, what: str) -> CheckpointError:
+        """The error for an essential file that is not there, with a guess at what this is instead."""
+        files = self.listing()
+        if any(each.lower().endswith(".gguf") for each in files) or "gguf" in Path(self.name).name.lower():
+            return CheckpointError(f"{self.name} has no {what}, and looks like a GGUF model. {GGUF_ADVICE}")
+        if "adapter_config.json" in files:
+            return CheckpointError(f"{self.name} is a LoRA adapter. Merge it into its base model, and load the result.")
+        holds = f" It holds: {', '.join(files[:12])}{', ...' * (len(files) > 12)}." if files else ""
+        return CheckpointError(
+            f"{self.name} has no {what}.{holds} Give a model in the Hugging Face layout, or download this one again."
+        )
+
+
+def open_source(model: str | os.PathLike[str], download_weights: bool = True) -> Source:
+    """`model` is a folder or a Hugging Face name. Without `download_weights`, the hub's are read where they are."""
+    name = os.fspath(model)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
+    if name and os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a name that is too long)
+        return Source(str(path))
+    is_file = os.path.isfile(path)  # noqa: PTH113
+    if name.lower().endswith(".gguf"):
+        raise CheckpointError(f"{name} is a GGUF file. {GGUF_ADVICE}")
+    if is_file:
+        raise CheckpointError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+    from nybble.quant.checkpoint.hub import HubSource, is_hub_name
+
+    if not is_hub_name(name):
+        raise CheckpointError(f"There is no folder {name!r}. Give a model's folder, or a Hugging Face name: org/model.")
+    return HubSource(name, download_weights)

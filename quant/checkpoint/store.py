@@ -1,0 +1,94 @@
+"""All tensors of a checkpoint by name, and which of them the model has claimed."""
+
+from collections.abc import Collection, Sequence
+from pathlib import PurePosixPath
+
+import torch
+
+from nybble.errors import CheckpointError
+from nybble.quant.checkpoint.source import Source
+from nybble.quant.checkpoint.tensor_files import StoredTensor, open_tensor_file
+
+INDEX_SUFFIX = ".index.json"
+Shape = tuple[int, ...]
+
+
+class TensorStore:
+    def __init__(self, source: Source, other_stems: Sequence[str] = ()) -> None:
+        """`other_stems` are what an old quantizer may have called the weights file, in place of `model`."""
+        self.name = source.name
+        self.tensors = _open_weights(source, other_stems)
+        self.unclaimed = set(self.tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def claim(self, name: str, dtypes: Collection[torch.dtype] | None, *shapes: Shape) -> StoredTensor:
+        """The tensor, checked to have one of these types and, if any are given, one of these shapes."""
+        if name not in self.tensors:
+            raise CheckpointError(
+                f"{self.name} lacks the tensor {name}. Its weights are incomplete, or its config.json belongs to "
+                "another model. Download it again."
+            )
+        tensor = self.tensors[name]
+        if dtypes is not None and tensor.dtype not in dtypes:
+            expected = " or ".join(_type_name(dtype) for dtype in dtypes)
+            raise self.contradiction(tensor, f"is {_type_name(tensor.dtype)}, where config.json implies {expected}")
+        if shapes and tensor.shape not in shapes:
+            raise self.wrong_shape(tensor, str(list(shapes[0])))
+        self.unclaimed.discard(name)
+        return tensor
+
+    def wrong_shape(self, tensor: StoredTensor, expected: str) -> CheckpointError:
+        return self.contradiction(tensor, f"has the shape {list(tensor.shape)}, where config.json implies {expected}")
+
+    def contradiction(self, tensor: StoredTensor, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"{tensor.name} in {tensor.file_name} of {self.name} {how}. "
+            "Restore the config.json that came with these weights, or download the model again."
+        )
+
+    def damaged(self, tensor: StoredTensor, how: str) -> CheckpointError:
+        return CheckpointError(
+            f"{tensor.name} in {tensor.file_name} of {self.name} {how}. Download the model again, or quantize it again."
+        )
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _open_weights(source: Source, other_stems: Sequence[str]) -> dict[str, StoredTensor]:
+    files = [f"{stem}.safetensors" for stem in ("model", *other_stems)]
+    files += ["pytorch_model.bin", *(f"{stem}.{kind}" for stem in other_stems for kind in ("bin", "pt"))]
+    found = source.first_of([name for file in files for name in (file + INDEX_SUFFIX, file)])
+    if found is None and other_stems:  # early GPTQ uploads gave their one file any name
+        candidates = [each for each in source.listing() if each.endswith(".safetensors")]
+        found = candidates[0] if len(candidates) == 1 else None
+    if found is None:
+        raise source.lacks("weights file (model.safetensors or model.safetensors.index.json)")
+    return _open_shards(source, found) if found.endswith(INDEX_SUFFIX) else open_tensor_file(source, found)
+
+
+def _open_shards(source: Source, index_name: str) -> dict[str, StoredTensor]:
+    homes = (source.read_json(index_name) or {}).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(each, str) for each in homes.values()):
+        raise CheckpointError(f"{index_name} of {source.name} has no valid weight_map. Download it again.")
+    shards = sorted(set(homes.values()))
+    for shard in shards:
+        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
+            raise CheckpointError(f"{index_name} of {source.name} names {shard}, which is outside the model's folder.")
+        if not source.has(shard):
+            raise CheckpointError(f"{source.name} lacks the shard {shard}, which {index_name} names. Download it.")
+    tensors = {
+        name: tensor
+        for shard in shards
+        for name, tensor in open_tensor_file(source, shard).items()
+        if homes.get(name, shard) == shard
+    }
+    if lost := next((name for name in homes if name not in tensors), None):
+        raise CheckpointError(
+            f"{homes[lost]} of {source.name} lacks the tensor {lost}, which {index_name} places there. "
+            "Download both files again."
+        )
+    return tensors

@@ -1,0 +1,31 @@
+"""NVFP4 and MXFP4: E2M1 codes, two to a byte with the low half first. W = value * scale / global scale."""
+
+import torch
+
+from nybble.kernels.bits import unpack_fields
+from nybble.kernels.weights import TableWeight, WeightSpec
+from nybble.quant.formats.base import FLOATS, Module, StoredWeight
+from nybble.quant.formats.scale_grid import ScaleGrid
+
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def open_fp4(module: Module) -> StoredWeight | None:
+    if module.dtype("weight_packed") != torch.uint8:
+        return None
+    n, k = module.out_features, module.in_features
+    packed = module.claim("weight_packed", [torch.uint8], (n, -(-k // 2)))
+    grid = ScaleGrid.open(module, "weight_scale", (1, None))
+    is_nvfp4 = grid.tensor.dtype == torch.float8_e4m3fn or module.has("weight_global_scale")
+    global_scale = module.claim("weight_global_scale", FLOATS, (1,), ()) if is_nvfp4 else None
+    module.ignore("input_global_scale", "input_scale")  # inputs are not rounded to 4 bits
+
+    def read() -> TableWeight:
+        scales = grid.read()
+        if global_scale is not None and not scales.div_(module.read_finite(global_scale)).isfinite().all():
+            raise module.store.damaged(global_scale, "is too small to divide by")
+        table = torch.tensor([*E2M1_MAGNITUDES, *(-each for each in E2M1_MAGNITUDES)])
+        codes = unpack_fields(packed.read(), 4, k)
+        return TableWeight(codes=codes, scales=scales, table=table, group_size=grid.group_size)
+
+    return StoredWeight(WeightSpec("table", n, k, 4, grid.group_size), read)

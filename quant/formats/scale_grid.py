@@ -1,0 +1,46 @@
+"""Scales that cover a matrix as a grid: one in all, one per row, per group or per block."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nybble.quant.checkpoint.tensor_files import StoredTensor
+from nybble.quant.formats.base import FLOATS, Module
+
+SCALE_TYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+
+
+@dataclass(frozen=True)
+class ScaleGrid:
+    module: Module
+    tensor: StoredTensor
+    shape: tuple[int, int]
+    block_rows: int
+    group_size: int
+
+    @classmethod
+    def open(cls, module: Module, suffix: str, stated_block: Sequence[object]) -> Self:
+        """`stated_block` is the config's rows and columns under one scale, as far as it gives them."""
+        tensor, n = module.claim(suffix, SCALE_TYPES), module.out_features
+        rows, groups = tensor.shape if len(tensor.shape) == 2 else (math.prod(tensor.shape), 1)
+        heights = (1, n, stated_block[0]) if groups == 1 else (1, stated_block[0])
+        block_rows = next((each for each in heights if isinstance(each, int) and each and -(-n // each) == rows), None)
+        if block_rows is None:
+            raise module.store.wrong_shape(tensor, f"one scale, or one per row or block of {n} rows")
+        return cls(module, tensor, (rows, groups), block_rows, module.group_size(tensor, groups, stated_block[1]))
+
+    def per_row(self, cells: Tensor) -> Tensor:
+        """[N, groups] from one value for each cell of the grid."""
+        return cells.reshape(self.shape)[torch.arange(self.module.out_features) // self.block_rows]
+
+    def read(self) -> Tensor:
+        stored = self.tensor.read()
+        # Microscaling formats keep only an exponent, in a plain byte.
+        scales = (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+        if not scales.isfinite().all():
+            raise self.module.store.damaged(self.tensor, "holds NaN or infinity")
+        return self.per_row(scales)

@@ -1,0 +1,26 @@
+"""Rounding to NormalFloat4 (Dettmers et al., QLoRA, 2023): 16 quantiles of a normal distribution, times a peak."""
+
+import torch
+from torch import Tensor
+
+from nybble.kernels.weights import TableWeight
+from nybble.quant.methods.groups import split_groups, usable_scales
+
+OUTERMOST_QUANTILE = 0.9677083  # the paper's
+
+
+def _levels() -> Tensor:
+    """Seven below zero and eight above, so that zero is exact."""
+    below, above = (torch.special.ndtri(torch.linspace(0.5, OUTERMOST_QUANTILE, count).double()) for count in (8, 9))
+    return (torch.cat([-below[1:].flip(0), above]) / above[-1]).float()
+
+
+NF4_LEVELS = _levels()
+
+
+def round_to_nf4(values: Tensor, group_size: int) -> TableWeight:
+    groups = split_groups(values, group_size)
+    scales = usable_scales(groups.abs().amax(2, keepdim=True))
+    nearest = torch.bucketize(groups / scales, (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2, out_int32=True)
+    codes = nearest.to(torch.uint8).flatten(1)[:, : values.shape[1]]
+    return TableWeight(codes=codes, scales=scales[..., 0], table=NF4_LEVELS, group_size=group_size)
