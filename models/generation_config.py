@@ -1,0 +1,30 @@
+"""What a model's makers say about generating: where it ends a text, and how to sample from it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nybble.errors import CheckpointError
+from nybble.quant.checkpoint.source import Source
+
+SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    end_token_ids: frozenset[int]
+    sampling: dict[str, Any]  # fields of SamplingParams
+
+
+def read_generation_config(source: Source, config: dict[str, Any], tokenizer_end_id: int | None) -> GenerationConfig:
+    stored = source.read_json("generation_config.json") or {}
+    # The three places often disagree, and a model that is not stopped talks on as the user.
+    end_ids: list[Any] = []
+    for listed in (stored.get("eos_token_id"), config.get("eos_token_id"), tokenizer_end_id):
+        end_ids += listed if isinstance(listed, list) else [listed]
+    if not all(each is None or isinstance(each, int) for each in end_ids):
+        raise CheckpointError(f"eos_token_id of {source.name} must be token ids, and has {end_ids}. Correct it.")
+    sampling = {key: stored[key] for key in SAMPLING_KEYS if stored.get(key) is not None}
+    if stored.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+    known = frozenset(each for each in end_ids if each is not None and 0 <= each < config["vocab_size"])
+    return GenerationConfig(known, sampling)

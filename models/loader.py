@@ -1,0 +1,144 @@
+"""Hands a model its parameters by name, checking each, and then reads them one at a time."""
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from nybble.errors import OptionError
+from nybble.kernels.backend import Backend
+from nybble.kernels.weights import row_slices
+from nybble.models.config import ModelConfig
+from nybble.models.parameters import Linear, Vector
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.convert import HEAD_CONVERSION, open_converted
+from nybble.quant.formats.base import FLOATS, Module, StoredWeight
+from nybble.quant.formats.dense import claim_dense
+
+log = logging.getLogger(__name__)
+
+ROPE_BUFFERS = re.compile(r".*rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)")
+CACHE_SCALES = re.compile(r".*self_attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point|global_scale)")
+WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantization: str | None) -> None:
+        if quantization and checkpoint.format:
+            raise OptionError(
+                f"--quantization converts plain checkpoints, and {checkpoint.source.name} is already quantized "
+                f"({checkpoint.format.name}). Leave the option out, and it runs as stored."
+            )
+        self.checkpoint, self.backend, self._quantization = checkpoint, backend, quantization
+        self.parameters: list[Linear | Vector] = []
+        self._unwanted_biases: list[Module] = []
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(parameter.num_bytes for parameter in self.parameters)
+
+    def vector(self, name: str, size: int) -> Vector:
+        module = self.checkpoint.module(name, size, 1)
+        tensor = module.claim("weight", FLOATS, (size,))
+        self.parameters.append(vector := Vector(self.backend, size, lambda: module.read_finite(tensor)))
+        return vector
+
+    def linear(self, name: str, out_features: int, in_features: int, bias: bool) -> Linear:
+        prefix, _, role = name.rpartition(".")
+        return self.fused(prefix, role, {role: out_features}, in_features, bias)
+
+    def fused(self, prefix: str, role: str, parts: Mapping[str, int], in_features: int, bias: bool) -> Linear:
+        """Projections of one input, stored either as the one matrix `role` or as its parts."""
+        whole = self.checkpoint.module(f"{prefix}.{role}", sum(parts.values()), in_features)
+        apart = [self.checkpoint.module(f"{prefix}.{name}", size, in_features) for name, size in parts.items()]
+        is_whole = self._is_stored(whole) or (
+            not any(map(self._is_stored, apart)) and any(f".{role}." in name for name in self.checkpoint.store.tensors)
+        )
+        modules = [whole] if is_whole else apart
+        weights = [self._open(module, self._quantization) for module in modules]
+        return self._add(Linear(self.backend, role, weights, self._bias(modules, bias)))
+
+    def embedding_and_head(self, embedding_name: str, head_name: str, config: ModelConfig) -> tuple[Linear, Linear]:
+        """Tied, they are one and the same object."""
+        names = embedding_name, head_name
+        embedding, head = (self.checkpoint.module(name, config.vocab_size, config.hidden_size) for name in names)
+        conversion = self._quantization and HEAD_CONVERSION
+        self._bias([head], wanted=False)
+        if config.tied_head and self._has_one_copy(embedding, head):
+            stored = head if self._is_stored(head) and not self._is_stored(embedding) else embedding
+            both = self._add(Linear(self.backend, "head and embedding", [self._open(stored, conversion)]))
+            return both, both
+        return (
+            self._add(Linear(self.backend, "embedding", [self._open(embedding, None)])),
+            self._add(Linear(self.backend, "head", [self._open(head, conversion)])),
+        )
+
+    def check_leftovers(self) -> None:
+        """Call once the model has claimed what it needs."""
+        store = self.checkpoint.store
+        if any(map(CACHE_SCALES.fullmatch, store.unclaimed)):
+            log.info("The checkpoint's KV cache scales are not used: the cache keeps a scale per token and head.")
+        left = sorted(name for name in store.unclaimed if not (ROPE_BUFFERS.match(name) or CACHE_SCALES.match(name)))
+        if left:
+            others = f" (nor are {len(left) - 1} other tensors)" if len(left) > 1 else ""
+            raise store.contradiction(store.tensors[left[0]], f"is no part of the model in config.json{others}")
+
+    def load(self) -> None:
+        for module in self._unwanted_biases:
+            if (bias := module.claim("bias", None)).read().any():
+                raise module.store.contradiction(bias, "is not all 0, though config.json gives this layer no bias")
+        refresh_s = 0.1 if sys.stderr.isatty() else 5
+        with tqdm(
+            total=self.num_bytes, desc="Loading", unit="B", unit_scale=True, delay=1, mininterval=refresh_s
+        ) as bar:
+            # Largest first: its temporaries then come while little else is in memory.
+            for parameter in sorted(self.parameters, key=lambda parameter: -parameter.num_bytes):
+                expected = parameter.num_bytes
+                parameter.load()
+                bar.update(expected)
+
+    def _add(self, linear: Linear) -> Linear:
+        self.parameters.append(linear)
+        return linear
+
+    def _is_stored(self, module: Module) -> bool:
+        return module.has(*WEIGHT_SUFFIXES)
+
+    def _open(self, module: Module, conversion: str | None) -> StoredWeight:
+        return open_converted(module, conversion) if conversion else self.checkpoint.open_weight(module)
+
+    def _bias(self, modules: list[Module], wanted: bool) -> Vector | None:
+        if not wanted:  # some tools save a bias of zeros for a layer that has none
+            for module in modules:
+                if module.has("bias"):
+                    module.ignore("bias")
+                    self._unwanted_biases.append(module)
+            return None
+        stored = [(module, module.claim("bias", FLOATS, (module.out_features,))) for module in modules]
+
+        def read() -> Tensor:
+            return torch.cat([module.read_finite(tensor) for module, tensor in stored])
+
+        return Vector(self.backend, sum(module.out_features for module in modules), read)
+
+    def _has_one_copy(self, embedding: Module, head: Module) -> bool:
+        if not (self._is_stored(embedding) and self._is_stored(head)):
+            return True
+        if embedding.dtype("weight") not in FLOATS or head.dtype("weight") not in FLOATS:
+            return False  # a quantizer untied them to quantize one
+        first, second = claim_dense(embedding), claim_dense(head)
+        slices = row_slices(head.out_features, head.in_features)
+        if not self.checkpoint.source.is_local(second.file_name):  # only inspected: a few rows must do
+            slices = iter([next(slices)])
+        if all(torch.equal(first.read(rows).float(), second.read(rows).float()) for rows in slices):
+            return True
+        warnings.warn(
+            f"config.json ties the head to the embedding, but {second.name} differs from it. The stored head is used.",
+            stacklevel=2,
+        )
+        return False

@@ -1,0 +1,65 @@
+"""Rotary position embeddings. transformers gives each scaling's frequencies, and the kernels get one table."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.errors import CheckpointError
+from nybble.kernels.memory import allocate
+from nybble.kernels.weights import row_slices
+
+SCALINGS = ("linear", "llama3", "yarn", "longrope", "dynamic")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    magnitude: float
+    context_length: int
+    # longrope turns every token of a sequence by other frequencies once it is longer than `short_length`.
+    long_frequencies: Tensor | None = None
+    short_length: int | None = None
+
+    def switch(self, max_model_len: int) -> int | None:
+        """The length past which a sequence must be computed again, with its positions moved up by this much."""
+        return self.short_length if self.short_length and self.short_length < max_model_len else None
+
+    def table(self, max_model_len: int) -> Tensor:
+        """Cosines, then sines, for each position. The long frequencies' rows follow the short ones'."""
+        switch, width = self.switch(max_model_len) or 0, 2 * len(self.frequencies)
+        table = allocate((switch + max_model_len, width), torch.float32)
+        runs = [(table, self.frequencies)]
+        if switch and self.long_frequencies is not None:
+            runs = [(table[:switch], self.frequencies), (table[switch:], self.long_frequencies)]
+        for run, frequencies in runs:
+            for rows in row_slices(len(run), width):
+                angles = torch.arange(rows.start, rows.stop).float()[:, None] * frequencies
+                run[rows] = torch.cat([angles.cos(), angles.sin()], 1) * self.magnitude
+        return table
+
+
+def read_rope(config: Any, head_dim: int) -> Rope:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    parameters, context_length = config.rope_parameters, config.max_position_embeddings
+    scaling = parameters.get("rope_type")
+    if scaling == "default":
+        if parameters.get("factor") not in (None, 1):
+            raise CheckpointError(f"config.json has a rope scaling factor but no rope_type. Add one of {SCALINGS}.")
+        # Of these families, only Phi-3 turns just a part of each head.
+        width = int(head_dim * (parameters.get("partial_rotary_factor", 1) if config.model_type == "phi3" else 1))
+        return Rope(1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0, context_length)
+    if scaling not in SCALINGS:
+        raise CheckpointError(f"config.json has the rope scaling {scaling!r}. nybble runs {', '.join(SCALINGS)}.")
+    config.head_dim = head_dim
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS[scaling](config)
+    original = parameters.get("original_max_position_embeddings") or context_length
+    if scaling == "longrope":
+        long_frequencies, _ = ROPE_INIT_FUNCTIONS[scaling](config, seq_len=original + 1)
+        return Rope(frequencies, magnitude, context_length, long_frequencies, original)
+    # Many configs keep the length from before scaling. `dynamic` changes nothing within that length, so it ends there.
+    if scaling in ("linear", "yarn"):
+        context_length = max(context_length, int(original * (parameters.get("factor") or 1)))
+    return Rope(frequencies, magnitude, context_length)

@@ -1,0 +1,128 @@
+"""Text to tokens and back, and the chat template."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nybble.errors import CheckpointError, RequestError
+from nybble.quant.checkpoint.source import Source
+
+SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer:
+    def __init__(self, inner: Any, chat_template: str | None = None) -> None:
+        self.inner, self._chat_template = inner, chat_template
+        # The Rust tokenizer itself is several times quicker, and never tidies spaces.
+        self._decoder = getattr(inner, "backend_tokenizer", inner)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_template or self.inner.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text has half of a surrogate pair at character {error.start}.", param) from None
+        token_ids = self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        # A prompt that was formatted by hand may already start with the token that the tokenizer adds.
+        bos = self.inner.bos_token_id
+        doubled = add_special_tokens and token_ids[:2] == [bos, bos] and self.inner.encode("")[:1] == [bos]
+        return token_ids[1:] if doubled else token_ids
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def encode_chat(self, messages: Sequence[Message], **template_options: Any) -> list[int]:
+        """The template writes every special token itself. transformers runs it in Jinja's sandbox."""
+        if not self.has_chat_template:
+            raise RequestError(
+                "This model has no chat template, so it cannot chat. Use an instruction-tuned model, give a template "
+                "with --chat-template, or send plain text as a completion.",
+                "messages",
+            )
+        if isinstance(messages, str | Mapping) or not messages:
+            raise RequestError("messages must be a list with at least one message.", "messages")
+        conversation = [_plain_message(message) for message in messages]
+        options = {"add_generation_prompt": not template_options.get("continue_final_message"), **template_options}
+        try:
+            text = self.inner.apply_chat_template(
+                conversation, chat_template=self._chat_template, tokenize=False, **options
+            )
+        except Exception as error:  # a template may raise anything
+            raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
+        return self.encode(text, add_special_tokens=False, param="messages")
+
+
+def _plain_message(message: Message) -> dict[str, Any]:
+    """Templates expect text where clients may send a list of parts, or null."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("Each message must be an object with a role and its content.", "messages")
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        for part in content:
+            if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+                kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+                raise RequestError(f"This model takes only text, not a content part of type {kind!r}.", "messages")
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RequestError("A message's content must be text, or a list of text parts.", "messages")
+    role = "system" if message["role"] == "developer" else message["role"]
+    return {**{key: value for key, value in message.items() if value is not None}, "role": role, "content": content}
+
+
+def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str | None = None) -> Tokenizer | None:
+    """None for a checkpoint without tokenizer files."""
+    settings = source.read_json("tokenizer_config.json") or {}
+    code_files = _code_files(settings)
+    vocabulary = ["tokenizer.json"] if source.has("tokenizer.json") else [*filter(source.has, OLD_VOCABULARY_FILES)]
+    if code_files and not vocabulary and not trust_remote_code:
+        raise _needs_remote_code(source, code_files)
+    if not vocabulary and not code_files:
+        return None
+    if trust_remote_code and code_files:
+        vocabulary += [*code_files, *(each for each in source.listing() if each.endswith((".py", ".tiktoken", ".txt")))]
+    from transformers import AutoTokenizer
+
+    # transformers gets clean copies: it would stumble on a byte-order mark, and might go to the network.
+    with tempfile.TemporaryDirectory() as folder:
+        for name in filter(source.has, {*SETTINGS_FILES, "chat_template.jinja", *vocabulary}):
+            copy = Path(folder, name)
+            if name == "config.json":
+                model_type = str((source.read_json(name) or {}).get("model_type", "")).lower()
+                copy.write_text(json.dumps({"model_type": model_type} if model_type else {}))
+            elif name in SETTINGS_FILES:
+                copy.write_text(json.dumps(source.read_json(name)))
+            elif name.endswith(".model"):
+                copy.write_bytes(data := source.path(name).read_bytes())
+                source.refuse_pointer(name, data)
+            else:
+                copy.write_text(source.read_text(name), encoding="utf-8")
+        try:
+            return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), chat_template)
+        except Exception as error:
+            if code_files and not trust_remote_code:
+                raise _needs_remote_code(source, code_files) from None
+            reason = " ".join(str(error).replace(folder, source.name).split())
+            raise CheckpointError(
+                f"The tokenizer of {source.name} ({', '.join(vocabulary)}) does not load: {reason} Download it again."
+            ) from None
+
+
+def _code_files(settings: Mapping[str, Any]) -> list[str]:
+    classes = settings.get("auto_map") or []
+    classes = classes.get("AutoTokenizer") or [] if isinstance(classes, dict) else classes
+    return [Path(each.rpartition("--")[2].partition(".")[0] + ".py").name for each in classes if isinstance(each, str)]
+
+
+def _needs_remote_code(source: Source, code_files: Sequence[str]) -> CheckpointError:
+    return CheckpointError(
+        f"The tokenizer of {source.name} is Python code ({', '.join(code_files)}). "
+        "Read it, and pass --trust-remote-code to let it run."
+    )
