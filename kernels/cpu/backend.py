@@ -1,0 +1,135 @@
+"""The CPU back end. Each op checks what C would take on trust, allocates its result, and makes one native call."""
+
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from nybble.errors import OptionError
+from nybble.kernels.backend import Batch, CacheSpec, HeadTransform, KernelChoice, LayerCache
+from nybble.kernels.cpu import calls, packing
+from nybble.kernels.cpu.calls import Native, address, describe_cache
+from nybble.kernels.cpu.library import ISAS, choose_isa
+from nybble.kernels.cpu.packing import Layout, PackedWeight
+from nybble.kernels.memory import CPU, allocate_cache
+from nybble.kernels.threads import torch_threads
+from nybble.kernels.weights import Weight, WeightSpec
+
+
+def _row_stride(rows: Tensor, num_tokens: int, width: int) -> int:
+    row_stride, column_stride = rows.stride()
+    if rows.dtype is not torch.float32 or rows.shape != (num_tokens, width) or (column_stride != 1 and width > 1):
+        raise ValueError(
+            f"Expected {num_tokens} contiguous rows of {width} float32 values, "
+            f"not {rows.dtype} {list(rows.shape)} with strides {rows.stride()}."
+        )
+    return row_stride
+
+
+def _gain_address(gain: Tensor | None, width: int) -> int:
+    if gain is not None and (gain.dtype is not torch.float32 or gain.numel() != width or not gain.is_contiguous()):
+        raise ValueError(f"Expected a gain of {width} contiguous float32 values, not {gain.dtype} {list(gain.shape)}.")
+    return address(gain)
+
+
+class CpuBackend:
+    """A token's results are the same bit for bit in any batch, and with any number of threads."""
+
+    name = "cpu"
+    device = CPU
+    dtype = torch.float32
+
+    def __init__(self, threads: int, round_inputs: bool = True, isa: str | None = None) -> None:
+        """With `round_inputs`, integer weights multiply activations rounded to int8, with a scale per 32."""
+        if threads < 1:
+            raise OptionError(f"The cpu back end needs at least one thread, not {threads}.")
+        self.threads, self.round_inputs, self.isa = threads, round_inputs, choose_isa(isa)
+        self._native = Native(self.isa, threads)
+        self._run = self._native.run
+
+    def describe(self) -> str:
+        return f"{ISAS[self.isa]}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def stepping(self) -> AbstractContextManager[object]:
+        # After a parallel op torch's threads spin, on the cores that ours need.
+        return torch_threads(1)
+
+    def choose_kernel(self, spec: WeightSpec) -> KernelChoice:
+        return self._layout(spec).kernel()
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
+        return packing.pack(weight, bias, self._layout(weight.spec), self._native)
+
+    def _layout(self, spec: WeightSpec) -> Layout:
+        return Layout(spec, self._native.strip_outputs, self.round_inputs)
+
+    def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
+        return allocate_cache(spec, num_blocks, block_size, CPU, transpose_keys=True)
+
+    def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
+        token_ids = token_ids.int().contiguous()
+        num_tokens = token_ids.shape[0]
+        out = torch.empty(num_tokens, weight.in_features, dtype=torch.float32, device=CPU)
+        self._run(
+            calls.EMBED, calls.EMBED_CALL.pack(weight.descriptor, num_tokens, token_ids.data_ptr(), out.data_ptr())
+        )
+        return out
+
+    def linear(self, x: Tensor, weight: PackedWeight, out: Tensor | None = None) -> Tensor:
+        num_tokens = x.shape[0]
+        x_stride = _row_stride(x, num_tokens, weight.in_features)
+        if out is None:
+            out, out_stride = x.new_empty(num_tokens, weight.out_features), weight.out_features
+        else:
+            out_stride = _row_stride(out, num_tokens, weight.out_features)
+        call = calls.LINEAR_CALL.pack(weight.descriptor, num_tokens, x.data_ptr(), x_stride, out.data_ptr(), out_stride)
+        self._run(calls.LINEAR, call)
+        return out
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        num_tokens, width = x.shape
+        x_stride, out, first = _row_stride(x, num_tokens, width), x.new_empty(num_tokens, width), residual is None
+        if residual is None:
+            residual = x.new_empty(num_tokens, width)
+        call = calls.ADD_NORM_CALL.pack(
+            num_tokens, width, x.data_ptr(), x_stride, residual.data_ptr(), _row_stride(residual, num_tokens, width),
+            first, _gain_address(gain, width), out.data_ptr(), eps,
+        )  # fmt: skip
+        self._run(calls.ADD_NORM, call)
+        return out, residual
+
+    def rope_write(self, qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
+        (num_tokens, width), head_dim, table = qkv.shape, cache.spec.head_dim, transform.rope_table
+        num_heads = width // head_dim - 2 * cache.spec.num_kv_heads
+        qkv_stride = _row_stride(qkv, batch.slots.shape[0], width)
+        queries = qkv.new_empty(num_tokens, num_heads, head_dim)
+        num_positions, rotary_dim = (0, 0) if table is None else table.shape
+        call = calls.ROPE_WRITE_CALL.pack(
+            describe_cache(cache), num_tokens, num_heads, qkv.data_ptr(), qkv_stride,
+            batch.positions.data_ptr(), batch.slots.data_ptr(), address(table), num_positions, rotary_dim,
+            _gain_address(transform.query_gain, head_dim), _gain_address(transform.key_gain, head_dim),
+            queries.data_ptr(), transform.eps,
+        )  # fmt: skip
+        self._run(calls.ROPE_WRITE, call)
+        return queries
+
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        num_tokens, num_heads, head_dim = queries.shape
+        if queries.dtype is not torch.float32 or head_dim != cache.spec.head_dim or not queries.is_contiguous():
+            raise ValueError(f"Expected queries as rope_write returns them, not {queries.dtype} {list(queries.shape)}.")
+        num_sequences, table_width = batch.block_tables.shape
+        out = queries.new_empty(num_tokens, num_heads * head_dim)
+        call = calls.ATTENTION_CALL.pack(
+            describe_cache(cache), num_tokens, num_heads, num_sequences, queries.data_ptr(),
+            batch.chunk_starts.data_ptr(), batch.lengths.data_ptr(), batch.block_tables.data_ptr(), table_width,
+            window or 0, out.data_ptr(), scale,
+        )  # fmt: skip
+        self._run(calls.ATTENTION, call)
+        return out
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        num_tokens, both = gate_up.shape
+        stride, out = _row_stride(gate_up, num_tokens, both), gate_up.new_empty(num_tokens, both // 2)
+        call = calls.GATED_SILU_CALL.pack(num_tokens, both // 2, gate_up.data_ptr(), stride, out.data_ptr())
+        self._run(calls.GATED_SILU, call)
+        return out

@@ -1,0 +1,88 @@
+"""The Python side of csrc/calls.h: each op's arguments as one block of bytes, and the threads that run them.
+
+Packing a struct costs far less than having ctypes convert a dozen arguments.
+"""
+
+import ctypes
+import os
+import weakref
+from struct import Struct
+
+from torch import Tensor
+
+from nybble.errors import OptionError
+from nybble.kernels.backend import LayerCache
+from nybble.kernels.cpu.library import load_library
+
+KINDS = {"dense": 0, "integer": 1, "fp8": 2, "table": 3}
+ELEMENTS = {"fp8": 0, "int8": 1, "float16": 2, "bfloat16": 3, "float32": 4}
+WEIGHT = Struct("9q7P")
+CACHE = Struct("5q4P")
+
+PACK, EMBED, LINEAR, ADD_NORM, ROPE_WRITE, ATTENTION, GATED_SILU = range(7)
+PACK_CALL = Struct("4q2P")
+EMBED_CALL = Struct(f"{WEIGHT.size}sq2P")
+LINEAR_CALL = Struct(f"{WEIGHT.size}sqPqPq")
+ADD_NORM_CALL = Struct("2qPqP2q2Pd")
+ROPE_WRITE_CALL = Struct(f"{CACHE.size}s2qPq3P2q3Pd")
+ATTENTION_CALL = Struct(f"{CACHE.size}s3q4P2qPd")
+GATED_SILU_CALL = Struct("2qPqP")
+
+FAILURES = {
+    1: (MemoryError, "The cpu back end ran out of working memory. Use a smaller batch or a smaller cache."),
+    2: (IndexError, "A token id, position, slot or block of this batch is out of range."),
+    3: (OptionError, "The system refused to start the cpu back end's threads. Ask for fewer with --threads."),
+}
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def describe_cache(cache: LayerCache) -> bytes:
+    spec, keys = cache.spec, cache.keys
+    return CACHE.pack(
+        ELEMENTS[spec.dtype], keys.shape[0], cache.block_size, spec.num_kv_heads, spec.head_dim,
+        keys.data_ptr(), cache.values.data_ptr(), address(cache.key_scales), address(cache.value_scales),
+    )  # fmt: skip
+
+
+class Native:
+    """One instruction set's ops on a pool of threads. Calls release the interpreter lock, and take turns."""
+
+    def __init__(self, isa: str, threads: int) -> None:
+        self._library, self._threads = load_library(), threads
+        self._isa = ctypes.c_void_p(self._library.nybble_find_isa(isa.encode()))
+        self._run = self._library.nybble_run
+        self.strip_outputs: int = self._library.nybble_strip_outputs(self._isa)
+        self._new_pool()
+        _instances.add(self)
+
+    def run(self, op: int, call: bytes) -> None:
+        if status := self._run(self._isa, self._pool, op, call):
+            error, message = FAILURES[status]
+            raise error(message)
+
+    def _new_pool(self) -> None:
+        self._pool = ctypes.c_void_p(self._library.nybble_new_pool(self._threads))
+        if not self._pool:
+            raise MemoryError(f"There is no memory for a pool of {self._threads} threads.")
+        self._free_pool = weakref.finalize(self, self._library.nybble_free_pool, self._pool)
+        self._free_pool.atexit = False  # a daemon thread may still be inside an op
+
+    def _leave_parents_pool(self) -> None:
+        """A forked child has none of the pool's threads, and its locks may be held for ever."""
+        self._free_pool.detach()
+        self._new_pool()
+
+
+_instances: weakref.WeakSet[Native] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for native in _instances:
+        native._leave_parents_pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

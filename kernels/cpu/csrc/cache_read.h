@@ -1,0 +1,111 @@
+// Turns a stretch of one head's cached keys or values into floats, once for all the queries that share them.
+#pragma once
+
+#include "numbers.h"
+
+enum { STAGE = 64 };                  // positions converted at a time: their floats stay in the L1 cache
+enum { KEY_STRIDE = STAGE + LANES };  // a vector may be stored from any position of a stage
+
+// One KV head of one sequence.
+struct cached_head {
+    const struct cache *cache;
+    const int32_t *block_table;
+    int64_t kv_head;
+};
+
+// Positions that lie in one block.
+struct run {
+    int64_t first_slot;  // of this block and head, counting every head's slots
+    int64_t offset, count;
+};
+
+INLINE struct run run_from(const struct cached_head *head, int64_t position, int64_t end) {
+    uint32_t block_size = (uint32_t)head->cache->block_size, offset = (uint32_t)position % block_size;
+    int64_t block = head->block_table[(uint32_t)position / block_size];
+    return (struct run){(block * head->cache->num_kv_heads + head->kv_head) * block_size, offset,
+                        min(block_size - offset, end - position)};
+}
+
+INLINE int64_t num_slots(const struct cache *cache) { return cache->num_blocks * cache->num_kv_heads * cache->block_size; }
+
+// A whole vector is read even where fewer elements are wanted, except at the very end of the tensor.
+INLINE floats load_within(const void *tensor, int64_t index, int64_t size, const bool near_end, const int element) {
+    const uint8_t *from = (const uint8_t *)tensor + index * element_bytes(element);
+    if (near_end && index + LANES > size) return load_few_elements(from, size - index, element);
+    return load_elements(from, element);
+}
+
+INLINE bool is_near_end(const struct cache *cache, struct run run) {
+    return (num_slots(cache) - run.first_slot - cache->block_size) * cache->head_dim < LANES;
+}
+
+INLINE void convert_keys(const struct cache *cache, struct run run, float *restrict out, const bool near_end,
+                         const int element) {
+    int64_t head_dim = cache->head_dim, block_size = cache->block_size, size = num_slots(cache) * head_dim;
+    const uint8_t *keys = cache->keys;
+    for (int64_t i = 0; i < run.count; i += LANES) {
+        int64_t index = run.first_slot * head_dim + run.offset + i;
+        _Pragma("GCC unroll 4") for (int64_t d = 0; d < head_dim; d++, index += block_size)
+            store(out + d * KEY_STRIDE + i, load_within(keys, index, size, near_end, element));
+    }
+}
+
+INLINE void convert_values(const struct cache *cache, struct run run, float *restrict out, const bool near_end,
+                           const int element) {
+    int64_t head_dim = cache->head_dim, size = num_slots(cache) * head_dim;
+    int64_t first = (run.first_slot + run.offset) * head_dim;
+    const uint8_t *values = cache->values;
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < run.count * head_dim; i += LANES)
+        store(out + i, load_within(values, first + i, size, near_end, element));
+}
+
+#define WITH_ELEMENT(cache, function, ...)                              \
+    ((cache)->element == FP8        ? function(__VA_ARGS__, FP8)        \
+     : (cache)->element == INT8     ? function(__VA_ARGS__, INT8)       \
+     : (cache)->element == FLOAT16  ? function(__VA_ARGS__, FLOAT16)    \
+     : (cache)->element == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16)   \
+                                    : function(__VA_ARGS__, FLOAT32))
+
+// out: [head_dim][KEY_STRIDE], pointing at the column of `first`. Later columns get whatever follows in the cache.
+static void read_keys(const struct cached_head *head, int64_t first, int64_t end, float *out) {
+    const struct cache *cache = head->cache;
+    for (struct run run; first < end; first += run.count, out += run.count) {
+        run = run_from(head, first, end);
+        if (is_near_end(cache, run)) convert_keys(cache, run, out, true, (int)cache->element);
+        else WITH_ELEMENT(cache, convert_keys, cache, run, out, false);
+    }
+}
+
+// out: [end - first][head_dim], and one vector to spare.
+static void read_values(const struct cached_head *head, int64_t first, int64_t end, float *out) {
+    const struct cache *cache = head->cache;
+    for (struct run run; first < end; first += run.count, out += run.count * cache->head_dim) {
+        run = run_from(head, first, end);
+        if (is_near_end(cache, run)) convert_values(cache, run, out, true, (int)cache->element);
+        else WITH_ELEMENT(cache, convert_values, cache, run, out, false);
+    }
+}
+
+// What the floats of each position must be multiplied by. out: [end - first], and one vector to spare.
+static void read_scales(const struct cached_head *head, const float *scales, int64_t first, int64_t end, float *out) {
+    const struct cache *cache = head->cache;
+    float factor = cache->element == FP8 ? FP8_DIVISOR : 1;
+    for (struct run run; first < end; first += run.count, out += run.count) {
+        run = run_from(head, first, end);
+        for (int64_t i = 0, index = run.first_slot + run.offset; i < run.count; i += LANES)
+            store(out + i, scales ? load_within(scales, index + i, num_slots(cache), true, FLOAT32) * factor : splat(1));
+    }
+}
+
+// Blocks are scattered, so the hardware cannot guess the next.
+static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const float *scales, int64_t first,
+                            int64_t end) {
+    const struct cache *cache = head->cache;
+    int64_t slot_bytes = cache->head_dim * element_bytes(cache->element);
+    for (struct run run; first < end; first += run.count) {
+        run = run_from(head, first, end);
+        int64_t slot = run.first_slot + run.offset;
+        for (int64_t i = 0; i < run.count * slot_bytes; i += CACHE_LINE) prefetch(codes, slot * slot_bytes + i);
+        if (scales) prefetch(scales + slot, 0);
+    }
+}

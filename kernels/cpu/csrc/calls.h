@@ -1,0 +1,100 @@
+// The arguments of each op. An op is one call with one block of plain data, so a step can be kept as a list of them.
+// Every field takes eight bytes, and calls.py writes them in this order. Strides count elements.
+#pragma once
+
+#include <stdint.h>
+
+enum { INTERFACE_VERSION = 1 };  // raise it here and in library.py when this file or a layout changes
+
+enum op { OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, NUM_OPS };
+enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
+enum kind { DENSE, INTEGER, FLOAT8, TABLE };
+enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
+
+struct weight {
+    int64_t kind, bits;
+    int64_t element;       // of a dense weight
+    int64_t round_inputs;  // to int8, for an integer weight
+    int64_t out_features, in_features;
+    int64_t num_columns;  // as stored: more than in_features where groups were widened
+    int64_t group_size, num_groups;
+    const uint8_t *codes;         // strips.h has the layout; a dense weight is [out_features, in_features]
+    const uint16_t *scales;       // [strips, groups, STRIP] float16
+    const uint8_t *zeros;         // [strips, groups, STRIP]
+    const float *factors;         // [strips * STRIP]: multiplies each scale of its row
+    const float *table;           // [16]
+    const int32_t *column_order;  // [num_columns] or NULL: the input that each column takes, or -1 for none
+    const float *bias;            // [out_features] or NULL
+};
+
+struct cache {
+    int64_t element, num_blocks, block_size, num_kv_heads, head_dim;
+    uint8_t *keys;                     // [blocks, kv_heads, head_dim, block_size], so that a vector holds positions
+    uint8_t *values;                   // [blocks, kv_heads, block_size, head_dim]
+    float *key_scales, *value_scales;  // [blocks, kv_heads, block_size], or NULL for the float types
+};
+
+struct pack_call {
+    int64_t kind, bits, num_rows, num_columns;
+    const uint8_t *codes;  // [num_rows, num_columns], a byte each
+    uint8_t *strips;
+};
+
+struct embed_call {
+    struct weight weight;
+    int64_t num_tokens;
+    const int32_t *token_ids;
+    float *out;
+};
+
+struct linear_call {
+    struct weight weight;
+    int64_t num_tokens;
+    const float *x;
+    int64_t x_stride;
+    float *out;
+    int64_t out_stride;
+};
+
+struct add_norm_call {
+    int64_t num_tokens, width;
+    const float *x;
+    int64_t x_stride;
+    float *residual;
+    int64_t residual_stride;
+    int64_t first;  // the residual holds nothing yet
+    const float *gain;
+    float *out;
+    double eps;
+};
+
+struct rope_write_call {
+    struct cache cache;
+    int64_t num_tokens, num_heads;
+    const float *qkv;
+    int64_t qkv_stride;
+    const int32_t *positions, *slots;
+    const float *rope_table;  // [num_positions, rotary_dim] or NULL
+    int64_t num_positions, rotary_dim;
+    const float *query_gain, *key_gain;  // [head_dim] or NULL
+    float *queries;
+    double eps;
+};
+
+struct attention_call {
+    struct cache cache;
+    int64_t num_tokens, num_heads, num_sequences;
+    const float *queries;
+    const int32_t *chunk_starts, *lengths, *block_tables;
+    int64_t table_width;
+    int64_t window;  // 0 for none
+    float *out;
+    double scale;
+};
+
+struct gated_silu_call {
+    int64_t num_tokens, width;
+    const float *gate_up;
+    int64_t gate_up_stride;
+    float *out;
+};

@@ -1,0 +1,30 @@
+// The vector layer's `dot`, for instruction sets that multiply bytes into 16-bit lanes.
+// Sixteen products of a 4-bit code and an int8 fit in such a lane, so a whole chunk is summed before it is widened.
+// An 8-bit code counts as two 4-bit codes.
+#pragma once
+
+#include "vector.h"
+
+typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
+
+INLINE halves multiply_byte_pairs(words codes, words inputs);  // unsigned by signed, neighbours added
+INLINE ints add_half_pairs(halves v, const int factor);        // signed, times the factor
+INLINE ints multiply_low_halves(ints small, int32_t factor);
+
+struct dot {
+    ints start;
+    halves low, high;
+};
+
+INLINE dot dot_start(ints zeros, int32_t negated_sum) { return (dot){multiply_low_halves(zeros, negated_sum), {0}, {0}}; }
+
+INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
+    sum.low += multiply_byte_pairs(bits == 8 ? quad & 0x0F0F0F0F : quad, inputs);
+    if (bits == 8) sum.high += multiply_byte_pairs(quad >> 4 & 0x0F0F0F0F, inputs);
+    return sum;
+}
+
+INLINE ints dot_finish(dot sum, const int bits) {
+    ints total = sum.start + add_half_pairs(sum.low, 1);
+    return bits == 8 ? total + add_half_pairs(sum.high, 16) : total;
+}

@@ -1,0 +1,66 @@
+// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+#include "isa.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+
+enum { LANES = 16, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 4 };
+#include "vector.h"
+
+INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
+INLINE ints larger_ints(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE float sum_of_lanes(floats v) { return _mm512_reduce_add_ps(v); }
+INLINE float largest_lane(floats v) { return _mm512_reduce_max_ps(v); }
+INLINE uint32_t sum_of_word_lanes(words v) { return _mm512_reduce_add_epi32((__m512i)v); }
+INLINE int32_t largest_int_lane(ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+
+INLINE ints load_uint8(const void *from) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE ints load_int8(const void *from) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE words load_uint16(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE floats load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void store_low_bytes(void *to, words v) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v)); }
+INLINE void store_float16(void *to, floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE floats load_fp8(const void *from) {
+    __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    return _mm512_cvtph_ps(shifted & _mm256_set1_epi16(~0x4000));
+}
+
+struct lookup {
+    floats values;
+};
+
+INLINE lookup load_lookup(const float *table) { return (lookup){load(table)}; }
+
+INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
+    UNROLLED for (int i = 0; i < 4; i++) columns[i] = _mm512_permutexvar_ps((__m512i)(quad >> 8 * i), table->values);
+}
+
+struct dot {
+    __m512i total;
+};
+
+INLINE dot dot_start(ints zeros, int32_t negated_sum) {
+    return (dot){_mm512_madd_epi16((__m512i)zeros, _mm512_set1_epi32(negated_sum))};
+}
+
+INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
+    (void)bits;
+    return (dot){_mm512_dpbusd_epi32(sum.total, (__m512i)quad, (__m512i)inputs)};
+}
+
+INLINE ints dot_finish(dot sum, const int bits) {
+    (void)bits;
+    return (ints)sum.total;
+}
+
+#include "ops.h"
+
+END_TARGET
+
+const struct isa isa_avx512 = ALL_OPS;
+#endif

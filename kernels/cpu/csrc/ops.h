@@ -1,0 +1,16 @@
+// Every op, written once over the vector layer and compiled once for each instruction set.
+//
+// A token's result depends on that token alone. Tiles and tasks decide which sums are done together, never the order
+// within a sum, so neither the batch nor the number of threads can change a bit.
+#pragma once
+
+#include "attention.h"
+#include "embed.h"
+#include "linear.h"
+#include "pack.h"
+#include "rope_write.h"
+#include "rowwise.h"
+
+#define ALL_OPS                                                                                          \
+    {STRIP, {[OP_PACK] = pack, [OP_EMBED] = embed, [OP_LINEAR] = linear, [OP_ADD_NORM] = add_norm,       \
+             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_GATED_SILU] = gated_silu}}

@@ -1,0 +1,90 @@
+// Transforms queries and keys, and stores keys and values in the cache.
+#pragma once
+
+#include "rowwise.h"
+
+enum { ROPE_TOKENS = 8 };
+#define SMALLEST_PEAK 1e-12f  // keeps the scale of an all-zero head above zero
+
+static void transform_head(const struct rope_write_call *call, int64_t token, const float *head, const float *gain,
+                           float *out) {
+    int64_t head_dim = call->cache.head_dim, half = call->rotary_dim / 2;
+    if (gain) rms_norm(head, gain, (float)call->eps, head_dim, out);
+    else memcpy(out, head, head_dim * sizeof(float));
+    if (!call->rope_table) return;
+    const float *cosines = call->rope_table + call->positions[token] * call->rotary_dim, *sines = cosines + half;
+    for (int64_t i = 0; i < half; i += LANES) {
+        floats cosine = load_first(cosines + i, half - i), sine = load_first(sines + i, half - i);
+        floats first = load_first(out + i, half - i), second = load_first(out + half + i, half - i);
+        store_first(out + i, first * cosine - second * sine, half - i);
+        store_first(out + half + i, second * cosine + first * sine, half - i);
+    }
+}
+
+// Writes whole vectors of codes, and returns their scale.
+static float encode_head(const float *head, int64_t head_dim, int element, uint8_t *codes) {
+    bool scaled = element == FP8 || element == INT8;
+    float limit = element == FP8 ? 448 : 127, scale = 1;
+    if (scaled) {
+        ints magnitudes = (ints)splat(SMALLEST_PEAK);
+        for (int64_t i = 0; i < head_dim; i += LANES)
+            magnitudes = larger_ints(magnitudes, magnitude_bits(load_first(head + i, head_dim - i)));
+        scale = peak_of_lanes(magnitudes) / limit;
+    }
+    // Over its scale a value passes the limit by a rounding error at most, and rounds back to it.
+    for (int64_t i = 0; i < head_dim; i += LANES) {
+        floats values = load_first(head + i, head_dim - i);
+        store_elements(codes + i * element_bytes(element), scaled ? values / scale : values, element);
+    }
+    return scale;
+}
+
+INLINE void scatter(uint8_t *to, int64_t stride, const uint8_t *from, int64_t count, const int size) {
+    for (int64_t i = 0; i < count; i++) memcpy(to + i * stride * size, from + i * size, size);
+}
+
+static void store_head(const struct cache *cache, int64_t slot, int64_t kv_head, const float *key, const float *value,
+                       uint8_t *codes) {
+    int64_t block_size = cache->block_size, head_dim = cache->head_dim, offset = slot % block_size;
+    int64_t first_slot = (slot / block_size * cache->num_kv_heads + kv_head) * block_size;
+    int element = (int)cache->element, size = element_bytes(element);
+
+    float scale = encode_head(key, head_dim, element, codes);
+    if (cache->key_scales) cache->key_scales[first_slot + offset] = scale;
+    uint8_t *column = cache->keys + (first_slot * head_dim + offset) * size;
+    if (size == 1) scatter(column, block_size, codes, head_dim, 1);
+    else if (size == 2) scatter(column, block_size, codes, head_dim, 2);
+    else scatter(column, block_size, codes, head_dim, 4);
+
+    scale = encode_head(value, head_dim, element, codes);
+    if (cache->value_scales) cache->value_scales[first_slot + offset] = scale;
+    memcpy(cache->values + (first_slot + offset) * head_dim * size, codes, head_dim * size);
+}
+
+// scratch: one head of floats and one of codes
+static void rope_write_tokens(const void *job, int64_t task, void *scratch) {
+    const struct rope_write_call *call = job;
+    int64_t head_dim = call->cache.head_dim, num_kv_heads = call->cache.num_kv_heads, first = task * ROPE_TOKENS;
+    float *key = scratch;
+    uint8_t *codes = (uint8_t *)(key + round_up(head_dim, LANES));
+    for (int64_t token = first; token < min(first + ROPE_TOKENS, call->num_tokens); token++) {
+        const float *head = call->qkv + token * call->qkv_stride;
+        float *query = call->queries + token * call->num_heads * head_dim;
+        for (int64_t i = 0; i < call->num_heads; i++, head += head_dim, query += head_dim)
+            transform_head(call, token, head, call->query_gain, query);
+        for (int64_t i = 0; i < num_kv_heads; i++, head += head_dim) {
+            transform_head(call, token, head, call->key_gain, key);
+            store_head(&call->cache, call->slots[token], i, key, head + num_kv_heads * head_dim, codes);
+        }
+    }
+}
+
+static enum status rope_write(struct pool *pool, const void *arguments) {
+    const struct rope_write_call *call = arguments;
+    const struct cache *cache = &call->cache;
+    if (!all_below(call->slots, call->num_tokens, cache->num_blocks * cache->block_size)) return OUT_OF_RANGE;
+    if (call->rope_table && !all_below(call->positions, call->num_tokens, call->num_positions)) return OUT_OF_RANGE;
+    if (!pool_reserve_worker_scratch(pool, 2 * round_up(cache->head_dim, LANES) * sizeof(float))) return OUT_OF_MEMORY;
+    pool_run(pool, rope_write_tokens, call, divide_up(call->num_tokens, ROPE_TOKENS));
+    return DONE;
+}

@@ -1,0 +1,83 @@
+// The layout of quantized weights, and how it is read.
+//
+// A strip is two vectors of outputs, one output to a lane, so nothing is summed across lanes. It is stored chunk by
+// chunk, 32 columns each. For integer and table weights a chunk is [2][bits] vectors that unpack to [2][8] quads:
+//
+//   8, 4, 2 bits   each byte of vector v holds 8 / bits codes, of consecutive quads from its low end
+//   3 bits         two vectors as for 2 bits, then one whose bit q of each byte is the high bit for quad q
+//
+// An FP8 chunk is [32][STRIP] bytes.
+#pragma once
+
+#include "numbers.h"
+
+enum { STRIP = 2 * LANES, CHUNK = 32, QUADS = CHUNK / 4 };
+enum { HALF_CHUNK = CHUNK / 2 };  // the float kernel can change scale this often
+enum { PREFETCH_BYTES = 4096 };   // of codes: enough to cover the latency of memory at full speed
+
+INLINE int64_t chunk_bytes(int64_t bits) { return STRIP * CHUNK * bits / 8; }
+
+INLINE words unpack_quad(const uint8_t *chunk, int vector, int quad, const int bits) {
+    const uint8_t *stored = chunk + vector * bits * sizeof(words);
+    const int low_bits = bits == 3 ? 2 : bits, per_byte = 8 / low_bits;
+    words codes = (words)load(stored + quad / per_byte * sizeof(words)) >> quad % per_byte * low_bits;
+    codes &= 0x01010101u * ((1u << low_bits) - 1);
+    if (bits == 3) codes |= ((words)load(stored + 2 * sizeof(words)) >> quad & 0x01010101) << 2;
+    return codes;
+}
+
+// Walks along one strip.
+struct cursor {
+    const uint8_t *chunk;
+    const uint16_t *scales;
+    const uint8_t *zeros;
+    int64_t group, group_size, columns_left;  // `group` counts from the first strip
+    int64_t last_group;
+};
+
+INLINE struct cursor start_of_strip(const struct weight *weight, int64_t strip) {
+    int64_t num_chunks = divide_up(weight->num_columns, CHUNK), group = strip * weight->num_groups;
+    return (struct cursor){weight->codes + strip * num_chunks * chunk_bytes(weight->bits), weight->scales, weight->zeros,
+                           group, weight->group_size, weight->group_size, group + weight->num_groups - 1};
+}
+
+INLINE floats group_scales(const struct cursor *at, int vector) {
+    return load_float16(at->scales + at->group * STRIP + vector * LANES);
+}
+
+INLINE ints group_zeros(const struct cursor *at, int vector) {
+    return load_uint8(at->zeros + at->group * STRIP + vector * LANES);
+}
+
+// The padding at the end of a strip counts as part of its last group.
+INLINE void pass_columns(struct cursor *at, int count) {
+    at->columns_left -= count;
+    if (at->columns_left > 0 || at->group == at->last_group) return;
+    at->group++;
+    at->columns_left = at->group_size;
+}
+
+// Strips lie end to end, so near the end of one this fetches the start of the next.
+INLINE void prefetch_ahead(const struct cursor *at, const int kind, const int bits) {
+    UNROLLED for (int line = 0; line < chunk_bytes(bits); line += CACHE_LINE) prefetch(at->chunk, PREFETCH_BYTES + line);
+    int64_t ahead = at->group * STRIP + PREFETCH_BYTES / 16;
+    prefetch(at->scales, 2 * ahead);
+    if (kind == INTEGER) prefetch(at->zeros, ahead);
+}
+
+// Four columns of one vector of outputs, before scaling.
+INLINE void decode_quad(const struct cursor *at, const lookup *table, int vector, int quad, floats levels[4],
+                        const int kind, const int bits) {
+    if (kind == FLOAT8) {
+        UNROLLED for (int i = 0; i < 4; i++) levels[i] = load_fp8(at->chunk + (4 * quad + i) * STRIP + vector * LANES);
+    } else if (kind == TABLE) {
+        look_up(table, unpack_quad(at->chunk, vector, quad, bits), levels);
+    } else {
+        words codes = unpack_quad(at->chunk, vector, quad, bits);
+        ints zeros = group_zeros(at, vector);
+        UNROLLED for (int i = 0; i < 4; i++) levels[i] = to_floats((ints)(codes >> 8 * i & 0xFF) - zeros);
+    }
+}
+
+// What decoded levels are short of, besides their scales.
+INLINE float level_factor(int64_t kind) { return kind == FLOAT8 ? FP8_DIVISOR : 1; }

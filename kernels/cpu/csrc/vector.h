@@ -1,0 +1,83 @@
+// The vector layer. Arithmetic uses the compiler's vector operators; what those cannot say well is declared here,
+// and defined by each isa_*.c, which first sets:
+//
+//   LANES        floats in a vector
+//   TILE_ROWS    rows of a float tile four vectors wide that fit in registers
+//   DOT_VECTORS  vectors of outputs, 1 or 2, whose unpacked chunk of codes fits in registers
+//   DOT_TOKENS   tokens multiplied with those codes side by side
+#pragma once
+
+#include "indices.h"
+#include "isa.h"
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+// load_fp8 returns each value divided by this: that is what E4M3's bits mean when moved into a float16.
+#define FP8_DIVISOR 256.0f
+
+INLINE floats multiply_add(floats a, floats b, floats c);
+INLINE floats larger(floats a, floats b);   // b if either is NaN
+INLINE floats smaller(floats a, floats b);  // b if either is NaN
+INLINE ints larger_ints(ints a, ints b);
+INLINE float sum_of_lanes(floats v);
+INLINE float largest_lane(floats v);
+INLINE uint32_t sum_of_word_lanes(words v);
+INLINE int32_t largest_int_lane(ints v);
+
+// These move LANES elements, at any alignment.
+INLINE ints load_uint8(const void *from);
+INLINE ints load_int8(const void *from);
+INLINE words load_uint16(const void *from);
+INLINE floats load_fp8(const void *from);
+INLINE floats load_float16(const void *from);
+INLINE void store_low_bytes(void *to, words v);
+INLINE void store_float16(void *to, floats v);
+
+// A quad holds four columns: one code in each byte of each lane. `look_up` maps codes below 16 through a table.
+typedef struct lookup lookup;
+INLINE lookup load_lookup(const float *table);
+INLINE void look_up(const lookup *table, words quad, floats columns[4]);
+
+// Each lane's dot product of up to eight quads of unsigned codes with signed bytes, the same four in every lane.
+// It starts from zeros * negated_sum, both of which fit in 16 bits.
+typedef struct dot dot;
+INLINE dot dot_start(ints zeros, int32_t negated_sum);
+INLINE dot dot_add(dot sum, words quad, words inputs, const int bits);
+INLINE ints dot_finish(dot sum, const int bits);
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE words splat_word(uint32_t x) { return x + (words){0}; }
+INLINE floats to_floats(ints v) { return __builtin_convertvector(v, floats); }
+INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+
+INLINE words lane_numbers(void) {
+    words numbers;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+INLINE floats load(const void *from) {
+    floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(void *to, floats v) { memcpy(to, &v, sizeof v); }
+
+// The end of a row: lanes from `count` on read as zero, and are not written.
+INLINE floats load_first(const float *from, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    floats v = {0};
+    memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
+INLINE void store_first(float *to, floats v, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) store(to, v);
+    else memcpy(to, &v, count * sizeof(float));
+}
+
+// By address, since it may lie past the end of an array, where C allows no pointer.
+INLINE void prefetch(const void *base, int64_t offset) { __builtin_prefetch((const void *)((uintptr_t)base + offset)); }

@@ -1,0 +1,122 @@
+"""Repacks weights into strips: runs of outputs that lie side by side in vector lanes. csrc/strips.h has the layout."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble.kernels.backend import KernelChoice
+from nybble.kernels.cpu import calls
+from nybble.kernels.cpu.calls import Native
+from nybble.kernels.layout import needs_widening, round_up, split_scales, widen_groups
+from nybble.kernels.memory import allocate
+from nybble.kernels.weights import DenseWeight, Fp8Weight, IntegerWeight, TableWeight, Weight, WeightSpec, row_slices
+
+CHUNK = 32  # columns that are stored together, and inputs that share an int8 scale
+HALF_CHUNK = 16  # the float kernel can change scale this often
+PARTS = ("codes", "scales", "zeros", "factors", "table", "column_order", "bias")  # in the order of `struct weight`
+
+
+@dataclass(frozen=True, slots=True)
+class PackedWeight:
+    out_features: int
+    in_features: int
+    tensors: tuple[Tensor, ...]  # keeps alive what the descriptor points at
+    descriptor: bytes  # a `struct weight`
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one back end stores and multiplies one weight."""
+
+    spec: WeightSpec
+    strip_outputs: int
+    may_round_inputs: bool
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.may_round_inputs and self.spec.kind == "integer" and not needs_widening(self.spec, CHUNK)
+
+    @property
+    def widened(self) -> bool:
+        return needs_widening(self.spec, HALF_CHUNK)
+
+    @property
+    def group_size(self) -> int:
+        return round_up(self.spec.group_size, HALF_CHUNK) if self.widened else self.spec.group_size
+
+    @property
+    def num_columns(self) -> int:
+        return self.spec.num_groups * self.group_size if self.widened else self.spec.in_features
+
+    def parts(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and type of each tensor of a quantized weight."""
+        spec, outputs = self.spec, self.strip_outputs
+        num_strips, row_bytes = -(-spec.out_features // outputs), round_up(self.num_columns, CHUNK) * spec.bits // 8
+        parts: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "codes": ((num_strips, outputs * row_bytes), torch.uint8),
+            "scales": ((num_strips, spec.num_groups, outputs), torch.float16),
+            "factors": ((num_strips, 1, outputs), torch.float32),
+        }
+        if spec.kind == "integer":
+            parts["zeros"] = (num_strips, spec.num_groups, outputs), torch.uint8
+        if spec.kind == "table":
+            parts["table"] = (16,), torch.float32
+        if spec.reordered or self.widened:
+            parts["column_order"] = (self.num_columns,), torch.int32
+        return parts
+
+    def kernel(self) -> KernelChoice:
+        spec = self.spec
+        if spec.kind == "dense":
+            return KernelChoice("dense rows, float32 inputs", spec.out_features * spec.in_features * spec.bits // 8)
+        num_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.parts().values())
+        return KernelChoice(f"fused, {'int8' if self.rounds_inputs else 'float32'} inputs", num_bytes)
+
+
+def pack(weight: Weight, bias: Tensor | None, layout: Layout, native: Native) -> PackedWeight:
+    spec, element = layout.spec, 0
+    if isinstance(weight, DenseWeight):
+        parts = {"codes": weight.values.contiguous()}
+        element = calls.ELEMENTS[str(weight.values.dtype).removeprefix("torch.")]
+    else:
+        parts = {name: allocate(shape, dtype) for name, (shape, dtype) in layout.parts().items()}
+        _fill(parts, weight, layout, native)
+    if bias is not None:
+        parts["bias"] = allocate((spec.out_features,), torch.float32).copy_(bias)
+    descriptor = calls.WEIGHT.pack(
+        calls.KINDS[spec.kind], spec.bits, element, layout.rounds_inputs, spec.out_features, spec.in_features,
+        layout.num_columns, layout.group_size, spec.num_groups, *(calls.address(parts.get(name)) for name in PARTS),
+    )  # fmt: skip
+    return PackedWeight(spec.out_features, spec.in_features, tuple(parts.values()), descriptor)
+
+
+def _fill(
+    parts: dict[str, Tensor], weight: IntegerWeight | Fp8Weight | TableWeight, layout: Layout, native: Native
+) -> None:
+    spec, outputs = layout.spec, layout.strip_outputs
+    for rows in row_slices(spec.out_features, layout.num_columns, outputs):
+        piece = widen_groups(weight.rows(rows), HALF_CHUNK)
+        codes, strips = piece.codes.contiguous(), parts["codes"][rows.start // outputs]
+        call = calls.PACK_CALL.pack(
+            calls.KINDS[spec.kind], spec.bits, *codes.shape, codes.data_ptr(), strips.data_ptr()
+        )
+        native.run(calls.PACK, call)
+    for rows in row_slices(spec.out_features, spec.num_groups, outputs):
+        factors, scales = split_scales(weight.scales[rows])
+        _write_strips(parts["factors"], rows, factors[:, None])
+        _write_strips(parts["scales"], rows, scales)
+        if isinstance(weight, IntegerWeight):
+            _write_strips(parts["zeros"], rows, weight.zeros[rows])
+    if isinstance(weight, TableWeight):
+        parts["table"].copy_(weight.table)
+    if piece.column_order is not None:
+        parts["column_order"].copy_(piece.column_order)
+
+
+def _write_strips(strips: Tensor, rows: slice, values: Tensor) -> None:
+    """Copy [rows, groups] into [strips, groups, outputs], with zeros past the last row."""
+    _, num_groups, outputs = strips.shape
+    padded = torch.nn.functional.pad(values, (0, 0, 0, -len(values) % outputs)).reshape(-1, outputs, num_groups)
+    strips[rows.start // outputs :][: len(padded)] = padded.transpose(1, 2)
