@@ -24,12 +24,12 @@ def _first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
 
 
-@triton.jit(do_not_specialize=["table_stride", "span"])
+@triton.jit(do_not_specialize=["block_tables", "lengths", "table_stride", "span"])
 def decode_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, out: tl.tensor,
     log_sums: tl.tensor, table_stride: int, span: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr,
     DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, NATIVE_FP8: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program: one span of one sequence and KV head. `out` is [sequences, heads, spans, dim]."""
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1) % H.num_kv_heads, tl.program_id(2)
     length = tl.load(lengths + sequence)
@@ -51,17 +51,17 @@ def decode_kernel(
         tl.store(log_sums + part, log_sum, rows < H.queries_per_key)
 
 
-@triton.jit(do_not_specialize=["span", "num_spans"])
+@triton.jit(do_not_specialize=["lengths", "span", "num_spans"])
 def merge_spans_kernel(
     partial: tl.tensor, log_sums: tl.tensor, lengths: tl.tensor, out: tl.tensor, span: int, num_spans: int,
     H: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program: one head of one sequence. It folds the spans in a fixed order, each weighted by its softmax sum."""
     head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, H.padded_dim)
     length = tl.load(lengths + head // (H.num_kv_heads * H.queries_per_key))
     num_live = tl.cdiv(length - _first_visible(length - 1, WINDOW) // KEYS * KEYS, span)
     peak, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
-    acc = tl.zeros((H.padded_dim,), tl.float32)
+    acc = tl.zeros(dims.shape, tl.float32)
     for first in range(0, num_live, SPANS_PER_MERGE):
         split = first + tl.arange(0, SPANS_PER_MERGE)
         part, live = head * num_spans + split, split < num_live
@@ -76,12 +76,12 @@ def merge_spans_kernel(
     tl.store(out + head * H.dim + dims, acc / total, dims < H.dim)
 
 
-@triton.jit(do_not_specialize=["table_stride", "first_sequence"])
+@triton.jit(do_not_specialize=["block_tables", "lengths", "chunk_starts", "table_stride", "first_sequence"])
 def prefill_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, chunk_starts: tl.tensor,
     out: tl.tensor, table_stride: int, first_sequence: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr,
     DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, NATIVE_FP8: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program: some rows of one chunk and KV head. A row is a token and one of that head's query heads."""
     kv_head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
     first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # the rows with the most keys start first

@@ -77,7 +77,7 @@ def _load_transformed(
 def _store_heads(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, slot: tl.tensor, kv_head: tl.tensor, live: tl.tensor,
     H: tl.constexpr, TRANSPOSED: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     head_block, within = slot.to(tl.int64) // H.block_size * H.num_kv_heads + kv_head, slot % H.block_size
     dims = tl.arange(0, H.padded_dim)[None, :]
     if H.one_byte:
@@ -87,13 +87,13 @@ def _store_heads(
     tl.store(codes + head_block[:, None] * (H.block_size * H.dim) + offsets, x, live[:, None] & (dims < H.dim))
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["positions", "slots", "num_tokens"])
 def rope_write_kernel(
     qkv: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor,
     slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor,
     value_scales: tl.tensor, num_tokens: int, qkv_stride: int, eps: float, H: tl.constexpr, ROTARY_DIM: tl.constexpr,
     ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """A row is a token and a KV head. The grid's second axis runs over its query heads, then its key and value."""
     rows, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     live, kv_head = rows < num_tokens * H.num_kv_heads, rows % H.num_kv_heads

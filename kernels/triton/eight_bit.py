@@ -13,20 +13,29 @@ SHIFTED_FP8_UNIT = 256.0  # what `decode_fp8` divides by on a card without FP8
 def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """E4M3 bytes as float16, exactly. Without NATIVE the result is divided by 256, and is finite for every byte.
 
-    A shift by 7 lines exponent and mantissa up with float16's, whose bias is 8 higher. Sign extension fills bits 15
-    and 14, and the mask clears bit 14.
+    A shift by 7 lines exponent and mantissa up with float16's, whose bias is 8 higher. prmt extends two bytes' signs,
+    which fills bits 15 and 14, and the mask clears bit 14. Left to itself, the compiler goes one byte at a time.
     """
     if NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        values = ((codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True)
+        values = tl.inline_asm_elementwise(
+            """{ .reg .b32 t; prmt.b32 t, $2, 0, 0x9180; shl.b32 t, t, 7; and.b32 $0, t, 0xbf80bf80;
+            prmt.b32 t, $2, 0, 0xb3a2; shl.b32 t, t, 7; and.b32 $1, t, 0xbf80bf80; }""",
+            "=&r,=&r,r", [codes], dtype=tl.float16, is_pure=True, pack=4,
+        )  # fmt: skip
     return values
 
 
 @triton.jit
 def decode_int8(codes: tl.tensor) -> tl.tensor:
-    """Signed bytes as float16, without the slow conversion instruction: 0x6480 + code is the number 1152 + code."""
-    return (codes.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    """Signed bytes as float16, without the slow conversion instruction: 0x6400 | (code + 128) is 1152 + code."""
+    biased = tl.inline_asm_elementwise(
+        """{ .reg .b32 t; xor.b32 t, $2, 0x80808080;
+        prmt.b32 $0, t, 0x64646464, 0x4140; prmt.b32 $1, t, 0x64646464, 0x4342; }""",
+        "=&r,=&r,r", [codes], dtype=tl.float16, is_pure=True, pack=4,
+    )  # fmt: skip
+    return biased - 1152.0
 
 
 @triton.jit

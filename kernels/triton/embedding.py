@@ -7,23 +7,23 @@ from torch import Tensor
 
 from nybble.kernels.triton.packing import PackedWeight
 from nybble.kernels.triton.tiles import launch_options
-from nybble.kernels.triton.unpacking import load_table, unpack_slab
+from nybble.kernels.triton.unpacking import unpack_slab
 
 TOKENS = 16
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["token_ids", "num_tokens"])
 def embed_kernel(
-    token_ids: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, table: tl.tensor,
+    token_ids: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor,
     column_order: tl.tensor, out: tl.tensor, num_tokens: int, out_stride: int, W: tl.constexpr, TOKENS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program: one slab of a few tokens."""
     tokens, slab = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     row = tl.load(token_ids + tokens, tokens < num_tokens, other=0)
     rows = words + (slab.to(tl.int64) * W.num_rows + row) * W.num_words
     if W.kind != "dense":
         groups += slab * (0 if W.scale_per_row else W.slab // W.group * W.num_rows) + row
-    values = unpack_slab(rows, groups, load_table(table), W, out.dtype.element_ty, True)
+    values = unpack_slab(rows, groups, W, out.dtype.element_ty, True)
     if factors is not None:
         values = values.to(tl.float32) * tl.load(factors + row)[:, None]
     columns = slab * W.slab + tl.arange(0, W.slab)
@@ -39,7 +39,7 @@ def embed(token_ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor
     num_tokens, layout = len(token_ids), weight.layout
     out = token_ids.new_empty(num_tokens, layout.num_inputs, dtype=dtype)
     embed_kernel[-(-num_tokens // TOKENS), layout.num_slabs](
-        token_ids, weight.words, weight.groups, weight.factors, weight.table, weight.column_order, out, num_tokens,
+        token_ids, weight.words, weight.groups, weight.factors, weight.column_order, out, num_tokens,
         out.stride(0), layout, TOKENS, **launch_options(),
     )  # fmt: skip
     return out

@@ -82,6 +82,8 @@ def _prmt(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray
 PTX_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "mov.b32": lambda a: a,
     "and.b32": np.bitwise_and,
+    "xor.b32": np.bitwise_xor,
+    "shl.b32": np.left_shift,
     "shr.u32": np.right_shift,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
@@ -89,24 +91,24 @@ PTX_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
 
 
 def _run_ptx(_: Any, asm: str, constraints: str, args: list, types: list, is_pure: bool, pack: int) -> Any:
-    """Evaluate the text itself. `pack` elements of an operand fill one or more 32-bit registers; of a result, one."""
-    inputs = [
-        column for arg in args for column in arg.data.ravel().view(np.uint32).reshape(arg.data.size // pack, -1).T
+    """Evaluate the text itself. Each `pack` elements of a result or an operand fill one or more 32-bit registers."""
+    shape, dtypes = args[0].data.shape, [each.scalar for each in types]
+    results = [TensorHandle(np.empty(shape, interpreter._get_np_dtype(dtype)), dtype) for dtype in dtypes]
+    columns = [
+        column
+        for tensor in (*results, *args)
+        for column in tensor.data.ravel().view(np.uint32).reshape(tensor.data.size // pack, -1).T
     ]
-    if len(types) + len(inputs) != len(constraints.split(",")):
-        raise ValueError(f"{constraints!r} does not name {len(types)} results and {len(inputs)} input registers")
-    registers = {f"${len(types) + index}": column for index, column in enumerate(inputs)}
+    if len(columns) != len(constraints.split(",")):
+        raise ValueError(f"{constraints!r} does not name {len(columns)} registers")
+    registers = {f"${index}": column for index, column in enumerate(columns)}
     for statement in filter(str.strip, re.sub(r"[{}]|\.reg[^;]*;", "", asm).split(";")):
         opcode, target, *names = statement.replace(",", " ").split()
         operands = [registers[name] if name in registers else np.uint32(int(name, 0)) for name in names]
         registers[target] = PTX_INSTRUCTIONS[opcode](*operands)
-
-    def get_result(index: int) -> TensorHandle:
-        dtype = types[index].scalar
-        data = registers[f"${index}"].view(interpreter._get_np_dtype(dtype))
-        return TensorHandle(data.reshape(args[0].data.shape), dtype)
-
-    return SimpleNamespace(get_result=get_result)
+    for index in range(constraints.count("=")):
+        columns[index][:] = registers[f"${index}"]
+    return SimpleNamespace(get_result=results.__getitem__)
 
 
 def _repair_launches() -> None:

@@ -10,7 +10,7 @@ from nybble.kernels.triton.dot import dot, finish_dot
 from nybble.kernels.triton.linear_inputs import reorder_columns, round_to_eight_bits
 from nybble.kernels.triton.packing import PackedWeight
 from nybble.kernels.triton.tiles import launch_options, linear_tile
-from nybble.kernels.triton.unpacking import load_scales, load_table, unpack_slab
+from nybble.kernels.triton.unpacking import load_scales, unpack_slab
 
 SUM_COLUMNS = 1024
 
@@ -20,8 +20,6 @@ def _add_eight_bit_product(
     acc: tl.tensor, rows: tl.tensor, groups: tl.tensor, x: tl.tensor, W: tl.constexpr
 ) -> tl.tensor:
     codes = tl.load(rows[:, None] + tl.arange(0, W.slab)[None, :])
-    if W.kind == "fp8":
-        codes, x = codes.to(tl.float8e4nv, bitcast=True), x.to(tl.float8e4nv, bitcast=True)
     if not W.scale_per_row:
         acc += tl.dot(codes, x).to(tl.float32) * load_scales(groups)[:, None]
     elif W.kind == "fp8":
@@ -34,11 +32,13 @@ def _add_eight_bit_product(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def linear_kernel(
-    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, table: tl.tensor,
+    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int, W: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, SCALE_FIRST: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """One program: a tile of tokens by outputs, over one split of the slabs. `out` is [splits * tokens, outputs]."""
+    if W.eight_bit_inputs and W.kind == "fp8":
+        x, words = x.to(tl.pointer_type(tl.float8e4nv)), words.to(tl.pointer_type(tl.float8e4nv))
     DTYPE: tl.constexpr = x.dtype.element_ty
     SLABS: tl.constexpr = (W.num_slabs + SPLITS - 1) // SPLITS
     GROUP_STEP: tl.constexpr = 0 if W.scale_per_row else W.slab // W.group * W.num_rows
@@ -53,20 +53,19 @@ def linear_kernel(
     rows = words + (first.to(tl.int64) * W.num_rows + row) * W.num_words
     if W.kind != "dense":
         groups += first * GROUP_STEP + row
-    levels = load_table(table)
 
-    acc = tl.zeros((OUTPUTS, TOKENS), tl.int32 if DTYPE == tl.int8 and W.scale_per_row else tl.float32)
+    acc = tl.zeros((OUTPUTS, TOKENS), tl.int32 if DTYPE.is_int8() and W.scale_per_row else tl.float32)
     for slab in range(SLABS if W.num_slabs % SPLITS == 0 else tl.minimum(SLABS, W.num_slabs - first)):
         if W.width % W.slab == 0:
             inputs = tl.load(x)
         else:
-            inputs = tl.load(x, mask=(first + slab) * W.slab + columns < W.width, other=0)
+            inputs = tl.load(x, mask=(first + slab) * W.slab + columns < W.width, other=0.0)
         if W.eight_bit_inputs:
             acc = _add_eight_bit_product(acc, rows, groups, inputs, W)
         elif SCALE_FIRST or W.kind == "dense":
-            acc = finish_dot(dot(unpack_slab(rows, groups, levels, W, DTYPE, not W.scale_per_row), inputs, acc))
+            acc = finish_dot(dot(unpack_slab(rows, groups, W, DTYPE, not W.scale_per_row), inputs, acc))
         else:
-            acc += dot(unpack_slab(rows, groups, levels, W, DTYPE, False), inputs) * load_scales(groups)[:, None]
+            acc += dot(unpack_slab(rows, groups, W, DTYPE, False), inputs) * load_scales(groups)[:, None]
         x += W.slab
         rows += W.num_rows * W.num_words
         if W.kind != "dense":
@@ -91,7 +90,7 @@ def sum_splits_kernel(
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):
+) -> None:
     """Adds in a fixed order. Atomics would give another rounding on every run."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
@@ -112,7 +111,7 @@ def linear(x: Tensor, weight: PackedWeight, out: Tensor, card: Card) -> Tensor:
     tile = linear_tile(layout, num_tokens, x.itemsize, card)
     partial = out if tile.splits == 1 else out.new_empty(tile.splits * num_tokens, num_outputs, dtype=torch.float32)
     linear_kernel[-(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), tile.splits](
-        x, x_scales, weight.words, weight.groups, weight.factors, weight.table, weight.bias, partial, num_tokens,
+        x, x_scales, weight.words, weight.groups, weight.factors, weight.bias, partial, num_tokens,
         x.stride(0), partial.stride(0), layout, tile.tokens, tile.outputs, tile.splits, tile.scale_first,
         **launch_options(tile.warps, tile.stages),
     )  # fmt: skip

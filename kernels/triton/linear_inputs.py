@@ -14,7 +14,7 @@ REORDER_COLUMNS = 1024
 @triton.jit
 def reorder_columns_kernel(
     x: tl.tensor, order: tl.tensor, out: tl.tensor, x_stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-):
+) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sources = tl.load(order + columns, columns < WIDTH, other=-1)
     values = tl.load(x + token * x_stride + sources, sources >= 0, other=0.0)
@@ -34,7 +34,7 @@ def reorder_columns(x: Tensor, order: Tensor) -> Tensor:
 @triton.jit
 def round_to_eight_bits_kernel(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, x_stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-):
+) -> None:
     token, columns = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, COLUMNS)[None, :]
     values = tl.load(x + token[:, None] * x_stride + columns, columns < WIDTH, other=0.0).to(tl.float32)
     rounded, scale = encode_rows(values, codes.dtype.element_ty == tl.uint8)

@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     reordered: bool
     eight_bit_inputs: bool  # and the card multiplies in 8 bits
     native_fp8: bool
+    table: tuple[int, ...] = ()  # eight int32: the low bytes of the sixteen 16-bit levels, then the high bytes
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,6 @@ class PackedWeight:
     words: Tensor  # [slabs, N, words]: int16 bit fields, or whole bytes or floats
     groups: Tensor | None = None  # [groups, N] int32: a float16 scale, then float16(1024 + zero)
     factors: Tensor | None = None  # [N] float32: multiplies all the scales of a row
-    table: Tensor | None = None  # [8] int32: the low bytes of the sixteen 16-bit levels, then the high bytes
     column_order: Tensor | None = None  # [width] int32: the input that each column takes, or -1 for padding
 
 
@@ -83,9 +83,9 @@ def choose_layout(spec: WeightSpec, dtype: torch.dtype, card: Card) -> Layout:
     )
 
 
-def _word_dtype(layout: Layout, dtype: torch.dtype) -> torch.dtype:
+def _word_dtype(layout: Layout, dense_dtype: torch.dtype) -> torch.dtype:
     if layout.kind == "dense":
-        return dtype
+        return dense_dtype
     if layout.kind == "fp8":
         return torch.uint8
     return torch.int8 if layout.eight_bit_inputs else torch.int16
@@ -97,8 +97,6 @@ def _shapes(layout: Layout, dense_dtype: torch.dtype) -> dict[str, tuple[tuple[i
         num_groups = 1 if layout.scale_per_row else layout.num_slabs * layout.slab // layout.group
         shapes["groups"] = (num_groups, layout.num_rows), torch.int32
         shapes["factors"] = (layout.num_rows,), torch.float32
-    if layout.kind == "table":
-        shapes["table"] = (8,), torch.int32
     if layout.reordered:
         shapes["column_order"] = (layout.width,), torch.int32
     return shapes
@@ -146,36 +144,34 @@ def _pack_groups(weight: QuantizedWeight, scales: Tensor, layout: Layout) -> Ten
     return groups[(first_columns // weight.group_size).clamp_max(len(groups) - 1)]
 
 
-def _pack_table(table: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+def _pack_table(table: Tensor, dtype: torch.dtype) -> tuple[tuple[int, ...], float]:
     """The levels, brought to at most 1 so that a scaled one cannot overflow, and what they were divided by."""
     unit = 2.0 ** math.frexp(float(table.abs().max()))[1]
     levels = (table / unit).to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float16)
-    return levels.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32), unit
+    return tuple(levels.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32).tolist()), unit
 
 
 def _in_slabs(values: Tensor, layout: Layout) -> Tensor:
     return functional.pad(values, (0, layout.num_slabs * layout.slab - layout.width)).unflatten(1, (-1, layout.slab))
 
 
-def allocate_tensors(layout: Layout, dense_dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+def allocate_tensors(
+    layout: Layout, device: torch.device, dense_dtype: torch.dtype = torch.float16
+) -> dict[str, Tensor]:
     return {name: allocate(shape, dtype, device) for name, (shape, dtype) in _shapes(layout, dense_dtype).items()}
 
 
 def _pack_dense(weight: DenseWeight, layout: Layout, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
     """Values take the activations' type, unless that would widen them."""
-    tensors = allocate_tensors(layout, dtype if layout.bits == 8 * dtype.itemsize else weight.values.dtype, device)
+    tensors = allocate_tensors(layout, device, dtype if layout.bits == 8 * dtype.itemsize else weight.values.dtype)
     for rows in row_slices(layout.num_rows, layout.width):
         tensors["words"][:, rows] = _in_slabs(weight.values[rows], layout).transpose(0, 1)
     return tensors
 
 
-def _pack_quantized(
-    weight: QuantizedWeight, layout: Layout, dtype: torch.dtype, device: torch.device
-) -> dict[str, Tensor]:
-    tensors = allocate_tensors(layout, dtype, device)
-    unit = SHIFTED_FP8_UNIT if layout.kind == "fp8" and not layout.native_fp8 else 1.0
-    if isinstance(weight, TableWeight):
-        tensors["table"][:], unit = _pack_table(weight.table, dtype)
+def _pack_quantized(weight: QuantizedWeight, layout: Layout, unit: float, device: torch.device) -> dict[str, Tensor]:
+    """The kernel will decode each level divided by `unit`."""
+    tensors = allocate_tensors(layout, device)
     for rows in row_slices(layout.num_rows, layout.width):
         part = widen_groups(weight.rows(rows), SMALLEST_GROUP)
         factors, scales = split_scales(part.scales)
@@ -189,8 +185,12 @@ def _pack_quantized(
 
 def pack(weight: Weight, bias: Tensor | None, dtype: torch.dtype, card: Card) -> PackedWeight:
     layout = choose_layout(weight.spec, dtype, card)
+    unit = SHIFTED_FP8_UNIT if layout.kind == "fp8" and not layout.native_fp8 else 1.0
+    if isinstance(weight, TableWeight):
+        table, unit = _pack_table(weight.table, dtype)
+        layout = layout._replace(table=table)
     if isinstance(weight, DenseWeight):
         tensors = _pack_dense(weight, layout, dtype, card.device)
     else:
-        tensors = _pack_quantized(weight, layout, dtype, card.device)
+        tensors = _pack_quantized(weight, layout, unit, card.device)
     return PackedWeight(layout, None if bias is None else bias.contiguous().to(card.device), **tensors)

@@ -14,7 +14,7 @@ SILU_COLUMNS = 1024
 def add_norm_kernel(
     x: tl.tensor, residual: tl.tensor, gain: tl.tensor, out: tl.tensor, x_stride: int, residual_stride: int, eps: float,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ADD: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     residual += token * residual_stride + columns
@@ -38,7 +38,9 @@ def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, dtype
 
 
 @triton.jit
-def gated_silu_kernel(gate_up: tl.tensor, out: tl.tensor, stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def gated_silu_kernel(
+    gate_up: tl.tensor, out: tl.tensor, stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     gate_up += token * stride + columns

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from nybble.kernels.triton.dot import dot
+from nybble.kernels.triton.dot import dot, finish_dot
 from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
 
 FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
@@ -74,6 +74,6 @@ def attend(
         else:
             inside = live[:, None] & (dims[None, :] < H.dim)
             value = tl.load(values + slot[:, None] * H.dim + dims[None, :], inside, other=0.0)
-        acc = dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None])
+        acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None]))
         peak = new_peak
     return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)

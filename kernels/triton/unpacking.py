@@ -2,6 +2,7 @@
 
 Field i of word j holds column i * words + j, so each field comes out as a run of whole columns. Putting runs side by
 side then only renames registers. The PTX works on two words at once, a pairing that the compiler does not find.
+A tile must be built from loads and constants alone: an `arange` or a scalar sends it through shared memory.
 """
 
 import triton
@@ -50,12 +51,13 @@ def _biased_nibbles(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
     The lowest bit of 1024 (0x6400) is worth 1, as is bit 4 of 64 (0x5400), so float16's odd nibbles need no shift.
     """
-    if DTYPE == tl.float16:
+    if DTYPE.is_fp16():
         runs = tl.inline_asm_elementwise(
             """{ .reg .b32 t; shr.u32 t, $4, 8;
             lop3.b32 $0, $4, 0x000f000f, 0x64006400, 0xea; lop3.b32 $1, $4, 0x00f000f0, 0x54005400, 0xea;
             lop3.b32 $2, t, 0x000f000f, 0x64006400, 0xea; lop3.b32 $3, t, 0x00f000f0, 0x54005400, 0xea; }""",
-            "=&r,=&r,=&r,=&r,r", [words], dtype=(tl.float16, tl.float16, tl.float16, tl.float16), is_pure=True, pack=2,
+            "=&r,=&r,=&r,=&r,r", [words], dtype=(tl.float16, tl.float16, tl.float16, tl.float16),
+            is_pure=True, pack=2,
         )  # fmt: skip
     else:
         runs = tl.inline_asm_elementwise(
@@ -63,7 +65,8 @@ def _biased_nibbles(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
             shr.u32 t, $4, 4; lop3.b32 $1, t, 0x000f000f, 0x43004300, 0xea;
             shr.u32 t, $4, 8; lop3.b32 $2, t, 0x000f000f, 0x43004300, 0xea;
             shr.u32 t, $4, 12; lop3.b32 $3, t, 0x000f000f, 0x43004300, 0xea; }""",
-            "=&r,=&r,=&r,=&r,r", [words], dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16), is_pure=True, pack=2,
+            "=&r,=&r,=&r,=&r,r", [words], dtype=(tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+            is_pure=True, pack=2,
         )  # fmt: skip
     return runs
 
@@ -79,7 +82,7 @@ def _biased_bytes(words: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _looked_up_nibbles(words: tl.tensor, table: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+def _looked_up_nibbles(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     """Each nibble's level, from a table in registers: $5 to $11 hold its low bytes and $13 to $19 its high ones.
 
     prmt picks four bytes out of eight. A nibble's low 3 bits pick within both halves of the table, and its top bit
@@ -98,23 +101,10 @@ def _looked_up_nibbles(words: tl.tensor, table: tl.tensor, DTYPE: tl.constexpr) 
         prmt.b32 first, $13, $15, index; prmt.b32 second, $17, $19, index; prmt.b32 high, first, second, half;
         prmt.b32 $2, low, high, 0x6240; prmt.b32 $3, low, high, 0x7351; }""",
         "=&r,=&r,=&r,=&r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r",
-        [words, table[0], table[1], table[2], table[3], table[4], table[5], table[6], table[7]],
+        [words, W.table[0], W.table[1], W.table[2], W.table[3], W.table[4], W.table[5], W.table[6], W.table[7]],
         dtype=(tl.int16, tl.int16, tl.int16, tl.int16), is_pure=True, pack=2,
     )  # fmt: skip
     return a.to(DTYPE, bitcast=True), b.to(DTYPE, bitcast=True), c.to(DTYPE, bitcast=True), d.to(DTYPE, bitcast=True)
-
-
-@triton.jit
-def load_table(table: tl.tensor) -> tl.tuple:
-    """The table's eight registers, to be loaded once before the main loop."""
-    if table is None:
-        registers = ()
-    else:
-        registers = (
-            tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3),
-            tl.load(table + 4), tl.load(table + 5), tl.load(table + 6), tl.load(table + 7),
-        )  # fmt: skip
-    return registers
 
 
 @triton.jit
@@ -123,32 +113,44 @@ def load_scales(groups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_groups(
+    groups: tl.tensor, FIRST: tl.constexpr, LENGTH: tl.constexpr, BIAS: tl.constexpr, W: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """BIAS + zero, and the scale, for each weight in a run of columns."""
+    if W.group >= LENGTH:
+        entries = tl.load(groups + (0 if W.scale_per_row else FIRST // W.group * W.num_rows))[:, None]
+        zeros = tl.broadcast_to((_as_float16(entries >> 16) - (1024.0 - BIAS)).to(DTYPE), (groups.shape[0], LENGTH))
+        scales = tl.broadcast_to(_as_float16(entries).to(DTYPE), (groups.shape[0], LENGTH))
+    else:
+        left_zeros, left_scales = _load_groups(groups, FIRST, LENGTH // 2, BIAS, W, DTYPE)
+        right_zeros, right_scales = _load_groups(groups, FIRST + LENGTH // 2, LENGTH // 2, BIAS, W, DTYPE)
+        zeros, scales = _two_runs(left_zeros, right_zeros), _two_runs(left_scales, right_scales)
+    return zeros, scales
+
+
+@triton.jit
 def _finish_run(
     run: tl.tensor, groups: tl.tensor, INDEX: tl.constexpr, BIAS: tl.constexpr, W: tl.constexpr, DTYPE: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The slab's INDEXth run of columns: from BIAS + q to q - zero, which is exact, and then perhaps scaled."""
-    LENGTH: tl.constexpr = run.shape[1]
-    STRIDE: tl.constexpr = 0 if W.scale_per_row else W.num_rows
-    entries = tl.load(groups + INDEX * LENGTH // W.group * STRIDE)[:, None]
-    for later in tl.static_range(1, (LENGTH + W.group - 1) // W.group):
-        later_entries = tl.load(groups + (INDEX * LENGTH // W.group + later) * STRIDE)[:, None]
-        entries = tl.where(tl.arange(0, LENGTH)[None, :] < later * W.group, entries, later_entries)
-    if BIAS:
-        run -= (_as_float16(entries >> 16) - (1024.0 - BIAS)).to(run.dtype)
-    if DTYPE == tl.float32:
+    if DTYPE.is_fp32():
         run = run.to(tl.float32)
+    zeros, scales = _load_groups(groups, INDEX * run.shape[1], run.shape[1], BIAS, W, run.dtype)
+    if BIAS:
+        run -= zeros
     if SCALE:
-        run *= _as_float16(entries).to(run.dtype)
+        run *= scales
     return run
 
 
 @triton.jit
 def unpack_slab(
-    rows: tl.tensor, groups: tl.tensor, table: tl.tuple, W: tl.constexpr, DTYPE: tl.constexpr, SCALE: tl.constexpr
+    rows: tl.tensor, groups: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr, SCALE: tl.constexpr
 ) -> tl.tensor:
     """`rows` points at each row's first word in the slab, and `groups` at its first group there."""
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
     if W.kind == "dense":
         tile = _load_words(rows, 0, W.slab)
     elif W.kind == "fp8":
@@ -161,10 +163,10 @@ def unpack_slab(
             _finish_run(a, groups, 0, 1024, W, DTYPE, SCALE), _finish_run(b, groups, 1, 1024, W, DTYPE, SCALE)
         )
     else:
-        EVEN: tl.constexpr = 0 if W.kind == "table" else 1024 if HALF == tl.float16 else 128
+        EVEN: tl.constexpr = 0 if W.kind == "table" else 128 if DTYPE.is_bf16() else 1024
         ODD: tl.constexpr = 64 if EVEN == 1024 else EVEN
         words = _load_nibble_words(rows, W)
-        a, b, c, d = _looked_up_nibbles(words, table, HALF) if W.kind == "table" else _biased_nibbles(words, HALF)
+        a, b, c, d = _looked_up_nibbles(words, W, HALF) if W.kind == "table" else _biased_nibbles(words, HALF)
         tile = _four_runs(
             _finish_run(a, groups, 0, EVEN, W, DTYPE, SCALE),
             _finish_run(b, groups, 1, ODD, W, DTYPE, SCALE),

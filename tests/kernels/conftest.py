@@ -6,11 +6,12 @@ import torch
 from nybble.kernels.reference.backend import ReferenceBackend
 
 
-def triton_backend(dtype):
-    pytest.importorskip("triton")
+def triton_backend(dtype, interpreted_as):
+    triton = pytest.importorskip("triton")
     from nybble.kernels.triton.backend import TritonBackend
+    from tests.kernels.triton.cards import CARDS
 
-    return TritonBackend(dtype)
+    return TritonBackend(dtype, CARDS[interpreted_as] if triton.knobs.runtime.interpret else None)
 
 
 def cpu_backend(isa, round_inputs=True):
@@ -28,9 +29,9 @@ BACKENDS = {
     "cpu-avx2": lambda: cpu_backend("avx2"),
     "cpu-avx512": lambda: cpu_backend("avx512"),
     "cpu-float-inputs": lambda: cpu_backend("portable", round_inputs=False),
-    "triton-float16": lambda: triton_backend(torch.float16),
-    "triton-bfloat16": lambda: triton_backend(torch.bfloat16),
-    "triton-float32": lambda: triton_backend(torch.float32),
+    "triton-float16": lambda: triton_backend(torch.float16, "sm_80"),
+    "triton-bfloat16": lambda: triton_backend(torch.bfloat16, "sm_90"),
+    "triton-float32": lambda: triton_backend(torch.float32, "sm_80"),
 }
 
 

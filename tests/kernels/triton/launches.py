@@ -1,0 +1,67 @@
+"""Calls the back end's ops at real sizes, and returns their compiled launches. Needs a process without the interpreter.
+
+The tensors are on the meta device: they take no memory, and raise if an op reads one back on the host.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from nybble.kernels.backend import CacheSpec, HeadTransform
+from nybble.kernels.triton.backend import TritonBackend
+from nybble.kernels.triton.packing import PackedWeight, allocate_tensors, choose_layout
+from tests.kernels.cases import make_batch
+from tests.kernels.triton.cards import CARDS
+from tests.kernels.triton.standin import compile_for
+
+META = torch.device("meta")
+
+
+def meta_backend(target, dtype):
+    return TritonBackend(dtype, replace(CARDS[target], device=META))
+
+
+def meta_weight(backend, spec):
+    layout = choose_layout(spec, backend.dtype, backend.card)
+    if spec.kind == "table":
+        layout = layout._replace(table=tuple(range(-(2**31), 2**31, 2**29 + 12345)))
+    return PackedWeight(layout, None, **allocate_tensors(layout, META, backend.dtype))
+
+
+def linear(target, dtype, spec, num_tokens):
+    backend = meta_backend(target, dtype)
+    with compile_for(backend.card) as launches:
+        backend.linear(torch.empty(num_tokens, spec.in_features, dtype=dtype, device=META), meta_weight(backend, spec))
+    return launches
+
+
+def embed(target, dtype, spec):
+    backend = meta_backend(target, dtype)
+    with compile_for(backend.card) as launches:
+        backend.embed(torch.empty(5, dtype=torch.int32, device=META), meta_weight(backend, spec))
+    return launches
+
+
+def attention(
+    target, dtype, chunk_sizes, cache_dtype="fp8", heads=32, kv_heads=8, head_dim=128, block_size=16, window=None,
+    norms=False,
+):  # fmt: skip
+    """rope_write and attention, for sequences that are 2,048 tokens long, in a pool of 4 million."""
+    backend = meta_backend(target, dtype)
+    cache = backend.new_cache(CacheSpec(kv_heads, head_dim, cache_dtype), 2**22 // block_size, block_size)
+    tables = [[1] * -(-2048 // block_size)] * len(chunk_sizes)
+    batch = make_batch([(2048 - size, 2048) for size in chunk_sizes], tables, block_size, META)
+    gain = torch.empty(head_dim, device=META) if norms else None
+    transform = HeadTransform(torch.empty(2048, head_dim, device=META), gain, gain, 1e-6)
+    qkv = torch.empty(sum(chunk_sizes), (heads + 2 * kv_heads) * head_dim, dtype=dtype, device=META)
+    with compile_for(backend.card) as launches:
+        backend.attention(backend.rope_write(qkv, transform, cache, batch), cache, batch, 0.1, window)
+    return launches
+
+
+def small_ops(target, dtype, width):
+    backend = meta_backend(target, dtype)
+    x, gain = torch.empty(3, 2 * width, dtype=dtype, device=META), torch.empty(width, device=META)
+    with compile_for(backend.card) as launches:
+        backend.add_norm(backend.gated_silu(x), torch.empty(3, width, device=META), gain, 1e-5)
+    return launches

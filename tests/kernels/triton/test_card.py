@@ -1,0 +1,51 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+from nybble.errors import OptionError
+from nybble.kernels.triton.backend import TritonBackend
+from nybble.kernels.triton.card import Card
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    monkeypatch.setattr(triton.knobs, "runtime", SimpleNamespace(interpret=False))
+
+    def install(name, major, minor):
+        properties = SimpleNamespace(
+            name=name, major=major, minor=minor, multi_processor_count=82, shared_memory_per_block_optin=101376
+        )
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+
+    return install
+
+
+def test_the_current_card_is_described(pretend_gpu):
+    pretend_gpu("RTX 3090", 8, 6)
+    backend = TritonBackend(torch.float16)
+    assert backend.card == Card("RTX 3090", 86, 82, 101376, torch.device("cuda", 1))
+    assert not backend.card.has_fp8
+    assert backend.describe().endswith("on RTX 3090, sm_86")
+
+
+def test_no_gpu_is_refused(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(OptionError, match=r"needs an NVIDIA GPU.*--backend cpu"):
+        TritonBackend(torch.float16)
+
+
+def test_a_card_before_ampere_is_refused(pretend_gpu):
+    pretend_gpu("Tesla T4", 7, 5)
+    with pytest.raises(OptionError, match=r"Tesla T4 is sm_75.*--backend reference"):
+        TritonBackend(torch.float16)
+
+
+def test_an_amd_card_is_refused(pretend_gpu, monkeypatch):
+    pretend_gpu("MI300X", 9, 4)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(OptionError, match=r"AMD.*--backend reference"):
+        TritonBackend(torch.float16)

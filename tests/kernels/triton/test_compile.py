@@ -1,0 +1,165 @@
+"""The back end's own launches, compiled for cards that are not there. The interpreter accepts much that they refuse."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nybble.kernels.weights import WeightSpec
+from tests.kernels.triton import launches
+from tests.kernels.triton.cards import CARDS
+from tests.kernels.triton.standin import TENSOR_CORES, assert_sound, leaves_dot_running, parse
+
+AMPERE_AND_HOPPER = ("sm_80", "sm_90")
+TIGHTEST_AND_HOPPER = ("sm_86", "sm_90")  # no card has less shared memory than the first
+
+
+def weight(kind, bits, group=None, n=4096, k=14336, **options):
+    """By default at the size of Llama-3.1-8B's down projection."""
+    return WeightSpec(kind, n, k, bits, group or k, **options)
+
+
+INT4 = weight("integer", 4, 128)
+INT8_W8A8, FP8_W8A8 = weight("integer", 8, eight_bit_inputs=True), weight("fp8", 8, eight_bit_inputs=True)
+WEIGHTS = {
+    "dense": weight("dense", 16),
+    "int3": weight("integer", 3, 64),
+    "int4": INT4,
+    "int4-g16": weight("integer", 4, 16),
+    "int8": weight("integer", 8, 128),
+    "fp8-block": weight("fp8", 8, 128),
+    "table": weight("table", 4, 64),
+}
+MORE_WEIGHTS = {
+    "int2": weight("integer", 2, 64),
+    "int4-act-order": replace(INT4, reordered=True),
+    "int8-g32": weight("integer", 8, 32),
+    "int8-per-row": weight("integer", 8),
+    "int8-w8a8": INT8_W8A8,
+    "int8-g128-w8a8": replace(INT8_W8A8, group_size=128),
+    "fp8-w8a8": FP8_W8A8,
+    "fp8-block-w8a8": replace(FP8_W8A8, group_size=128),
+    "table-g16": weight("table", 4, 16),
+    "ragged": weight("integer", 4, 64, n=960, k=576),
+    "uneven-splits": weight("integer", 4, 128, k=11008),
+    "narrow-int3": weight("integer", 3, 20, n=19, k=90),
+    "odd-w8a8": weight("fp8", 8, n=37, k=203, eight_bit_inputs=True),
+}
+ATTENTION = {
+    "other-cards": {"targets": ("sm_86", "sm_89", "sm_120")},
+    "one-sequence": {"chunk_sizes": [1], "dtype": torch.float16},
+    "float32-queries": {"dtype": torch.float32},
+    "float32-head-256": {"dtype": torch.float32, "cache_dtype": "float32", "head_dim": 256},
+    "int8": {"cache_dtype": "int8"},
+    "float16": {"cache_dtype": "float16"},
+    "float32": {"cache_dtype": "float32"},
+    "window-and-norms": {"window": 1000, "norms": True},
+    "head-64": {"heads": 15, "kv_heads": 5, "head_dim": 64},
+    "head-96": {"heads": 32, "kv_heads": 32, "head_dim": 96, "block_size": 256},
+    "head-256": {"heads": 8, "kv_heads": 1, "head_dim": 256, "cache_dtype": "bfloat16"},
+    "head-256-fp8": {"heads": 8, "kv_heads": 1, "head_dim": 256},
+    "small-head-odd-blocks": {"head_dim": 12, "block_size": 5},
+    "blocks-of-one": {"block_size": 1},
+}
+
+
+def named(compiled, kernel):
+    (launch,) = (launch for launch in compiled if launch.kernel == kernel)
+    return launch
+
+
+def assert_lean_loop(launch):
+    assert launch.count(TENSOR_CORES) > 0
+    assert launch.count(r"LDGSTS\S*\.(64|128)") > 0, "the loop has no wide asynchronous loads"
+    assert launch.count(r"LDG\.E\.[US](8|16)|I2F\.F16") == 0
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_go_from_wide_loads_to_tensor_cores_in_registers(compile_on, name):
+    for target, compiled in compile_on(AMPERE_AND_HOPPER, launches.linear, torch.bfloat16, WEIGHTS[name], 16).items():
+        assert_sound(compiled, CARDS[target])
+        gemm = named(compiled, "linear_kernel")
+        assert_lean_loop(gemm)
+        assert gemm.spill_bytes == 0 and gemm.count("I2F") == 0
+        assert gemm.count("STS") <= 2, "more than the scales goes through shared memory"
+
+
+def test_int4_decoding_costs_under_three_instructions_a_weight(compile_on):
+    for compiled in compile_on(AMPERE_AND_HOPPER, launches.linear, torch.float16, INT4, 1).values():
+        gemm = named(compiled, "linear_kernel")
+        assert 1 < gemm.count() * gemm.threads / (128 * 128) < 3
+
+
+@pytest.mark.parametrize("num_tokens", [64, 256, 4096])
+def test_larger_tiles(compile_on, num_tokens):
+    for target, compiled in compile_on(AMPERE_AND_HOPPER, launches.linear, torch.float16, INT4, num_tokens).items():
+        assert_sound(compiled, CARDS[target])
+        assert_lean_loop(named(compiled, "linear_kernel"))
+        assert named(compiled, "linear_kernel").spill_bytes == 0
+
+
+@pytest.mark.parametrize(("spec", "opcodes"), [(INT8_W8A8, ("IMMA", "IGMMA")), (FP8_W8A8, ("HMMA", "QGMMA"))], ids=str)
+def test_w8a8_multiplies_in_eight_bits_where_the_card_can(compile_on, spec, opcodes):
+    by_target = compile_on(AMPERE_AND_HOPPER, launches.linear, torch.bfloat16, spec, 256)
+    for (target, compiled), opcode in zip(by_target.items(), opcodes, strict=True):
+        assert_sound(compiled, CARDS[target])
+        gemm = named(compiled, "linear_kernel")
+        assert gemm.count(opcode) == gemm.count(TENSOR_CORES) > 0
+
+
+def test_fp8_attention_needs_no_fp8_type_and_spills_nothing_in_decode(compile_on):
+    for target, compiled in compile_on(AMPERE_AND_HOPPER, launches.attention, torch.bfloat16, [1] * 16 + [512]).items():
+        assert_sound(compiled, CARDS[target])
+        decode, prefill = named(compiled, "decode_kernel"), named(compiled, "prefill_kernel")
+        assert_lean_loop(decode)
+        assert_lean_loop(prefill)
+        assert decode.spill_bytes == 0 and prefill.spill_bytes <= 64
+        assert decode.count() * decode.threads / (2 * 64 * 128) < 4.5, "instructions for each byte of the cache"
+
+
+def test_prefill_from_a_float_cache_waits_for_its_last_dot(compile_on):
+    """Its values go from memory to the dot untouched, so nothing else makes Hopper wait."""
+    by_target = compile_on(AMPERE_AND_HOPPER, launches.attention, torch.bfloat16, [512], cache_dtype="bfloat16")
+    for target, compiled in by_target.items():
+        assert_sound(compiled, CARDS[target])
+        assert_lean_loop(named(compiled, "prefill_kernel"))
+
+
+@pytest.mark.parametrize(("pending", "running"), [("0x0", False), ("0x1", True)])
+def test_a_running_dot_is_recognised(pending, running):
+    sass = f"""
+        /*0100*/  HGMMA.64x16x16.F32 R24, R40, gdesc[UR4], R24, gsb0 ;
+        /*0110*/  WARPGROUP.DEPBAR.LE gsb0, {pending} ;
+        /*0120*/  @P0 BRA 0x100 ;
+    """
+    assert leaves_dot_running(parse(sass)) == running
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WEIGHTS | MORE_WEIGHTS)
+def test_every_weight(compile_on, name):
+    spec = (WEIGHTS | MORE_WEIGHTS)[name]
+    for call in (
+        *((TIGHTEST_AND_HOPPER, launches.linear, torch.bfloat16, spec, num_tokens) for num_tokens in (1, 64, 4096)),
+        (TIGHTEST_AND_HOPPER, launches.linear, torch.float32, spec, 16),
+        (TIGHTEST_AND_HOPPER, launches.embed, torch.bfloat16, spec),
+        (("sm_89", "sm_120"), launches.linear, torch.float16, spec, 16),
+    ):
+        for target, compiled in compile_on(*call).items():
+            assert_sound(compiled, CARDS[target])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ATTENTION)
+def test_every_attention(compile_on, name):
+    options = {"targets": TIGHTEST_AND_HOPPER, "dtype": torch.bfloat16, "chunk_sizes": [1] * 16 + [512]}
+    for target, compiled in compile_on(function=launches.attention, **options | ATTENTION[name]).items():
+        assert_sound(compiled, CARDS[target])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [37, 576, 8192])
+def test_small_ops_on_every_card(compile_on, width):
+    for target, compiled in compile_on(CARDS, launches.small_ops, torch.bfloat16, width).items():
+        assert_sound(compiled, CARDS[target])
+        assert [launch.spill_bytes for launch in compiled] == [0, 0]
