@@ -4,10 +4,9 @@
 // makes no difference which thread computed one, or which queries were beside it: a masked position adds exactly zero.
 #pragma once
 
-#include "cache_read.h"
-#include "matmul.h"
+#include "attention_direct.h"
+#include "attention_staged.h"
 
-enum { SPAN = 256 };
 enum { SCORE_STRIDE = SPAN + LANES };  // not a power of two, which would put every row in one set of the cache
 
 // A row is one query head of one token. These are some consecutive tokens' rows for one KV head.
@@ -62,18 +61,11 @@ static void attend_span(const struct rows *rows, int64_t span, const struct span
     int64_t base = span * SPAN, length = rows->first_position + rows->num_tokens;
     // Only positions that some row sees are read: others may be unwritten, or in a block that was released.
     int64_t first = max(first_visible(rows->first_position, rows->window), base), end = min(length, base + SPAN);
+    bool direct = can_read_directly(cache, num_rows);
 
-    for (int64_t from = first, to; from < end; from = to) {
-        int64_t stage = from / STAGE * STAGE, aligned = from / LANES * LANES;
-        to = min(stage + STAGE, end);
-        prefetch_blocks(head, cache->values, cache->value_scales, from, to);
-        read_keys(head, from, to, scratch->stage + from - stage);
-        multiply(&(struct product){.a = scratch->queries, .a_stride = width,
-                                   .b = scratch->stage + aligned - stage, .b_stride = KEY_STRIDE,
-                                   .c = scratch->scores + aligned - base, .c_stride = SCORE_STRIDE,
-                                   .num_rows = num_rows, .depth = cache->head_dim,
-                                   .num_vectors = divide_up(to - aligned, LANES), .from_zero = true});
-    }
+    struct cache_product keys = {head, first, end, length, num_rows, scratch->queries, width, scratch->scores, SCORE_STRIDE};
+    if (direct) score_keys_directly(&keys);
+    else score_keys_in_stages(&keys, scratch->stage);
 
     read_scales(head, cache->key_scales, first, end, scratch->key_scales + first - base);
     read_scales(head, cache->value_scales, first, end, scratch->value_scales + first - base);
@@ -85,16 +77,9 @@ static void attend_span(const struct rows *rows, int64_t span, const struct span
                         row_first - base, row_end - base, partials + row * stride + width);
     }
 
-    for (int64_t from = first, to; from < end; from = to) {
-        to = min(from + STAGE, end);
-        prefetch_blocks(head, cache->keys, cache->key_scales, from + SPAN, min(to + SPAN, length));
-        read_values(head, from, to, scratch->stage);
-        multiply(&(struct product){.a = scratch->scores + from - base, .a_stride = SCORE_STRIDE,
-                                   .b = scratch->stage, .b_stride = cache->head_dim,
-                                   .c = partials, .c_stride = stride,
-                                   .num_rows = num_rows, .depth = to - from,
-                                   .num_vectors = width / LANES, .from_zero = from == first});
-    }
+    struct cache_product values = {head, first, end, length, num_rows, scratch->scores, SCORE_STRIDE, partials, stride};
+    if (direct) sum_values_directly(&values);
+    else sum_values_in_stages(&values, scratch->stage);
 }
 
 // Adds a later span to a row's total. A weight of zero means that nothing was seen.

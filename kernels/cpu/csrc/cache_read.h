@@ -1,16 +1,29 @@
-// Turns a stretch of one head's cached keys or values into floats, once for all the queries that share them.
+// Finds one head's keys, values and scales in the paged cache.
 #pragma once
 
 #include "numbers.h"
 
-enum { STAGE = 64 };                  // positions converted at a time: their floats stay in the L1 cache
-enum { KEY_STRIDE = STAGE + LANES };  // a vector may be stored from any position of a stage
+enum { SPAN = 256 };  // positions that one softmax covers
 
 // One KV head of one sequence.
 struct cached_head {
     const struct cache *cache;
     const int32_t *block_table;
     int64_t kv_head;
+};
+
+// c = a @ keys.T, or c = a @ values, over positions [first, end) of one span. The positions of `a` or `c` count from the
+// start of the span, and scores outside the range get anything.
+//
+// While keys are read, the values of the same positions are fetched; while values are read, the keys one span on.
+struct cache_product {
+    const struct cached_head *head;
+    int64_t first, end, length;  // nothing from `length` on is fetched
+    int64_t num_rows;
+    const float *a;
+    int64_t a_stride;
+    float *c;
+    int64_t c_stride;
 };
 
 // Positions that lie in one block.
@@ -35,56 +48,12 @@ INLINE floats load_within(const void *tensor, int64_t index, int64_t size, const
     return load_elements(from, element);
 }
 
-INLINE bool is_near_end(const struct cache *cache, struct run run) {
-    return (num_slots(cache) - run.first_slot - cache->block_size) * cache->head_dim < LANES;
-}
-
-INLINE void convert_keys(const struct cache *cache, struct run run, float *restrict out, const bool near_end,
-                         const int element) {
-    int64_t head_dim = cache->head_dim, block_size = cache->block_size, size = num_slots(cache) * head_dim;
-    const uint8_t *keys = cache->keys;
-    for (int64_t i = 0; i < run.count; i += LANES) {
-        int64_t index = run.first_slot * head_dim + run.offset + i;
-        _Pragma("GCC unroll 4") for (int64_t d = 0; d < head_dim; d++, index += block_size)
-            store(out + d * KEY_STRIDE + i, load_within(keys, index, size, near_end, element));
-    }
-}
-
-INLINE void convert_values(const struct cache *cache, struct run run, float *restrict out, const bool near_end,
-                           const int element) {
-    int64_t head_dim = cache->head_dim, size = num_slots(cache) * head_dim;
-    int64_t first = (run.first_slot + run.offset) * head_dim;
-    const uint8_t *values = cache->values;
-    _Pragma("GCC unroll 4") for (int64_t i = 0; i < run.count * head_dim; i += LANES)
-        store(out + i, load_within(values, first + i, size, near_end, element));
-}
-
 #define WITH_ELEMENT(cache, function, ...)                              \
     ((cache)->element == FP8        ? function(__VA_ARGS__, FP8)        \
      : (cache)->element == INT8     ? function(__VA_ARGS__, INT8)       \
      : (cache)->element == FLOAT16  ? function(__VA_ARGS__, FLOAT16)    \
      : (cache)->element == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16)   \
                                     : function(__VA_ARGS__, FLOAT32))
-
-// out: [head_dim][KEY_STRIDE], pointing at the column of `first`. Later columns get whatever follows in the cache.
-static void read_keys(const struct cached_head *head, int64_t first, int64_t end, float *out) {
-    const struct cache *cache = head->cache;
-    for (struct run run; first < end; first += run.count, out += run.count) {
-        run = run_from(head, first, end);
-        if (is_near_end(cache, run)) convert_keys(cache, run, out, true, (int)cache->element);
-        else WITH_ELEMENT(cache, convert_keys, cache, run, out, false);
-    }
-}
-
-// out: [end - first][head_dim], and one vector to spare.
-static void read_values(const struct cached_head *head, int64_t first, int64_t end, float *out) {
-    const struct cache *cache = head->cache;
-    for (struct run run; first < end; first += run.count, out += run.count * cache->head_dim) {
-        run = run_from(head, first, end);
-        if (is_near_end(cache, run)) convert_values(cache, run, out, true, (int)cache->element);
-        else WITH_ELEMENT(cache, convert_values, cache, run, out, false);
-    }
-}
 
 // What the floats of each position must be multiplied by. out: [end - first], and one vector to spare.
 static void read_scales(const struct cached_head *head, const float *scales, int64_t first, int64_t end, float *out) {

@@ -7,8 +7,8 @@
 
 typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
 
-INLINE halves multiply_byte_pairs(words codes, words inputs);  // unsigned by signed, neighbours added
-INLINE ints add_half_pairs(halves v, const int factor);        // signed, times the factor
+INLINE halves add_byte_products(halves sum, words codes, words inputs);  // unsigned by signed, two to a lane
+INLINE ints add_half_pairs(halves v, const int factor);                  // signed, times the factor
 INLINE ints multiply_low_halves(ints small, int32_t factor);
 
 struct dot {
@@ -19,8 +19,8 @@ struct dot {
 INLINE dot dot_start(ints zeros, int32_t negated_sum) { return (dot){multiply_low_halves(zeros, negated_sum), {0}, {0}}; }
 
 INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
-    sum.low += multiply_byte_pairs(bits == 8 ? quad & 0x0F0F0F0F : quad, inputs);
-    if (bits == 8) sum.high += multiply_byte_pairs(quad >> 4 & 0x0F0F0F0F, inputs);
+    sum.low = add_byte_products(sum.low, bits == 8 ? quad & 0x0F0F0F0F : quad, inputs);
+    if (bits == 8) sum.high = add_byte_products(sum.high, quad >> 4 & 0x0F0F0F0F, inputs);
     return sum;
 }
 

@@ -85,8 +85,10 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     columns[3] = (floats)_mm256_unpackhi_epi16(low, high);
 }
 
-INLINE halves multiply_byte_pairs(words codes, words inputs) {
-    return (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+INLINE halves add_byte_products(halves sum, words codes, words inputs) {
+    sum += (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+    __asm__("" : "+x"(sum));  // or GCC does all the products first, and runs out of registers
+    return sum;
 }
 
 INLINE ints add_half_pairs(halves v, const int factor) {

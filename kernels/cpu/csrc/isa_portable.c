@@ -74,9 +74,9 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     }
 }
 
-INLINE halves multiply_byte_pairs(words codes, words inputs) {
+INLINE halves add_byte_products(halves sum, words codes, words inputs) {
     halves even = (halves)((signed_halves)((halves)inputs << 8) >> 8), odd = (halves)((signed_halves)inputs >> 8);
-    return ((halves)codes & 0xFF) * even + ((halves)codes >> 8) * odd;
+    return sum + ((halves)codes & 0xFF) * even + ((halves)codes >> 8) * odd;
 }
 
 INLINE ints add_half_pairs(halves v, const int factor) {

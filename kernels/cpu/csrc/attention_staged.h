@@ -1,0 +1,83 @@
+// The two products of attention for many rows or any shape: keys and values are first turned into floats, a stage at a
+// time and once for all the rows.
+#pragma once
+
+#include "cache_read.h"
+#include "matmul.h"
+
+enum { STAGE = 64 };                  // positions converted at a time: their floats stay in the L1 cache
+enum { KEY_STRIDE = STAGE + LANES };  // a vector may be stored from any position of a stage
+
+INLINE bool is_near_end(const struct cache *cache, struct run run) {
+    return (num_slots(cache) - run.first_slot - cache->block_size) * cache->head_dim < LANES;
+}
+
+INLINE void convert_keys(const struct cache *cache, struct run run, float *restrict out, const bool near_end,
+                         const int element) {
+    int64_t head_dim = cache->head_dim, block_size = cache->block_size, size = num_slots(cache) * head_dim;
+    const uint8_t *keys = cache->keys;
+    for (int64_t i = 0; i < run.count; i += LANES) {
+        int64_t index = run.first_slot * head_dim + run.offset + i;
+        _Pragma("GCC unroll 4") for (int64_t d = 0; d < head_dim; d++, index += block_size)
+            store(out + d * KEY_STRIDE + i, load_within(keys, index, size, near_end, element));
+    }
+}
+
+INLINE void convert_values(const struct cache *cache, struct run run, float *restrict out, const bool near_end,
+                           const int element) {
+    int64_t head_dim = cache->head_dim, size = num_slots(cache) * head_dim;
+    int64_t first = (run.first_slot + run.offset) * head_dim;
+    const uint8_t *values = cache->values;
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < run.count * head_dim; i += LANES)
+        store(out + i, load_within(values, first + i, size, near_end, element));
+}
+
+// out: [head_dim][KEY_STRIDE], pointing at the column of `first`. Later columns get whatever follows in the cache.
+static void read_keys(const struct cached_head *head, int64_t first, int64_t end, float *out) {
+    const struct cache *cache = head->cache;
+    for (struct run run; first < end; first += run.count, out += run.count) {
+        run = run_from(head, first, end);
+        if (is_near_end(cache, run)) convert_keys(cache, run, out, true, (int)cache->element);
+        else WITH_ELEMENT(cache, convert_keys, cache, run, out, false);
+    }
+}
+
+// out: [end - first][head_dim], and one vector to spare.
+static void read_values(const struct cached_head *head, int64_t first, int64_t end, float *out) {
+    const struct cache *cache = head->cache;
+    for (struct run run; first < end; first += run.count, out += run.count * cache->head_dim) {
+        run = run_from(head, first, end);
+        if (is_near_end(cache, run)) convert_values(cache, run, out, true, (int)cache->element);
+        else WITH_ELEMENT(cache, convert_values, cache, run, out, false);
+    }
+}
+
+// staged: [head_dim + 1][KEY_STRIDE], in both functions
+static void score_keys_in_stages(const struct cache_product *p, float *staged) {
+    const struct cache *cache = p->head->cache;
+    for (int64_t from = p->first, to; from < p->end; from = to) {
+        int64_t aligned = from / LANES * LANES;
+        to = min(from / STAGE * STAGE + STAGE, p->end);
+        prefetch_blocks(p->head, cache->values, cache->value_scales, from, to);
+        read_keys(p->head, from, to, staged + from % STAGE);
+        multiply(&(struct product){.a = p->a, .a_stride = p->a_stride,
+                                   .b = staged + aligned % STAGE, .b_stride = KEY_STRIDE,
+                                   .c = p->c + aligned % SPAN, .c_stride = p->c_stride,
+                                   .num_rows = p->num_rows, .depth = cache->head_dim,
+                                   .num_vectors = divide_up(to - aligned, LANES), .from_zero = true});
+    }
+}
+
+static void sum_values_in_stages(const struct cache_product *p, float *staged) {
+    const struct cache *cache = p->head->cache;
+    for (int64_t from = p->first, to; from < p->end; from = to) {
+        to = min(from + STAGE, p->end);
+        prefetch_blocks(p->head, cache->keys, cache->key_scales, from + SPAN, min(to + SPAN, p->length));
+        read_values(p->head, from, to, staged);
+        multiply(&(struct product){.a = p->a + from % SPAN, .a_stride = p->a_stride,
+                                   .b = staged, .b_stride = cache->head_dim,
+                                   .c = p->c, .c_stride = p->c_stride,
+                                   .num_rows = p->num_rows, .depth = to - from,
+                                   .num_vectors = divide_up(cache->head_dim, LANES), .from_zero = from == p->first});
+    }
+}

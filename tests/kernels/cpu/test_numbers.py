@@ -1,0 +1,102 @@
+"""Cases that only this back end's arithmetic and thresholds call for."""
+
+import pytest
+import torch
+
+from nybble.kernels.backend import CacheSpec, HeadTransform
+from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.weights import IntegerWeight
+from tests.kernels.cases import make_batch, poison, random_weight, worst_row_error
+
+
+def rounded_to_int8(x):
+    chunks = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    peaks = chunks.abs().amax(2, keepdim=True)
+    codes = (chunks * (torch.tensor(127.0) / peaks)).round()
+    return (codes.double() * peaks / 127).flatten(1)[:, : x.shape[1]]
+
+
+@pytest.mark.parametrize("group", [32, 96, None])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_rounding_the_inputs_is_the_only_error(isa, bits, group):
+    weight, matrix = random_weight("integer", 37, 203, bits=bits, group=group)
+    x = torch.randn(9, 203)
+    x[:, 40] *= 500
+    rounding, exact = CpuBackend(2, isa=isa), CpuBackend(2, round_inputs=False, isa=isa)
+    assert worst_row_error(rounding.linear(x, rounding.pack(weight)), rounded_to_int8(x) @ matrix.T) < 1e-5
+    assert worst_row_error(exact.linear(x, exact.pack(weight)), x.double() @ matrix.T) < 1e-5
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_products_do_not_overflow(isa, bits):
+    top = 2**bits - 1
+    codes, zeros = torch.tensor([[top], [0]], dtype=torch.uint8), torch.tensor([[0], [top]], dtype=torch.uint8)
+    weight = IntegerWeight(codes=codes.expand(2, 64), zeros=zeros, scales=torch.ones(2, 1), group_size=64, bits=bits)
+    backend, x = CpuBackend(1, isa=isa), torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
+    total = 64.0 * 127 * top
+    torch.testing.assert_close(
+        backend.linear(x, backend.pack(weight)), torch.tensor([[total, -total], [-total, total]])
+    )
+
+
+def test_a_weight_of_several_slices(isa):
+    weight, matrix = random_weight("integer", 1100, 260, group=1)
+    backend, x = CpuBackend(2, isa=isa), torch.randn(2, 260)
+    assert worst_row_error(backend.linear(x, backend.pack(weight)), x.double() @ matrix.T) < 1e-5
+
+
+def test_silu_is_accurate_element_by_element(isa):
+    gate = torch.linspace(-80, 80, 20001)[None]
+    got = CpuBackend(1, isa=isa).gated_silu(torch.cat([gate, torch.ones_like(gate)], 1))
+    torch.testing.assert_close(got.double(), gate.double() * gate.double().sigmoid(), rtol=5e-7, atol=0)
+
+
+def through_the_cache(backend, values, cache_dtype):
+    """A one-token sequence attends to its own value alone."""
+    count, head_dim = values.shape
+    cache = backend.new_cache(CacheSpec(1, head_dim, cache_dtype), count, 1)
+    batch = make_batch([(0, 1)] * count, [[i] for i in range(count)], 1, backend.device)
+    qkv = torch.cat([torch.zeros(count, 2 * head_dim), values], 1)
+    return backend.attention(backend.rope_write(qkv, HeadTransform(), cache, batch), cache, batch, 1.0, None)
+
+
+@pytest.mark.parametrize("cache_dtype", ["float16", "bfloat16"])
+def test_sixteen_bit_caches_round_as_torch_does(isa, cache_dtype):
+    """Every finite value, the ties between them, and what lies outside."""
+    dtype = getattr(torch, cache_dtype)
+    exact = torch.arange(2**15, dtype=torch.int16).view(dtype).float()
+    exact = exact[exact.isfinite()]
+    ties = exact[:-1] + exact.diff() / 2
+    values = torch.cat([exact, ties, ties * 1.0001, torch.tensor([65519.0, 65520.0, 3.4e38, torch.inf, torch.nan])])
+    values = torch.cat([values, -values, torch.zeros(-2 * len(values) % 256)]).view(-1, 256)
+    got = through_the_cache(CpuBackend(2, isa=isa), values, cache_dtype)
+    torch.testing.assert_close(got, values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("cache_dtype", ["fp8", "int8"])
+def test_one_byte_caches_do_not_hide_a_non_finite_value(isa, cache_dtype):
+    values = torch.randn(4, 40)
+    values[1, 3], values[2, 39], values[3] = torch.nan, -torch.inf, 0
+    finite = through_the_cache(CpuBackend(1, isa=isa), values, cache_dtype).isfinite().all(1)
+    assert finite.tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize(("heads", "head_dim", "block_size"), [(3, 64, 16), (8, 128, 64), (100, 6, 3)])
+def test_attention_at_depth(isa, heads, head_dim, block_size, window):
+    """Scores that grow along the sequence make each span outweigh those before it."""
+    backend, length = CpuBackend(3, isa=isa), 1500
+    qkv = torch.randn(length, heads + 2, head_dim)
+    qkv[:, heads] *= torch.linspace(0.5, 2, length)[:, None]
+    table = torch.randperm(-(-length // block_size)).tolist()
+    cache = backend.new_cache(CacheSpec(1, head_dim, "float32"), len(table), block_size)
+    poison(cache)
+    backend.rope_write(qkv.flatten(1), HeadTransform(), cache, make_batch([(0, length)], [table], block_size, "cpu"))
+    for count in (1, 40):
+        batch = make_batch([(length - count, length)], [table], block_size, "cpu")
+        got = backend.attention(qkv[-count:, :heads].contiguous(), cache, batch, 0.125, window)
+        expected = []
+        for end in range(length - count + 1, length + 1):
+            seen = qkv[end - (window or end) : end].double()
+            expected.append((seen[-1, :heads] @ seen[:, heads].T * 0.125).softmax(1) @ seen[:, heads + 1])
+        assert worst_row_error(got, torch.stack(expected)) < 1e-5
