@@ -11,23 +11,29 @@ from nybble.kernels.memory import CPU
 from nybble.kernels.reference.backend import ReferenceBackend
 
 
-def select_backend(name: str, dtype: str, stored_dtype: torch.dtype, threads: int) -> Backend:
-    """`name` and `dtype` are the options of those names; `stored_dtype` is the checkpoint's."""
+def select_backend(
+    name: str, dtype: str, stored_dtype: torch.dtype, threads: int, deterministic: bool = False
+) -> Backend:
+    """`stored_dtype` is the checkpoint's; the other arguments are the options of those names."""
     if name == "triton":
-        return _triton(dtype, stored_dtype)
+        return _triton(dtype, stored_dtype, deterministic)
     if name == "cpu":
         return _cpu(dtype, threads)
     has_gpu = torch.cuda.is_available()
     if name == "auto":
         try:
-            return _triton(dtype, stored_dtype) if has_gpu else _cpu(dtype, threads)
+            return _triton(dtype, stored_dtype, deterministic) if has_gpu else _cpu(dtype, threads)
         except OptionError as reason:
             warnings.warn(f"Running on the slow reference back end. {reason}", stacklevel=2)
+    if deterministic:
+        raise OptionError("The reference back end cannot be --deterministic: PyTorch's sums depend on the batch.")
     device = torch.device("cuda") if has_gpu else CPU
     return ReferenceBackend(torch.float32 if dtype == "auto" else getattr(torch, dtype), device, threads)
 
 
-def _triton(dtype: str, stored_dtype: torch.dtype) -> Backend:
+def _triton(dtype: str, stored_dtype: torch.dtype, deterministic: bool) -> Backend:
+    if deterministic:
+        raise OptionError("The triton back end has no --deterministic mode.")
     if importlib.util.find_spec("triton") is None:
         raise OptionError("The triton back end needs the triton package: pip install triton, or use --backend cpu.")
     from nybble.kernels.triton.backend import TritonBackend

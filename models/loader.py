@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend
+from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import row_slices
 from nybble.models.config import ModelConfig
 from nybble.models.parameters import Linear, Vector
@@ -24,17 +25,19 @@ log = logging.getLogger(__name__)
 
 ROPE_BUFFERS = re.compile(r".*rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)")
 CACHE_SCALES = re.compile(r".*self_attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point|global_scale)")
+MOST_CONVERTING_THREADS = 8  # more only queue for the interpreter lock
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantization: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, quantization: str | None, threads: int) -> None:
         if quantization and checkpoint.format:
             raise OptionError(
                 f"--quantization converts plain checkpoints, and {checkpoint.source.name} is already quantized "
                 f"({checkpoint.format.name}). Leave the option out, and it runs as stored."
             )
         self.checkpoint, self.backend, self._quantization = checkpoint, backend, quantization
+        self._threads = min(threads, MOST_CONVERTING_THREADS)
         self.parameters: list[Linear | Vector] = []
         self._unwanted_biases: list[Module] = []
 
@@ -93,9 +96,9 @@ class Loader:
             if (bias := module.claim("bias", None)).read().any():
                 raise module.store.contradiction(bias, "is not all 0, though config.json gives this layer no bias")
         refresh_s = 0.1 if sys.stderr.isatty() else 5
-        with tqdm(
-            total=self.num_bytes, desc="Loading", unit="B", unit_scale=True, delay=1, mininterval=refresh_s
-        ) as bar:
+        bar = tqdm(total=self.num_bytes, desc="Loading", unit="B", unit_scale=True, delay=1, mininterval=refresh_s)
+        # On thousands of small ops torch's threads mostly wait for each other, and on a busy machine for very long.
+        with bar, torch_threads(1):
             # Largest first: its temporaries then come while little else is in memory.
             for parameter in sorted(self.parameters, key=lambda parameter: -parameter.num_bytes):
                 expected = parameter.num_bytes
@@ -110,7 +113,7 @@ class Loader:
         return module.has(*WEIGHT_SUFFIXES)
 
     def _open(self, module: Module, conversion: str | None) -> StoredWeight:
-        return open_converted(module, conversion) if conversion else self.checkpoint.open_weight(module)
+        return open_converted(module, conversion, self._threads) if conversion else self.checkpoint.open_weight(module)
 
     def _bias(self, modules: list[Module], wanted: bool) -> Vector | None:
         if not wanted:  # some tools save a bias of zeros for a layer that has none
@@ -135,8 +138,9 @@ class Loader:
         slices = row_slices(head.out_features, head.in_features)
         if not self.checkpoint.source.is_local(second.file_name):  # only inspected: a few rows must do
             slices = iter([next(slices)])
-        if all(torch.equal(first.read(rows).float(), second.read(rows).float()) for rows in slices):
-            return True
+        with torch_threads(1):
+            if all(torch.equal(first.read(rows).float(), second.read(rows).float()) for rows in slices):
+                return True
         warnings.warn(
             f"config.json ties the head to the embedding, but {second.name} differs from it. The stored head is used.",
             stacklevel=2,

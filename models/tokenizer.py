@@ -1,6 +1,7 @@
 """Text to tokens and back, and the chat template."""
 
 import json
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,12 @@ from nybble.quant.checkpoint.source import Source
 
 SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+
+# Byte-level vocabularies write a visible byte as itself, and the others as the characters from 256 on.
+VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in VISIBLE_BYTES} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(VISIBLE_BYTES)))
+}
 
 Message = Mapping[str, Any]
 
@@ -38,6 +45,16 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Exact, also for a token that is only a part of a character."""
+        text, piece = self.decode([token_id], False), self.inner.convert_ids_to_tokens(token_id) or ""
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(match[1])
+        if "\ufffd" in text and all(each in BYTE_OF_CHARACTER for each in piece):
+            return bytes(BYTE_OF_CHARACTER[each] for each in piece)
+        # SentencePiece drops the space that starts a text.
+        return (piece.replace("\u2581", " ") if piece.startswith("\u2581") else text).encode()
 
     def encode_chat(self, messages: Sequence[Message], **template_options: Any) -> list[int]:
         """The template writes every special token itself. transformers runs it in Jinja's sandbox."""

@@ -1,6 +1,7 @@
 """`--quantization`: plain weights are rounded as they are read, a few rows at a time and with no calibration."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -32,21 +33,27 @@ CONVERSIONS = {
 HEAD_CONVERSION = "int8"
 
 
-def open_converted(module: Module, name: str) -> StoredWeight:
+def open_converted(module: Module, name: str, threads: int) -> StoredWeight:
     conversion, tensor, n, k = CONVERSIONS[name], claim_dense(module), module.out_features, module.in_features
 
+    def encode(rows: slice) -> QuantizedWeight:
+        values = tensor.read(rows).float()
+        if not values.sum().isfinite():
+            raise module.store.damaged(tensor, "holds NaN or infinity")
+        return conversion.encode(values)
+
     def read() -> Weight:
-        fields: dict = {}
-        for rows in row_slices(n, k):
-            values = tensor.read(rows).float()
-            if not values.sum().isfinite():
-                raise module.store.damaged(tensor, "holds NaN or infinity")
-            part = conversion.encode(values)
-            for field in part.ROW_FIELDS:
-                value = getattr(part, field)
-                if field not in fields:
-                    fields[field] = allocate((n, value.shape[1]), value.dtype)
-                fields[field][rows] = value
-        return replace(part, **fields)  # type: ignore[return-value]
+        sample = encode(slice(0, 1))
+        row = {field: getattr(sample, field) for field in sample.ROW_FIELDS}
+        fields: dict = {field: allocate((n, value.shape[1]), value.dtype) for field, value in row.items()}
+
+        def fill(rows: slice) -> None:
+            part = encode(rows)
+            for field, whole in fields.items():
+                whole[rows] = getattr(part, field)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, row_slices(n, k)))
+        return replace(sample, **fields)  # type: ignore[return-value]
 
     return StoredWeight(WeightSpec(conversion.kind, n, k, conversion.bits, min(conversion.group_size or k, k)), read)

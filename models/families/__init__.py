@@ -36,9 +36,11 @@ def config_of(checkpoint: Checkpoint) -> ModelConfig:
     return read_config(family, checkpoint.config, name)
 
 
-def describe_model(checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantization: str | None) -> Decoder:
+def describe_model(
+    checkpoint: Checkpoint, config: ModelConfig, backend: Backend, quantization: str | None, threads: int
+) -> Decoder:
     """The model with every tensor's name, type and shape checked, and none read: `model.loader.load()` does that."""
-    loader = Loader(checkpoint, backend, quantization)
+    loader = Loader(checkpoint, backend, quantization, threads)
     model = FAMILIES[config.family](loader, config)
     loader.check_leftovers()
     return model

@@ -1,0 +1,50 @@
+"""Runs a draft model over the same block tables as its target."""
+
+import math
+from collections.abc import Sequence as Items
+
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.engine import sampler
+from nybble.engine.batches import Run, build_batch
+from nybble.engine.limits import Limits
+from nybble.engine.plan import Chunk
+from nybble.engine.sizing import logit_slices
+from nybble.models.decoder import Decoder
+
+
+class Drafter:
+    def __init__(self, model: Decoder, limits: Limits) -> None:
+        self._model, self._limits = model, limits
+
+    def draft(self, chunks: Items[Chunk]) -> list[list[int]]:
+        """Every token goes through the draft model, its own last one too, so its layers' blocks are always whole."""
+        drafts: list[list[int]] = [[] for _ in chunks]
+        runs = [self._run(chunk.sequence.token_ids[chunk.start : chunk.end], chunk.start, chunk) for chunk in chunks]
+        active = list(zip(chunks, drafts, strict=True))
+        while runs:
+            batch, first_rows = build_batch(runs, self._limits.block_size, self._model.backend.device)
+            hidden = self._model(batch)
+            # Only one-token chunks have drafts, so a run's first row is also its last.
+            rows = [row for row, (each, draft) in zip(first_rows, active, strict=True) if len(draft) < each.num_drafts]
+            active = [(chunk, draft) for chunk, draft in active if len(draft) < chunk.num_drafts]
+            for part in logit_slices(len(rows), self._limits.vocab_size):
+                # The target's settings and noise: where the two models agree, so do their choices.
+                draws = [sampler.Draw(chunk.sequence, chunk.sequence.index, draft) for chunk, draft in active[part]]
+                token_ids = sampler.pick(self._logits(hidden[rows[part]]), draws).tolist()
+                for (_, draft), token_id in zip(active[part], token_ids, strict=True):
+                    draft.append(token_id)
+            runs = [self._run(draft[-1:], chunk.end + len(draft) - 1, chunk) for chunk, draft in active]
+        return drafts
+
+    # Models with one tokenizer may still pad their vocabularies to different sizes.
+
+    def _run(self, token_ids: list[int], start: int, chunk: Chunk) -> Run:
+        last = self._model.config.vocab_size - 1
+        return Run([min(token_id, last) for token_id in token_ids], start, chunk.sequence.block_table, 0)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        missing = self._limits.vocab_size - self._model.config.vocab_size
+        logits = self._model.logits(hidden)
+        return functional.pad(logits, (0, missing), value=-math.inf) if missing else logits

@@ -1,0 +1,158 @@
+"""The engine: one loop over a scheduler and a runner."""
+
+import logging
+import os
+import random
+from collections.abc import Sequence as Items
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+from nybble.engine.costs import Costs
+from nybble.engine.drafter import Drafter
+from nybble.engine.kv_cache import KvCache
+from nybble.engine.limits import Limits
+from nybble.engine.options import EngineOptions
+from nybble.engine.outputs import Update
+from nybble.engine.proposer import ModelProposer, NgramProposer, Proposer
+from nybble.engine.request import Request, Sequence
+from nybble.engine.runner import Runner
+from nybble.engine.sampling_params import SamplingParams
+from nybble.engine.scheduler import Scheduler, Totals
+from nybble.engine.sizing import device_memory, format_bytes, plan_memory
+from nybble.engine.startup import NGRAM, check_same_tokens, describe_draft, describe_target
+from nybble.engine.text_stream import TextStream
+from nybble.errors import CheckpointError, RequestError
+from nybble.models.generation_config import read_generation_config
+from nybble.models.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DRAFT_LENGTHS = {"ngram": 8, "model": 4}
+FIXED_COST_TOKENS = {"cpu": 8, "cuda": 64}
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What a caller needs to build requests that the engine will take."""
+
+    limits: Limits
+    sampling_defaults: dict[str, Any]
+    summary: str
+
+
+class Engine:
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+        target = describe_target(model, options)
+        backend, source = target.model.backend, target.checkpoint.source
+        self.tokenizer = load_tokenizer(source, options.trust_remote_code)
+        end_id = self.tokenizer.inner.eos_token_id if self.tokenizer else None
+        generation = read_generation_config(source, target.checkpoint.config, end_id)
+        try:
+            SamplingParams(**generation.sampling)
+        except RequestError as error:
+            raise CheckpointError(f"In generation_config.json of {source.name}, {error} Correct it.") from None
+        if draft := describe_draft(options, backend):
+            check_same_tokens(target, self.tokenizer, draft, options.trust_remote_code)
+        blueprints = [target, draft] if draft else [target]
+        self._models = [each.model for each in blueprints]
+        specs = [spec for each in blueprints for spec in each.cache_specs]
+        self.memory = plan_memory(self._models, specs, options, device_memory(backend.device))
+        limits = self.memory.limits
+        cache = KvCache(backend, limits)
+        layers = [cache.add_layers(each.cache_specs) for each in blueprints]
+        for each, caches in zip(self._models, layers, strict=True):
+            each.loader.load()
+            each.attach(caches, limits.max_model_len)
+        costs = Costs(FIXED_COST_TOKENS[backend.device.type])
+        self.scheduler = Scheduler(limits, costs, options.preemption_mode, _proposer(options, costs))
+        self.runner = Runner(target.model, cache, limits, Drafter(draft.model, limits) if draft else None)
+        self.options, self._end_token_ids = options, generation.end_token_ids
+        self._weight_bytes = sum(each.loader.num_bytes for each in self._models)
+        self._seeds = random.Random(options.seed)
+        stored = target.checkpoint.format.name if target.checkpoint.format else "as stored"
+        self.info = EngineInfo(limits, generation.sampling, self._summary(options.quantization or stored))
+        log.info(self.info.summary)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def step(self) -> list[Update]:
+        plan = self.scheduler.plan()
+        result = self.runner.run(plan)
+        return self.scheduler.commit(plan, result)
+
+    def new_request(
+        self, request_id: int, prompt: Items[int], params: SamplingParams, cache_salt: str | None = None
+    ) -> Request:
+        """Raises RequestError for one that cannot run. Nothing changes until the scheduler is given it."""
+        params = replace(params)  # checks the fields again, and the caller may go on to change its own
+        max_tokens = self.info.limits.check(prompt, params)
+        if params.stop and not self.tokenizer:
+            raise RequestError("stop needs a tokenizer, and this model has none. Use stop_token_ids.", "stop")
+        is_private = not self.options.enable_prefix_caching
+        request = Request(
+            id=request_id,
+            params=params,
+            num_prompt_tokens=len(prompt),
+            max_tokens=max_tokens,
+            end_token_ids=frozenset(params.stop_token_ids or ()).union(
+                () if params.ignore_eos else self._end_token_ids
+            ),
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            salt=os.urandom(16) if is_private else (cache_salt or "").encode(errors="surrogatepass"),
+            is_private=is_private,
+            num_to_score=0 if params.prompt_logprobs is None else len(prompt) - 1,
+        )
+        text = None
+        if self.tokenizer:
+            decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+            text = TextStream(decode, prompt, params.stop_strings, params.include_stop_str_in_output)
+        request.sequences.append(Sequence(request, list(prompt), text))
+        return request
+
+    def warm_up(self) -> None:
+        """Run the kernels of a prompt and of decoding, so that a fault in one shows now and not in a request."""
+        num_tokens = min(self.info.limits.max_model_len - 1, 20)
+        params = SamplingParams(max_tokens=2, seed=0, ignore_eos=True)
+        self.scheduler.add(self.new_request(0, [0] * num_tokens, params))
+        while self.has_work:
+            self.step()
+        self.scheduler.clear()
+        self.scheduler.totals = Totals()
+
+    def stats(self) -> dict[str, Any]:
+        scheduler, limits = self.scheduler, self.info.limits
+        return {
+            "backend": self.runner.model.backend.name,
+            "weight_bytes": self._weight_bytes,
+            "kv_cache_dtype": self.options.kv_cache_dtype,
+            "kv_cache_bytes": self.memory.cache_bytes,
+            "max_model_len": limits.max_model_len,
+            "block_size": limits.block_size,
+            "num_blocks": limits.num_blocks,
+            "num_used_blocks": scheduler.cache.pool.num_used,
+            "num_cached_blocks": scheduler.cache.pool.num_evictable,
+            "num_running": len(scheduler.running),
+            "num_waiting": len(scheduler.waiting),
+            **asdict(scheduler.totals),
+        }
+
+    def _summary(self, weights: str) -> str:
+        backend, memory, limits = self.runner.model.backend, self.memory, self.memory.limits
+        swap = f", up to {format_bytes(memory.swap_bytes)} of swap" if memory.swap_bytes else ""
+        return (
+            f"Back end: {backend.name} ({backend.describe()}). Weights: {format_bytes(self._weight_bytes)}, {weights}. "
+            f"KV cache: {self.options.kv_cache_dtype}, {limits.num_blocks * limits.block_size:,} tokens in up to "
+            f"{format_bytes(memory.cache_bytes)}{swap}. A step: up to {format_bytes(memory.step_bytes)}. "
+            f"Context: {limits.max_model_len:,} tokens."
+        )
+
+
+def _proposer(options: EngineOptions, costs: Costs) -> Proposer | None:
+    if options.speculative_model is None:
+        return None
+    if options.speculative_model == NGRAM:
+        return NgramProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["ngram"], costs)
+    return ModelProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["model"], costs)

@@ -1,0 +1,78 @@
+"""What a started engine can hold, and the check of each request against it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import RequestError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    num_host_blocks: int = 0
+    window: int | None = None  # no layer looks back further, so older blocks are released
+    rope_switch: int | None = None  # a sequence that outgrows this is computed again: see `Rope.switch`
+
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        """Refuses a request that could not run even alone. Returns the most tokens that it may generate."""
+        if not prompt:
+            raise RequestError("The prompt is empty. Give at least one token.", "prompt")
+        room = self.max_model_len - len(prompt)
+        if room < (params.max_tokens != 0):
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has "
+                f"{len(prompt)}, which leaves no room for an answer. Shorten it.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        self._check_token_ids("prompt", (min(prompt), max(prompt)))
+        self._check_token_ids("stop_token_ids", params.stop_token_ids or ())
+        self._check_token_ids("logit_bias", params.logit_bias or ())
+        width, width_name = params.width, "best_of" if params.best_of else "n"
+        if width > self.max_num_seqs:
+            raise RequestError(
+                f"{width_name} is {width}, but {self.max_num_seqs} sequences can run at once (--max-num-seqs).",
+                width_name,
+            )
+        wanted = room if params.max_tokens is None else min(params.max_tokens, room)
+        fitting = self._most_tokens(len(prompt), width) if width > 1 else room
+        if fitting < (1 if params.max_tokens is None else wanted):
+            raise RequestError(
+                f"The KV cache holds {self.num_blocks * self.block_size} tokens: with this prompt, enough for {width} "
+                f"sequences of {fitting} new tokens each. Lower {width_name} or max_tokens, "
+                "or raise --kv-cache-memory.",
+                width_name,
+            )
+        return min(wanted, fitting)
+
+    def _check_token_ids(self, name: str, token_ids: Iterable[int]) -> None:
+        for token_id in token_ids:
+            if not 0 <= token_id < self.vocab_size:
+                raise RequestError(
+                    f"The token id {token_id} in {name} is out of range: this model's are 0 to {self.vocab_size - 1}.",
+                    name,
+                )
+
+    def _most_tokens(self, num_prompt_tokens: int, width: int) -> int:
+        """That each of several sequences can generate, if they share only the prompt's full blocks."""
+        if self.window and self.num_blocks // width >= window_blocks(self.window, self.block_size):
+            return self.max_model_len
+        # Behind a window, or across the rope switch, a block may be gone before the next sequence can share it.
+        shared = (
+            0
+            if self.window or num_prompt_tokens <= (self.rope_switch or 0)
+            else (num_prompt_tokens - 1) // self.block_size
+        )
+        each = shared + (self.num_blocks - shared) // width
+        return max(each * self.block_size - num_prompt_tokens, 0)
+
+
+def window_blocks(window: int, block_size: int) -> int:
+    """The most blocks that one token attends to."""
+    return -(-(window - 1) // block_size) + 1

@@ -1,0 +1,95 @@
+"""What comes out of the engine: updates step by step, and the whole outputs that they add up to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import EngineError
+
+
+class Choice(NamedTuple):
+    """A token, as the model rated it before penalties and temperature."""
+
+    token_id: int
+    logprob: float  # NaN if the model's logits were not finite
+    rank: int | None = None  # 1 is the likeliest; this and `top` only where logprobs were asked for
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(slots=True)
+class Update:
+    """What one sequence gained since its last update."""
+
+    request_id: int
+    index: int
+    choices: Sequence[Choice]
+    text: str
+    finish_reason: str | None = None  # "stop" or "length"
+    stop_reason: int | str | None = None
+    is_last: bool = False  # of the whole request
+    num_cached_tokens: int = 0
+    prompt_choices: Sequence[Choice] | None = None  # for each prompt token after the first, in the first update
+    error: str | None = None
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float
+    logprobs: list[dict[int, Logprob]] | None  # for each token: itself first, then the likeliest
+    finish_reason: str | None
+    stop_reason: int | str | None  # the stop string or stop token that ended it
+
+
+@dataclass
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+
+
+class Collector:
+    """Adds a request's updates up."""
+
+    def __init__(
+        self, prompt: str | None, token_ids: list[int], params: SamplingParams, spell: Callable[[int], str | None]
+    ) -> None:
+        self._spell = spell
+        outputs = [
+            CompletionOutput(index, "", [], 0.0, None if params.logprobs is None else [], None, None)
+            for index in range(params.n)
+        ]
+        self.result = RequestOutput(prompt, token_ids, None, outputs, 0)
+
+    def add(self, update: Update) -> None:
+        if update.error:
+            raise EngineError(update.error)
+        self.result.num_cached_tokens = update.num_cached_tokens
+        if update.prompt_choices is not None:
+            self.result.prompt_logprobs = [None, *map(self._logprobs, update.prompt_choices)]
+        output = self.result.outputs[update.index]
+        output.text += update.text
+        output.finish_reason, output.stop_reason = update.finish_reason, update.stop_reason
+        for choice in update.choices:
+            output.token_ids.append(choice.token_id)
+            output.cumulative_logprob += choice.logprob
+            if output.logprobs is not None:
+                output.logprobs.append(self._logprobs(choice))
+
+    def _logprobs(self, choice: Choice) -> dict[int, Logprob]:
+        rated = {choice.token_id: Logprob(choice.logprob, choice.rank, self._spell(choice.token_id))}
+        for rank, (token_id, logprob) in enumerate(choice.top, 1):
+            rated.setdefault(token_id, Logprob(logprob, rank, self._spell(token_id)))
+        return rated

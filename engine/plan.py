@@ -1,0 +1,51 @@
+"""The messages between the scheduler and the runner."""
+
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from nybble.engine.outputs import Choice
+from nybble.engine.request import Sequence
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The tokens of a sequence from `start` to `end`, then its draft."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    draws: Items[int] = ()  # the samples that choose a token after `end`: all of them after the prompt, then its own
+    scored: range = range(0)  # the prompt positions whose logits are wanted
+    num_drafts: int = 0
+    draft: Items[int] = ()  # empty where a draft model has yet to write it
+
+
+class Move(NamedTuple):
+    kind: Literal["swap out", "swap in", "copy"]
+    source: int
+    target: int
+
+
+@dataclass(slots=True)
+class Plan:
+    moves: list[Move]  # in this order, before the forward pass
+    chunks: list[Chunk]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Of one chunk."""
+
+    # One for each draw, or for each token of the draft and one more, or a beam's candidates.
+    choices: list[Choice] = field(default_factory=list)
+    draft: Items[int] = ()
+    scores: Items[Any] = ()
+
+
+@dataclass(slots=True)
+class Result:
+    outcomes: list[Outcome]  # in the order of the plan's chunks
+    move_s: float = 0.0
+    draft_s: float = 0.0
+    model_s: float = 0.0  # the forward pass and the sampler

@@ -1,0 +1,94 @@
+"""A request and its sequences."""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+from nybble.engine.outputs import Choice, Update
+from nybble.engine.sampling_params import SamplingParams
+from nybble.engine.text_stream import TextStream
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: int
+    params: SamplingParams
+    num_prompt_tokens: int
+    max_tokens: int  # after the context and the cache have had their say
+    end_token_ids: frozenset[int]
+    seed: int
+    salt: bytes
+    is_private: bool = False  # nobody else has its salt, so its blocks are of no use once it ends
+    sequences: list[Sequence] = field(default_factory=list)  # the unfinished ones
+    finished: list[Sequence] = field(default_factory=list)  # held back until they can be ranked
+    # This many leading prompt positions need their logits, so no prefix hit may skip them.
+    num_to_score: int = 0
+    scores: list[Any] = field(default_factory=list)  # a Choice for each, or its logits if `keeps_logits`
+    keeps_logits: bool = False
+    has_output: bool = False
+    was_preempted: bool = False
+    num_cached_tokens: int = 0
+    host_blocks: list[int] = field(default_factory=list)  # held while it waits after a swap
+
+    def update(self, sequence: Sequence, index: int) -> Update:
+        choices, sequence.unsent = sequence.unsent, []
+        text = sequence.text.take() if sequence.text else ""
+        update = Update(self.id, index, choices, text, sequence.finish_reason, sequence.stop_reason)
+        update.num_cached_tokens = self.num_cached_tokens
+        if not self.has_output and self.params.prompt_logprobs is not None:
+            update.prompt_choices = self.scores
+        self.has_output = True
+        return update
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    token_ids: list[int]
+    text: TextStream | None
+    index: int = 0  # which of the request's samples this is
+    num_computed: int = 0
+    cumulative_logprob: float = 0.0
+    unsent: list[Choice] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    rope_offset: int = 0  # added to each position once the sequence has passed longrope's switch
+    # The cache manager's:
+    block_table: array[int] = field(default_factory=lambda: array("i"))
+    block_keys: list[bytes] = field(default_factory=list)
+    num_published: int = 0  # leading blocks that are in the prefix index
+    num_released: int = 0  # leading blocks that fell behind the window
+    # The n-gram proposer's: the tokens as a string, which Python can search quickly.
+    spelled: str = ""
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - self.request.num_prompt_tokens
+
+    def copy(self) -> Sequence:
+        """It holds no blocks until the cache manager forks them."""
+        child = copy.copy(self)
+        child.token_ids, child.unsent, child.text = self.token_ids[:], self.unsent[:], copy.copy(self.text)
+        child.block_table, child.block_keys = array("i"), self.block_keys[:]
+        return child
+
+    def append(self, choice: Choice) -> None:
+        request, token_id = self.request, choice.token_id
+        self.token_ids.append(token_id)
+        self.unsent.append(choice)
+        self.cumulative_logprob += choice.logprob
+        num_generated = len(self.token_ids) - request.num_prompt_tokens
+        if token_id in request.end_token_ids:
+            self.finish("stop", token_id if token_id in (request.params.stop_token_ids or ()) else None)
+        elif self.text and (stop := self.text.append(token_id, num_generated > request.params.min_tokens)):
+            self.finish("stop", stop)
+        elif num_generated >= request.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self.text:
+            self.text.finish()

@@ -1,0 +1,95 @@
+"""Carries out a plan. This is the only part of the loop that has tensors."""
+
+import time
+from collections.abc import Iterator
+from collections.abc import Sequence as Items
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble.engine import sampler
+from nybble.engine.batches import Run, build_batch
+from nybble.engine.drafter import Drafter
+from nybble.engine.kv_cache import KvCache
+from nybble.engine.limits import Limits
+from nybble.engine.plan import Chunk, Outcome, Plan, Result
+from nybble.engine.sampler import Draw
+from nybble.engine.sizing import logit_slices
+from nybble.models.decoder import Decoder
+
+
+@dataclass
+class Launch:
+    plan: Plan
+    result: Result
+    started_s: float
+    hidden: Tensor | None = None
+    first_rows: Items[int] = ()  # of each chunk in `hidden`
+
+
+class Runner:
+    def __init__(self, model: Decoder, cache: KvCache, limits: Limits, drafter: Drafter | None = None) -> None:
+        self.model, self.cache, self._limits, self._drafter = model, cache, limits, drafter
+        self._backend = model.backend
+
+    def run(self, plan: Plan) -> Result:
+        with self._backend.stepping(), torch.no_grad():
+            return self.wait(self.launch(plan))
+
+    def launch(self, plan: Plan) -> Launch:
+        result, start_s = Result([Outcome([], chunk.draft) for chunk in plan.chunks]), time.perf_counter()
+        if plan.moves:
+            self.cache.move(plan.moves)
+            result.move_s = time.perf_counter() - start_s
+        if not plan.chunks:
+            return Launch(plan, result, time.perf_counter())
+        if self._drafter:
+            for outcome, draft in zip(result.outcomes, self._drafter.draft(plan.chunks), strict=True):
+                outcome.draft = draft
+            result.draft_s = time.perf_counter() - start_s - result.move_s
+        started_s = time.perf_counter()
+        runs = [_run(chunk, outcome.draft) for chunk, outcome in zip(plan.chunks, result.outcomes, strict=True)]
+        batch, first_rows = build_batch(runs, self._limits.block_size, self._backend.device)
+        return Launch(plan, result, started_s, self.model(batch), first_rows)
+
+    def wait(self, launch: Launch) -> Result:
+        if launch.hidden is None:
+            return launch.result
+        rows: list[int] = []
+        draws: list[Draw] = []
+        owners: list[Outcome] = []
+        for chunk, outcome, first in zip(launch.plan.chunks, launch.result.outcomes, launch.first_rows, strict=True):
+            if chunk.scored:
+                outcome.scores = list(self._score(chunk, launch.hidden[first + chunk.scored.start - chunk.start :]))
+            for sample in chunk.draws:
+                for num_drafts in range(len(outcome.draft) + 1):
+                    rows.append(first + chunk.end - chunk.start - 1 + num_drafts)
+                    draws.append(Draw(chunk.sequence, sample, outcome.draft[:num_drafts]))
+                    owners.append(outcome)
+        for part in logit_slices(len(rows), self._limits.vocab_size):
+            logits = self.model.logits(launch.hidden[rows[part]])
+            for outcome, choices in zip(owners[part], sampler.choose(logits, draws[part]), strict=True):
+                outcome.choices += choices
+        launch.result.model_s = time.perf_counter() - launch.started_s
+        return launch.result
+
+    def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[object]:
+        """How the model rates each next prompt token, or its logits. `hidden` starts at the first scored position."""
+        request = chunk.sequence.request
+        following = chunk.sequence.token_ids[chunk.scored.start + 1 : chunk.scored.stop + 1]
+        for part in logit_slices(len(chunk.scored), self._limits.vocab_size):
+            logits = self.model.logits(hidden[part])
+            if request.keeps_logits:
+                yield from logits.cpu()
+            else:
+                token_ids = torch.tensor(following[part], device=logits.device)
+                yield from sampler.rate(
+                    logits.log_softmax(1), token_ids, [request.params.prompt_logprobs] * len(logits)
+                )
+
+
+def _run(chunk: Chunk, draft: Items[int]) -> Run:
+    sequence = chunk.sequence
+    token_ids = [*sequence.token_ids[chunk.start : chunk.end], *draft]
+    return Run(token_ids, chunk.start, sequence.block_table, sequence.rope_offset)

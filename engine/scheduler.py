@@ -1,0 +1,233 @@
+"""Who runs in a step, and how far: first come, first served, under a budget of tokens.
+
+There is no prefill phase and no decode phase. A step closes the gap between a sequence's tokens and its computed ones.
+"""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from nybble.engine.cache_manager import CacheManager
+from nybble.engine.costs import Costs
+from nybble.engine.limits import Limits
+from nybble.engine.outputs import Choice, Update
+from nybble.engine.plan import Chunk, Outcome, Plan, Result
+from nybble.engine.proposer import Proposer
+from nybble.engine.request import Request, Sequence
+from nybble.engine.search import Step, advance_beams, advance_samples
+
+NOT_FINITE = (
+    "The model produced non-finite values (NaN or infinity). If it runs in float16, its activations may have "
+    "overflowed: use --dtype bfloat16. Otherwise its weights are damaged."
+)
+
+
+@dataclass
+class Totals:
+    peak_used_blocks: int = 0
+    num_steps: int = 0
+    num_preemptions: int = 0
+    num_swapped_blocks: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_generated_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(
+        self, limits: Limits, costs: Costs, preemption_mode: str = "auto", proposer: Proposer | None = None
+    ) -> None:
+        self.limits, self._costs, self._preemption_mode, self._proposer = limits, costs, preemption_mode, proposer
+        self.totals = Totals()
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every request and every cached block."""
+        self.cache = CacheManager(self.limits)
+        # Both by id, in order of arrival. Every running request arrived before every waiting one.
+        self.running: dict[int, Request] = {}
+        self.waiting: OrderedDict[int, Request] = OrderedDict()
+
+    def add(self, request: Request) -> None:
+        self._follow_rope_switch(request)
+        self.waiting[request.id] = request
+        self.totals.num_prompt_tokens += request.num_prompt_tokens
+
+    def abort(self, request_id: int) -> None:
+        if request := self.running.pop(request_id, None) or self.waiting.pop(request_id, None):
+            self.cache.release_host_blocks(request)
+            while request.sequences:
+                self.cache.free(request.sequences.pop())
+
+    def plan(self) -> Plan:
+        self._chunks: list[Chunk] = []
+        self._budget = self.limits.max_num_batched_tokens
+        self._keys_under_way: set[bytes] = set()
+        num_preemptions = self.totals.num_preemptions
+        for request in list(self.running.values()):
+            while request.id in self.running and not self._schedule(request):
+                self._preempt(self.running.popitem()[1])
+        if self.waiting and self.totals.num_preemptions == num_preemptions:
+            self._admit()
+        if self._proposer:
+            self._add_drafts(self._proposer)
+        self.totals.peak_used_blocks = max(self.totals.peak_used_blocks, self.cache.pool.num_used)
+        moves, self.cache.moves = self.cache.moves, []
+        return Plan(moves, self._chunks)
+
+    def commit(self, plan: Plan, result: Result) -> list[Update]:
+        self.totals.num_steps += 1
+        self._costs.observe(plan, result)
+        steps: dict[Request, Step] = {}
+        for chunk, outcome in zip(plan.chunks, result.outcomes, strict=True):
+            request = chunk.sequence.request
+            if not request.sequences:  # aborted since the plan
+                continue
+            request.scores += outcome.scores
+            if self._proposer:
+                self._proposer.observe(chunk, outcome)
+            if chunk.end == len(chunk.sequence.token_ids):
+                steps.setdefault(request, []).append((chunk.sequence, outcome))
+            else:
+                self.cache.settle(chunk.sequence)
+        return [update for request, step in steps.items() for update in self._advance(request, step)]
+
+    def _schedule(self, request: Request) -> bool:
+        """Give the request this step's chunks. False if it cannot go on without blocks that others hold."""
+        sequences = request.sequences
+        if any(len(each.token_ids) - each.num_computed > 1 for each in sequences):
+            return self._catch_up(request)
+        if len(sequences) > self._budget:
+            return True
+        if not self.cache.reserve_next_tokens(sequences):
+            return False
+        for sequence in sequences:
+            self._add_chunk(sequence, sequence.num_computed + 1)
+        return True
+
+    def _catch_up(self, request: Request) -> bool:
+        cache, num_chunks, lacks_room = self.cache, len(self._chunks), False
+        num_skipped = sum([cache.take_cached(sequence) for sequence in request.sequences])
+        if not request.was_preempted:
+            request.num_cached_tokens += num_skipped
+            self.totals.num_cached_tokens += num_skipped
+        # Several sequences take their last token in one step, since beams are ranked against each other.
+        num_held_back = len(request.sequences) > 1
+        for sequence in request.sequences:
+            end, key = min(len(sequence.token_ids) - num_held_back, sequence.num_computed + self._budget), None
+            if end == sequence.num_computed or (key := cache.next_key(sequence)) in self._keys_under_way:
+                continue  # if another sequence is computing that block, it is a prefix hit in the next step
+            if (end := min(end, cache.room(sequence))) <= sequence.num_computed:
+                lacks_room = True
+                continue
+            if key:
+                self._keys_under_way.add(key)
+            cache.reserve(sequence, end)
+            self._add_chunk(sequence, end)
+        return len(self._chunks) > num_chunks or not lacks_room
+
+    def _add_chunk(self, sequence: Sequence, end: int) -> None:
+        request, chunk = sequence.request, Chunk(sequence, sequence.num_computed, end)
+        if end == len(sequence.token_ids) and request.max_tokens:
+            forks = end == request.num_prompt_tokens and not request.params.use_beam_search
+            chunk.draws = range(request.params.width) if forks else (sequence.index,)
+        if request.num_to_score:
+            chunk.scored = range(max(chunk.start, len(request.scores)), min(end, request.num_to_score))
+        self._chunks.append(chunk)
+        self._budget -= end - chunk.start
+        sequence.num_computed = end
+
+    def _admit(self) -> None:
+        pool, num_seqs = self.cache.pool, sum([request.params.width for request in self.running.values()])
+        # A little stays free for the running requests, or the newcomer would be preempted at once.
+        spare = pool.num_free - pool.num_blocks // 100
+        while self.waiting and self._budget:
+            request = next(iter(self.waiting.values()))
+            if (num_seqs := num_seqs + request.params.width) > self.limits.max_num_seqs:
+                return
+            if (spare := min(spare, pool.num_free) - self.cache.blocks_to_start(request)) < 0 and self.running:
+                return
+            self.running[request.id] = self.waiting.pop(request.id)
+            self._schedule(request)
+            self.cache.release_host_blocks(request)
+
+    def _preempt(self, request: Request) -> None:
+        num_blocks = sum(sequence.num_published - sequence.num_released for sequence in request.sequences)
+        if self._preemption_mode == "swap" or (
+            self._preemption_mode == "auto" and self._costs.swap_is_cheaper(num_blocks, self.limits.block_size)
+        ):
+            self.totals.num_swapped_blocks += self.cache.swap_out(request)
+        for sequence in request.sequences:
+            self.cache.free(sequence, will_resume=True)
+        request.was_preempted = True
+        self.waiting[request.id] = request
+        self.waiting.move_to_end(request.id, last=False)
+        self.totals.num_preemptions += 1
+
+    def _add_drafts(self, proposer: Proposer) -> None:
+        """Drafts get only the tokens and the blocks that nobody else wanted."""
+        chunks = [
+            chunk
+            for chunk in self._chunks
+            if chunk.draws and chunk.sequence.num_generated and chunk.end - chunk.start == 1
+            if not chunk.sequence.request.params.use_beam_search
+        ]
+        if not chunks:
+            return
+        drafts = proposer.propose(chunks, self.limits.max_num_batched_tokens - self._budget)
+        for chunk, (length, draft) in zip(chunks, drafts, strict=True):
+            sequence, request = chunk.sequence, chunk.sequence.request
+            end = min(request.num_prompt_tokens + request.max_tokens - 1, self.cache.room(sequence))
+            if self.limits.rope_switch and not sequence.rope_offset:
+                end = min(end, self.limits.rope_switch)
+            chunk.num_drafts = min(length, self._budget, end - chunk.end)
+            chunk.draft = draft[: chunk.num_drafts]
+            self.cache.reserve(sequence, chunk.end + chunk.num_drafts)
+            sequence.num_computed += chunk.num_drafts
+            self._budget -= chunk.num_drafts
+            self.totals.num_draft_tokens += chunk.num_drafts
+
+    def _advance(self, request: Request, step: Step) -> list[Update]:
+        if _is_not_finite(request, step):
+            self.abort(request.id)
+            return [Update(request.id, 0, (), "", is_last=True, error=NOT_FINITE)]
+        num_before = sum([len(sequence.token_ids) for sequence, _ in step])
+        if not request.max_tokens:
+            updates = self._finish_unanswered(request)
+        elif request.params.use_beam_search:
+            updates = advance_beams(request, step, self.cache)
+            self.totals.num_generated_tokens += len(step)
+        else:
+            updates = advance_samples(request, step, self.cache)
+            num_new = sum([len(sequence.token_ids) for sequence, _ in step]) - num_before
+            self.totals.num_generated_tokens += num_new
+            self.totals.num_accepted_tokens += num_new - len(step)
+        if not request.sequences:
+            del self.running[request.id]
+            updates[-1].is_last = True
+        self._follow_rope_switch(request)
+        return updates
+
+    def _finish_unanswered(self, request: Request) -> list[Update]:
+        sequence = request.sequences.pop()
+        self.cache.settle(sequence)
+        self.cache.free(sequence)
+        sequence.finish("length")
+        return [request.update(sequence, index) for index in range(request.params.n)]
+
+    def _follow_rope_switch(self, request: Request) -> None:
+        if switch := self.limits.rope_switch:
+            for sequence in request.sequences:
+                if len(sequence.token_ids) > switch and not sequence.rope_offset:
+                    self.cache.free(sequence)
+                    sequence.rope_offset, sequence.block_keys = switch, []
+                    request.was_preempted |= sequence.num_generated > 0
+
+
+def _is_not_finite(request: Request, step: list[tuple[Sequence, Outcome]]) -> bool:
+    choices: list[Choice] = [choice for _, outcome in step for choice in outcome.choices]
+    if request.num_to_score and not (request.has_output or request.keeps_logits):
+        choices += request.scores
+    return any(math.isnan(choice.logprob) for choice in choices)

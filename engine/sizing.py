@@ -1,0 +1,151 @@
+"""Divides memory among the weights, a step's temporaries and the KV cache, before any of them is allocated."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nybble.engine.limits import Limits, window_blocks
+from nybble.engine.machine import Memory, host_memory
+from nybble.engine.options import EngineOptions
+from nybble.errors import OptionError
+from nybble.kernels.backend import CacheSpec
+from nybble.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+LOGITS_PER_SLICE = 2**22
+SAMPLER_COPIES = 8  # of a slice of logits, at the sampler's peak
+DEFAULT_BATCH = {"cpu": (64, 256), "cuda": (256, 2048)}  # sequences, tokens
+DEFAULT_GPU_SHARE = 0.9
+GPU_SLACK_BYTES = 2**28  # compiled kernels, and the allocator's rounding
+LARGEST_DEFAULT_SWAP_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    limits: Limits
+    weight_bytes: int
+    step_bytes: int  # the temporaries of the largest step, and the rope table
+    block_bytes: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.limits.num_blocks * self.block_bytes
+
+    @property
+    def swap_bytes(self) -> int:
+        return self.limits.num_host_blocks * self.block_bytes
+
+
+def logit_slices(num_rows: int, vocab_size: int) -> Iterator[slice]:
+    """The head runs on this many rows at a time, so a long prompt's logits are never in memory at once."""
+    size = max(LOGITS_PER_SLICE // vocab_size, 1)
+    return (slice(start, min(start + size, num_rows)) for start in range(0, num_rows, size))
+
+
+def format_bytes(num_bytes: float) -> str:
+    unit, size = next(((unit, size) for unit, size in (("GB", 1e9), ("MB", 1e6)) if num_bytes >= size), ("kB", 1e3))
+    return f"{num_bytes / size:.{1 if num_bytes < 100 * size else 0}f} {unit}"
+
+
+def device_memory(device: torch.device) -> Memory:
+    if device.type == "cpu":
+        return host_memory()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return Memory(total, free)
+
+
+def batch_limits(options: EngineOptions, device: torch.device) -> tuple[int, int]:
+    """Sequences and tokens in a step. A default gives way to the other option."""
+    default_seqs, default_tokens = DEFAULT_BATCH[device.type]
+    num_seqs = options.max_num_seqs or min(default_seqs, options.max_num_batched_tokens or default_seqs)
+    return num_seqs, options.max_num_batched_tokens or max(default_tokens, num_seqs)
+
+
+def step_bytes(model: Decoder, options: EngineOptions) -> int:
+    config, (_, num_tokens) = model.config, batch_limits(options, model.backend.device)
+    per_token = 4 * config.mlp_size + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
+    rope = 2 * len(config.rope.frequencies) * (options.max_model_len or config.rope.context_length)
+    logits = min(LOGITS_PER_SLICE, num_tokens * config.vocab_size) * SAMPLER_COPIES
+    return 4 * (num_tokens * per_token + logits + rope) + GPU_SLACK_BYTES * (model.backend.device.type == "cuda")
+
+
+def plan_memory(
+    models: Sequence[Decoder], specs: Sequence[CacheSpec], options: EngineOptions, memory: Memory
+) -> MemoryPlan:
+    """`models` are the target and any draft model, not yet loaded, and `specs` all their layers'."""
+    target, block_size = models[0], options.block_size
+    context = _wanted_context(target, options)
+    windows = [model.window or 0 for model in models]
+    window = max(windows) if all(windows) and max(windows) < context else None
+    context_blocks = min(-(-context // block_size), window_blocks(window or context + 1, block_size))
+    num_seqs, num_tokens = batch_limits(options, target.backend.device)
+    weights, step = sum(model.loader.num_bytes for model in models), step_bytes(target, options)
+    block_bytes = block_size * sum(spec.bytes_per_token for spec in specs)
+    spare = memory.free_bytes - weights - step
+    if spare < block_bytes:
+        raise OptionError(
+            f"The model needs {format_bytes(weights)} for its weights and {format_bytes(step)} to run, and only "
+            f"{format_bytes(memory.free_bytes)} of memory is free. Use a smaller or more quantized model "
+            "(--quantization int4 converts a plain one), or free some memory."
+        )
+    if options.num_blocks or options.kv_cache_memory is not None:
+        cache_bytes = (options.num_blocks or 0) * block_bytes or int(options.kv_cache_memory or 0)
+    elif options.gpu_memory_utilization or target.backend.device.type == "cuda":
+        share = options.gpu_memory_utilization or DEFAULT_GPU_SHARE
+        cache_bytes = min(int(share * memory.total_bytes) - weights - step, spare)
+    else:  # other programs live here too: take a quarter, or what one full context needs
+        cache_bytes = max(spare // 4, min(context_blocks * block_bytes, spare * 3 // 4), block_bytes)
+        cache_bytes = min(cache_bytes, num_seqs * -(-context // block_size) * block_bytes)
+    if not block_bytes <= cache_bytes <= spare:
+        raise OptionError(
+            f"These options leave the KV cache {format_bytes(max(cache_bytes, 0))}. It needs at least one block, "
+            f"{format_bytes(block_bytes)}, and at most {format_bytes(spare)} is free beside the weights. "
+            "Change --kv-cache-memory, --num-blocks or --gpu-memory-utilization."
+        )
+    num_blocks = cache_bytes // block_bytes
+    if num_blocks < context_blocks:
+        context = _lowered_context(context, num_blocks * block_size, options)
+    host_spare = spare - cache_bytes if target.backend.device.type == "cpu" else host_memory().free_bytes
+    limits = Limits(
+        vocab_size=target.config.vocab_size,
+        max_model_len=context,
+        max_num_seqs=num_seqs,
+        max_num_batched_tokens=num_tokens,
+        block_size=block_size,
+        num_blocks=num_blocks,
+        num_host_blocks=_swap_bytes(options, cache_bytes, host_spare) // block_bytes,
+        window=window,
+        rope_switch=target.config.rope.switch(context),
+    )
+    return MemoryPlan(limits, weights, step, block_bytes)
+
+
+def _wanted_context(model: Decoder, options: EngineOptions) -> int:
+    longest = model.config.rope.context_length
+    if (options.max_model_len or 0) > longest:
+        raise OptionError(f"--max-model-len is {options.max_model_len}, but the model was made for {longest} tokens.")
+    return options.max_model_len or longest
+
+
+def _lowered_context(wanted: int, fitting: int, options: EngineOptions) -> int:
+    message = f"The KV cache holds {fitting} tokens, so the context is lowered to that from {wanted}."
+    if options.max_model_len:
+        warnings.warn(f"{message} Raise --kv-cache-memory for more.", stacklevel=2)
+    else:
+        log.info(message)
+    return fitting
+
+
+def _swap_bytes(options: EngineOptions, cache_bytes: int, free_bytes: int) -> int:
+    if options.preemption_mode == "recompute":
+        return 0
+    if options.swap_space is None:
+        return min(cache_bytes, LARGEST_DEFAULT_SWAP_BYTES, free_bytes // 4)
+    if (wanted := int(options.swap_space * 2**30)) > free_bytes:
+        raise OptionError(f"--swap-space is {format_bytes(wanted)}, and {format_bytes(free_bytes)} of memory is free.")
+    return wanted

@@ -1,0 +1,68 @@
+"""From a model's name and the options to checked, empty models. Whatever can be refused is refused before loading."""
+
+import os
+import warnings
+from dataclasses import dataclass
+
+from nybble.engine.machine import usable_cores
+from nybble.engine.options import EngineOptions
+from nybble.errors import OptionError
+from nybble.kernels.backend import Backend, CacheSpec
+from nybble.kernels.select import select_backend
+from nybble.models.decoder import Decoder
+from nybble.models.families import config_of, describe_model
+from nybble.models.tokenizer import Tokenizer, load_tokenizer
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.source import open_source
+
+NGRAM = "ngram"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    checkpoint: Checkpoint
+    model: Decoder
+    cache_specs: list[CacheSpec]
+
+
+def describe_target(model: str | os.PathLike[str], options: EngineOptions, download_weights: bool = True) -> Blueprint:
+    checkpoint = Checkpoint(open_source(model, download_weights))
+    config, threads = config_of(checkpoint), options.threads or usable_cores()
+    backend = select_backend(options.backend, options.dtype, config.stored_dtype, threads, options.deterministic)
+    return _blueprint(checkpoint, describe_model(checkpoint, config, backend, options.quantization, threads), options)
+
+
+def describe_draft(options: EngineOptions, backend: Backend, download_weights: bool = True) -> Blueprint | None:
+    """A plain draft model is converted like its target, and a quantized one runs as stored."""
+    if options.speculative_model is None or options.speculative_model == NGRAM:
+        return None
+    checkpoint = Checkpoint(open_source(options.speculative_model, download_weights))
+    quantization = None if checkpoint.format else options.quantization
+    model = describe_model(checkpoint, config_of(checkpoint), backend, quantization, options.threads or usable_cores())
+    return _blueprint(checkpoint, model, options)
+
+
+def check_same_tokens(target: Blueprint, tokenizer: Tokenizer | None, draft: Blueprint, trust_code: bool) -> None:
+    other = load_tokenizer(draft.checkpoint.source, trust_code)
+    if tokenizer and other:
+        ours, theirs = tokenizer.inner.get_vocab(), other.inner.get_vocab()
+        # Sister models differ in a few added tokens, which costs a few drafts at most.
+        same = sum(theirs.get(token) == token_id for token, token_id in ours.items()) > 0.98 * len(ours)
+    else:
+        same = target.model.config.vocab_size == draft.model.config.vocab_size
+    if not same:
+        raise OptionError(
+            f"The draft model {draft.checkpoint.source.name} has other tokens than {target.checkpoint.source.name}. "
+            "Use a smaller model of the same family, or --speculative-model ngram."
+        )
+
+
+def _blueprint(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Blueprint:
+    specs = model.cache_specs(options.kv_cache_dtype)
+    if widened := [index for index, spec in enumerate(specs) if spec.dtype != options.kv_cache_dtype]:
+        warnings.warn(
+            f"The key biases of layers {widened} are too large for an 8-bit KV cache, "
+            "so those layers keep a 16-bit one (float16).",
+            stacklevel=2,
+        )
+    return Blueprint(checkpoint, model, specs)

@@ -1,0 +1,69 @@
+"""A sequence's text as it grows: whole characters only, and never a part of a stop string."""
+
+from collections.abc import Callable, Sequence
+
+REPLACEMENT = "\ufffd"
+LONGEST_CHARACTER_TOKENS = 4
+LONGEST_WINDOW = 64  # tokens; keeps a long run of stray bytes from being decoded over and over
+
+
+class TextStream:
+    """Every field is immutable, so a shallow copy is a fork."""
+
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str], keep_stop: bool
+    ) -> None:
+        self._decode, self._stops, self._keep_stop = decode, stops, keep_stop
+        self._ready = self._held = ""
+        self._is_cut = False  # the tokens so far end inside a character
+        # A token's text depends on what precedes it, so each is decoded at the end of a short window.
+        self._restart(())
+        for count in range(1, LONGEST_CHARACTER_TOKENS + 1):
+            if (text := decode(prompt[-count:])) and REPLACEMENT not in text:
+                self._restart(tuple(prompt[-count:]))
+                break
+
+    def append(self, token_id: int, may_stop: bool) -> str | None:
+        """Returns the stop string that this token completed, if any."""
+        self._window += (token_id,)
+        text = self._decode(self._window)
+        whole = text if len(self._window) > LONGEST_WINDOW else text.rstrip(REPLACEMENT)
+        gained, self._is_cut = whole[self._num_shown :], whole != text
+        self._num_shown += len(gained)
+        if (gained and not self._is_cut) or len(self._window) > LONGEST_WINDOW:
+            self._restart(self._window[self._num_context :][-LONGEST_WINDOW // 2 :])
+        return self._screen(gained, may_stop)
+
+    def finish(self) -> None:
+        self._ready += self._held + REPLACEMENT * self._is_cut
+        self._held, self._is_cut = "", False
+
+    def take(self) -> str:
+        text, self._ready = self._ready, ""
+        return text
+
+    def _restart(self, context: tuple[int, ...]) -> None:
+        self._window, self._num_context, self._num_shown = context, len(context), len(self._decode(context))
+
+    def _screen(self, gained: str, may_stop: bool) -> str | None:
+        if not self._stops:
+            self._ready += gained
+            return None
+        text = self._held + gained
+        found = [(start, stop) for stop in self._stops if may_stop and (start := text.find(stop)) >= 0]
+        if found:
+            start, stop = min(found)
+            self._ready += text[:start] + stop * self._keep_stop
+            self._held, self._is_cut = "", False
+            return stop
+        start = min(_partial_match(text, stop) for stop in self._stops)
+        self._ready, self._held = self._ready + text[:start], text[start:]
+        return None
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` starts that may still grow into `stop`."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start
