@@ -4,14 +4,14 @@ import logging
 import os
 import random
 from collections.abc import Sequence as Items
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from nybble.engine.costs import Costs
 from nybble.engine.drafter import Drafter
 from nybble.engine.kv_cache import KvCache
-from nybble.engine.limits import Limits
+from nybble.engine.limits import EngineInfo
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
 from nybble.engine.proposer import ModelProposer, NgramProposer, Proposer
@@ -32,20 +32,11 @@ DEFAULT_DRAFT_LENGTHS = {"ngram": 8, "model": 4}
 FIXED_COST_TOKENS = {"cpu": 8, "cuda": 64}
 
 
-@dataclass(frozen=True)
-class EngineInfo:
-    """What a caller needs to build requests that the engine will take."""
-
-    limits: Limits
-    sampling_defaults: dict[str, Any]
-    summary: str
-
-
 class Engine:
-    def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
+    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None) -> None:
         target = describe_target(model, options)
         backend, source = target.model.backend, target.checkpoint.source
-        self.tokenizer = load_tokenizer(source, options.trust_remote_code)
+        self.tokenizer = load_tokenizer(source, options.trust_remote_code, chat_template)
         end_id = self.tokenizer.inner.eos_token_id if self.tokenizer else None
         generation = read_generation_config(source, target.checkpoint.config, end_id)
         try:
@@ -70,9 +61,9 @@ class Engine:
         self.options, self._end_token_ids = options, generation.end_token_ids
         self._weight_bytes = sum(each.loader.num_bytes for each in self._models)
         self._seeds = random.Random(options.seed)
-        stored = target.checkpoint.format.name if target.checkpoint.format else "as stored"
-        self.info = EngineInfo(limits, generation.sampling, self._summary(options.quantization or stored))
-        log.info(self.info.summary)
+        stored = target.checkpoint.format.name if target.checkpoint.format else "plain"
+        self.info = EngineInfo(limits, generation.sampling, self.tokenizer is not None, options.quantization or stored)
+        log.info(self._summary())
 
     @property
     def has_work(self) -> bool:
@@ -88,9 +79,7 @@ class Engine:
     ) -> Request:
         """Raises RequestError for one that cannot run. Nothing changes until the scheduler is given it."""
         params = replace(params)  # checks the fields again, and the caller may go on to change its own
-        max_tokens = self.info.limits.check(prompt, params)
-        if params.stop and not self.tokenizer:
-            raise RequestError("stop needs a tokenizer, and this model has none. Use stop_token_ids.", "stop")
+        max_tokens = self.info.check(prompt, params)
         is_private = not self.options.enable_prefix_caching
         request = Request(
             id=request_id,
@@ -139,7 +128,8 @@ class Engine:
             **asdict(scheduler.totals),
         }
 
-    def _summary(self, weights: str) -> str:
+    def _summary(self) -> str:
+        weights = self.info.weights
         backend, memory, limits = self.runner.model.backend, self.memory, self.memory.limits
         swap = f", up to {format_bytes(memory.swap_bytes)} of swap" if memory.swap_bytes else ""
         return (

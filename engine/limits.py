@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import RequestError
@@ -71,6 +72,25 @@ class Limits:
         )
         each = shared + (self.num_blocks - shared) // width
         return max(each * self.block_size - num_prompt_tokens, 0)
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """All that a caller in another process needs to build requests that the engine will take."""
+
+    limits: Limits
+    sampling_defaults: dict[str, Any]
+    has_tokenizer: bool
+    weights: str  # their format or conversion, for people
+
+    def sampling_params(self, **settings: Any) -> SamplingParams:
+        """The model's defaults fill what is not given. They are for sampling, so beams do without."""
+        return SamplingParams(**settings if settings.get("use_beam_search") else self.sampling_defaults | settings)
+
+    def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        if params.stop and not self.has_tokenizer:
+            raise RequestError("stop needs a tokenizer, and this model has none. Use stop_token_ids.", "stop")
+        return self.limits.check(prompt, params)
 
 
 def window_blocks(window: int, block_size: int) -> int:

@@ -20,7 +20,7 @@ from nybble.engine.request import Request
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.scheduler import NOT_FINITE
 from nybble.errors import EngineError, RequestError
-from nybble.models.tokenizer import Message, Tokenizer
+from nybble.models.tokenizer import NO_TOKENIZER, Message, Tokenizer
 
 # Text, token ids, or vLLM's form: {"prompt": …} or {"prompt_token_ids": …}, with an optional "cache_salt".
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -75,7 +75,7 @@ class LLM:
         is_many = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_many else [messages]
         prompts = [self._tokenizer().encode_chat(each, **(chat_template_kwargs or {})) for each in conversations]
-        settings = sampling_params or SamplingParams(**self._engine.info.sampling_defaults, max_tokens=None)
+        settings = sampling_params or self._engine.info.sampling_params(max_tokens=None)
         return self.generate(prompts, settings, cache_salt=cache_salt, use_tqdm=use_tqdm)
 
     def logits(self, prompt: Prompt) -> Tensor:
@@ -94,7 +94,7 @@ class LLM:
         return self._engine.stats()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return SamplingParams(**self._engine.info.sampling_defaults)
+        return self._engine.info.sampling_params()
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loaded it."""
@@ -126,8 +126,8 @@ class LLM:
 
     def _tokenizer(self) -> Tokenizer:
         if self._engine.tokenizer is None:
-            raise RequestError("This model has no tokenizer files, so it takes only token ids.", "prompt")
+            raise RequestError(NO_TOKENIZER, "prompt")
         return self._engine.tokenizer
 
     def _spell(self, token_id: int) -> str | None:
-        return self._engine.tokenizer and self._engine.tokenizer.decode([token_id], skip_special_tokens=False)
+        return self._tokenizer().decode([token_id], skip_special_tokens=False) if self._engine.tokenizer else None

@@ -45,7 +45,7 @@ class Linear:
                 runs[-1].append(weight)
             else:
                 runs.append([weight])
-        bias, start = self.bias and self.bias.read(), 0
+        bias, start = self.bias.read() if self.bias else None, 0
         self.specs = []
         while runs:
             weight = stack(runs.pop(0))

@@ -12,6 +12,7 @@ from nybble.quant.checkpoint.source import Source
 
 SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 OLD_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+NO_TOKENIZER = "This model has no tokenizer files, so it takes only token ids."
 
 # Byte-level vocabularies write a visible byte as itself, and the others as the characters from 256 on.
 VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -31,6 +32,14 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return bool(self._chat_template or self.inner.chat_template)
+
+    def require_chat_template(self) -> None:
+        if not self.has_chat_template:
+            raise RequestError(
+                "This model has no chat template, so it cannot chat. Use an instruction-tuned model, give a template "
+                "with --chat-template, or send plain text as a completion.",
+                "messages",
+            )
 
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
         try:
@@ -58,12 +67,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message], **template_options: Any) -> list[int]:
         """The template writes every special token itself. transformers runs it in Jinja's sandbox."""
-        if not self.has_chat_template:
-            raise RequestError(
-                "This model has no chat template, so it cannot chat. Use an instruction-tuned model, give a template "
-                "with --chat-template, or send plain text as a completion.",
-                "messages",
-            )
+        self.require_chat_template()
         if isinstance(messages, str | Mapping) or not messages:
             raise RequestError("messages must be a list with at least one message.", "messages")
         conversation = [_plain_message(message) for message in messages]

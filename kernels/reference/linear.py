@@ -37,7 +37,7 @@ def pack(weight: Weight, bias: Tensor | None, device: torch.device) -> PackedWei
     if not isinstance(weight, DenseWeight):
         tensors["codes"] = pack_fields(weight.codes, weight.bits)
         tensors = {name: allocate(value.shape, value.dtype).copy_(value) for name, value in tensors.items()}
-    stored = replace(weight, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
+    stored = replace(weight, **{name: value.to(device) for name, value in tensors.items()})
     return PackedWeight(spec, stored, None if bias is None else bias.to(device))
 
 

@@ -1,0 +1,64 @@
+"""The routes. Those that tokenize are plain functions, so they run in a thread and no stream waits for them."""
+
+import time
+from importlib.metadata import version
+from pathlib import PurePath
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.responses import Response
+
+from nybble.app.api.bodies import Body, ChatBody, CompletionBody
+from nybble.app.api.errors import handle_errors
+from nybble.app.api.replies import ChatReply, CompletionReply
+from nybble.app.api.transport import Answer
+from nybble.app.client import EngineClient
+from nybble.errors import EngineError, RequestError
+
+
+def create_api(client: EngineClient, model_name: str) -> FastAPI:
+    # The interactive docs would load their scripts from another host.
+    app = FastAPI(title="nybble", version=version("nybble"), docs_url=None, redoc_url=None)
+    handle_errors(app)
+    started = int(time.time())
+
+    def settings_of(body: Body) -> dict[str, Any]:
+        if body.model and body.model not in (model_name, PurePath(model_name).name):
+            message = f"The model {body.model!r} is not served here. This server has {model_name!r}."
+            raise RequestError(message, "model", "model_not_found")
+        return body.settings()
+
+    @app.post("/v1/chat/completions")
+    def chat(body: ChatBody) -> Response:
+        settings = settings_of(body)
+        prompt = client.tokenizer.encode_chat(body.messages, **body.template_options())
+        return Answer(ChatReply(client, model_name, [client.prepare(prompt, settings, body.cache_salt)]), body)
+
+    @app.post("/v1/completions")
+    def complete(body: CompletionBody) -> Response:
+        settings, prompts = settings_of(body), body.prompts()
+        encoded = [
+            client.tokenizer.encode(each, body.add_special_tokens) if each and isinstance(each, str) else list(each)
+            for each in prompts
+        ]
+        jobs, echoes = [client.prepare(prompt, settings, body.cache_salt) for prompt in encoded], None
+        if body.echo:
+            echoes = [each if isinstance(each, str) else client.tokenizer.decode(each, False) for each in prompts]
+        return Answer(CompletionReply(client, model_name, jobs, echoes), body)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        model = {"id": model_name, "object": "model", "created": started, "owned_by": "nybble"}
+        return {"object": "list", "data": [model | {"max_model_len": client.info.limits.max_model_len}]}
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        if client.failure:
+            raise EngineError(client.failure)
+        return {"status": "ok"}
+
+    @app.get("/stats")
+    async def stats() -> dict[str, Any]:
+        return client.stats
+
+    return app

@@ -1,0 +1,101 @@
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nybble.app.cli.options import AsJson, OptionalModel, model_or_default, with_engine_options
+from nybble.app.cli.report import print_table
+from nybble.engine.options import EngineOptions
+from nybble.errors import OptionError
+
+if TYPE_CHECKING:
+    from nybble.app.bench.contenders import Contender
+    from nybble.engine.engine import Engine
+
+bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
+
+InputLen = Annotated[int, typer.Option(min=1, help="Tokens in a prompt.")]
+OutputLen = Annotated[int, typer.Option(min=2, help="Tokens to generate for each.")]
+AgainstTransformers = Annotated[
+    bool, typer.Option("--against-transformers", help="Time transformers too, taking turns on the same work.")
+]
+DEFAULT_BATCH_SIZES = (1, 16)
+
+
+@bench.command()
+@with_engine_options
+def latency(
+    model: OptionalModel = None,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="Streams at once; may be repeated. Default: 1 and 16.")
+    ] = None,
+    input_len: InputLen = 32,
+    output_len: OutputLen = 64,
+    num_iters: Annotated[int, typer.Option(min=1, help="Runs, of which the median is shown.")] = 3,
+    against_transformers: AgainstTransformers = False,
+    as_json: AsJson = False,
+    *,
+    options: EngineOptions,
+) -> None:
+    """Time to first token, and tokens per second while decoding."""
+    from nybble.app.bench.speed import measure_latency
+
+    model, options = model_or_default(model, options)
+    engine, contenders = _start(model, options, against_transformers)
+    most = engine.info.limits.max_num_seqs
+    sizes = batch_size or sorted({min(size, most) for size in DEFAULT_BATCH_SIZES})
+    if max(sizes) > most:
+        raise OptionError(f"--batch-size {max(sizes)} is above --max-num-seqs, which is {most}.")
+    rows = [
+        row for size in sizes for row in measure_latency(engine, contenders, size, input_len, output_len, num_iters)
+    ]
+    _report(model, engine, {"input_len": input_len, "output_len": output_len, "num_iters": num_iters}, rows, as_json)
+
+
+@bench.command()
+@with_engine_options
+def throughput(
+    model: OptionalModel = None,
+    num_prompts: Annotated[int, typer.Option(min=1, help="Requests, which all arrive at once.")] = 32,
+    input_len: InputLen = 128,
+    output_len: OutputLen = 64,
+    against_transformers: AgainstTransformers = False,
+    as_json: AsJson = False,
+    *,
+    options: EngineOptions,
+) -> None:
+    """Requests and tokens per second, for many requests of mixed lengths."""
+    from nybble.app.bench.speed import measure_throughput
+
+    model, options = model_or_default(model, options)
+    engine, contenders = _start(model, options, against_transformers)
+    rows = measure_throughput(engine, contenders, num_prompts, input_len, output_len)
+    _report(
+        model, engine, {"num_prompts": num_prompts, "input_len": input_len, "output_len": output_len}, rows, as_json
+    )
+
+
+def _start(model: str, options: EngineOptions, against_transformers: bool) -> tuple["Engine", list["Contender"]]:
+    from nybble.app.bench.contenders import Nybble, Transformers
+    from nybble.engine.engine import Engine
+
+    engine = Engine(model, options)
+    return engine, [Nybble(engine), Transformers(model, engine)] if against_transformers else [Nybble(engine)]
+
+
+def _report(model: str, engine: "Engine", work: dict[str, Any], rows: list[dict[str, Any]], as_json: bool) -> None:
+    from nybble.app.bench.contenders import hardware
+
+    stats = engine.stats()
+    setting = {"model": model, "weights": engine.info.weights, "hardware": hardware(engine)}
+    setting |= {key: stats[key] for key in ("backend", "weight_bytes", "kv_cache_dtype")} | work
+    if as_json:
+        print(json.dumps(setting | {"results": rows}, indent=2))
+        return
+    print_table(None, setting.items())
+    headers = [key.replace("_per_s", "/s").replace("_", " ") for key in rows[0]]
+    print_table(headers, [[_rounded(value) for value in row.values()] for row in rows])
+
+
+def _rounded(value: object) -> object:
+    return f"{value:,.{3 if value < 10 else 1}f}" if isinstance(value, float) else value

@@ -1,0 +1,34 @@
+from typing import Annotated
+
+import typer
+
+from nybble.app.cli.options import (
+    ChatTemplate,
+    OptionalModel,
+    model_or_default,
+    read_chat_template,
+    with_engine_options,
+)
+from nybble.engine.options import EngineOptions
+
+
+@with_engine_options
+def chat(
+    model: OptionalModel = None,
+    system: Annotated[str, typer.Option(help="The system prompt.", show_default=False)] = "",
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer. Default: no limit.")] = None,
+    chat_template: ChatTemplate = None,
+    *,
+    options: EngineOptions,
+) -> None:
+    """Chat in the terminal."""
+    from nybble.app.terminal import TerminalChat
+    from nybble.engine.engine import Engine
+    from nybble.engine.sampling_params import SamplingParams
+
+    given: dict = {key: value for key, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
+    SamplingParams(**given, max_tokens=max_tokens)  # refuses a bad value before the model is loaded
+    engine = Engine(*model_or_default(model, options), read_chat_template(chat_template))
+    TerminalChat(engine, system, engine.info.sampling_params(**given, max_tokens=max_tokens)).run()

@@ -1,0 +1,73 @@
+"""Arguments that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from nybble.engine.options import EngineOptions, flag
+from nybble.errors import OptionError
+
+DEFAULT_MODEL, DEFAULT_QUANTIZATION = "HuggingFaceTB/SmolLM2-360M-Instruct", "int8"
+
+Model = Annotated[str, typer.Argument(help="A folder, or a Hugging Face name.", show_default=False)]
+OptionalModel = Annotated[
+    str | None, typer.Argument(help=f"A folder, or a Hugging Face name. Default: {DEFAULT_MODEL} as INT8.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja chat template, or a file that holds one.")]
+
+
+def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a flag for each engine option, and passes them on as its argument `options`."""
+    own = [each for each in inspect.signature(command, eval_str=True).parameters.values() if each.name != "options"]
+    added = [_parameter(field) for field in fields(EngineOptions)]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        options = EngineOptions(**{each.name: arguments.pop(each.name) for each in added})
+        command(**arguments, options=options)
+
+    wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+    return wrapper
+
+
+def _parameter(field: Field) -> inspect.Parameter:
+    names = f"{flag(field.name)}/{flag('no_' + field.name)}" if field.default is True else flag(field.name)
+    choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
+    option = typer.Option(names, help=field.metadata["help"] + choices, rich_help_panel="Engine options")
+    kind = str | None if field.name == "kv_cache_memory" else field.type  # a size may have a unit
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def model_or_default(model: str | None, options: EngineOptions) -> tuple[str, EngineOptions]:
+    if model is not None:
+        return model, options
+    return DEFAULT_MODEL, replace(options, quantization=options.quantization or DEFAULT_QUANTIZATION)
+
+
+def read_chat_template(given: str | None) -> str | None:
+    if given is None:
+        return None
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    from nybble.quant.checkpoint.source import Source
+
+    template, path = given, Path(given)
+    if "{{" not in given and "{%" not in given:
+        folder = Source(str(path.parent))
+        if not folder.has(path.name):
+            raise OptionError(f"--chat-template is neither a Jinja template nor a file: {given}")
+        template = folder.read_text(path.name)
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise OptionError(f"--chat-template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+    return template
