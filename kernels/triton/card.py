@@ -1,6 +1,7 @@
 """What the kernels need to know about the GPU. A test describes one that is not there."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -41,6 +42,6 @@ def find_card() -> Card:
             "The triton back end uses NVIDIA's instructions, and this GPU is AMD's. Use --backend reference."
         )
     device = torch.device("cuda", torch.cuda.current_device())
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)  # torch's stubs leave out the opt-in limit
     capability = 10 * found.major + found.minor
     return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin, device)

@@ -46,9 +46,9 @@ def linear_kernel(
     outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     split, columns = tl.program_id(2), tl.arange(0, W.slab)[:, None]
     first = split * SLABS
-    # Past either edge the tile reads the last token or row again, so the loop needs no masks for them.
+    # Past either edge the tile reads other tokens and rows again, so the loop needs no masks for them.
     token = tl.minimum(tokens, num_tokens - 1).to(tl.int64)
-    row = outputs if W.num_rows % OUTPUTS == 0 else tl.minimum(outputs, W.num_rows - 1)
+    row = outputs if W.num_rows % OUTPUTS == 0 else outputs % W.num_rows
     x += token[None, :] * x_stride + first * W.slab + columns
     rows = words + (first.to(tl.int64) * W.num_rows + row) * W.num_words
     if W.kind != "dense":

@@ -10,6 +10,9 @@ import torch
 from nybble.kernels.backend import CacheSpec, HeadTransform
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.packing import PackedWeight, allocate_tensors, choose_layout
+from nybble.models.families import config_of, describe_model
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.source import open_source
 from tests.kernels.cases import make_batch
 from tests.kernels.triton.cards import CARDS
 from tests.kernels.triton.standin import compile_for
@@ -64,4 +67,16 @@ def small_ops(target, dtype, width):
     x, gain = torch.empty(3, 2 * width, dtype=dtype, device=META), torch.empty(width, device=META)
     with compile_for(backend.card) as launches:
         backend.add_norm(backend.gated_silu(x), torch.empty(3, width, device=META), gain, 1e-5)
+    return launches
+
+
+def model_step(target, dtype, folder, quantization):
+    """Every launch of a model's step, for two decodes beside a chunk of a prompt, with the FP8 cache."""
+    backend, checkpoint = meta_backend(target, dtype), Checkpoint(open_source(folder, True))
+    model = describe_model(checkpoint, config_of(checkpoint), backend, quantization)
+    model.loader.load()
+    model.attach([backend.new_cache(spec, 64, 16) for spec in model.cache_specs("fp8")], 256)
+    batch = make_batch([(199, 200), (5, 6), (32, 44)], [[1] * 13] * 3, 16, META)
+    with compile_for(backend.card) as launches:
+        model.logits(model(batch))
     return launches
