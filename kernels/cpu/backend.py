@@ -8,6 +8,7 @@ from torch import Tensor
 from nybble.errors import OptionError
 from nybble.kernels.backend import Batch, CacheSpec, HeadTransform, KernelChoice, LayerCache
 from nybble.kernels.cpu import calls, packing
+from nybble.kernels.cpu.arena import Arena
 from nybble.kernels.cpu.calls import Native, address, describe_cache
 from nybble.kernels.cpu.library import ISAS, choose_isa
 from nybble.kernels.cpu.packing import Layout, PackedWeight
@@ -44,7 +45,7 @@ class CpuBackend:
         if threads < 1:
             raise OptionError(f"The cpu back end needs at least one thread, not {threads}.")
         self.threads, self.round_inputs, self.isa = threads, round_inputs, choose_isa(isa)
-        self._native = Native(self.isa, threads)
+        self._native, self._arena = Native(self.isa, threads), Arena()
         self._run = self._native.run
 
     def describe(self) -> str:
@@ -58,7 +59,7 @@ class CpuBackend:
         return self._layout(spec).kernel()
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
-        return packing.pack(weight, bias, self._layout(weight.spec), self._native)
+        return packing.pack(weight, bias, self._layout(weight.spec), self._native, self._arena)
 
     def _layout(self, spec: WeightSpec) -> Layout:
         return Layout(spec, self._native.strip_outputs, self.round_inputs)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nybble.kernels.backend import KernelChoice
 from nybble.kernels.cpu import calls
+from nybble.kernels.cpu.arena import Arena
 from nybble.kernels.cpu.calls import Native
 from nybble.kernels.layout import needs_widening, round_up, split_scales, widen_groups
-from nybble.kernels.memory import allocate
 from nybble.kernels.weights import DenseWeight, Fp8Weight, IntegerWeight, TableWeight, Weight, WeightSpec, row_slices
 
 CHUNK = 32  # columns that are stored together, and inputs that share an int8 scale
@@ -75,16 +75,16 @@ class Layout:
         return KernelChoice(f"fused, {'int8' if self.rounds_inputs else 'float32'} inputs", num_bytes)
 
 
-def pack(weight: Weight, bias: Tensor | None, layout: Layout, native: Native) -> PackedWeight:
+def pack(weight: Weight, bias: Tensor | None, layout: Layout, native: Native, arena: Arena) -> PackedWeight:
     spec, element = layout.spec, 0
     if isinstance(weight, DenseWeight):
         parts = {"codes": weight.values.contiguous()}
         element = calls.ELEMENTS[str(weight.values.dtype).removeprefix("torch.")]
     else:
-        parts = {name: allocate(shape, dtype) for name, (shape, dtype) in layout.parts().items()}
+        parts = {name: arena.allocate(shape, dtype) for name, (shape, dtype) in layout.parts().items()}
         _fill(parts, weight, layout, native)
     if bias is not None:
-        parts["bias"] = allocate((spec.out_features,), torch.float32).copy_(bias)
+        parts["bias"] = arena.allocate((spec.out_features,), torch.float32).copy_(bias)
     descriptor = calls.WEIGHT.pack(
         calls.KINDS[spec.kind], spec.bits, element, layout.rounds_inputs, spec.out_features, spec.in_features,
         layout.num_columns, layout.group_size, spec.num_groups, *(calls.address(parts.get(name)) for name in PARTS),

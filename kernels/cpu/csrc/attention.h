@@ -56,7 +56,8 @@ INLINE int64_t row_offset(const struct attention_job *job, const struct piece *t
 
 INLINE float *split_partials(const struct attention_job *job, const struct piece *tile, int64_t kv_head, int64_t span) {
     int64_t index = kv_head * (tile->end_span - tile->first_span) + span - tile->first_span;
-    return job->partials + (tile->first_partial + index * tile->num_tokens * job->group) * partial_floats(&job->call->cache);
+    int64_t row = tile->first_partial + index * tile->num_tokens * job->group;
+    return job->partials + row * partial_floats(&job->call->cache);
 }
 
 static void merge_rows(const struct cache *cache, float *totals, const float *partials, int64_t num_rows) {
@@ -64,7 +65,8 @@ static void merge_rows(const struct cache *cache, float *totals, const float *pa
         merge_span(totals + row * stride, partials + row * stride, padded_dim(cache));
 }
 
-static void write_rows(const struct attention_job *job, const struct piece *tile, int64_t kv_head, const float *totals) {
+static void write_rows(const struct attention_job *job, const struct piece *tile, int64_t kv_head,
+                       const float *totals) {
     const struct cache *cache = &job->call->cache;
     for (int64_t row = 0; row < tile->num_tokens * job->group; row++, totals += partial_floats(cache)) {
         float *out = job->call->out + row_offset(job, tile, kv_head, row), weight = totals[padded_dim(cache) + WEIGHT];
@@ -156,8 +158,8 @@ static bool batch_is_in_range(const struct attention_call *call) {
         int64_t start = call->chunk_starts[sequence], end = call->chunk_starts[sequence + 1];
         int64_t length = call->lengths[sequence], num_blocks = divide_up(length, call->cache.block_size);
         if (start < 0 || end < start || end > call->num_tokens || length < end - start) return false;
-        if (num_blocks > call->table_width) return false;
-        if (!all_below(call->block_tables + sequence * call->table_width, num_blocks, call->cache.num_blocks)) return false;
+        const int32_t *table = call->block_tables + sequence * call->table_width;
+        if (num_blocks > call->table_width || !all_below(table, num_blocks, call->cache.num_blocks)) return false;
     }
     return true;
 }
@@ -173,7 +175,8 @@ static enum status attention(struct pool *pool, const void *arguments) {
 
     list_pieces(&job, largest_cost);
     int64_t list_bytes = round_up((job.num_pieces + job.num_splits) * sizeof(struct piece), CACHE_LINE);
-    uint8_t *shared = pool_shared_scratch(pool, list_bytes + job.num_partials * partial_floats(&call->cache) * sizeof(float));
+    int64_t partial_bytes = job.num_partials * partial_floats(&call->cache) * sizeof(float);
+    uint8_t *shared = pool_shared_scratch(pool, list_bytes + partial_bytes);
     int64_t worker_floats = lay_out_scratch(&job, NULL, &(struct attention_scratch){0});
     if (!shared || !pool_reserve_worker_scratch(pool, worker_floats * sizeof(float))) return OUT_OF_MEMORY;
     job.pieces = (struct piece *)shared;

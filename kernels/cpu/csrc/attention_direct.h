@@ -25,7 +25,8 @@ INLINE void score_keys_as(const struct cache_product *p, const int num_rows, con
             if (cache->value_scales) prefetch(cache->value_scales + run.first_slot + run.offset, 0);
         }
         floats sums[DIRECT_ROWS][4];
-        UNROLLED for (int r = 0; r < num_rows; r++) UNROLLED for (int v = 0; v < num_vectors; v++) sums[r][v] = splat(0);
+        UNROLLED for (int r = 0; r < num_rows; r++)
+            UNROLLED for (int v = 0; v < num_vectors; v++) sums[r][v] = splat(0);
         for (int64_t four = 0; four < head_dim; four += 4) {
             UNROLLED for (int v = 0; v < num_vectors; v++)
                 UNROLLED for (int line = 0; line < 4 * LANES * size; line += CACHE_LINE)
@@ -49,7 +50,8 @@ INLINE void sum_values_as(const struct cache_product *p, const int num_rows, con
     int64_t slot_bytes = cache->head_dim * size, a_stride = p->a_stride;
     for (int64_t column = 0; column < cache->head_dim; column += tile) {
         floats sums[DIRECT_ROWS][4];
-        UNROLLED for (int r = 0; r < num_rows; r++) UNROLLED for (int v = 0; v < num_vectors; v++) sums[r][v] = splat(0);
+        UNROLLED for (int r = 0; r < num_rows; r++)
+            UNROLLED for (int v = 0; v < num_vectors; v++) sums[r][v] = splat(0);
         const float *weights = p->a + p->first % SPAN;
         struct run run;
         for (int64_t position = p->first; position < p->end; position += run.count) {
@@ -59,7 +61,8 @@ INLINE void sum_values_as(const struct cache_product *p, const int num_rows, con
             const uint8_t *values = cache->values + (run.first_slot + run.offset) * slot_bytes + column * size;
             const uint8_t *keys = cache->keys + (later.first_slot + later.offset) * slot_bytes + column * size;
             for (int64_t i = 0; i < run.count; i++, weights++) {
-                UNROLLED for (int line = 0; line < tile * size; line += CACHE_LINE) prefetch(keys, i * slot_bytes + line);
+                UNROLLED for (int line = 0; line < tile * size; line += CACHE_LINE)
+                    prefetch(keys, i * slot_bytes + line);
                 UNROLLED for (int v = 0; v < num_vectors; v++) {
                     floats value = load_elements(values + i * slot_bytes + v * LANES * size, element);
                     UNROLLED for (int r = 0; r < num_rows; r++)
@@ -68,7 +71,8 @@ INLINE void sum_values_as(const struct cache_product *p, const int num_rows, con
             }
         }
         UNROLLED for (int r = 0; r < num_rows; r++)
-            UNROLLED for (int v = 0; v < num_vectors; v++) store(p->c + r * p->c_stride + column + v * LANES, sums[r][v]);
+            UNROLLED for (int v = 0; v < num_vectors; v++)
+                store(p->c + r * p->c_stride + column + v * LANES, sums[r][v]);
     }
 }
 

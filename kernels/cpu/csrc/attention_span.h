@@ -63,7 +63,8 @@ static void attend_span(const struct rows *rows, int64_t span, const struct span
     int64_t first = max(first_visible(rows->first_position, rows->window), base), end = min(length, base + SPAN);
     bool direct = can_read_directly(cache, num_rows);
 
-    struct cache_product keys = {head, first, end, length, num_rows, scratch->queries, width, scratch->scores, SCORE_STRIDE};
+    float *scores = scratch->scores;
+    struct cache_product keys = {head, first, end, length, num_rows, scratch->queries, width, scores, SCORE_STRIDE};
     if (direct) score_keys_directly(&keys);
     else score_keys_in_stages(&keys, scratch->stage);
 
@@ -73,11 +74,11 @@ static void attend_span(const struct rows *rows, int64_t span, const struct span
         int64_t position = rows->first_position + token;
         int64_t row_first = max(first_visible(position, rows->window), first), row_end = min(position + 1, end);
         for (int64_t i = 0; i < rows->group; i++, row++)
-            softmax_row(scratch->scores + row * SCORE_STRIDE, scratch, (first - base) / LANES * LANES, end - base,
+            softmax_row(scores + row * SCORE_STRIDE, scratch, (first - base) / LANES * LANES, end - base,
                         row_first - base, row_end - base, partials + row * stride + width);
     }
 
-    struct cache_product values = {head, first, end, length, num_rows, scratch->scores, SCORE_STRIDE, partials, stride};
+    struct cache_product values = {head, first, end, length, num_rows, scores, SCORE_STRIDE, partials, stride};
     if (direct) sum_values_directly(&values);
     else sum_values_in_stages(&values, scratch->stage);
 }

@@ -12,8 +12,8 @@ struct cached_head {
     int64_t kv_head;
 };
 
-// c = a @ keys.T, or c = a @ values, over positions [first, end) of one span. The positions of `a` or `c` count from the
-// start of the span, and scores outside the range get anything.
+// c = a @ keys.T, or c = a @ values, over positions [first, end) of one span. The positions of `a` or `c` count from
+// the start of the span, and scores outside the range get anything.
 //
 // While keys are read, the values of the same positions are fetched; while values are read, the keys one span on.
 struct cache_product {
@@ -39,7 +39,9 @@ INLINE struct run run_from(const struct cached_head *head, int64_t position, int
                         min(block_size - offset, end - position)};
 }
 
-INLINE int64_t num_slots(const struct cache *cache) { return cache->num_blocks * cache->num_kv_heads * cache->block_size; }
+INLINE int64_t num_slots(const struct cache *cache) {
+    return cache->num_blocks * cache->num_kv_heads * cache->block_size;
+}
 
 // A whole vector is read even where fewer elements are wanted, except at the very end of the tensor.
 INLINE floats load_within(const void *tensor, int64_t index, int64_t size, const bool near_end, const int element) {
@@ -59,10 +61,11 @@ INLINE floats load_within(const void *tensor, int64_t index, int64_t size, const
 static void read_scales(const struct cached_head *head, const float *scales, int64_t first, int64_t end, float *out) {
     const struct cache *cache = head->cache;
     float factor = cache->element == FP8 ? FP8_DIVISOR : 1;
+    int64_t size = num_slots(cache);
     for (struct run run; first < end; first += run.count, out += run.count) {
         run = run_from(head, first, end);
         for (int64_t i = 0, index = run.first_slot + run.offset; i < run.count; i += LANES)
-            store(out + i, scales ? load_within(scales, index + i, num_slots(cache), true, FLOAT32) * factor : splat(1));
+            store(out + i, scales ? load_within(scales, index + i, size, true, FLOAT32) * factor : splat(1));
     }
 }
 

@@ -16,7 +16,9 @@ struct dot {
     halves low, high;
 };
 
-INLINE dot dot_start(ints zeros, int32_t negated_sum) { return (dot){multiply_low_halves(zeros, negated_sum), {0}, {0}}; }
+INLINE dot dot_start(ints zeros, int32_t negated_sum) {
+    return (dot){multiply_low_halves(zeros, negated_sum), {0}, {0}};
+}
 
 INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
     sum.low = add_byte_products(sum.low, bits == 8 ? quad & 0x0F0F0F0F : quad, inputs);

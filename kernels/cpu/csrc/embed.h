@@ -24,7 +24,8 @@ static void read_quantized_row(const struct weight *weight, int64_t row, float *
         for (int64_t i = 0; i < min(CHUNK, weight->num_columns - first); i++) {
             const struct panel *panel = &panels[i / HALF_CHUNK];
             int64_t column = weight->column_order ? weight->column_order[first + i] : first + i;
-            if (column >= 0) out[column] = panel->levels[i % HALF_CHUNK][vector][lane] * panel->scales[vector][lane] * factor;
+            float level = panel->levels[i % HALF_CHUNK][vector][lane];
+            if (column >= 0) out[column] = level * panel->scales[vector][lane] * factor;
         }
     }
 }

@@ -4,7 +4,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+BEGIN_TARGET("avx2,fma,f16c,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
 enum { LANES = 16, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 4 };
 #include "vector.h"
@@ -23,7 +23,10 @@ INLINE ints load_int8(const void *from) { return (ints)_mm512_cvtepi8_epi32(_mm_
 INLINE words load_uint16(const void *from) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE floats load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_low_bytes(void *to, words v) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)v)); }
-INLINE void store_float16(void *to, floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE void store_float16(void *to, floats v) {
+    _mm256_storeu_si256(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 
 INLINE floats load_fp8(const void *from) {
     __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);

@@ -53,9 +53,15 @@ static void multiply_strip(const void *argument, int64_t task, void *scratch) {
 
     floats totals[TILE_TOKENS][2];
     for (int64_t t = 0; t < num_tokens; t++) totals[t][0] = totals[t][1] = splat(0);
-    for (size_t line = 0; line < STRIP * sizeof(float); line += CACHE_LINE) prefetch(weight->factors + strip * STRIP, line);
-    if (weight->round_inputs) multiply_rounded(weight, strip, (struct rounded_chunk *)job->inputs + place, num_tokens, totals);
-    else multiply_floats(weight, strip, (struct float_chunk *)job->inputs + place, num_tokens, totals);
+    // Taking the next task waits for this one's stores, so their lines should be here by then.
+    for (size_t line = 0; line < STRIP * sizeof(float); line += CACHE_LINE) {
+        prefetch(weight->factors + strip * STRIP, line);
+        for (int64_t t = 0; t < num_tokens; t++) prefetch_to_write(out + t * call->out_stride + strip * STRIP, line);
+    }
+    if (weight->round_inputs)
+        multiply_rounded(weight, strip, (struct rounded_chunk *)job->inputs + place, num_tokens, totals);
+    else
+        multiply_floats(weight, strip, (struct float_chunk *)job->inputs + place, num_tokens, totals);
 
     for (int64_t v = 0, row = strip * STRIP; v < 2 && row < weight->out_features; v++, row += LANES) {
         int64_t count = weight->out_features - row;

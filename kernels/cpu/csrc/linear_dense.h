@@ -13,7 +13,8 @@ INLINE void multiply_dense_tile(const struct linear_call *call, int64_t first_ro
     int64_t num_rows = min(DENSE_ROWS, weight->out_features - first_row);
     const float *x = call->x + first_token * call->x_stride;
     const uint8_t *rows[DENSE_ROWS];  // past the end, the last row stands in
-    UNROLLED for (int r = 0; r < DENSE_ROWS; r++) rows[r] = weight->codes + (first_row + min(r, num_rows - 1)) * row_bytes;
+    UNROLLED for (int r = 0; r < DENSE_ROWS; r++)
+        rows[r] = weight->codes + (first_row + min(r, num_rows - 1)) * row_bytes;
 
     floats sums[TILE_ROWS][DENSE_ROWS];
     UNROLLED for (int t = 0; t < num_tokens; t++) UNROLLED for (int r = 0; r < DENSE_ROWS; r++) sums[t][r] = splat(0);

@@ -13,7 +13,7 @@
 
 enum { STRIP = 2 * LANES, CHUNK = 32, QUADS = CHUNK / 4 };
 enum { HALF_CHUNK = CHUNK / 2 };  // the float kernel can change scale this often
-enum { PREFETCH_BYTES = 4096 };   // of codes: enough to cover the latency of memory at full speed
+enum { PREFETCH_BYTES = 4096, PREFETCH_SCALES = 256 };  // far enough ahead to cover the latency of memory
 
 INLINE int64_t chunk_bytes(int64_t bits) { return STRIP * CHUNK * bits / 8; }
 
@@ -31,14 +31,16 @@ struct cursor {
     const uint8_t *chunk;
     const uint16_t *scales;
     const uint8_t *zeros;
-    int64_t group, group_size, columns_left;  // `group` counts from the first strip
-    int64_t last_group;
+    int64_t group, last_group;  // counted from the first strip
+    int64_t group_size, columns_left;
 };
 
 INLINE struct cursor start_of_strip(const struct weight *weight, int64_t strip) {
     int64_t num_chunks = divide_up(weight->num_columns, CHUNK), group = strip * weight->num_groups;
-    return (struct cursor){weight->codes + strip * num_chunks * chunk_bytes(weight->bits), weight->scales, weight->zeros,
-                           group, weight->group_size, weight->group_size, group + weight->num_groups - 1};
+    return (struct cursor){.chunk = weight->codes + strip * num_chunks * chunk_bytes(weight->bits),
+                           .scales = weight->scales, .zeros = weight->zeros,
+                           .group = group, .last_group = group + weight->num_groups - 1,
+                           .group_size = weight->group_size, .columns_left = weight->group_size};
 }
 
 INLINE floats group_scales(const struct cursor *at, int vector) {
@@ -59,8 +61,9 @@ INLINE void pass_columns(struct cursor *at, int count) {
 
 // Strips lie end to end, so near the end of one this fetches the start of the next.
 INLINE void prefetch_ahead(const struct cursor *at, const int kind, const int bits) {
-    UNROLLED for (int line = 0; line < chunk_bytes(bits); line += CACHE_LINE) prefetch(at->chunk, PREFETCH_BYTES + line);
-    int64_t ahead = at->group * STRIP + PREFETCH_BYTES / 16;
+    UNROLLED for (int line = 0; line < chunk_bytes(bits); line += CACHE_LINE)
+        prefetch(at->chunk, PREFETCH_BYTES + line);
+    int64_t ahead = at->group * STRIP + PREFETCH_SCALES;
     prefetch(at->scales, 2 * ahead);
     if (kind == INTEGER) prefetch(at->zeros, ahead);
 }

@@ -80,4 +80,5 @@ INLINE void store_first(float *to, floats v, int64_t count) {
 }
 
 // By address, since it may lie past the end of an array, where C allows no pointer.
-INLINE void prefetch(const void *base, int64_t offset) { __builtin_prefetch((const void *)((uintptr_t)base + offset)); }
+INLINE void prefetch(const void *base, int64_t offset) { __builtin_prefetch((void *)((uintptr_t)base + offset), 0); }
+INLINE void prefetch_to_write(void *base, int64_t offset) { __builtin_prefetch((void *)((uintptr_t)base + offset), 1); }
