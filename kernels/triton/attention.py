@@ -123,7 +123,7 @@ def _decode(
 ) -> None:
     num_sequences, (_, num_heads, head_dim) = batch.num_decodes, queries.shape
     heads, dtype = describe_heads(cache, num_heads), _dot_dtype(queries, cache)
-    tile = decode_tile(num_sequences, heads.padded_dim * dtype.primitive_bitwidth // 8)
+    tile = decode_tile(num_sequences, heads.padded_dim, dtype.primitive_bitwidth // 8)
     # The grid follows from shapes, never from lengths, so that a captured step can be replayed.
     num_positions = batch.block_tables.shape[1] * cache.block_size
     if window:
@@ -149,7 +149,7 @@ def _prefill(
     queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, card: Card
 ) -> None:
     heads, dtype = describe_heads(cache, queries.shape[1]), _dot_dtype(queries, cache)
-    tile = prefill_tile(heads.padded_dim * dtype.primitive_bitwidth // 8)
+    tile = prefill_tile(heads.padded_dim, dtype.primitive_bitwidth // 8)
     num_row_tiles = -(-batch.longest_chunk * heads.queries_per_key // tile.rows)
     prefill_kernel[heads.num_kv_heads, num_row_tiles, len(batch.lengths) - batch.num_decodes](
         *_operands(queries, cache, batch), batch.chunk_starts, out, batch.block_tables.stride(0), batch.num_decodes,

@@ -55,6 +55,8 @@ def linear_tile(layout: Layout, num_tokens: int, input_bytes: int, card: Card) -
         group_bytes = 4 * layout.slab // layout.group
         return tile.outputs * (layout.slab * layout.bits // 8 + group_bytes) + tile.tokens * layout.slab * input_bytes
 
+    # These keep each slab's product beside the running sum, and the largest tile has registers for only one of them.
+    two_accumulators = layout.eight_bit_inputs and (layout.kind == "fp8" or not layout.scale_per_row)
     if input_bytes == 4:
         tile = LinearTile(16, 64, 4, 2, _count_splits(layout, count_tiles(16, 64), 2 * card.num_multiprocessors, 8))
     elif num_tokens <= 16:
@@ -62,26 +64,27 @@ def linear_tile(layout: Layout, num_tokens: int, input_bytes: int, card: Card) -
         tile = LinearTile(round_up(num_tokens, 8), 128, 4, 3, splits, scale_first=layout.group < layout.slab)
     elif num_tokens <= 128:
         tile = LinearTile(64, 128, 4, 4, _count_splits(layout, count_tiles(64, 128), 2 * card.num_multiprocessors, 4))
-    elif card.capability == 90 and count_tiles(256, 128) >= card.num_multiprocessors:
+    elif card.capability == 90 and not two_accumulators and count_tiles(256, 128) >= card.num_multiprocessors:
         tile = LinearTile(256, 128, 8, 3)
     else:
         tile = LinearTile(128, 64, 4, 3)
     return tile._replace(stages=min(tile.stages, card.shared_bytes // stage_bytes(tile)))
 
 
-def _fit_attention(tile: AttentionTile, head_bytes: int) -> AttentionTile:
-    """The tiles are made for heads of up to 256 bytes as the dot takes them. Larger heads get fewer keys and rows."""
-    shrink = max(head_bytes // 256, 1)
+def _fit_attention(tile: AttentionTile, head_dim: int, operand_bytes: int) -> AttentionTile:
+    """The tiles are made for heads of 128 16-bit numbers. Larger heads get fewer keys and rows."""
+    shrink = max(head_dim * operand_bytes // 256, 1)
     return AttentionTile(max(tile.rows // shrink, 16), max(tile.keys // shrink, 16), tile.warps, tile.stages)
 
 
-def decode_tile(num_sequences: int, head_bytes: int) -> AttentionTile:
-    tile = AttentionTile(16, 64, 4, 2) if num_sequences <= 4 else AttentionTile(16, 64, 2, 3)
-    return _fit_attention(tile, head_bytes)
+def decode_tile(num_sequences: int, head_dim: int, operand_bytes: int) -> AttentionTile:
+    tile = AttentionTile(16, 64, 4, 2) if num_sequences <= 4 or operand_bytes == 4 else AttentionTile(16, 64, 2, 3)
+    return _fit_attention(tile, head_dim, operand_bytes)
 
 
-def prefill_tile(head_bytes: int) -> AttentionTile:
-    return _fit_attention(AttentionTile(128, 64, 8, 3), head_bytes)
+def prefill_tile(head_dim: int, operand_bytes: int) -> AttentionTile:
+    tile = AttentionTile(64, 32, 4, 2) if operand_bytes == 4 else AttentionTile(128, 64, 8, 3)
+    return _fit_attention(tile, head_dim, operand_bytes)
 
 
 def decode_span(num_sequences: int, num_positions: int, tile: AttentionTile) -> int:

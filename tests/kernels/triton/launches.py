@@ -73,7 +73,7 @@ def small_ops(target, dtype, width):
 def model_step(target, dtype, folder, quantization):
     """Every launch of a model's step, for two decodes beside a chunk of a prompt, with the FP8 cache."""
     backend, checkpoint = meta_backend(target, dtype), Checkpoint(open_source(folder, True))
-    model = describe_model(checkpoint, config_of(checkpoint), backend, quantization)
+    model = describe_model(checkpoint, config_of(checkpoint), backend, quantization, threads=1)
     model.loader.load()
     model.attach([backend.new_cache(spec, 64, 16) for spec in model.cache_specs("fp8")], 256)
     batch = make_batch([(199, 200), (5, 6), (32, 44)], [[1] * 13] * 3, 16, META)
