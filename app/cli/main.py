@@ -6,7 +6,9 @@ import typer
 
 from nybble.app.cli.bench import bench
 from nybble.app.cli.chat import chat
+from nybble.app.cli.evaluate import evaluate
 from nybble.app.cli.inspect import inspect
+from nybble.app.cli.quantize import quantize
 from nybble.app.cli.serve import serve
 from nybble.app.console import set_up_console
 from nybble.errors import NybbleError
@@ -14,6 +16,8 @@ from nybble.errors import NybbleError
 app = typer.Typer(name="nybble", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(chat)
+app.command()(quantize)
+app.command("eval")(evaluate)
 app.command()(inspect)
 app.add_typer(bench, name="bench")
 

@@ -21,6 +21,7 @@ NF4_LEVELS = _levels()
 def round_to_nf4(values: Tensor, group_size: int) -> TableWeight:
     groups = split_groups(values, group_size)
     scales = usable_scales(groups.abs().amax(2, keepdim=True))
-    nearest = torch.bucketize(groups / scales, (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2, out_int32=True)
+    table = NF4_LEVELS.to(values.device)
+    nearest = torch.bucketize(groups / scales, (table[1:] + table[:-1]) / 2, out_int32=True)
     codes = nearest.to(torch.uint8).flatten(1)[:, : values.shape[1]]
-    return TableWeight(codes=codes, scales=scales[..., 0], table=NF4_LEVELS, group_size=group_size)
+    return TableWeight(codes=codes, scales=scales[..., 0], table=table, group_size=group_size)

@@ -1,0 +1,116 @@
+import json
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from nybble.app.cli.options import AsJson, Model
+from nybble.app.cli.report import print_table
+from nybble.app.quantize.job import BUNDLED_KEYWORD, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, DEVICES, Job
+from nybble.engine.options import parse_size
+from nybble.quant.pipeline.recipe import FORMAT_NAMES, METHOD_NAMES, Recipe
+
+if TYPE_CHECKING:
+    from nybble.app.quantize.report import Report
+
+INTERRUPTED = 130
+
+
+def _option(panel: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel)
+
+
+def quantize(
+    model: Model,
+    out: Annotated[str, typer.Argument(help="A new or empty folder.", show_default=False)],
+    method: Annotated[str, _option("Weights", f"One of {', '.join(METHOD_NAMES)}.")] = "best",
+    bits: Annotated[int | None, _option("Weights", "2, 3, 4 or 8. Default: 4.")] = None,
+    group_size: Annotated[
+        int | None,
+        _option("Weights", "Weights per scale, or -1 for a row. Default: the largest of 128, 64, 32 that divides."),
+    ] = None,
+    symmetric: Annotated[
+        bool | None, _option("Weights", "Without or with zero points. Default: with, below 8 bits.", "--sym/--asym")
+    ] = None,
+    target_size: Annotated[
+        str | None, _option("Weights", "Choose each layer's bits so that the weights fit, such as 4.5GB.")
+    ] = None,
+    head_bits: Annotated[
+        int | None, _option("Weights", "8 quantizes the head, and a tied embedding with it. Default: left alone.")
+    ] = None,
+    tuning_steps: Annotated[
+        int | None, _option("Weights", "For each layer, with autoround. Default: 50 on a CPU, 200 on a GPU.")
+    ] = None,
+    format: Annotated[
+        str | None, _option("Output", f"One of {', '.join(FORMAT_NAMES)}. The default suits the method.")
+    ] = None,
+    max_shard_size: Annotated[str, _option("Output", "The most in one weights file.")] = "4GB",
+    calibration: Annotated[
+        str | None,
+        _option("Calibration", f"A text or JSONL file, or `{BUNDLED_KEYWORD}`. Default: the model writes its own."),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        _option(
+            "Calibration",
+            "How many windows' worth of tokens. Default: {cpu} on a CPU, {cuda} on a GPU.".format(**DEFAULT_SAMPLES),
+        ),
+    ] = None,
+    seq_len: Annotated[int | None, _option("Calibration", f"Tokens in a window. Default: {DEFAULT_SEQ_LEN}.")] = None,
+    seed: Annotated[int, _option("Calibration", "For the text that the model writes, and for tuning.")] = 0,
+    device: Annotated[str, typer.Option(help=f"One of {', '.join(DEVICES)}.")] = "auto",
+    threads: Annotated[
+        int | None, typer.Option(help="CPU threads. Default: the cores that this process may use.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let a checkpoint's own tokenizer code run.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a quantized checkpoint and report what it cost. If interrupted, the same command continues."""
+    recipe = Recipe(
+        method=method.lower(),
+        bits=bits,
+        group_size=group_size,
+        symmetric=symmetric,
+        format=format and format.lower(),
+        target_bytes=None if target_size is None else parse_size(target_size, "--target-size"),
+        head_bits=head_bits,
+        tuning_steps=tuning_steps,
+        seed=seed,
+        max_shard_bytes=parse_size(max_shard_size, "--max-shard-size"),
+    )
+    job = Job(
+        model=model,
+        out=out,
+        recipe=recipe,
+        calibration=calibration,
+        samples=samples,
+        seq_len=seq_len,
+        device=device,
+        threads=threads,
+        trust_remote_code=trust_remote_code,
+    )
+    try:
+        from nybble.app.cli.progress import show_progress
+        from nybble.app.quantize import run
+
+        with show_progress() as on_progress:
+            report = run.quantize(job, on_progress)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command continues from the last finished layer.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    print_report(report, as_json)
+    print(f"Wrote {out}. Try it with: nybble chat {shlex.quote(out)}", file=sys.stderr)
+
+
+def print_report(report: "Report", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.as_json(), indent=2))
+        return
+    if report.layers:
+        print_table(*report.layer_table())
+    print_table(None, report.rows())
+    for note in report.notes:
+        print(note)

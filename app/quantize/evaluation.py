@@ -1,0 +1,138 @@
+"""`nybble eval`: a model as the engine serves it, against a base that runs as exactly as the engine can.
+
+They run one after the other, so only one has to fit in memory. The base's logits wait in a temporary file.
+"""
+
+import gc
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from nybble.app.quantize.job import DEFAULT_SEQ_LEN
+from nybble.app.quantize.report import Evaluation
+from nybble.app.quantize.subject import Subject
+from nybble.app.quantize.text_files import read_samples
+from nybble.app.quantize.windows import Cutter, take
+from nybble.engine.llm import LLM
+from nybble.engine.machine import usable_cores
+from nybble.engine.options import EngineOptions
+from nybble.errors import CheckpointError, OptionError
+from nybble.kernels.threads import torch_threads
+from nybble.models.tokenizer import Tokenizer, load_tokenizer
+from nybble.quant.divergence import Divergence, Tally
+from nybble.quant.layerwise.comparison import Comparison, LayerError
+from nybble.quant.pipeline.progress import OnProgress, Progress
+
+LAYER_WINDOWS = 2  # errors of hidden states vary little between windows
+
+
+def evaluate(
+    model: str,
+    base: str,
+    text: Path,
+    options: EngineOptions,
+    samples: int = 16,
+    seq_len: int | None = None,
+    by_layer: bool = True,
+    on_progress: OnProgress = lambda progress: None,
+) -> Evaluation:
+    if samples < 1:
+        raise OptionError(f"--samples must be at least 1, not {samples}.")
+    if options.speculative_model:
+        raise OptionError("eval generates nothing, so it has no use for --speculative-model. Leave it out.")
+    content, ours, theirs = read_samples(text), Subject(model, options.quantization), Subject(base)
+    tokenizer = _shared_tokenizer(ours, theirs, options.trust_remote_code)
+    length = min(each.window_length(seq_len, DEFAULT_SEQ_LEN) for each in (ours, theirs))
+    if length > (options.max_model_len or length):
+        raise OptionError(f"--max-model-len is less than a window of {length} tokens. Raise it, or lower --seq-len.")
+    cutter = Cutter(tokenizer, theirs.config.vocab_size, length, restarts=False)
+    windows = [window for _, window in take(cutter.windows(content, str(text), samples * length), samples * length)]
+    if not windows:
+        raise OptionError(f"{text} has no sample of more than one token. Give more text.")
+    size, base_size = ours.size(), theirs.size()
+    with torch_threads(options.threads or usable_cores()), torch.no_grad():
+        options = replace(options, max_model_len=options.max_model_len or length)
+        divergence, backend = _through_engine(ours, theirs, windows, options, on_progress)
+        layers, notes = _by_layer(ours, theirs, windows[:LAYER_WINDOWS], backend) if by_layer else ([], [])
+    shown = {key: getattr(options, key) for key in ("dtype", "kv_cache_dtype", "quantization")}
+    return Evaluation(
+        model=model,
+        base=base,
+        size=size,
+        base_size=base_size,
+        text=text.name,
+        divergence=divergence,
+        layers=layers,
+        notes=notes,
+        engine={"backend": backend, **shown},
+    )
+
+
+def _shared_tokenizer(ours: Subject, theirs: Subject, trust_remote_code: bool) -> Tokenizer | None:
+    first, second = (load_tokenizer(each.source, trust_remote_code) for each in (theirs, ours))
+    vocabularies = [each.inner.get_vocab() for each in (first, second) if each] or [{}]
+    # Some quantizers add a padding token, which no text has.
+    same = all(vocabularies[-1].get(token) == token_id for token, token_id in vocabularies[0].items())
+    if not same or ours.config.vocab_size != theirs.config.vocab_size:
+        raise OptionError(
+            f"{ours.source.name} and {theirs.source.name} have different tokens, so their predictions cannot be "
+            "compared. Give --against the model that the other was made from."
+        )
+    return first or second
+
+
+def _through_engine(
+    ours: Subject, theirs: Subject, windows: Sequence[list[int]], options: EngineOptions, on_progress: OnProgress
+) -> tuple[Divergence, str]:
+    kept = {key: getattr(options, key) for key in ("backend", "threads", "trust_remote_code", "max_model_len")}
+    start, tally = time.monotonic(), Tally()
+
+    def tracked(activity: str, already: int) -> Iterator[list[int]]:
+        for done, window in enumerate(windows, already):
+            left = (time.monotonic() - start) * (2 * len(windows) - done) / done if done else None
+            on_progress(Progress(activity, done / (2 * len(windows)), left))
+            yield window
+
+    with tempfile.TemporaryFile() as spool:
+        llm = LLM(theirs.source.name, dtype="float32", kv_cache_dtype="float32", max_num_seqs=1, **kept)
+        for window in tracked("Running the base", 0):
+            _spool(llm.logits(window), spool)
+        del llm
+        gc.collect()
+        llm = LLM(ours.source.name, **asdict(options))
+        spool.seek(0)
+        for window in tracked("Running the model", len(windows)):
+            logits = llm.logits(window)
+            spool.readinto((expected := torch.empty_like(logits)).numpy().data)
+            tally.add(window, [(expected, logits)])
+    return tally.result(), llm.stats()["backend"]
+
+
+def _spool(logits: torch.Tensor, spool: IO[bytes]) -> None:
+    try:
+        spool.write(logits.numpy().data)
+    except OSError as error:
+        raise OptionError(
+            f"Cannot keep the base's logits in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a larger disk, or lower --samples."
+        ) from None
+
+
+def _by_layer(
+    ours: Subject, theirs: Subject, windows: Sequence[list[int]], backend: str
+) -> tuple[list[LayerError], list[str]]:
+    """The engine does not show its hidden states, so these come from the weights alone, in float32."""
+    if len({(each.config.family, each.config.num_layers, each.config.hidden_size) for each in (ours, theirs)}) > 1:
+        return [], ["There is no error per layer, because the two models have different layers."]
+    gc.collect()
+    device = torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
+    try:
+        base, model = (each.layered(device, torch.float32) for each in (theirs, ours))
+        return Comparison(base, model, windows).layer_errors(), []
+    except CheckpointError:  # the engine has read both, so only the names can differ
+        return [], ["There is no error per layer, because a model stores its projections fused, or apart, unusually."]

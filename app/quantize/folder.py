@@ -1,0 +1,84 @@
+"""The files around the weights: config, tokenizer, chat template, generation config and model card."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from nybble.app.quantize.report import REPORT_FILE, Quantization
+from nybble.models.tokenizer import OLD_VOCABULARY_FILES
+from nybble.quant.checkpoint.hub import HubSource
+from nybble.quant.checkpoint.source import Source
+from nybble.quant.pipeline.plan import Plan, Specs
+from nybble.quant.writers.shards import write_durably, write_json
+
+CARRIED_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    *OLD_VOCABULARY_FILES,
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
+    "USE_POLICY.md",
+)
+MORE_TEMPLATES = "additional_chat_templates"
+
+
+def carry_over(source: Source, folder: Path) -> None:
+    """As they are, unchecked: transformers would refuse to save many a generation config that it loads."""
+    names = [*CARRIED_FILES, *(name for name in source.listing() if name.endswith((".py", ".tiktoken")))]
+    names += [f"{MORE_TEMPLATES}/{each.name}" for each in source.path("config.json").parent.glob(f"{MORE_TEMPLATES}/*")]
+    for name in filter(source.has, names):
+        (folder / name).parent.mkdir(exist_ok=True)
+        # Other loaders stumble on a byte-order mark.
+        is_text = name.endswith((".json", ".jinja"))
+        write_durably(folder / name, [source.read_text(name).encode() if is_text else source.path(name).read_bytes()])
+
+
+def write_config(plan: Plan, specs: Specs, folder: Path) -> None:
+    model = plan.model
+    settings = plan.writer.settings(plan.storages(specs), model.stored_dtype)
+    tying = {"tie_word_embeddings": model.config.tie_word_embeddings}
+    write_json(folder / "config.json", {**model.checkpoint.config, **tying, "quantization_config": settings})
+    if plan.format == "gptq":  # auto-gptq reads only this one
+        write_json(folder / "quantize_config.json", settings)
+
+
+def source_name(source: Source) -> str:
+    """For a folder that may be published, so without this machine's paths."""
+    return source.name if isinstance(source, HubSource) else Path(source.name).resolve().name
+
+
+def write_card(report: Quantization, source: Source, command: str, folder: Path) -> None:
+    original = source.path("README.md").read_text("utf-8", "replace") if source.has("README.md") else ""
+    front = original.split("---")[1] if original.startswith("---") else ""
+    metadata = [
+        *re.findall(r"^license(?:_name|_link)?: *\S.*", front, re.MULTILINE),
+        *[f"base_model: {source.name}", "base_model_relation: quantized"] * isinstance(source, HubSource),
+        "pipeline_tag: text-generation",
+        f"tags: [nybble, {report.format}]",
+    ]
+    sections = [
+        "\n".join(["---", *metadata, "---"]),
+        f"# {report.base}, quantized",
+        f"Made by nybble {report.nybble_version}. The original model's licence applies.",
+        f"```sh\n{command}\n```",
+        _table(("", ""), report.rows()),
+        *report.notes,
+        "The figures compare with the original in float32, with ± one standard error. "
+        f"`{REPORT_FILE}` has them as JSON.",
+        "## Error per layer",
+        "A layer's own error is that of what it adds to the hidden state, given the original's input. "
+        "The accumulated error is that of the hidden state after it.",
+        _table(*report.layer_table()),
+    ]
+    write_durably(folder / "README.md", ["\n\n".join(sections).encode(), b"\n"])
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))

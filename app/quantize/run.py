@@ -1,0 +1,179 @@
+"""One job from start to end. The checks come first, and take seconds."""
+
+import hashlib
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nybble.app.quantize.calibration import Budget, Calibration, Text, announce, from_bundle, from_file
+from nybble.app.quantize.folder import carry_over, source_name, write_card, write_config
+from nybble.app.quantize.job import BUNDLED_KEYWORD, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Job
+from nybble.app.quantize.report import REPORT_FILE, Quantization
+from nybble.app.quantize.self_written import Author
+from nybble.app.quantize.subject import Subject
+from nybble.app.quantize.windows import Cutter
+from nybble.engine.machine import usable_cores
+from nybble.errors import OptionError
+from nybble.kernels.threads import torch_threads
+from nybble.models.tokenizer import load_tokenizer
+from nybble.quant.layerwise.comparison import Comparison
+from nybble.quant.layerwise.model import matmul_dtype
+from nybble.quant.pipeline.allocation import check_target
+from nybble.quant.pipeline.plan import Plan
+from nybble.quant.pipeline.progress import OnProgress
+from nybble.quant.pipeline.run import Pipeline
+from nybble.quant.pipeline.steps import Step, run_steps
+from nybble.quant.pipeline.workspace import Destination, Workspace
+from nybble.quant.writers.shards import write_json
+
+log = logging.getLogger(__name__)
+
+HELD_BACK_WINDOWS = (4, 16)  # an eighth of --samples, within these bounds
+
+
+def quantize(job: Job, on_progress: OnProgress = lambda progress: None) -> Quantization:
+    """An exception from `on_progress` cancels the job as Ctrl-C does: the same job continues it later."""
+    with torch_threads(job.threads or usable_cores()):
+        return Run(job).finish(on_progress)
+
+
+class Run:
+    report: Quantization
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.destination, self.device = job, Destination(job.out), choose_device(job.device)
+        self.subject = subject = Subject(job.model)
+        if subject.checkpoint.format:
+            raise OptionError(
+                f"{job.model} is already quantized ({subject.checkpoint.format.name}), and rounding it again would add "
+                "to its error. Give the original model."
+            )
+        model = subject.layered(self.device, matmul_dtype(self.device))
+        self.plan = Plan(job.recipe, model)
+        tokenizer = load_tokenizer(subject.source, job.trust_remote_code)
+        length, samples = (
+            subject.window_length(job.seq_len, DEFAULT_SEQ_LEN),
+            job.samples or DEFAULT_SAMPLES[self.device.type],
+        )
+        self.cutter = Cutter(tokenizer, subject.config.vocab_size, length, restarts=True)
+        held_back = min(max(samples // 8, HELD_BACK_WINDOWS[0]), HELD_BACK_WINDOWS[1])
+        if not self.plan.needs_text and (job.calibration or job.samples):
+            log.info("%s needs no calibration, so the text serves only to measure the result.", job.recipe.method)
+            held_back = job.samples or held_back
+        self.budget = Budget(samples * length if self.plan.needs_text else 0, held_back * length)
+        self.given = self._given_text()
+
+        # From here on the weights are needed, which may mean a download.
+        model.config.tie_word_embeddings = subject.is_tied
+        if job.recipe.target_bytes:
+            check_target(self.plan, job.recipe.target_bytes)
+        if self.plan.portability_warning:
+            warnings.warn(self.plan.portability_warning, stacklevel=2)
+
+    def finish(self, on_progress: OnProgress) -> Quantization:
+        with self.destination.workspace(self._inputs()) as workspace:
+            workspace.check_room(Pipeline(self.plan, [], workspace).disk_bytes(self.budget.used))
+            carry_over(self.subject.source, workspace.output)
+            text = self.given or self._own_text(workspace, on_progress)
+            if self.plan.needs_text:
+                announce(text.used, max(stage.width for stage in self.plan.stages))
+            pipeline = Pipeline(self.plan, text.used.windows, workspace)
+            # Two float32 passes over the held-back text, each worth three of the others.
+            cost = (
+                6
+                * self.plan.model.num_layers
+                * text.held_back.num_tokens
+                / (text.used.num_tokens or self.budget.held_back)
+            )
+            measure = Step("measure", "Measuring the result", cost, lambda: self._describe(pipeline, text))
+            run_steps([*pipeline.steps(), measure], workspace, on_progress)
+        return self.report
+
+    def _given_text(self) -> Calibration | None:
+        """None where the model is to write it."""
+        given = self.job.calibration
+        if given is not None and (given != BUNDLED_KEYWORD or Path(given).is_file()):
+            return from_file(Path(given), self.cutter, self.budget)
+        if given or (not self.plan.needs_text and self.cutter.tokenizer):
+            return from_bundle(self.cutter, self.budget)
+        return None
+
+    def _own_text(self, workspace: Workspace, on_progress: OnProgress) -> Calibration:
+        if saved := workspace.read_json("text"):
+            return Calibration(Text(**saved["used"]), Text(**saved["held_back"]))
+        job = self.job
+        author = Author(
+            self.subject, self.cutter, self.device, torch.get_num_threads(), job.recipe.seed, job.trust_remote_code
+        )
+        text = author.write(self.budget, on_progress)
+        workspace.write_json("text", asdict(text))
+        return text
+
+    def _inputs(self) -> dict[str, Any]:
+        source, tensors = self.subject.source, self.subject.checkpoint.store.tensors
+        files = {tensor.file_name for tensor in tensors.values()}
+        files |= {name for name in source.listing() if name.startswith(("tokenizer", "chat_template"))}
+        facts = {name: source.path(name).stat() for name in files}
+        return {
+            "nybble": version("nybble"),
+            "config": self.subject.checkpoint.config,
+            "files": {name: (each.st_size, each.st_mtime_ns) for name, each in facts.items()},
+            "recipe": asdict(self.job.recipe),
+            "device": self.device.type,
+            "windows": (self.cutter.length, asdict(self.budget)),
+            "text": self.given and asdict(self.given),
+        }
+
+    def _describe(self, pipeline: Pipeline, text: Calibration) -> None:
+        """Measures the files as they were written, and adds those that describe them."""
+        plan, folder, name = self.plan, pipeline.workspace.output, source_name(self.subject.source)
+        write_config(plan, pipeline.specs, folder)
+        result = Subject(folder)
+        base, model = (each.layered(self.device, torch.float32) for each in (self.subject, result))
+        comparison = Comparison(base, model, text.held_back.windows)
+        grids = {**pipeline.specs, **({plan.head_name: plan.head_spec} if plan.head_name else {})}
+        fallbacks = pipeline.notes()
+        self.report = Quantization(
+            model=self.destination.path.name,
+            base=name,
+            size=result.size(),
+            base_size=self.subject.size(),
+            text=text.held_back.origin + ", held back" * plan.needs_text,
+            layers=comparison.layer_errors(),
+            divergence=comparison.divergence(),
+            notes=[*plan.caveats(pipeline.specs), *(f"{stage}: {note}." for stage, note in fallbacks.items())],
+            nybble_version=version("nybble"),
+            method=plan.recipe.method,
+            format=plan.format,
+            recipe=asdict(plan.recipe),
+            grids={
+                key: {"bits": each.bits, "group_size": each.group_size, "symmetric": each.symmetric}
+                for key, each in grids.items()
+            },
+            calibration=_summary(text.used) if plan.needs_text else None,
+            fallbacks=fallbacks,
+        )
+        write_json(folder / REPORT_FILE, self.report.as_json())
+        write_card(self.report, self.subject.source, self.job.command(name), folder)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise OptionError("--device cuda needs a GPU, and torch sees none. Use --device cpu.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _summary(text: Text) -> dict[str, Any]:
+    digest = hashlib.sha256(json.dumps(text.windows).encode()).hexdigest()
+    return {
+        "text": text.origin,
+        "num_tokens": text.num_tokens,
+        "num_windows": len(text.windows),
+        "tokens_sha256": digest,
+    }

@@ -1,0 +1,111 @@
+"""Calibration text that the model writes for itself, through the engine."""
+
+import gc
+import logging
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+
+from nybble.app.quantize.calibration import Budget, Calibration, Text, from_bundle
+from nybble.app.quantize.prompts import openings
+from nybble.app.quantize.subject import Subject
+from nybble.app.quantize.windows import Cutter, take
+from nybble.engine.llm import LLM
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import OptionError
+from nybble.quant.pipeline.progress import OnProgress, Progress
+
+log = logging.getLogger(__name__)
+
+ORIGIN = "text that the model wrote"
+CONVERSIONS = (None, "int8", "int4")  # the first that fits
+SEQUENCES_AT_ONCE = {"cpu": 32, "cuda": 128}
+# A rule and not a timing, so that the same command always chooses the same text.
+CPU_WEIGHT_TOKENS_PER_THREAD_SECOND = 3e10
+LONGEST_WRITING_S = 1800
+
+
+@dataclass(frozen=True)
+class Author:
+    subject: Subject
+    cutter: Cutter
+    device: torch.device
+    threads: int
+    seed: int
+    trust_remote_code: bool
+
+    def write(self, budget: Budget, on_progress: OnProgress) -> Calibration:
+        """Where the model is too large or too slow for that, the bundled text, with a note that says so."""
+        num_tokens = budget.used + budget.held_back
+        seconds = self.subject.num_weights * num_tokens / CPU_WEIGHT_TOKENS_PER_THREAD_SECOND / self.threads
+        if self.device.type == "cpu" and seconds > LONGEST_WRITING_S:
+            return self._bundled(budget, f"would take about {seconds / 60:.0f} minutes to write its own on this CPU")
+        on_progress(Progress("Loading the model to write calibration text", 0.0, None))
+        if (llm := self._load()) is None:
+            return self._bundled(budget, "does not fit in memory to write its own, even in 4 bits")
+        written = list(self._windows(llm, num_tokens, on_progress))
+        del llm
+        gc.collect()
+        torch.cuda.empty_cache()
+        # Held back first, so that it has every kind of opening and the last, cut window is not among it.
+        windows = iter(list(enumerate(written)))
+        held_back, used = ([window for _, window in take(windows, count)] for count in (budget.held_back, budget.used))
+        return Calibration(Text(ORIGIN, used), Text(ORIGIN, held_back))
+
+    def _bundled(self, budget: Budget, reason: str) -> Calibration:
+        log.info("Using the bundled calibration text: the model %s. --calibration gives it more.", reason)
+        return from_bundle(self.cutter, budget)
+
+    def _load(self) -> LLM | None:
+        length, at_once = self.cutter.length, SEQUENCES_AT_ONCE[self.device.type]
+        for conversion in CONVERSIONS:
+            try:
+                llm = LLM(
+                    self.subject.source.name,
+                    backend="cpu" if self.device.type == "cpu" and torch.cuda.is_available() else "auto",
+                    quantization=conversion,
+                    kv_cache_dtype="int8",
+                    max_model_len=length,
+                    max_num_seqs=at_once,
+                    threads=self.threads,
+                    trust_remote_code=self.trust_remote_code,
+                    deterministic=self.device.type == "cuda",
+                )
+            except OptionError:  # these options are valid, so it is memory that is lacking
+                continue
+            if conversion:
+                log.info("The model writes its calibration text as %s, to fit in memory.", conversion)
+            return llm
+        return None
+
+    def _windows(self, llm: LLM, num_tokens: int, on_progress: OnProgress) -> Iterator[list[int]]:
+        length, prompts, seeds = self.cutter.length, self._prompts(), random.Random(self.seed)
+        start, done = time.monotonic(), 0
+        # Cutting at the end of the held-back text may waste most of a window.
+        while (missing := num_tokens + length - done) > 0:
+            left = (time.monotonic() - start) * missing / done if done else None
+            on_progress(Progress("Writing calibration text", done / (done + missing), left))
+            batch = list(islice(prompts, min(-(-missing // length), SEQUENCES_AT_ONCE[self.device.type])))
+            # The model's own distribution, uncut: rare tokens are where a quantized model goes wrong.
+            settings = [
+                SamplingParams(
+                    seed=seeds.getrandbits(31), max_tokens=length - len(each), min_tokens=(length - len(each)) // 4
+                )
+                for each in batch
+            ]
+            for prompt, result in zip(batch, llm.generate(batch, settings), strict=True):
+                yield (window := [*prompt, *result.outputs[0].token_ids])
+                done += len(window)
+
+    def _prompts(self) -> Iterator[list[int]]:
+        tokenizer, longest = self.cutter.tokenizer, max(self.cutter.length // 2, 1)
+        if tokenizer is None:
+            choose = random.Random(self.seed)
+            while True:
+                yield [choose.randrange(self.cutter.vocab_size)]
+        for opening in openings(self.seed, tokenizer.has_chat_template):
+            yield self.cutter.tokens(opening, "A prompt for calibration text", longest)[:longest]

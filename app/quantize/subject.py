@@ -1,0 +1,70 @@
+"""A model that is to be quantized or measured, checked as the engine would check it, with no weight read."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from nybble.errors import OptionError
+from nybble.kernels.reference.backend import ReferenceBackend
+from nybble.models.decoder import Decoder
+from nybble.models.families import config_of, describe_model
+from nybble.models.parameters import Linear
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.source import open_source
+from nybble.quant.layerwise.model import LayeredModel
+
+
+@dataclass(frozen=True)
+class Size:
+    num_bytes: int  # of the weights files; for a model that is converted on load, of the converted weights
+    bits_per_weight: float  # in the layers, with their scales and zero points
+    bits_per_weight_with_head: float
+
+
+class Subject:
+    def __init__(self, model: str | os.PathLike[str], conversion: str | None = None) -> None:
+        self.checkpoint, self._conversion = Checkpoint(open_source(model)), conversion
+        self.source, self.config = self.checkpoint.source, config_of(self.checkpoint)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        """Checks every tensor's name and shape. A hub model's weights are downloaded now, and not before."""
+        return describe_model(self.checkpoint, self.config, ReferenceBackend(), self._conversion, threads=1)
+
+    @property
+    def is_tied(self) -> bool:
+        """Whatever the config says: some tie a head that differs from the embedding."""
+        return self.decoder.lm_head is self.decoder.embed_tokens
+
+    @property
+    def num_weights(self) -> int:
+        return _count(self._linears)
+
+    def layered(self, device: torch.device, dtype: torch.dtype) -> LayeredModel:
+        return LayeredModel(self.checkpoint, self.config.extra, device, dtype, self._conversion)
+
+    def window_length(self, asked: int | None, usual: int) -> int:
+        longest = self.config.rope.context_length
+        if asked is not None and not 2 <= asked <= longest:
+            raise OptionError(f"--seq-len must be from 2 to {longest}, the context of {self.source.name}, not {asked}.")
+        return asked or min(usual, longest)
+
+    def size(self) -> Size:
+        inner = [each for each in self._linears if each not in (self.decoder.embed_tokens, self.decoder.lm_head)]
+        if self._conversion:
+            total, in_layers = self.decoder.loader.num_bytes, sum(each.num_bytes for each in inner)
+        else:
+            tensors = self.checkpoint.store.tensors
+            total = sum(map(self.source.size, {tensor.file_name for tensor in tensors.values()}))
+            in_layers = sum(each.num_bytes for name, each in tensors.items() if "_proj." in name)
+        return Size(total, round(8 * in_layers / _count(inner), 3), round(8 * total / self.num_weights, 3))
+
+    @property
+    def _linears(self) -> list[Linear]:
+        return [each for each in self.decoder.loader.parameters if isinstance(each, Linear)]
+
+
+def _count(linears: list[Linear]) -> int:
+    return sum(spec.out_features * spec.in_features for linear in linears for spec in linear.specs)

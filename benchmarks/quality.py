@@ -1,0 +1,162 @@
+"""The figures of docs/quantizing.md: quantize real models, and measure each result on text that it has not seen.
+
+    python benchmarks/quality.py WIKITEXT_FOLDER [RUN ...] [--text chat=FILE] [--plot docs/quality.svg]
+
+The folder holds wiki.valid.raw and wiki.test.raw of WikiText-2. Finished runs are kept under --work, and not repeated.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from nybble import LLM
+from nybble.app.quantize.text_files import read_samples
+from nybble.app.quantize.windows import Cutter, take
+from nybble.models.tokenizer import Tokenizer
+from nybble.quant.divergence import Tally
+
+SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+NUM_WINDOWS, WINDOW = 16, 512
+WIKITEXT = "--calibration {valid} --samples 32 --seq-len 512"
+INT4 = "--bits 4 --group-size 64 --asym"
+
+
+@dataclass(frozen=True)
+class Run:
+    options: str
+    model: str = SMALL
+    most_kl: float | None = None  # on WikiText-2
+    on_every_text: bool = False
+
+
+RUNS = {
+    "rtn": Run(f"--method rtn {INT4}", on_every_text=True),
+    "gptq": Run(f"--method gptq {INT4} {WIKITEXT}", most_kl=0.150),
+    "awq": Run(f"--method awq {INT4} {WIKITEXT}", most_kl=0.140),
+    "autoround": Run(f"--method autoround {INT4} {WIKITEXT}", most_kl=0.105),
+    "best": Run(f"{INT4} {WIKITEXT}", most_kl=0.075, on_every_text=True),
+    "default": Run("", on_every_text=True),
+    "bundled": Run("--calibration bundled", on_every_text=True),
+    "360m-rtn": Run("--method rtn", LARGER, on_every_text=True),
+    "360m-default": Run("", LARGER, on_every_text=True),
+    "int8": Run("--method int8"),
+    "w8a8": Run(f"--method w8a8 {WIKITEXT}"),
+    "fp8": Run("--method fp8"),
+    "nf4": Run("--method nf4"),
+    "rtn-3": Run("--method rtn --bits 3"),
+    "rtn-8": Run("--method rtn --bits 8"),
+    "target-3.3": Run(f"--target-size 101MB {WIKITEXT}"),
+    "target-4.3": Run(f"--target-size {{best_bytes}} {WIKITEXT}"),
+    "target-5.5": Run(f"--target-size 130MB {WIKITEXT}"),
+    "target-7": Run(f"--target-size 150MB {WIKITEXT}"),
+}
+
+
+class Bench:
+    def __init__(self, wikitext: Path, texts: dict[str, Path], work: Path, threads: int) -> None:
+        self._valid, self._work, self._threads = wikitext / "wiki.valid.raw", work, threads
+        self._texts = {"wikitext": wikitext / "wiki.test.raw", **texts}
+        work.mkdir(parents=True, exist_ok=True)
+
+    def result(self, name: str) -> dict:
+        path, run = self._work / f"{name}.json", RUNS[name]
+        result = json.loads(path.read_text()) if path.exists() else self._quantize(name, run)
+        for text in self._texts if run.on_every_text else ["wikitext"]:
+            path.write_text(json.dumps(result))
+            result[text] = result.get(text) or self._measure(name, run.model, text)
+        path.write_text(json.dumps(result))
+        return result
+
+    def _quantize(self, name: str, run: Run) -> dict:
+        best_bytes = self.result("best")["num_bytes"] if "best_bytes" in run.options else None
+        options = [word.format(valid=self._valid, best_bytes=best_bytes) for word in run.options.split()]
+        command = [Path(sys.executable).with_name("nybble"), "quantize", run.model, self._work / name, *options]
+        before, start = os.times(), time.monotonic()
+        done = subprocess.run([*command, "--json", "--threads", str(self._threads)], stdout=subprocess.PIPE, check=True)
+        after = os.times()
+        cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
+        return {**json.loads(done.stdout)["size"], "cpu_s": cpu_s, "wall_s": time.monotonic() - start}
+
+    def _measure(self, name: str, base: str, text: str) -> dict:
+        """As `nybble eval` does with float32 activations and cache, but the base runs only once for all models."""
+        llm, tally = self._load(self._work / name), Tally()
+        cutter = Cutter(Tokenizer(llm.get_tokenizer()), len(llm.get_tokenizer()), WINDOW, restarts=False)
+        num_tokens = NUM_WINDOWS * WINDOW
+        windows = [
+            each for _, each in take(cutter.windows(read_samples(self._texts[text]), text, num_tokens), num_tokens)
+        ]
+        saved = self._work / f"{Path(base).name}-{text}.pt"
+        if not saved.exists():
+            torch.save([*map(self._load(base).logits, windows)], unfinished := saved.with_suffix(f".{os.getpid()}"))
+            unfinished.replace(saved)
+        for window, expected in zip(windows, torch.load(saved, mmap=True), strict=True):
+            tally.add(window, [(expected, llm.logits(window))])
+        found = tally.result()
+        return {
+            "kl": found.kl.mean,
+            "kl_error": found.kl.standard_error,
+            "top1": found.top1_agreement.mean,
+            "perplexity": found.perplexity.mean,
+            "base_perplexity": found.base_perplexity.mean,
+        }
+
+    def _load(self, model: str | Path) -> LLM:
+        return LLM(model, dtype="float32", kv_cache_dtype="float32", max_model_len=WINDOW, threads=self._threads)
+
+
+def describe(name: str, result: dict) -> str:
+    scores = {text: each for text, each in result.items() if isinstance(each, dict)}
+    return (
+        f"{name:13} {result['num_bytes'] / 1e6:6.1f} MB  {result['bits_per_weight']:.2f} bits  "
+        f"{result['cpu_s']:5.0f} CPU s  {result['wall_s']:5.0f} s  perplexity {scores['wikitext']['perplexity']:.2f}  "
+        f"top-1 {scores['wikitext']['top1']:.1%}  KL "
+        + ", ".join(f"{text} {each['kl']:.4f} ± {each['kl_error']:.4f}" for text, each in scores.items())
+    )
+
+
+def misses(results: dict[str, dict]) -> list[str]:
+    """Each promise of the docs that these results break."""
+    limits = [(name, "wikitext", run.most_kl) for name, run in RUNS.items() if run.most_kl]
+    for name, yardstick, share in (
+        ("default", "rtn", 0.5),
+        ("360m-default", "360m-rtn", 0.5),
+        ("target-4.3", "best", 1),
+    ):
+        scores = results.get(yardstick, {}).items()
+        limits += [(name, text, share * each["kl"]) for text, each in scores if isinstance(each, dict)]
+    found = ((name, text, most, results.get(name, {}).get(text, {}).get("kl", 0)) for name, text, most in limits)
+    return [f"{name} on {text}: KL {kl:.4f} is above {most:.4f}" for name, text, most, kl in found if kl > most]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("wikitext", type=Path)
+    parser.add_argument("runs", nargs="*", help=f"Default: all of {', '.join(RUNS)}.")
+    parser.add_argument("--text", action="append", default=[], metavar="NAME=FILE", help="More text to measure on.")
+    parser.add_argument("--work", type=Path, default=Path("build/quality"))
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--plot", type=Path, help="Write KL against size as SVG.")
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.runs) - set(RUNS):
+        parser.error(f"there is no run {', '.join(sorted(unknown))}")
+    texts = {name: Path(file) for name, _, file in (each.partition("=") for each in arguments.text)}
+    bench, results = Bench(arguments.wikitext, texts, arguments.work, arguments.threads), {}
+    for name in arguments.runs or RUNS:
+        results[name] = bench.result(name)
+        print(describe(name, results[name]), flush=True)
+    if arguments.plot:
+        from quality_plot import plot
+
+        arguments.plot.write_text(plot(results))
+    sys.exit("\n".join(misses(results)) or None)
+
+
+if __name__ == "__main__":
+    main()

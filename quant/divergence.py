@@ -1,0 +1,76 @@
+"""How far one model's predictions are from another's, over windows of text."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble.quant.layerwise.stream import Window
+
+ROWS_AT_ONCE = 16  # whose float64 probabilities exist together
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    standard_error: float | None  # between windows, because the tokens of one are not independent; None for one window
+
+
+@dataclass(frozen=True)
+class Divergence:
+    num_windows: int
+    num_tokens: int
+    kl: Estimate  # KL(base || model) in nats per token
+    top1_agreement: Estimate
+    perplexity: Estimate
+    base_perplexity: Estimate
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._windows: list[list[float]] = []
+
+    def add(self, window: Window, logits: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """`logits` are the base's and the model's, for consecutive runs of the window's tokens."""
+        following, rows = torch.tensor([*window[1:], 0]), []
+        for pair in logits:
+            for base, model in zip(*(each.split(ROWS_AT_ONCE) for each in pair), strict=True):
+                targets, following = following.tensor_split([len(base)])
+                rows.append(_per_token(base, model, targets.to(base.device)))
+        kl, agreements, losses, base_losses = torch.cat(rows, 1)
+        # The last token predicts like any other, but nothing follows it to score.
+        sums = kl.sum(), agreements.sum(), losses[:-1].sum(), base_losses[:-1].sum()
+        self._windows.append([len(window), *map(float, sums)])
+
+    def result(self) -> Divergence:
+        counts, kl, agreements, losses, base_losses = torch.tensor(self._windows, dtype=torch.float64).T
+        if not (kl + losses + base_losses).isfinite().all():
+            raise FloatingPointError("the logits")
+        return Divergence(
+            num_windows=len(counts),
+            num_tokens=int(counts.sum()),
+            kl=_per_count(kl, counts),
+            top1_agreement=_per_count(agreements, counts),
+            perplexity=_exponential(_per_count(losses, counts - 1)),
+            base_perplexity=_exponential(_per_count(base_losses, counts - 1)),
+        )
+
+
+def _per_token(base: Tensor, model: Tensor, targets: Tensor) -> Tensor:
+    p, q = base.log_softmax(1, dtype=torch.float64), model.log_softmax(1, dtype=torch.float64)
+    losses = (-each.gather(1, targets[:, None])[:, 0] for each in (q, p))
+    return torch.stack([(p.exp() * (p - q)).sum(1), base.argmax(1) == model.argmax(1), *losses])
+
+
+def _per_count(sums: Tensor, counts: Tensor) -> Estimate:
+    """A ratio of totals, so a long window counts for more than a short one."""
+    mean, n = float(sums.sum() / counts.sum()), len(counts)
+    spread = float((sums - mean * counts).norm() / counts.sum())
+    return Estimate(mean, spread * math.sqrt(n / (n - 1)) if n > 1 else None)
+
+
+def _exponential(estimate: Estimate) -> Estimate:
+    mean = math.exp(min(estimate.mean, 700))
+    return Estimate(mean, estimate.standard_error and mean * estimate.standard_error)

@@ -1,0 +1,62 @@
+"""Two checkpoints of one architecture side by side, with one layer of each in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nybble.quant.divergence import Divergence, Tally
+from nybble.quant.layerwise.model import LayeredModel
+from nybble.quant.layerwise.stream import Window, batch_windows
+
+LOGIT_TOKENS = 512  # whose logits exist at once
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Each is the length of a token's error over the length of its true value, averaged over tokens."""
+
+    layer: int
+    own: float  # of what the layer adds to the hidden state, given the base's input
+    accumulated: float  # of the hidden state after it
+
+
+class Comparison:
+    def __init__(self, base: LayeredModel, model: LayeredModel, windows: Sequence[Window]) -> None:
+        self._base, self._model, self._batches = base, model, batch_windows(windows, base.device)
+        self._exact, self._rough = base.embed(self._batches), model.embed(self._batches)
+
+    def layer_errors(self) -> list[LayerError]:
+        errors = []
+        for index in range(self._base.num_layers):
+            x, layer = next(iter(self._exact)), self._model.layer(index)
+            self._rough.advance(layer)
+            own = layer(x) - x  # on one batch, to save a third pass over them all
+            del layer
+            self._exact.advance(self._base.layer(index))
+            accumulated = torch.cat([*map(_relative, self._rough, self._exact)]).mean()
+            errors.append(
+                LayerError(index, float(_relative(own, next(iter(self._exact)) - x).mean()), float(accumulated))
+            )
+        return errors
+
+    def divergence(self) -> Divergence:
+        """Call it after `layer_errors`, which runs the layers."""
+        tally = Tally()
+        for batch, exact, rough in zip(self._batches, self._exact, self._rough, strict=True):
+            for window, ours, theirs in zip(batch.tolist(), rough, exact, strict=True):
+                tally.add(window, zip(_logits(self._base, theirs), _logits(self._model, ours), strict=True))
+        return tally.result()
+
+
+def _relative(got: Tensor, wanted: Tensor) -> Tensor:
+    return ((got - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-20)).flatten()
+
+
+def _logits(model: LayeredModel, hidden: Tensor) -> Iterator[Tensor]:
+    for normed in model.final_norm()(hidden).split(LOGIT_TOKENS):
+        logits = normed.new_empty(len(normed), model.config.vocab_size)
+        for rows, values in model.vocabulary_slices(model.head_name):
+            logits[:, rows] = normed @ values.T
+        yield logits

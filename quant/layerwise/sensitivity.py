@@ -1,0 +1,100 @@
+"""How much the model's predictions depend on each projection's outputs, from one backward pass, a layer at a time.
+
+The pass starts from noise with the covariance diag(p) - p p^T at the logits. Any gradient's second moment is then the
+Hessian of the KL divergence. A sampled label has that covariance too, but its size varies far more between tokens.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from nybble.quant.layerwise.layer import Layer
+from nybble.quant.layerwise.model import LayeredModel
+from nybble.quant.layerwise.stream import Stream
+
+LARGEST_BLOCK = 1024  # outputs whose covariance is kept together
+HEAD_TOKENS = 128  # whose logits exist at once
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    # Both by projection.
+    covariances: dict[str, Tensor] = field(default_factory=dict)  # of a gradient's direction: [blocks, size, size]
+    token_weights: dict[str, Tensor] = field(default_factory=dict)  # its squared length: [tokens], in stream order
+
+    def row_effects(self, name: str) -> Tensor:
+        """The mean squared gradient of each output."""
+        return (
+            self.covariances[name].diagonal(0, 1, 2).flatten()
+            * self.token_weights[name].mean()
+            / len(self.token_weights[name])
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"{kind}/{name}": tensor for kind, named in vars(self).items() for name, tensor in named.items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor], device: torch.device) -> Self:
+        sensitivity = cls()
+        for key, tensor in tensors.items():
+            kind, name = key.split("/")
+            getattr(sensitivity, kind)[name] = tensor.to(device)
+        return sensitivity
+
+
+def start_gradients(model: LayeredModel, outputs: Stream, generator: torch.Generator) -> Stream:
+    """The gradient at the last layer's output."""
+    norm, head = model.final_norm(), model.head(model.dtype)
+    # Drawing a sign for every logit would take longer than the head itself, so a table is reused under new flips.
+    signs = _signs((HEAD_TOKENS, len(head)), generator).to(head.device)
+
+    def at_normed(normed: Tensor) -> Tensor:
+        p = (normed.to(head.dtype) @ head.T).softmax(1, dtype=torch.float32)
+        noise = p.sqrt().mul_(signs[: len(p)]).mul_(_signs((len(head),), generator).to(head.device))
+        return noise.addcmul_(p, noise.sum(1, keepdim=True), value=-1).to(head.dtype) @ head
+
+    def at_output(x: Tensor) -> Tensor:
+        with torch.enable_grad():
+            normed = norm(x := x.detach().requires_grad_())
+        gradient = torch.cat([*map(at_normed, normed.detach().flatten(0, 1).split(HEAD_TOKENS))])
+        return torch.autograd.grad(normed, x, gradient.view_as(x).float())[0]
+
+    return outputs.map(at_output)
+
+
+def pass_back(layer: Layer, inputs: Stream, gradients: Stream) -> Sensitivity:
+    """Moves `gradients` from the layer's output to its input."""
+    covariances: dict[str, Tensor] = {}
+    lengths = defaultdict(list)
+
+    def record(name: str, gradient: Tensor) -> None:
+        gradient = gradient.flatten(0, 1)
+        length = torch.linalg.vector_norm(gradient.float(), dim=1, keepdim=True)
+        # Only directions count. Otherwise a few tokens would make up the whole covariance, and other text has others.
+        blocks = (gradient / length.clamp_min(1e-30)).to(gradient.dtype).chunk(_num_blocks(gradient.shape[1]), 1)
+        covariances[name] = torch.stack([block.T @ block for block in blocks]).float() + covariances.get(name, 0)
+        lengths[name].append(length[:, 0].square())
+
+    def watch(name: str, _: nn.Module, __: tuple, output: Tensor) -> None:
+        output.register_hook(partial(record, name))
+
+    hooks = [linear.register_forward_hook(partial(watch, name)) for name, linear in layer.linears.items()]
+    for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+        with torch.enable_grad():
+            output = layer(x := x.detach().requires_grad_())
+        gradients.batches[index] = torch.autograd.grad(output, x, gradient)[0].cpu()
+    for hook in hooks:
+        hook.remove()
+    return Sensitivity(covariances, {name: torch.cat(parts) for name, parts in lengths.items()})
+
+
+def _num_blocks(size: int) -> int:
+    return next(count for count in range(-(-size // LARGEST_BLOCK), size + 1) if size % count == 0)
+
+
+def _signs(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.randint(2, shape, generator=generator, dtype=torch.float32) * 2 - 1

@@ -1,0 +1,83 @@
+"""AutoRound (Cheng et al., 2023): signed gradient descent on how each weight rounds and where each group clips.
+
+The loss compares the whole layer, fed by the model as quantized so far, with the original's output.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from nybble.quant.methods.grid import Grid, GridSpec, extremes, reciprocal
+from nybble.quant.methods.task import Task
+
+
+@dataclass
+class Tuning:
+    """One projection's parameters. Their gradients are written out, at a fraction of autograd's memory and time."""
+
+    linear: nn.Linear
+    spec: GridSpec
+    weight: Tensor = field(init=False)
+    ends: Tensor = field(init=False)  # [2, N, groups, 1]: each group's lowest and highest weight
+    clips: Tensor = field(init=False)  # the share of each end that the grid reaches
+    offsets: Tensor = field(init=False)  # within half a level, added before rounding
+
+    def __post_init__(self) -> None:
+        self.weight = self.spec.groups(self.linear.weight.clone())
+        self.ends = torch.stack(extremes(self.linear.weight, self.spec))
+        self.clips, self.offsets = torch.ones_like(self.ends), torch.zeros_like(self.weight)
+
+    def round(self) -> tuple[Grid, Tensor, Tensor]:
+        """The grid, the levels, and how far from each level its weight was before the offset."""
+        grid = Grid.spanning(self.spec, *(self.ends * self.clips))
+        exact = self.weight * reciprocal(grid.scales)
+        levels = (exact + self.offsets).round_().clamp_(-grid.zeros, self.spec.largest - grid.zeros)
+        return grid, levels, exact.sub_(levels)
+
+    def descend(self, gradient: Tensor, grid: Grid, levels: Tensor, misses: Tensor, rate: float) -> None:
+        """Rounding passes gradients straight through, and clamping stops them."""
+        gradient = self.spec.groups(gradient)
+        inside = gradient * ((misses + self.offsets).abs_() <= 0.5)
+        outside = gradient - inside
+        # Inside the grid a value moves with the scale by its rounding error; outside, it moves with the grid's end.
+        by_scale = (outside * levels).addcmul_(inside, misses, value=-1).sum(2, keepdim=True)
+        if self.spec.symmetric:
+            by_ends = torch.stack([-by_scale, by_scale])
+        else:
+            clamped = outside.sum(2, keepdim=True)
+            by_high = (by_scale + clamped * grid.zeros) / self.spec.largest
+            by_ends = torch.stack([clamped - by_high, by_high])
+        self.clips.sub_((by_ends * self.ends).sign_(), alpha=rate).clamp_(0.1, 1)
+        self.offsets.sub_(inside.sign_(), alpha=rate).clamp_(-0.499, 0.499)
+
+
+def quantize_autoround(task: Task) -> None:
+    layer, num_steps, device = task.layer, task.num_tuning_steps, task.rough.device
+    task.exact.advance(layer)
+    tunings = {name: Tuning(each, task.spec(stage)) for stage in layer.stages for name, each in stage.linears.items()}
+    weights = [tuning.linear.weight.requires_grad_() for tuning in tunings.values()]
+    for step, index in enumerate(_shuffled(len(task.rough.batches), num_steps, task.generator)):
+        rounded = [tuning.round() for tuning in tunings.values()]
+        for weight, (grid, levels, _) in zip(weights, rounded, strict=True):
+            weight.copy_(grid.values(levels.flatten(1)))
+        x, wanted = task.rough.batches[index].to(device), task.exact.batches[index].to(device)
+        with torch.enable_grad():
+            # Relative to each token's size, or the few huge tokens that attention rests on would set every sign.
+            loss = ((layer(x) - wanted).square().sum(2) / wanted.square().sum(2).clamp_min(1e-12)).sum()
+        if not loss.isfinite():
+            raise FloatingPointError(layer.name)
+        # The rates add up to a half: just enough to reach the other neighbouring level.
+        rate = (1 - step / num_steps) / num_steps
+        for tuning, gradient, state in zip(tunings.values(), torch.autograd.grad(loss, weights), rounded, strict=True):
+            tuning.descend(gradient, *state, rate)
+    for name, tuning in tunings.items():
+        grid, levels, _ = tuning.round()
+        task.commit(name, grid.encode(levels.flatten(1)))
+    task.rough.advance(layer)
+
+
+def _shuffled(num_batches: int, num_steps: int, generator: torch.Generator) -> list[int]:
+    """Every batch comes once before any comes again."""
+    rounds = [torch.randperm(num_batches, generator=generator) for _ in range(-(-num_steps // num_batches))]
+    return torch.cat(rounds)[:num_steps].tolist()

@@ -1,0 +1,119 @@
+"""`best`: the least KL divergence that we can get into an ordinary integer file. For each stage in turn:
+
+1. Refit it, so that the quantized model's input gives the original's output. Tokens count by their effect on the
+   predictions (the idea of Kim et al., GuidedQuant, 2025).
+2. Balance its columns, into the norm or the projection before it.
+3. Round it with error feedback along the rows and down the columns.
+4. Solve for the scales that suit the chosen levels.
+"""
+
+import torch
+from torch import Tensor
+
+from nybble.kernels.weights import IntegerWeight
+from nybble.quant.layerwise.layer import Half, Stage
+from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
+from nybble.quant.methods.grid import Grid, GridSpec, feedback_grid, float16_scales
+from nybble.quant.methods.hessian import conditioned, damped, feedback, pivoted_order
+from nybble.quant.methods.plain import round_stage
+from nybble.quant.methods.refit import Refit
+from nybble.quant.methods.task import Task
+from nybble.quant.methods.two_sided import round_two_sided
+
+# Chosen on SmolLM2-135M with WikiText-2's validation text. Each leans towards caution: the error on the calibration
+# text is about half of that on other text.
+INPUT_DAMPING = 0.1
+OUTPUT_DAMPING = 0.2
+TOKEN_EXPONENT = 0.5
+BALANCE_EXPONENT = 0.2  # a quarter would be best if a group's range followed its mean square
+SCALE_ITERATIONS = 3
+
+
+def quantize_best(task: Task) -> None:
+    for half in task.layer.halves:
+        refit = Refit(_token_weights(task, half.first), half.dtype)
+        for rough, exact in zip(task.rough, task.exact, strict=True):
+            refit.add(x := half.norm(rough), half.norm(exact) - x)
+        task.exact.advance(half)
+        _quantize_stage(task, half, half.first, refit)
+
+        mixed, refit = task.rough.map(half.mixed), Refit(_token_weights(task, half.last), half.dtype)
+        for x, rough, exact in zip(mixed, task.rough, task.exact, strict=True):
+            refit.add(x, exact - rough - half.project(x))
+        factors = _quantize_stage(task, half, half.last, refit)
+        task.rough.add(half.project(x / factors) for x in mixed)
+
+
+def _token_weights(task: Task, stage: Stage) -> Tensor:
+    effects = torch.stack([task.sensitivity.token_weights[name] for name in stage.linears]).sum(0)
+    return (effects / effects.mean().clamp_min(1e-30)).clamp_min(1e-3) ** TOKEN_EXPONENT
+
+
+def _quantize_stage(task: Task, half: Half, stage: Stage, refit: Refit) -> Tensor:
+    """Returns the factors that the stage's inputs are divided by from now on."""
+    spec, weight, is_first = task.spec(stage), stage.weight(), stage is half.first
+    hessian = conditioned(task, stage, refit.hessian, INPUT_DAMPING)
+    if hessian is None:
+        round_stage(task, stage)
+        return torch.ones_like(weight[0])
+    # A first stage's miss is in its input, and a last stage's in its output.
+    change = weight @ refit.solve(hessian) if is_first else refit.solve(hessian)
+    weight += (spec.groups(change) * spec.groups(weight).any(2, keepdim=True)).flatten(1)
+    stage.set_weight(weight)
+
+    row_effects = torch.cat([task.sensitivity.row_effects(name) for name in stage.linears])
+    column_sizes = row_effects @ weight.square()
+    order = pivoted_order(hessian, column_sizes)
+    along, pivots = feedback(hessian[order][:, order])
+    pivots = pivots[order.argsort()]
+    if is_first:
+        factors = fold_into_norm(task.layer, half, centred((pivots / column_sizes) ** BALANCE_EXPONENT))
+    else:
+        factors = centred((shared_by_heads(half, pivots) / shared_by_heads(half, column_sizes)) ** BALANCE_EXPONENT)
+        fold_into_carrier(task, half, factors)
+    hessian, along = hessian / torch.outer(factors, factors), along * factors[order, None] / factors[order]
+    for name, linear in stage.linears.items():
+        outputs = damped(task.sensitivity.covariances[name], OUTPUT_DAMPING)
+        grid = feedback_grid(linear.weight, spec, pivots / factors.square())
+        levels = _round(linear.weight, grid, order, along, outputs)
+        task.commit(name, _with_solved_scales(linear.weight, grid, levels, hessian, outputs, half.dtype))
+    return factors
+
+
+def _round(weight: Tensor, grid: Grid, columns: Tensor, along: Tensor, outputs: Tensor) -> Tensor:
+    """Rows and columns are taken in a good order but keep their groups, so the file needs no g_idx."""
+    (num_blocks, height, _), width = outputs.shape, weight.shape[1]
+    noise = grid.scales.square().mean((1, 2)).view(num_blocks, height)
+    orders = [pivoted_order(*block) for block in zip(outputs, noise, strict=True)]
+    down, _ = feedback(torch.stack([block[order][:, order] for block, order in zip(outputs, orders, strict=True)]))
+    rows = torch.cat([order + index * height for index, order in enumerate(orders)])
+    fields = grid.per_group()[:, rows].index_select(2, columns // (grid.spec.group_size or width))
+    blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
+    levels = round_two_sided(blocks, fields.view(4, *blocks.shape), along, down).flatten(0, 1)
+    return levels[rows.argsort()].index_select(1, columns.argsort())
+
+
+def _with_solved_scales(
+    weight: Tensor, grid: Grid, levels: Tensor, inputs: Tensor, outputs: Tensor, dtype: torch.dtype
+) -> IntegerWeight:
+    """Conjugate gradients on trace(E^T outputs E inputs), which is quadratic in the scales."""
+    spec: GridSpec = grid.spec
+    grouped, size = spec.groups(levels), spec.group_size or len(inputs)
+    own = spec.groups(inputs).unflatten(0, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1).contiguous()
+    diagonal = (grouped.transpose(0, 1) @ own).transpose(0, 1).mul_(grouped).sum(2, keepdim=True)
+    diagonal = (diagonal * outputs.diagonal(0, 1, 2).reshape(-1, 1, 1)).clamp_min(1e-30)
+    inputs, outputs = inputs.to(dtype), outputs.to(dtype)
+
+    def by_scale(error: Tensor) -> Tensor:
+        weighted = (outputs @ error.to(dtype).view(*outputs.shape[:2], -1)).flatten(0, 1) @ inputs
+        return (spec.groups(weighted) * grouped).sum(2, keepdim=True)
+
+    scales, residual = grid.scales, by_scale(weight - grid.values(levels))
+    direction, previous = torch.zeros_like(scales), torch.ones(())
+    for _ in range(SCALE_ITERATIONS):
+        size_now = (residual.square() / diagonal).sum()
+        direction, previous = residual / diagonal + size_now / previous * direction, size_now.clamp_min(1e-30)
+        curved = by_scale(grouped * direction)
+        step = size_now / (direction * curved).sum().clamp_min(1e-30)
+        scales, residual = scales + step * direction, residual - step * curved
+    return Grid(spec, float16_scales(scales.clamp(grid.scales / 2, grid.scales * 2)), grid.zeros).encode(levels)

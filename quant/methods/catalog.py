@@ -1,0 +1,40 @@
+"""Every method by name, with what the pipeline must know about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nybble.kernels.weights import Kind
+from nybble.quant.methods.autoround import quantize_autoround
+from nybble.quant.methods.awq import quantize_awq
+from nybble.quant.methods.best import quantize_best
+from nybble.quant.methods.gptq import quantize_gptq
+from nybble.quant.methods.plain import quantize_fp8, quantize_nf4, quantize_rtn
+from nybble.quant.methods.smoothquant import quantize_w8a8
+from nybble.quant.methods.task import Task
+
+
+@dataclass(frozen=True)
+class Method:
+    quantize: Callable[[Task], None]
+    cost: float  # of a layer, roughly, in forward passes over the calibration text
+    streams: tuple[str, ...] = ()  # those of `Task` that it uses
+    needs_sensitivity: bool = False
+    kind: Kind = "integer"
+    eight_bit_inputs: bool = False
+    # What it does about rounding errors, for predicting them.
+    balances_columns: bool = False
+    feedback_sides: int = 0
+
+
+BOTH = ("rough", "exact")
+METHODS = {
+    "best": Method(quantize_best, 7, BOTH, needs_sensitivity=True, balances_columns=True, feedback_sides=2),
+    "rtn": Method(quantize_rtn, 0.1),
+    "gptq": Method(quantize_gptq, 3, ("rough",), feedback_sides=1),
+    "awq": Method(quantize_awq, 6, ("exact",), balances_columns=True),
+    "autoround": Method(quantize_autoround, 15, BOTH, feedback_sides=1),
+    "int8": Method(quantize_rtn, 0.1),
+    "w8a8": Method(quantize_w8a8, 1.5, ("exact",), eight_bit_inputs=True),
+    "fp8": Method(quantize_fp8, 0.1, kind="fp8"),
+    "nf4": Method(quantize_nf4, 0.1, kind="table"),
+}

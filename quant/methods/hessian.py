@@ -1,0 +1,75 @@
+"""The second moment of a stage's inputs: the Hessian of its output's squared error."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from nybble.quant.layerwise.layer import Stage
+from nybble.quant.methods.task import Task
+
+RANK_DAMPING = 0.01  # directions with less than this share of their variance to themselves count as unseen
+PIVOT_ROUNDS = 12
+
+
+def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """left^T @ right over all tokens, in float32. The damping covers what bfloat16 rounds away."""
+    return (left.flatten(0, -2).to(dtype).T @ right.flatten(0, -2).to(dtype)).float()
+
+
+def second_moment(batches: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+    total = torch.zeros(())
+    for x in batches:
+        total = product(x := x.to(dtype), x, dtype).add_(total)
+    return total
+
+
+def damped(hessians: Tensor, damping: float) -> Tensor:
+    """In proportion to each column's own size, so that a few huge columns do not drown the others."""
+    diagonal = hessians.diagonal(0, -2, -1)
+    floor = (1e-4 * diagonal.median() + 1e-9 * diagonal.mean()).clamp_min(1e-20)
+    return hessians + torch.diag_embed(damping * diagonal + floor)
+
+
+def conditioned(task: Task, stage: Stage, hessian: Tensor, damping: float) -> Tensor | None:
+    """The damped Hessian, with more damping if it is singular. None where only plain rounding is left."""
+    if not hessian.sum().isfinite():
+        raise FloatingPointError(stage.name)
+    probe = damped(hessian, RANK_DAMPING)
+    factor, failure = torch.linalg.cholesky_ex(probe)
+    rank = int((factor.diagonal().square() > 2 * (probe.diagonal() - hessian.diagonal())).sum())
+    seen = "its Hessian is singular" if failure else f"the text spans {rank} of its {stage.width} input directions"
+    if not failure and rank >= stage.width / 8:
+        return damped(hessian, damping)
+    raised = damped(hessian, 10 * damping)
+    if (failure or rank > stage.width / 32 + 1) and not torch.linalg.cholesky_ex(raised).info:
+        task.notes[stage.name] = f"damping raised to {10 * damping:g}: {seen}"
+        return raised
+    task.notes[stage.name] = f"plain rounding: {seen}, and more damping does not help"
+    return None
+
+
+def feedback(hessians: Tensor) -> tuple[Tensor, Tensor]:
+    """H = (I + F)^T diag(pivots) (I + F), with F strictly lower triangular. Returns F and the pivots.
+
+    Entry i makes up for F[i, j] of the error of each earlier entry j. A pivot is the cost of an entry's own rounding,
+    once the later entries have made up for what they can.
+    """
+    upper = torch.linalg.cholesky(hessians.flip(-2, -1)).flip(-2, -1)
+    roots = upper.diagonal(0, -2, -1)
+    return (upper.mT / roots[..., None]).tril_(-1).contiguous(), roots.square()
+
+
+def pivoted_order(hessian: Tensor, noise: Tensor) -> Tensor:
+    """An order with small pivots times `noise`. It is built from its end: each round puts the cheapest in front."""
+    left, chosen = torch.arange(len(hessian), device=hessian.device), []
+    step = -(-len(hessian) // PIVOT_ROUNDS)
+    while len(left):
+        cheapest = (hessian.diagonal() * noise[left]).argsort(stable=True)
+        hessian = hessian.index_select(0, cheapest).index_select(1, cheapest)
+        root = torch.linalg.cholesky(hessian[:step, :step])
+        explained = torch.linalg.solve_triangular(root, hessian[:step, step:], upper=False)
+        hessian = torch.addmm(hessian[step:, step:], explained.T, explained, alpha=-1)
+        chosen.append(left[cheapest[:step]])
+        left = left[cheapest[step:]]
+    return torch.cat(chosen).flip(0)

@@ -1,0 +1,35 @@
+"""W8A8 with SmoothQuant (Xiao et al., 2022): part of each input column's range moves into the weights.
+
+Kernels round the inputs with a scale per token, so only the weights are rounded here.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nybble.quant.layerwise.layer import Stage
+from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
+from nybble.quant.methods.plain import round_plainly
+from nybble.quant.methods.task import Task
+
+MIGRATION = 0.5  # the paper's alpha: weights and inputs end up with equal peaks
+
+
+def quantize_w8a8(task: Task) -> None:
+    for half in task.layer.halves:
+        mixed = task.exact.map(half.mixed)
+        first = _factors(half.first, map(half.norm, task.exact))
+        # The first token of a window can be hundreds of times larger than the rest, and has a scale of its own.
+        last = _factors(half.last, (x[:, 1:] if x.shape[1] > 1 else x for x in mixed))
+        task.exact.add(map(half.project, mixed))
+        fold_into_norm(task.layer, half, first)
+        fold_into_carrier(task, half, shared_by_heads(half, last))
+        for stage in (half.first, half.last):
+            task.commit_stage(stage, replace(round_plainly(stage.weight(), task.spec(stage)), eight_bit_inputs=True))
+
+
+def _factors(stage: Stage, inputs: Iterable[Tensor]) -> Tensor:
+    peaks = torch.stack([x.abs().amax((0, 1)) for x in inputs]).amax(0).float()
+    return centred(peaks**MIGRATION / stage.weight().abs().amax(0) ** (1 - MIGRATION))

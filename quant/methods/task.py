@@ -1,0 +1,39 @@
+"""What a method is given for one layer, and where it leaves its results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from nybble.kernels.weights import QuantizedWeight
+from nybble.quant.layerwise.layer import Layer, Stage
+from nybble.quant.layerwise.sensitivity import Sensitivity
+from nybble.quant.layerwise.stream import Stream
+from nybble.quant.methods.grid import GridSpec
+
+
+@dataclass
+class Task:
+    """A method commits every projection, and moves the streams that it asked for to the end of the layer."""
+
+    layer: Layer
+    specs: Mapping[str, GridSpec]  # by stage
+    rough: Stream  # the layer's input in the model as quantized so far
+    exact: Stream  # and in the original
+    sensitivity: Sensitivity
+    generator: torch.Generator
+    num_tuning_steps: int
+    weights: dict[str, QuantizedWeight] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # for the report: what was not done as usual, by stage
+
+    def spec(self, stage: Stage) -> GridSpec:
+        return self.specs[stage.name]
+
+    def commit(self, name: str, weight: QuantizedWeight) -> None:
+        """From here on the layer computes with the rounded weight."""
+        self.weights[name] = weight
+        self.layer.linears[name].weight.copy_(weight.dequantize())
+
+    def commit_stage(self, stage: Stage, weight: QuantizedWeight) -> None:
+        for name, rows in stage.rows().items():
+            self.commit(name, weight.rows(rows))

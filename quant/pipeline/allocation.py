@@ -1,0 +1,110 @@
+"""`--target-size`: bits and a group size for each stage, by the KL divergence that each choice would add."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nybble.errors import OptionError
+from nybble.quant.layerwise.layer import Layer, Stage
+from nybble.quant.layerwise.sensitivity import Sensitivity
+from nybble.quant.layerwise.stream import Stream
+from nybble.quant.methods.best import BALANCE_EXPONENT, INPUT_DAMPING, OUTPUT_DAMPING
+from nybble.quant.methods.catalog import Method
+from nybble.quant.methods.folding import centred
+from nybble.quant.methods.grid import GridSpec, full_grid
+from nybble.quant.methods.hessian import damped, feedback, second_moment
+from nybble.quant.pipeline.contents import module_entries, output_bytes
+from nybble.quant.pipeline.plan import Plan
+
+# A mixture must be predicted to beat the best uniform file by this much, since the prediction is rough.
+MIXING_MARGIN = 0.95
+Losses = Mapping[str, Sequence[float]]  # by stage, for each of the plan's choices
+
+
+def check_target(plan: Plan, target_bytes: int) -> None:
+    smallest = output_bytes(plan, plan.uniform(plan.choices()[0]))
+    if target_bytes < smallest:
+        head = "" if plan.head_name else ", or add --head-bits 8"
+        raise OptionError(
+            f"--target-size is {target_bytes:,} bytes, and this model takes {smallest:,} with the fewest bits. "
+            f"Give a larger size, such as {-(-smallest * 3 // 2 // 10**6)}MB{head}."
+        )
+
+
+def predict_losses(
+    method: Method, choices: Sequence[GridSpec], layer: Layer, inputs: Stream, sensitivity: Sensitivity
+) -> dict[str, Tensor]:
+    """To second order, with each rounding error as noise of a twelfth of a step squared."""
+
+    def predict(stage: Stage, batches: Stream) -> Tensor:
+        effects = torch.stack([sensitivity.token_weights[name] for name in stage.linears]).sum(0)
+        roots = (effects / effects.sum().clamp_min(1e-30)).sqrt().split(batches.batch_tokens)
+        weighted = (x.flatten(0, 1) * root[:, None] for x, root in zip(batches, roots, strict=True))
+        columns = _costs(second_moment(weighted, layer.mlp.dtype), INPUT_DAMPING, method.feedback_sides >= 1)
+        rows, weight = torch.cat([*map(row_costs, stage.linears)]), stage.weight()
+        if method.balances_columns:
+            factors = centred((columns / (rows @ weight.square())) ** BALANCE_EXPONENT)
+            weight, columns = weight * factors, columns / factors.square()
+        return torch.stack([*map(partial(_loss, weight, rows, columns), choices)])
+
+    def row_costs(name: str) -> Tensor:
+        costs = _costs(sensitivity.covariances[name], OUTPUT_DAMPING, method.feedback_sides == 2)
+        return costs.flatten() * sensitivity.token_weights[name].mean() / sum(inputs.batch_tokens)
+
+    losses = {}
+    for half in layer.halves:
+        mixed = inputs.map(half.mixed)
+        losses[half.first.name] = predict(half.first, inputs.map(half.norm))
+        losses[half.last.name] = predict(half.last, mixed)
+        inputs.add(map(half.project, mixed))
+    return losses
+
+
+def _costs(hessians: Tensor, damping: float, has_feedback: bool) -> Tensor:
+    hessians = damped(hessians, damping)
+    return feedback(hessians)[1] if has_feedback else hessians.diagonal(0, -2, -1)
+
+
+def _loss(weight: Tensor, rows: Tensor, columns: Tensor, spec: GridSpec) -> Tensor:
+    return rows @ full_grid(weight, spec).scales[..., 0].square() @ spec.groups(columns).sum(1) / 24
+
+
+def allocate_bits(plan: Plan, losses: Losses, target_bytes: int) -> dict[str, GridSpec]:
+    choices = plan.choices()
+    sizes = {stage.name: [_stage_bytes(plan, stage, spec) for spec in choices] for stage in plan.stages}
+
+    def specs(picks: Mapping[str, int]) -> dict[str, GridSpec]:
+        return {name: choices[pick] for name, pick in picks.items()}
+
+    def total(table: Losses, picks: Mapping[str, int]) -> float:
+        return sum(table[name][pick] for name, pick in picks.items())
+
+    uniforms = [dict.fromkeys(sizes, pick) for pick in range(len(choices))]
+    fitting = [picks for picks in uniforms if output_bytes(plan, specs(picks)) <= target_bytes]
+    uniform = min(fitting, key=partial(total, losses))
+    budget = target_bytes - (output_bytes(plan, specs(uniform)) - total(sizes, uniform))
+    while total(losses, mixed := _spend(sizes, losses, budget)) < MIXING_MARGIN * total(losses, uniform):
+        if (excess := output_bytes(plan, specs(mixed)) - target_bytes) <= 0:
+            return specs(mixed)
+        budget = total(sizes, mixed) - excess  # the files' headers grew
+    return specs(uniform)
+
+
+def _stage_bytes(plan: Plan, stage: Stage, spec: GridSpec) -> int:
+    storages = plan.stage_storages(stage, spec)
+    return sum(entry.num_bytes for name, storage in storages for entry in module_entries(plan, name, storage))
+
+
+def _spend(sizes: Losses, losses: Losses, budget: float) -> dict[str, int]:
+    """From the smallest choices up, always the step that fits and saves the most loss per byte."""
+    size, loss = (torch.tensor([table[name] for name in sizes], dtype=torch.float64) for table in (sizes, losses))
+    picks = size.argmin(1, keepdim=True)
+    while True:
+        extra, saved = size - size.gather(1, picks), loss.gather(1, picks) - loss
+        worth = (saved / extra.clamp_min(1)).where(extra <= budget - size.gather(1, picks).sum(), 0)
+        if not worth.max() > 0:
+            return dict(zip(sizes, picks.flatten().tolist(), strict=True))
+        stage, choice = divmod(int(worth.argmax()), size.shape[1])
+        picks[stage] = choice

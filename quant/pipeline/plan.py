@@ -1,0 +1,150 @@
+"""A recipe settled against a model's shapes. Whatever cannot be written is refused here, before any work."""
+
+import logging
+from collections.abc import Iterator, Mapping
+
+from nybble.errors import OptionError
+from nybble.kernels.weights import WeightSpec
+from nybble.quant.layerwise.layer import Stage
+from nybble.quant.layerwise.model import EMBEDDING, HEAD, LayeredModel
+from nybble.quant.methods.catalog import METHODS
+from nybble.quant.methods.grid import GridSpec
+from nybble.quant.pipeline.recipe import BIT_WIDTHS, FIXED_BITS, PER_ROW, Recipe
+from nybble.quant.writers import WRITERS
+from nybble.quant.writers.base import Storage
+
+log = logging.getLogger(__name__)
+
+GROUP_SIZES = (128, 64, 32)
+DEFAULT_TUNING_STEPS = {"cpu": 50, "cuda": 200}
+Specs = Mapping[str, GridSpec]  # by stage
+
+
+class Plan:
+    def __init__(self, recipe: Recipe, model: LayeredModel) -> None:
+        self.recipe, self.model, self.method = recipe, model, METHODS[recipe.method]
+        self.stages = [stage for index in range(model.num_layers) for stage in model.outline(index).stages]
+        self._widths = sorted({stage.width for stage in self.stages})
+        bits = recipe.bits or FIXED_BITS.get(recipe.method, 4)
+        self.format = recipe.format or _default_format(recipe, bits)
+        self.writer = WRITERS[self.format]
+        # Engines run 8-bit weights on symmetric grids, which lose next to nothing there.
+        symmetric = bits == 8 or recipe.method == "nf4" if recipe.symmetric is None else recipe.symmetric
+        self.spec = GridSpec(bits, self._group_size(), symmetric, self.writer.lowest_zero)
+        self.tuning_steps = recipe.tuning_steps or DEFAULT_TUNING_STEPS[model.device.type]
+        head_group = next((size for size in GROUP_SIZES if model.config.hidden_size % size == 0), None)
+        self.head_spec = GridSpec(8, head_group, True)
+        self._refuse_what_the_format_cannot_hold()
+
+    @property
+    def head_name(self) -> str | None:
+        """In the output, if it is quantized."""
+        if self.recipe.head_bits != 8:
+            return None
+        return EMBEDDING if self.model.config.tie_word_embeddings else HEAD
+
+    @property
+    def needs_text(self) -> bool:
+        return bool(self.method.streams or self.recipe.target_bytes)
+
+    @property
+    def portability_warning(self) -> str | None:
+        if self.head_name != EMBEDDING:
+            return None
+        return (
+            "Only nybble loads this checkpoint: --head-bits 8 stores the head and its tied embedding as one quantized "
+            "matrix. Leave the option out for other engines."
+        )
+
+    def caveats(self, specs: Specs) -> list[str]:
+        """What someone who takes the file to another engine should know."""
+        caveats = [self.portability_warning] if self.portability_warning else []
+        if any(spec.bits < 4 for spec in specs.values()):
+            caveats.append("Some weights have 2 or 3 bits, for which many other engines have slow kernels or none.")
+        if self.format == "gptq" and len(set(specs.values())) + bool(self.head_name) > 1:
+            caveats.append(
+                "The settings differ by module, so a GPTQ reader must follow `dynamic`, which auto-gptq lacks."
+            )
+        return caveats
+
+    def uniform(self, spec: GridSpec | None = None) -> dict[str, GridSpec]:
+        return {stage.name: spec or self.spec for stage in self.stages}
+
+    def choices(self) -> list[GridSpec]:
+        """What --target-size may give a stage, from the smallest on."""
+        dividing = [size for size in GROUP_SIZES if self._divides(size)]
+        sizes = [self.spec.group_size] if self.recipe.group_size or not dividing else dividing
+        specs = (
+            GridSpec(
+                bits, size, bits == 8 if self.recipe.symmetric is None else self.spec.symmetric, self.spec.lowest_zero
+            )
+            for bits in BIT_WIDTHS
+            for size in sizes
+        )
+        return [spec for spec in specs if not self._objection(self.format, self.storages(self.uniform(spec)))]
+
+    def stage_storages(self, stage: Stage, spec: GridSpec) -> Iterator[tuple[str, Storage]]:
+        for name, linear in stage.linears.items():
+            shape = WeightSpec(
+                self.method.kind,
+                linear.out_features,
+                stage.width,
+                spec.bits,
+                spec.group_size or stage.width,
+                eight_bit_inputs=self.method.eight_bit_inputs,
+            )
+            yield name, Storage(shape, spec.symmetric, spec.group_size)
+
+    def storages(self, specs: Specs) -> dict[str, Storage]:
+        """Every quantized module."""
+        storages = dict(pair for stage in self.stages for pair in self.stage_storages(stage, specs[stage.name]))
+        if self.head_name:
+            config, size = self.model.config, self.head_spec.group_size
+            shape = WeightSpec("integer", config.vocab_size, config.hidden_size, 8, size or config.hidden_size)
+            storages[self.head_name] = Storage(shape, True, size)
+        return storages
+
+    def _divides(self, size: int) -> bool:
+        return all(width % size == 0 for width in self._widths)
+
+    def _group_size(self) -> int | None:
+        asked, method = self.recipe.group_size, self.recipe.method
+        if asked == PER_ROW or (asked is None and FIXED_BITS.get(method) == 8):
+            return None
+        usual = GROUP_SIZES[1:] if method == "nf4" else GROUP_SIZES  # NF4's own is 64
+        fitting = next((size for size in (*usual, 16) if self._divides(size)), None)
+        widths = " and ".join(map(str, self._widths))
+        if asked and not self._divides(asked):
+            raise OptionError(
+                f"--group-size {asked} does not divide this model's widths, {widths}, and other engines cannot run a "
+                f"short last group. Use --group-size {fitting or PER_ROW}, or leave it out."
+            )
+        if asked is None and fitting != usual[0] and not self.recipe.target_bytes:
+            chosen = f"groups of {fitting}" if fitting else "one scale per row"
+            log.info("Using %s: %d does not divide this model's widths, %s.", chosen, usual[0], widths)
+        return asked or fitting
+
+    def _objection(self, format_name: str, storages: Mapping[str, Storage]) -> str | None:
+        writer = WRITERS[format_name]
+        if self.recipe.target_bytes and not writer.mixes_bits:
+            return "has the same bits in every layer, so it cannot follow --target-size"
+        objections = (writer.objection(storage, name == self.head_name) for name, storage in storages.items())
+        return next(filter(None, objections), None)
+
+    def _refuse_what_the_format_cannot_hold(self) -> None:
+        storages = self.storages(self.uniform())
+        if objection := self._objection(self.format, storages):
+            able = [name for name in WRITERS if not self._objection(name, storages)]
+            fix = (
+                f"Use --format {' or '.join(able)}." if able else "No format holds these options together: change one."
+            )
+            raise OptionError(f"The {self.format} format {objection}. {fix}")
+
+
+def _default_format(recipe: Recipe, bits: int) -> str:
+    if recipe.method == "nf4":
+        return "bitsandbytes"
+    if recipe.method == "awq" and bits == 4 and not recipe.target_bytes and recipe.head_bits != 8:
+        return "awq"
+    # Readers of 2 and 3 bits expect GPTQ.
+    return "gptq" if recipe.method in ("gptq", "autoround") or bits < 4 else "compressed-tensors"

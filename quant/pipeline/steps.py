@@ -1,0 +1,61 @@
+"""Runs steps in order and remembers how many are done.
+
+A step reads files and writes files, so a resumed run does just what an unbroken one does.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nybble.errors import CheckpointError, OptionError
+from nybble.quant.pipeline.progress import OnProgress, Pace, Progress
+from nybble.quant.pipeline.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: str
+    activity: str
+    cost: float  # in forward passes of one layer
+    run: Callable[[], None]
+    spent: Sequence[str] = ()  # files that no later step reads
+
+
+def run_steps(steps: Sequence[Step], workspace: Workspace, on_progress: OnProgress) -> None:
+    """The last step runs in any case, so it may leave its result in memory."""
+    num_done, pace = min((workspace.read_json("state") or {}).get("num_done", 0), len(steps) - 1), Pace()
+    if num_done:
+        log.info("Resuming an earlier run at: %s.", steps[num_done].activity)
+    total = sum(step.cost for step in steps)
+    for number, step in enumerate(steps):
+        if number >= num_done:
+            left = [(each.kind, each.cost) for each in steps[number:]]
+            on_progress(Progress(step.activity, 1 - sum(cost for _, cost in left) / total, pace.seconds_for(left)))
+            start = time.monotonic()
+            with torch.no_grad():
+                _run_explained(step)
+            workspace.write_json("state", {"num_done": number + 1})
+            pace.record(step.kind, step.cost, time.monotonic() - start)
+        for name in step.spent:
+            workspace.drop(name)
+
+
+def _run_explained(step: Step) -> None:
+    try:
+        step.run()
+    except (FloatingPointError, torch.linalg.LinAlgError) as error:
+        where = f" in {error}" if isinstance(error, FloatingPointError) else ""
+        raise CheckpointError(
+            f"{step.activity} gave NaN or infinity{where}, so the run stopped and nothing of it was saved. The model's "
+            "weights or activations are too large to quantize there. Check that the original model runs."
+        ) from None
+    except torch.OutOfMemoryError:
+        raise OptionError(
+            f"{step.activity} ran out of device memory. Free the device and run again to continue, "
+            "or use a lower --seq-len or --device cpu."
+        ) from None

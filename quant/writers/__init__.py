@@ -1,0 +1,14 @@
+"""One writer per checkpoint format: the inverse of its reader in `quant.formats`."""
+
+from nybble.quant.writers.awq import AwqWriter
+from nybble.quant.writers.base import Writer
+from nybble.quant.writers.bitsandbytes import BitsAndBytesWriter
+from nybble.quant.writers.compressed_tensors import CompressedTensorsWriter
+from nybble.quant.writers.gptq import GptqWriter
+
+WRITERS: dict[str, Writer] = {
+    "compressed-tensors": CompressedTensorsWriter(),
+    "gptq": GptqWriter(),
+    "awq": AwqWriter(),
+    "bitsandbytes": BitsAndBytesWriter(),
+}

@@ -1,0 +1,66 @@
+"""compressed-tensors, with one config group for each kind of weight."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.kernels.weights import IntegerWeight, QuantizedWeight
+from nybble.quant.writers.base import Storage, group_alike, pack_words
+
+ROUNDED_INPUTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
+
+
+class CompressedTensorsWriter:
+    lowest_zero = 0
+    mixes_bits = True
+
+    def objection(self, storage: Storage, is_head: bool) -> str | None:
+        return "cannot hold NF4" if storage.spec.kind == "table" else None
+
+    def tensors(self, weight: QuantizedWeight, storage: Storage, dtype: torch.dtype) -> dict[str, Tensor]:
+        if not isinstance(weight, IntegerWeight):
+            return {"weight": weight.codes.view(torch.float8_e4m3fn), "weight_scale": weight.scales}
+        if weight.eight_bit_inputs:
+            return {"weight": (weight.codes - 128).view(torch.int8), "weight_scale": weight.scales}
+        tensors = {
+            "weight_packed": pack_words(weight.codes, weight.bits),
+            "weight_scale": weight.scales.half(),
+            "weight_shape": torch.tensor(weight.codes.shape),
+        }
+        if not storage.symmetric:
+            tensors["weight_zero_point"] = pack_words(weight.zeros.T, weight.bits).T
+        return tensors
+
+    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+        alike = group_alike(modules)
+        # Where one group serves every linear layer, it is named by class, as engines expect.
+        groups = [_group(modules[names[0]], names if len(alike) > 1 else ["Linear"]) for names in alike]
+        if len(alike) == 1 and "model.embed_tokens" in modules:
+            groups[0]["targets"].append("model.embed_tokens")
+        layouts = {group["format"] for group in groups}
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": [] if "lm_head" in modules else ["lm_head"],
+        }
+
+
+def _group(storage: Storage, targets: list[str]) -> dict[str, Any]:
+    is_float, rounds_inputs = storage.spec.kind == "fp8", storage.spec.eight_bit_inputs
+    return {
+        "targets": targets,
+        "format": "float-quantized" if is_float else "int-quantized" if rounds_inputs else "pack-quantized",
+        "weights": {
+            "num_bits": storage.spec.bits,
+            "type": "float" if is_float else "int",
+            "symmetric": storage.symmetric,
+            "strategy": "group" if storage.group_size else "channel",
+            "group_size": storage.group_size,
+            "dynamic": False,
+        },
+        "input_activations": ROUNDED_INPUTS if rounds_inputs else None,
+    }

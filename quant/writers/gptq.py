@@ -1,0 +1,57 @@
+"""GPTQ v1, which every GPTQ reader takes. Modules that differ from the rest get a rule in `dynamic`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.kernels.weights import IntegerWeight, QuantizedWeight
+from nybble.quant.writers.base import Storage, group_alike, pack_words
+
+
+class GptqWriter:
+    lowest_zero = 1  # v1 stores one less, and readers disagree about what -1 becomes
+    mixes_bits = True
+
+    def objection(self, storage: Storage, is_head: bool) -> str | None:
+        spec = storage.spec
+        if spec.kind != "integer" or spec.eight_bit_inputs:
+            return "holds only integer weights for 16-bit activations"
+        multiple = 32 if spec.bits == 3 else 32 // spec.bits
+        if spec.in_features % multiple or spec.out_features % multiple:
+            return f"needs sides that are multiples of {multiple} for {spec.bits} bits"
+        return None
+
+    def tensors(self, weight: QuantizedWeight, storage: Storage, dtype: torch.dtype) -> dict[str, Tensor]:
+        assert isinstance(weight, IntegerWeight)
+        columns = torch.arange(storage.spec.in_features, dtype=torch.int32)
+        return {
+            "qweight": pack_words(weight.codes, weight.bits).T,
+            "qzeros": pack_words(weight.zeros.T - 1, weight.bits),
+            "scales": weight.scales.T.half(),
+            "g_idx": columns // weight.group_size,
+        }
+
+    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+        def rule(storage: Storage) -> dict[str, Any]:
+            return {"bits": storage.spec.bits, "group_size": storage.group_size or -1, "sym": storage.symmetric}
+
+        usual, *others = group_alike(modules)
+        dynamic = {_pattern(name): rule(modules[name]) for names in others for name in names}
+        return {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq",
+            **rule(modules[usual[0]]),
+            "desc_act": False,
+            "lm_head": "lm_head" in modules,
+            **({"dynamic": dynamic} if dynamic else {}),
+        }
+
+
+def _pattern(name: str) -> str:
+    """vLLM looks a rule up under the name of the fused projection, so the pattern matches that too."""
+    parent, dot, last = name.rpartition(".")
+    fused = {"q_proj": "|qkv_proj", "gate_proj": "|gate_up_proj"}.get(last, "")
+    return f"+:{re.escape(parent + dot)}({last}{fused})$"
