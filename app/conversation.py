@@ -1,10 +1,19 @@
-"""Keeps a chat within the context, for the page and the terminal. The API never cuts a prompt."""
+"""What the page and the terminal do for a chat, and the API never does: choose its sampling, and cut it to fit."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from nybble.engine.limits import EngineInfo
+from nybble.engine.sampling_params import SamplingParams
 from nybble.models.tokenizer import Message, Tokenizer
 
 ANSWER_SHARE = 8  # old turns go until this fraction of the context is left for the answer
+# For a model that gives no sampling defaults. The API's plain 1.0 makes a small model ramble.
+CHAT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
+
+
+def chat_params(info: EngineInfo, **settings: Any) -> SamplingParams:
+    return info.sampling_params(**settings if info.sampling_defaults else CHAT_SAMPLING | settings)
 
 
 def fit_conversation(

@@ -27,11 +27,13 @@ class TextStream:
         """Returns the stop string that this token completed, if any."""
         self._window += (token_id,)
         text = self._decode(self._window)
-        whole = text if len(self._window) > LONGEST_WINDOW else text.rstrip(REPLACEMENT)
+        is_full = len(self._window) > LONGEST_WINDOW
+        whole = text.removesuffix(REPLACEMENT) if is_full else text.rstrip(REPLACEMENT)
         gained, self._is_cut = whole[self._num_shown :], whole != text
         self._num_shown += len(gained)
-        if (gained and not self._is_cut) or len(self._window) > LONGEST_WINDOW:
+        if (gained and not self._is_cut) or is_full:
             self._restart(self._window[self._num_context :][-LONGEST_WINDOW // 2 :])
+            self._num_shown -= self._is_cut
         return self._screen(gained, may_stop)
 
     def finish(self) -> None:

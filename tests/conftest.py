@@ -1,5 +1,7 @@
 import os
+from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import settings
 
@@ -9,3 +11,33 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_torch_thread():
+    """The tensors here are tiny, and on a busy machine torch's threads would wait for each other."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer Llama that no test changes."""
+    from tests.tiny import write_tiny
+
+    return write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of it that a test may change."""
+    from tests.tiny import copy_of
+
+    return copy_of(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(__file__).parents[2] / "shared"
+    if not (path / "checkpoints").is_dir():
+        pytest.skip("no third-party test data beside the checkout")
+    return path

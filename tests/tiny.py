@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-EXACT = {"backend": "reference", "dtype": "float32", "kv_cache_dtype": "float32"}
+EXACT = {"backend": "reference", "dtype": "float32", "kv_cache_dtype": "float32", "threads": 1}
 BOS, EOS, VOCAB_SIZE = 0, 1, 288
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"

@@ -5,11 +5,11 @@ from importlib.metadata import version
 from pathlib import PurePath
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from starlette.responses import Response
 
 from nybble.app.api.bodies import Body, ChatBody, CompletionBody
-from nybble.app.api.errors import handle_errors
+from nybble.app.api.errors import error_response, handle_errors
 from nybble.app.api.replies import ChatReply, CompletionReply
 from nybble.app.api.transport import Answer
 from nybble.app.client import EngineClient
@@ -60,5 +60,10 @@ def create_api(client: EngineClient, model_name: str) -> FastAPI:
     @app.get("/stats")
     async def stats() -> dict[str, Any]:
         return client.stats
+
+    @app.api_route("/v1/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def unknown(request: Request) -> Response:  # or the page, which has every other path, would answer
+        routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        return error_response(404, f"There is no {request.method} {request.url.path}. This server has {routes}.")
 
     return app

@@ -10,7 +10,7 @@ from anyio import to_thread
 from fastapi import FastAPI
 
 from nybble.app.client import EngineClient
-from nybble.app.conversation import dropped_note, fit_conversation
+from nybble.app.conversation import chat_params, dropped_note, fit_conversation
 from nybble.errors import NybbleError
 
 REDRAW_S = 0.05  # each redraw sends the whole chat through Gradio
@@ -37,7 +37,7 @@ def plain_turns(history: list[dict[str, Any]], message: str) -> list[dict[str, s
 
 
 def _build(client: EngineClient, model_name: str) -> gr.Blocks:
-    context, defaults, stats = client.info.limits.max_model_len, client.info.sampling_params(), client.stats
+    context, defaults, stats = client.info.limits.max_model_len, chat_params(client.info), client.stats
 
     async def answer(message: str, history: list[dict[str, Any]], system: str, *values: Any) -> AsyncIterator[str]:
         if not message.strip():

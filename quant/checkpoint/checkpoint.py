@@ -6,7 +6,7 @@ from typing import Any
 from nybble.errors import CheckpointError
 from nybble.quant.checkpoint.source import Source
 from nybble.quant.checkpoint.store import TensorStore
-from nybble.quant.formats import method_of, open_format
+from nybble.quant.formats import method_of, open_format, reading_settings
 from nybble.quant.formats.base import Module, Settings, StoredWeight
 from nybble.quant.formats.dense import open_dense
 
@@ -37,7 +37,9 @@ class Checkpoint:
         return Module(self.store, name, out_features, in_features)
 
     def open_weight(self, module: Module) -> StoredWeight:
-        return (self.format and self.format.open(module)) or open_dense(module)
+        with reading_settings():
+            stored = self.format.open(module) if self.format else None
+        return stored or open_dense(module)
 
 
 def _quantization_settings(source: Source, config: dict[str, Any]) -> Settings | None:

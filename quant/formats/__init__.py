@@ -1,7 +1,8 @@
 """One reader per checkpoint format. Each turns a module's tensors into a weight type, without rounding again."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from nybble.errors import CheckpointError
 from nybble.quant.formats.autoround import AutoRound
@@ -38,7 +39,14 @@ def open_format(settings: Settings) -> Format:
             f"The checkpoint's quantization_config has {what}. nybble reads {', '.join(FORMATS)}. "
             "Use a version of the model in one of those, or the original with --quantization int4."
         )
-    try:
+    with reading_settings():
         return FORMATS[method](settings)
-    except (TypeError, AttributeError, re.error) as error:
+
+
+@contextmanager
+def reading_settings() -> Iterator[None]:
+    """A setting of the wrong type is the checkpoint's fault, wherever a reader comes upon it."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError, IndexError, re.error) as error:
         raise CheckpointError(f"The checkpoint's quantization_config is malformed ({error}). Restore it.") from None

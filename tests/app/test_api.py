@@ -1,0 +1,183 @@
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+import transformers
+
+from nybble import LLM, SamplingParams
+from tests.app.serving import KEY, wait_for
+from tests.tiny import BOS, EXACT, oracle_greedy, oracle_logits
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": [5, 6], "max_tokens": 15000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(served_folder):
+    return transformers.AutoTokenizer.from_pretrained(served_folder)
+
+
+def test_the_official_client_streams_the_answer_that_transformers_gives(client, served_folder, tokenizer):
+    prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    [tokens] = oracle_greedy(served_folder, [prompt], 30)
+    request = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_completion_tokens": 30}
+    *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    whole = client.chat.completions.create(**request)
+    streamed = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert streamed == whole.choices[0].message.content
+    assert streamed.rstrip("\ufffd") == tokenizer.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")
+    assert [chunk.choices[0].delta.role for chunk in chunks[:2]] == ["assistant", None]
+    assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "length"]
+    assert not last.choices and prompt.count(BOS) == 1
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), 30)
+    assert whole.usage.total_tokens == last.usage.total_tokens and whole.usage.prompt_tokens_details.cached_tokens == 16
+
+
+def test_text_gets_one_bos_and_token_ids_pass_untouched(client, tokenizer):
+    prompts = ("ab", "<s>ab", [9, 9])
+    counts = [client.completions.create(model="tiny", prompt=each).usage.prompt_tokens for each in prompts]
+    assert counts == [3, 3, 2]
+
+
+def test_batched_prompts_and_samples_stream_what_they_return_whole(client):
+    request = {"model": "tiny", "prompt": ["one", "two"], "n": 2, "seed": 4, "max_tokens": 40, "stop": ["a", ""]}
+    texts = [""] * 4
+    for chunk in client.completions.create(**request, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [choice.text for choice in client.completions.create(**request).choices]
+    assert len(set(texts)) == 4 and "a" not in "".join(texts)
+
+
+def test_the_models_defaults_fill_omitted_fields_and_are_shown(client, server, served_folder):
+    llm = LLM(served_folder, **EXACT)
+    for sent, meant in [({}, {"temperature": 0.7, "top_k": 20}), ({"temperature": 0}, {"temperature": 0})]:
+        text = client.completions.create(model="tiny", prompt="Hi", seed=1, **sent).choices[0].text
+        assert text == llm.generate("Hi", SamplingParams(seed=1, **meant))[0].outputs[0].text
+    assert "temperature 0.7, top_k 20" in server.log.read_text()
+
+
+def test_echo_scores_the_prompt(client, served_folder):
+    prompt = list(range(40, 75))
+    expected = oracle_logits(served_folder, prompt).log_softmax(1)[range(34), prompt[1:]].tolist()
+    for max_tokens in (1, 0):
+        [choice] = client.completions.create(
+            model="tiny", prompt=prompt, echo=True, logprobs=2, max_tokens=max_tokens
+        ).choices
+        rated = choice.logprobs
+        assert len(rated.tokens) == 35 + max_tokens and rated.token_logprobs[0] is rated.top_logprobs[0] is None
+        assert rated.token_logprobs[1:35] == pytest.approx(expected, abs=1e-3)
+        assert choice.text[:35] == "".join(rated.tokens[:35]) and rated.text_offset[:35] == list(range(35))
+
+
+def test_chat_logprobs_carry_each_tokens_bytes(client):
+    request = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": 20}
+    [choice] = client.chat.completions.create(**request, logprobs=True, top_logprobs=3).choices
+    data = b"".join(bytes(each.bytes) for each in choice.logprobs.content)
+    assert data.decode(errors="ignore") == choice.message.content.replace("\ufffd", "")
+    assert all(
+        len(each.top_logprobs) == 3 and each.logprob == each.top_logprobs[0].logprob for each in choice.logprobs.content
+    )
+
+
+def test_models_health_and_stats(client, server):
+    [model] = client.models.list().data
+    assert (model.id, model.max_model_len) == ("tiny", 64000)
+    assert server.http.get("/health").status_code == 200
+    assert server.stats().items() >= {"backend": "cpu", "num_blocks": 4000}.items()
+
+
+BAD_REQUESTS = [
+    ("completions", {"prompt": [5] * 64000, "stream": True}, 400, "prompt", "This model's maximum context length is"),
+    ("completions", {"prompt": [288]}, 400, "prompt", "out of range"),
+    ("completions", {"prompt": [[5], [-1]]}, 400, "prompt", "out of range"),
+    ("completions", {"prompt": [2**70]}, 400, "prompt", "out of range"),
+    ("completions", {"prompt": ""}, 400, "prompt", "empty"),
+    ("completions", {"prompt": "\ud800"}, 400, "prompt", "surrogate"),
+    ("completions", {"prompt": [1, "a"]}, 400, "prompt", "must be text"),
+    ("completions", {}, 400, "prompt", "required"),
+    ("completions", {"prompt": "a", "logit_bias": {"288": 1}}, 400, "logit_bias", "out of range"),
+    ("completions", {"prompt": "a", "logit_bias": {"a": 1}}, 400, "logit_bias", "whole number"),
+    ("completions", {"prompt": "a", "temperature": float("nan")}, 400, "temperature", "between"),
+    ("completions", {"prompt": "a", "max_tokens": "many"}, 400, "max_tokens", "integer"),
+    ("completions", {"prompt": "a", "n": 5}, 400, "n", "--max-num-seqs"),
+    ("completions", {"prompt": "a", "model": "other"}, 404, "model", "has 'tiny'"),
+    ("completions", [], 400, None, "JSON object"),
+    ("chat/completions", {"messages": []}, 400, "messages", "at least 1"),
+    ("chat/completions", {"messages": [{"content": "a"}]}, 400, "messages", "role"),
+    ("chat/completions", {"messages": [{"role": "user", "content": "refuse"}]}, 400, "messages", "Not that one"),
+    ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools", "does not support"),
+    (
+        "chat/completions",
+        {"messages": HELLO, "response_format": {"type": "json_object"}},
+        400,
+        "response_format",
+        "not",
+    ),
+    ("embeddings", {}, 404, None, "/v1/embeddings"),
+]
+
+
+def test_bad_requests_get_one_clear_message_and_disturb_nobody(server):
+    def good():
+        body = {"prompt": "Hi", "max_tokens": 1500, "seed": 0, "ignore_eos": True, "stop": None, "new_field": 1}
+        return server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    with ThreadPoolExecutor(1) as pool:
+        alongside = pool.submit(good)
+        for route, body, status, param, message in BAD_REQUESTS:
+            reply = server.http.post(
+                f"/v1/{route}", content=json.dumps(body), headers={"Content-Type": "application/json"}
+            )
+            error = reply.json()["error"]
+            assert (reply.status_code, error["param"]) == (status, param) and message in error["message"]
+    assert alongside.result() == good()
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1e-6}, {"top_p": 1e-6}, {"temperature": 0, "top_k": 9999999}])
+def test_extreme_sampling_is_greedy(server, settings):
+    first, second = (
+        server.http.post("/v1/completions", json={"prompt": "Hi", **each}) for each in (settings, {"temperature": 0})
+    )
+    assert first.json()["choices"] == second.json()["choices"]
+
+
+def send_without_waiting(server, body):
+    connection, data = socket.create_connection(("127.0.0.1", server.http.base_url.port)), json.dumps(body)
+    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode())
+    return connection
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_blocks_running_or_queued(server, stream):
+    before = server.stats()["num_generated_tokens"]
+    with ExitStack() as connections:
+        connections.enter_context(send_without_waiting(server, ENDLESS | {"stream": stream, "n": 4}))
+        wait_for(lambda: server.stats()["num_running"] == 1)
+        with send_without_waiting(server, ENDLESS | {"stream": stream}):
+            wait_for(lambda: server.stats()["num_waiting"] == 1)
+        wait_for(lambda: server.stats()["num_waiting"] == 0)
+        assert server.stats()["num_running"] == 1
+    server.wait_until_idle()
+    assert server.stats()["num_generated_tokens"] - before < 15000
+
+
+def test_the_key_guards_every_route_but_health(server):
+    for key in ("", "Bearer wrong", "Basic ???"):
+        paths = ["/health", "/", "/config", "/stats", "/v1/models", "/gradio_api/info"]
+        codes = [server.http.get(path, headers={"Authorization": key}).status_code for path in paths]
+        assert codes == [200] + [401] * 5
+    assert server.http.post("/v1/completions", json={"prompt": "a"}, headers={"Authorization": ""}).status_code == 401
+    assert server.http.get("/stats", auth=("anyone", KEY)).status_code == 200
+    assert KEY not in server.log.read_text()

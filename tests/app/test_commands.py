@@ -1,0 +1,139 @@
+import json
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from nybble import LLM, OptionError, SamplingParams
+from nybble.app.cli.main import app
+from nybble.app.cli.options import read_chat_template
+from nybble.app.conversation import fit_conversation
+from nybble.models.tokenizer import load_tokenizer
+from nybble.quant.checkpoint.source import open_source
+from tests.app.serving import EXACT_FLAGS, NYBBLE, running_server, wait_for
+from tests.quant.formats.test_readers import write_case
+from tests.tiny import EXACT, edit_json
+
+
+def invoke(*arguments, **options):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options).stdout
+
+
+def one_error(*arguments):
+    done = subprocess.run([*NYBBLE, *arguments], capture_output=True, text=True, timeout=120)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and line.startswith("Error: ")
+    return line
+
+
+def test_a_missing_model(tmp_path):
+    assert "There is no folder" in one_error("serve", tmp_path / "nowhere", "--port", "0", "--no-ui")
+
+
+def test_an_unknown_architecture(folder):
+    edit_json(folder / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])
+    assert "MambaForCausalLM" in one_error("chat", folder)
+
+
+def test_a_port_in_use(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"Port {port} on 127.0.0.1 is already in use" in one_error("serve", tiny, "--port", port)
+
+
+def test_help_needs_no_torch():
+    code = "import sys, nybble.app.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([NYBBLE[0], "-c", code]).returncode == 0
+
+
+def engine_process(server):
+    return max(psutil.Process(server.process.pid).children(), key=lambda child: child.memory_info().rss)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_dead_engine_fails_open_requests_and_health(folder, tmp_path):
+    edit_json(folder / "config.json", max_position_embeddings=60000)
+    with running_server(folder, tmp_path, "--no-ui") as server:
+        body = {"prompt": "a", "max_tokens": 50000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as reply:
+            next(lines := reply.iter_lines())
+            engine_process(server).kill()
+            *_, last, done = filter(None, lines)
+        assert "engine process stopped" in last and done == "data: [DONE]"
+        assert (
+            server.http.get("/health").status_code == server.http.post("/v1/completions", json=body).status_code == 503
+        )
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(30)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_with_no_template_completions_work_and_no_child_outlives_the_server(folder, tmp_path):
+    (folder / "chat_template.jinja").unlink()
+    with running_server(folder, tmp_path, "--no-ui", "--num-blocks", "4") as server:
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+        chat = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "a"}]})
+        assert chat.status_code == 400 and "--chat-template" in chat.text
+        assert server.http.get("/").status_code == 404
+        children = psutil.Process(server.process.pid).children()
+    assert children and wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_terminal_chat_keeps_its_history_until_cleared(tiny):
+    def answer(*texts):
+        messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+        return llm.chat(messages, SamplingParams(temperature=0, max_tokens=5))[0].outputs[0].text
+
+    llm, flags = LLM(tiny, **EXACT), ["--temperature", 0, "--max-tokens", 5, *EXACT_FLAGS]
+    printed = invoke("chat", tiny, *flags, input="Hi\n\nMore\n/clear\nMore\n/exit\nNever\n")
+    assert printed == f"{answer('Hi')}\n{answer('Hi', answer('Hi'), 'More')}\n{answer('More')}\n".replace("\r\n", "\n")
+
+
+def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_prompt(tiny):
+    tokenizer = load_tokenizer(open_source(tiny), False)
+    turns = [{"role": ("user", "assistant")[index % 2], "content": str(index) * 20} for index in range(7)]
+    prompt, num_dropped = fit_conversation(tokenizer, "Rules", turns, 140)
+    assert num_dropped == 4 and tokenizer.decode(prompt).startswith("system: Rulesuser: 4444")
+
+
+def test_a_chat_template_comes_from_a_file_or_the_flag(tmp_path):
+    (tmp_path / "own.jinja").write_bytes("{{ messages }}\r\n".encode("utf-8-sig"))
+    assert read_chat_template(str(tmp_path / "own.jinja")) == read_chat_template("{{ messages }}\n")
+    for given, message in [("missing.jinja", "nor a file"), ("{% if %}", "not valid Jinja")]:
+        with pytest.raises(OptionError, match=message):
+            read_chat_template(given)
+
+
+def test_inspect_tells_what_loading_then_does(tiny, tmp_path):
+    folder, _ = write_case(tiny, tmp_path, "gptqmodel-3")
+    facts = json.loads(invoke("inspect", folder, "--json", "--num-blocks", 5))
+    stats = LLM(folder, num_blocks=5).stats()
+    assert (facts["format"], facts["tool"]) == ("GPTQ", "GPTQModel 7.7.0")
+    assert all(facts[key] == stats[key] for key in ("weight_bytes", "backend", "max_model_len"))
+    assert 3 < facts["bits_per_weight"] < 4.5
+    assert {"INT3, groups of 32", "dense 32-bit"} == {layer["type"] for layer in facts["layers"]}
+    table = invoke("inspect", folder)
+    assert "GPTQModel 7.7.0" in table and all(layer["kernel"] in table for layer in facts["layers"])
+
+
+def test_benchmarks_report_each_contender(tiny):
+    flags = ["--input-len", 8, "--output-len", 4, "--against-transformers", "--threads", 1]
+    rows = json.loads(invoke("bench", "latency", tiny, *flags, "--json"))["results"]
+    assert [(row["engine"][:6], row["batch_size"]) for row in rows] == [
+        ("nybble", 1),
+        ("transf", 1),
+        ("nybble", 16),
+        ("transf", 16),
+    ]
+    assert all(row["decode_tokens_per_s"] > 0 for row in rows)
+    assert "transformers, float32" in invoke("bench", "throughput", tiny, *flags, "--num-prompts", 3)

@@ -1,0 +1,149 @@
+"""A scheduler with a make-believe model. Each slot holds a hash of the tokens up to it, so any wrong block shows."""
+
+import random
+from collections import Counter
+
+from nybble.engine.costs import Costs
+from nybble.engine.limits import Limits
+from nybble.engine.outputs import Choice
+from nybble.engine.plan import Outcome, Result
+from nybble.engine.request import Request, Sequence
+from nybble.engine.scheduler import Scheduler
+from nybble.engine.search import num_beam_candidates
+
+VOCAB_SIZE, END = 12, 0
+
+
+def limits_of(**changes):
+    settings = {"max_model_len": 64, "max_num_seqs": 8, "max_num_batched_tokens": 16, "block_size": 4, "num_blocks": 64}
+    return Limits(vocab_size=VOCAB_SIZE, **{**settings, **changes})
+
+
+def chain(token_ids, rope_offset):
+    states = [rope_offset]
+    for token_id in token_ids:
+        states.append(hash((states[-1], token_id)))
+    return states[1:]
+
+
+def next_token(state, sample):
+    return hash((state, sample)) % VOCAB_SIZE
+
+
+def expected_sample(limits, prompt, max_tokens, sample):
+    """With no scheduler and no blocks."""
+    tokens, switch = list(prompt), limits.rope_switch or 0
+    while len(tokens) < len(prompt) + max_tokens and END not in tokens[len(prompt) :]:
+        tokens.append(next_token(chain(tokens, switch * (len(tokens) > switch))[-1], sample))
+    return tokens[len(prompt) :]
+
+
+class SloppyProposer:
+    """Drafts the right tokens, but for a mistake now and then."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def propose(self, chunks, num_planned_tokens):
+        drafts = []
+        for chunk in chunks:
+            sequence, draft = chunk.sequence, []
+            for _ in range(self.rng.randrange(7)):
+                right = next_token(chain(sequence.token_ids + draft, sequence.rope_offset)[-1], sequence.index)
+                draft.append(right if self.rng.random() < 0.7 else self.rng.randrange(VOCAB_SIZE))
+            drafts.append((len(draft), draft))
+        return drafts
+
+    def observe(self, chunk, outcome):
+        pass
+
+
+class Simulation:
+    def __init__(self, limits, mode="recompute", proposer=None, prefix_caching=True):
+        self.limits, self.prefix_caching = limits, prefix_caching
+        self.scheduler = Scheduler(limits, Costs(), mode, proposer)
+        self.device, self.host = {}, {}  # block: {offset: state}
+        self.requests, self.outputs, self.ended, self.plans = [], [], [], []
+
+    @property
+    def has_work(self):
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, prompt, params, salt=b""):
+        max_tokens, request_id = self.limits.check(prompt, params), len(self.requests)
+        salt = salt if self.prefix_caching else b"%d" % request_id
+        ends = frozenset() if params.ignore_eos else frozenset([END])
+        request = Request(request_id, params, len(prompt), max_tokens, ends, 0, salt, not self.prefix_caching)
+        request.num_to_score = 0 if params.prompt_logprobs is None else len(prompt) - 1
+        request.sequences.append(Sequence(request, list(prompt), None))
+        self.requests.append(request)
+        self.outputs.append([[] for _ in range(params.n)])
+        self.scheduler.add(request)
+        return request
+
+    def step(self, between=lambda: None):
+        plan = self.scheduler.plan()
+        self.plans.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in plan.chunks])
+        self.check_plan(plan)
+        result = self.run(plan)
+        between()
+        for update in self.scheduler.commit(plan, result):
+            assert update.request_id not in self.ended
+            self.outputs[update.request_id][update.index] += [choice.token_id for choice in update.choices]
+            self.ended += [update.request_id] * update.is_last
+        self.check_pool()
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.has_work:
+                return self.outputs
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def run(self, plan):
+        for kind, source, target in plan.moves:
+            content = (self.host if kind == "swap in" else self.device)[source]
+            (self.host if kind == "swap out" else self.device)[target] = dict(content)
+        return Result([self.forward(chunk) for chunk in plan.chunks], model_s=1e-3)
+
+    def forward(self, chunk):
+        sequence, size = chunk.sequence, self.limits.block_size
+        states = chain([*sequence.token_ids[: chunk.end], *chunk.draft], sequence.rope_offset)
+        for position in range(max(chunk.start - (self.limits.window or chunk.start + 1) + 1, 0), len(states)):
+            block = self.device.setdefault(sequence.block_table[position // size], {})
+            if position >= chunk.start:
+                block[position % size] = states[position]
+            assert block.get(position % size) == states[position], "attention would read another sequence's slot"
+        if sequence.request.params.use_beam_search and chunk.draws:
+            rated = [Choice(token, -(hash((states[-1], token)) % 9973) / 997) for token in range(VOCAB_SIZE)]
+            choices = sorted(rated, key=lambda choice: -choice.logprob)[: num_beam_candidates(sequence.request)]
+        else:
+            choices = [
+                Choice(next_token(state, each), -1.0) for each in chunk.draws for state in states[chunk.end - 1 :]
+            ]
+        return Outcome(choices, chunk.draft, [Choice(position, -1.0) for position in chunk.scored])
+
+    def check_plan(self, plan):
+        size, pool = self.limits.block_size, self.scheduler.cache.pool
+        assert (
+            sum(each.end - each.start + each.num_drafts for each in plan.chunks) <= self.limits.max_num_batched_tokens
+        )
+        assert sum(len(each.sequences) for each in self.scheduler.running.values()) <= self.limits.max_num_seqs
+        for chunk in plan.chunks:
+            assert chunk.end > chunk.start
+            for position in range(chunk.start, chunk.end + chunk.num_drafts):
+                assert pool.ref_counts[chunk.sequence.block_table[position // size]] == 1, "written while shared"
+        order = [*self.scheduler.running, *self.scheduler.waiting]
+        assert order == sorted(order), "not first come, first served"
+        self.check_pool()
+
+    def check_pool(self):
+        cache, running, waiting = self.scheduler.cache, self.scheduler.running, self.scheduler.waiting
+        in_tables = [block for each in running.values() for one in each.sequences for block in one.block_table if block]
+        assert not any(one.block_table for each in waiting.values() for one in each.sequences)
+        on_host = [block for each in waiting.values() for block in each.host_blocks]
+        for pool, held in ((cache.pool, Counter(in_tables)), (cache.host, Counter(on_host))):
+            assert {block: count for block, count in enumerate(pool.ref_counts) if count} == held
+            untouched = range(pool._num_touched + 1, pool.num_blocks + 1)
+            assert sorted([*held, *pool._empty, *pool._evictable, *untouched]) == list(range(1, pool.num_blocks + 1))
+            assert pool.num_used == len(held)

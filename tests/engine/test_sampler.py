@@ -1,0 +1,103 @@
+import math
+
+import pytest
+import torch
+import transformers
+
+from nybble import RequestError, SamplingParams
+from nybble.engine.noise import exponential_noise, noise_key
+from nybble.engine.request import Request, Sequence
+from nybble.engine.sampler import Draw, pick
+
+LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5
+
+
+def draws_of(count, token_ids=(0,), num_prompt_tokens=1, ends=(), **settings):
+    request = Request(0, SamplingParams(**settings), num_prompt_tokens, 99, frozenset(ends), 7, b"")
+    return [Draw(Sequence(request, list(token_ids), None), sample) for sample in range(count)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.1},
+        {"temperature": 1.5, "top_k": 12, "top_p": 0.8},
+    ],
+    ids=str,
+)
+def test_tokens_come_as_often_as_transformers_says(settings):
+    warpers = {
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    scores, count = LOGITS[None].clone(), 20000
+    for name, value in settings.items():
+        scores = warpers[name](value)(None, scores)
+    expected = scores[0].softmax(0) * count
+    seen = pick(LOGITS.repeat(count, 1), draws_of(count, **settings)).bincount(minlength=40)
+    assert not seen[expected == 0].any()
+    assert ((seen - expected).abs() <= 4 * expected.sqrt()).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 1e-6}, {"temperature": 2e-5}, {"top_p": 1e-6}, {"top_p": 1e-60}, {"top_k": 1}, {"min_p": 1}],
+)
+def test_extreme_settings_act_as_greedy(settings):
+    assert (pick(LOGITS.repeat(200, 1) * 100, draws_of(200, **settings)) == LOGITS.argmax()).all()
+
+
+@pytest.mark.parametrize("top_k", [9999999, 10**30, -1])
+def test_a_huge_top_k_is_no_limit(top_k):
+    assert torch.equal(*(pick(LOGITS.repeat(50, 1), draws_of(50, top_k=each)) for each in (top_k, 0)))
+
+
+def test_penalties_count_the_right_tokens():
+    logits = torch.tensor([[2.0, 2.0, 2.0, -2.0, 2.0, 2.0]])
+    penalties = {"repetition_penalty": 2, "frequency_penalty": 0.25, "presence_penalty": 0.125}
+    [draw] = draws_of(1, [0, 3, 1, 1], 2, ends=[5], min_tokens=4, logit_bias={4: 3}, temperature=0, **penalties)
+    pick(logits, [draw._replace(draft=[2])])
+    assert logits[0].tolist() == [1, 1 - 0.5 - 0.125, 1 - 0.25 - 0.125, -4, 5, -math.inf]
+
+
+def test_noise_is_exponential_and_unrelated_between_positions_and_tokens():
+    noise = exponential_noise([noise_key(-5, 0, position) for position in range(8)], 50000, torch.device("cpu"))
+    assert noise.min() > 0 and noise.isfinite().all()
+    uniform = (-noise).exp()
+    assert (uniform.flatten().sort().values - torch.linspace(0, 1, 400000)).abs().max() < 0.003
+    assert (torch.cat([uniform[:, 1:], uniform[:, :-1]]).corrcoef() - torch.eye(16)).abs().max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": -1},
+        {"temperature": math.nan},
+        {"temperature": "hot"},
+        {"top_p": 1.5},
+        {"top_k": 2.5},
+        {"n": 0},
+        {"max_tokens": -1},
+        {"stop": [""]},
+        {"stop": 5},
+        {"stop_token_ids": ["a"]},
+        {"logit_bias": {1: math.inf}},
+        {"repetition_penalty": 0},
+        {"logprobs": 21},
+        {"best_of": 1, "n": 2},
+        {"min_tokens": 17},
+        {"length_penalty": 2},
+        {"use_beam_search": True, "top_p": 0.5},
+    ],
+    ids=str,
+)
+def test_bad_settings_are_refused_by_name(settings):
+    with pytest.raises(RequestError) as refusal:
+        SamplingParams(**settings)
+    assert refusal.value.param == next(iter(settings))

@@ -1,0 +1,93 @@
+import psutil
+import pytest
+
+from nybble import LLM, OptionError, SamplingParams
+from nybble.engine import sizing
+from nybble.engine.machine import Memory, host_memory, usable_cores
+from tests.tiny import EXACT, edit_json
+
+MB = 10**6
+BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4  # tokens, layers, keys and values, heads, their size, float32
+
+
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def test_a_cgroup_v2_limit_above_the_process_counts_and_file_cache_does_not(tmp_path):
+    files = {"box/job/memory.max": "max", "box/memory.max": "900000", "box/memory.current": "500000"}
+    files |= {"box/memory.stat": "anon 1\ninactive_file 100000\nactive_file 50000", "box/cpu.max": "50000 100000"}
+    write_files(tmp_path / "sys/fs/cgroup", files)
+    write_files(tmp_path, {"proc/self/cgroup": "0::/box/job"})
+    assert (host_memory(tmp_path), usable_cores(tmp_path)) == (Memory(900000, 550000), 1)
+
+
+def test_a_cgroup_v1_limit_counts_inside_a_container(tmp_path):
+    files = {"memory/memory.limit_in_bytes": "800000", "memory/memory.usage_in_bytes": "300000"}
+    write_files(tmp_path / "sys/fs/cgroup", files | {"cpu/cpu.cfs_quota_us": "100", "cpu/cpu.cfs_period_us": "100"})
+    write_files(tmp_path, {"proc/self/cgroup": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc"})
+    assert (host_memory(tmp_path), usable_cores(tmp_path)) == (Memory(800000, 500000), 1)
+
+
+def test_the_cache_is_fitted_to_free_memory(folder, monkeypatch):
+    edit_json(folder / "config.json", max_position_embeddings=100000)
+    monkeypatch.setattr(sizing, "host_memory", lambda: Memory(100 * MB, 40 * MB))
+    stats = LLM(folder, **EXACT).stats()
+    assert 15 * MB < stats["num_blocks"] * BLOCK_BYTES < 30 * MB
+    assert stats["max_model_len"] == 16 * stats["num_blocks"]
+    assert LLM(folder, **EXACT, gpu_memory_utilization=0.2).stats()["kv_cache_bytes"] < 15 * MB
+    monkeypatch.setattr(sizing, "host_memory", lambda: Memory(100 * MB, MB))
+    with pytest.raises(OptionError, match=r"only 1\.0 MB of memory is free"):
+        LLM(folder, **EXACT)
+
+
+def test_cache_pages_are_touched_only_when_used(tiny):
+    LLM(tiny, **EXACT).generate([5])
+    before = psutil.Process().memory_info().rss
+    llm = LLM(tiny, **EXACT, kv_cache_memory="1GB")
+    llm.generate([5], SamplingParams(max_tokens=40))
+    assert llm.stats()["num_blocks"] == 10**9 // BLOCK_BYTES
+    assert psutil.Process().memory_info().rss - before < 100 * MB
+
+
+def test_an_explicit_context_that_does_not_fit_is_lowered_with_a_warning(tiny):
+    with pytest.warns(UserWarning, match="holds 64 tokens"):
+        assert LLM(tiny, **EXACT, num_blocks=4, max_model_len=200).stats()["max_model_len"] == 64
+
+
+@pytest.mark.parametrize(
+    ("options", "limits"), [({"max_num_seqs": 999}, (999, 999)), ({"max_num_batched_tokens": 5}, (5, 5))]
+)
+def test_a_default_gives_way_to_an_explicit_value(tiny, options, limits):
+    got = LLM(tiny, **EXACT, **options)._engine.info.limits
+    assert (got.max_num_seqs, got.max_num_batched_tokens) == limits
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_model_length": 5}, "Did you mean max_model_len"),
+        ({"backend": "cuda"}, "one of auto, triton, cpu, reference"),
+        ({"quantization": "gptq"}, "its format is detected"),
+        ({"block_size": 0}, "at least 1"),
+        ({"threads": "two"}, "of type int"),
+        ({"max_model_len": 257}, "made for 256"),
+        ({"num_blocks": 4, "kv_cache_memory": "1GB"}, "only one"),
+        ({"kv_cache_memory": "lots"}, "such as 512MB"),
+        ({"kv_cache_memory": 10}, "at least one block"),
+        ({"kv_cache_memory": "99999GB"}, "is free beside the weights"),
+        ({"gpu_memory_utilization": 90}, "between 0 and 1"),
+        ({"max_num_seqs": 8, "max_num_batched_tokens": 4}, "Change one"),
+        ({"num_speculative_tokens": 3}, "needs --speculative-model"),
+        ({"preemption_mode": "swap", "swap_space": 0}, "above 0"),
+        ({"swap_space": 99999}, "is free"),
+        ({"deterministic": True}, "reference back end cannot"),
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused(tiny, options, message):
+    with pytest.raises(OptionError, match=message):
+        LLM(tiny, **EXACT | options)
