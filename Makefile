@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
 C_SOURCES := $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: run test test-slow oracles lint format dev clean
+.PHONY: run test test-slow oracles quality lint format dev clean
 
 run: $(VENV)/.installed
 	$(BIN)/nybble serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -19,6 +19,10 @@ test-slow: dev
 # Our readers and writers against the packages that define the formats.
 oracles: dev $(VENV)/.oracles
 	PYTHONPATH=$(abspath $(VENV))/oracles $(BIN)/pytest tests/oracles $(ARGS)
+
+# The real-model figures of docs/quantizing.md: hours on two cores. WIKITEXT is a folder with WikiText-2's raw files.
+quality: $(VENV)/.installed
+	$(BIN)/python benchmarks/quality.py "$(or $(WIKITEXT),$(error Give WIKITEXT=folder))" $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -8,12 +8,17 @@ from torch import Tensor
 from nybble.quant.layerwise.layer import Stage
 from nybble.quant.methods.task import Task
 
-RANK_DAMPING = 0.01  # directions with less than this share of their variance to themselves count as unseen
+RANK_DAMPING = 0.01  # directions with less than this share of their columns' variance count as unseen
 PIVOT_ROUNDS = 12
 
 
 def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """left^T @ right over all tokens, in float32. The damping covers what bfloat16 rounds away."""
+    """left^T @ right over all tokens, as float32.
+
+    A bfloat16 matmul rounds its result. Over a CPU's many small batches that averages out to less than the damping.
+    A GPU has few batches and wider layers, and is quick enough in float32.
+    """
+    dtype = dtype if left.is_cpu else torch.float32
     return (left.flatten(0, -2).to(dtype).T @ right.flatten(0, -2).to(dtype)).float()
 
 
@@ -35,18 +40,26 @@ def conditioned(task: Task, stage: Stage, hessian: Tensor, damping: float) -> Te
     """The damped Hessian, with more damping if it is singular. None where only plain rounding is left."""
     if not hessian.sum().isfinite():
         raise FloatingPointError(stage.name)
-    probe = damped(hessian, RANK_DAMPING)
-    factor, failure = torch.linalg.cholesky_ex(probe)
-    rank = int((factor.diagonal().square() > 2 * (probe.diagonal() - hessian.diagonal())).sum())
-    seen = "its Hessian is singular" if failure else f"the text spans {rank} of its {stage.width} input directions"
-    if not failure and rank >= stage.width / 8:
+    rank = _rank(hessian, RANK_DAMPING)
+    if rank is not None and rank >= stage.width / 8:
         return damped(hessian, damping)
-    raised = damped(hessian, 10 * damping)
-    if (failure or rank > stage.width / 32 + 1) and not torch.linalg.cholesky_ex(raised).info:
-        task.notes[stage.name] = f"damping raised to {10 * damping:g}: {seen}"
-        return raised
-    task.notes[stage.name] = f"plain rounding: {seen}, and more damping does not help"
+    rank = _rank(hessian, 10 * RANK_DAMPING) or 0
+    seen = f"its Hessian is singular (the text spans about {rank} of {stage.width} directions)"
+    if rank > stage.width / 32 + 1:
+        task.notes[stage.name] = f"damping raised to {10 * damping:g}, because {seen}"
+        return damped(hessian, 10 * damping)
+    task.notes[stage.name] = f"plain rounding, because {seen} and more damping does not help"
     return None
+
+
+def _rank(hessian: Tensor, damping: float) -> int | None:
+    """How many directions stand out from the damping: trace(H (H + D)^-1). None if rounding errors outweigh it."""
+    probe = damped(hessian, damping)
+    factor, failure = torch.linalg.cholesky_ex(probe)
+    if failure:
+        return None
+    unseen = torch.cholesky_inverse(factor).diagonal() @ (probe.diagonal() - hessian.diagonal())
+    return max(round(len(hessian) - float(unseen)), 1)
 
 
 def feedback(hessians: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,89 @@
+"""`nybble eval` against the same figures from plain transformers."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from nybble import OptionError
+from tests.app.test_commands import invoke
+from tests.quant.quantizing import TEXT, run
+from tests.tiny import copy_of, edit_tensors, load_oracle, write_tiny
+
+EXACT_FLAGS = ("--dtype", "float32", "--kv-cache-dtype", "float32")
+
+
+def evaluate(model, base, *flags, text=TEXT):
+    sizes = ("--samples", 5, "--seq-len", 64, "--threads", 1)
+    return json.loads(invoke("eval", model, "--against", base, "--text", text, "--json", *sizes, *flags))
+
+
+@pytest.fixture(scope="module")
+def altered(tiny, tmp_path_factory):
+    """Only its second layer differs."""
+    folder = copy_of(tiny, tmp_path_factory.mktemp("altered"))
+    edit_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(1.3))
+    return folder
+
+
+@torch.no_grad()
+def test_the_figures_are_those_of_transformers(tiny, altered):
+    tokens = transformers.AutoTokenizer.from_pretrained(tiny).encode(TEXT.read_text(encoding="utf-8"))
+    windows = torch.tensor(tokens[: 5 * 64]).view(5, 64)
+    base, model = (
+        [load_oracle(each)(window[None], labels=window[None]) for window in windows] for each in (tiny, altered)
+    )
+    p, q = (torch.cat([each.logits for each in outputs]).log_softmax(-1) for outputs in (base, model))
+    losses = torch.stack([each.loss for each in model])
+    by_window = {
+        "kl": (p.exp() * (p - q)).sum(-1).mean(1),
+        "top1_agreement": (p.argmax(-1) == q.argmax(-1)).float().mean(1),
+    }
+
+    report = evaluate(altered, tiny, *EXACT_FLAGS)
+    found = report["divergence"]
+    for key, values in by_window.items():
+        expected = {"mean": float(values.mean()), "standard_error": float(values.std() / 5**0.5)}
+        assert found[key] == pytest.approx(expected, rel=1e-3)
+    perplexity = float(losses.mean().exp())
+    expected = {"mean": perplexity, "standard_error": perplexity * float(losses.std() / 5**0.5)}
+    assert found["perplexity"] == pytest.approx(expected, rel=1e-3)
+    base_loss = torch.stack([each.loss for each in base]).mean()
+    assert found["base_perplexity"]["mean"] == pytest.approx(float(base_loss.exp()), rel=1e-3)
+    first, second = report["layers"]
+    assert first["own"] == first["accumulated"] == 0 < second["accumulated"] < second["own"] < 0.3
+
+
+def test_the_cache_type_and_conversion_are_measured(tiny):
+    exact = evaluate(tiny, tiny, *EXACT_FLAGS)
+    caches = [evaluate(tiny, tiny, "--dtype", "float32", "--kv-cache-dtype", kind) for kind in ("int8", "fp8")]
+    converted = evaluate(tiny, tiny, "--quantization", "int4", *EXACT_FLAGS)
+    kl = [each["divergence"]["kl"]["mean"] for each in (exact, *caches, converted)]
+    assert kl[0] < 1e-9 and kl == sorted(set(kl)) and caches[1]["engine"]["kv_cache_dtype"] == "fp8"
+    assert converted["size"]["bits_per_weight"] < 7 and converted["layers"][0]["own"] > 0.01
+
+
+def test_a_quantized_model_gets_a_table(tiny, tmp_path):
+    run(tiny, tmp_path / "out", method="awq")
+    printed = invoke("eval", tmp_path / "out", "--against", tiny, "--text", TEXT, "--samples", 2, "--no-layers")
+    assert "KL divergence" in printed and " ± " in printed and "kv_cache_dtype fp8" in printed
+    assert "Own error" not in printed
+
+
+def test_another_architecture_with_the_same_tokens_and_one_short_window(tiny, tmp_path):
+    (text := tmp_path / "short.txt").write_text("Hello there")
+    report = evaluate(write_tiny(tmp_path / "other", "qwen3", num_hidden_layers=1), tiny, text=text)
+    assert report["divergence"]["kl"]["mean"] > 0.1 and report["divergence"]["kl"]["standard_error"] is None
+    assert report["layers"] == [] and "different layers" in report["notes"][0]
+
+
+def test_models_with_other_tokens_are_refused(tiny, tmp_path):
+    with pytest.raises(OptionError, match="different tokens"):
+        evaluate(write_tiny(tmp_path / "other", vocab_size=300), tiny)
+
+
+def test_an_empty_text_is_refused(tiny, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(OptionError, match="is empty"):
+        evaluate(tiny, tiny, text=tmp_path / "empty.txt")

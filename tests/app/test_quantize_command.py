@@ -1,0 +1,96 @@
+"""`nybble quantize` as a user meets it: the folder, the report and the messages."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+from nybble import LLM, OptionError, SamplingParams
+from tests.app.serving import NYBBLE
+from tests.app.test_commands import invoke
+from tests.quant.quantizing import TEXT, WIDE, run, tensors_of, write_jsonl
+from tests.tiny import CHAT_TEMPLATE, EXACT, edit_json, edit_tensors, mean_kl, oracle_logits, random_tokens, write_tiny
+
+
+def test_no_options_at_all_and_ctrl_c(tmp_path):
+    source = write_tiny(tmp_path / "source", max_position_embeddings=32, num_hidden_layers=3, **WIDE)
+    command = [*NYBBLE, "quantize", source, out := tmp_path / "out", "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+        assert first.stderr.readline().startswith("Using groups of 64: 128 does not divide")
+        assert any(line.startswith("Calibrating on 2,04") for line in first.stderr)
+        first.send_signal(signal.SIGINT)
+        assert first.stderr.read().endswith("The same command continues from the last finished layer.\n")
+    assert first.returncode == 130 and not out.exists()
+
+    printed = invoke(*command[len(NYBBLE) :])
+    for label in ("best, in the compressed-tensors", "4 bits, groups of 64", "KL divergence", "Top-1", "Own error"):
+        assert label in printed
+    assert not [
+        name for name, each in tensors_of(out).items() if "_proj.weight" in name and each.dtype == torch.float32
+    ]
+    [answer] = LLM(out).chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert len(answer.outputs[0].token_ids) == 3
+
+
+def test_the_folder_has_all_that_the_source_had_and_says_how_it_was_made(folder, tmp_path):
+    edit_json(folder / "generation_config.json", do_sample=False, temperature=0.6)
+    (folder / "README.md").write_text("---\nlicense: mit\nlanguage: en\n---\n# The original")
+    (folder / "LICENSE").write_text("The terms")
+    flags = ["--method", "gptq", "--sym", "--calibration", TEXT, "--samples", 4, "--max-shard-size", "50kB", "--json"]
+    printed = json.loads(invoke("quantize", folder, out := tmp_path / "new" / "out", *flags))
+
+    assert printed == json.loads((out / "quantization_report.json").read_text()) and printed["version"] == 1
+    for name in ("generation_config.json", "tokenizer.json", "LICENSE"):
+        assert (out / name).read_bytes() == (folder / name).read_bytes()
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == CHAT_TEMPLATE
+    shards = list(out.glob("model-*-of-*.safetensors"))
+    assert len(shards) > 2 and printed["size"]["num_bytes"] == sum(path.stat().st_size for path in shards)
+    card = (out / "README.md").read_text()
+    assert card.startswith("---\nlicense: mit\n") and str(tmp_path) not in card + json.dumps(printed)
+    assert "nybble quantize model OUT --method gptq --calibration bundled.txt --samples 4 --sym" in card
+
+
+def test_the_report_is_measured_on_the_held_back_text(tiny, tmp_path):
+    tokens = random_tokens(12 * 64)
+    report = run(tiny, out := tmp_path / "out", write_jsonl(tmp_path / "a.jsonl", [tokens]), seq_len=64)
+    llm, held_back = LLM(out, **EXACT), torch.tensor(tokens).view(12, 64)[8:].tolist()
+    expected = torch.cat([oracle_logits(tiny, window) for window in held_back])
+    logits = torch.cat([*map(llm.logits, held_back)])
+    assert report.divergence.kl.mean == pytest.approx(mean_kl(expected, logits), rel=1e-3)
+    assert report.divergence.top1_agreement.mean == float((expected.argmax(1) == logits.argmax(1)).float().mean())
+    assert report.size.bits_per_weight == pytest.approx(4 + 20 / 32, abs=0.05)
+
+
+def test_a_head_that_the_config_wrongly_ties_is_kept(folder, tmp_path):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    with pytest.warns(UserWarning, match="differs from it"):
+        run(folder, out := tmp_path / "out", method="int8")
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] is False
+    assert torch.equal(tensors_of(out)["lm_head.weight"], tensors_of(folder)["lm_head.weight"])
+
+
+def test_a_tied_pair_that_is_stored_as_the_head(folder, tmp_path):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
+    assert run(folder, out := tmp_path / "out", method="gptq", bits=8).divergence.kl.mean < 1e-3
+    assert torch.equal(tensors_of(out)["model.embed_tokens.weight"], tensors_of(folder)["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--seq-len", "257"], "from 2 to 256"),
+        (["--samples", "0"], "at least 1"),
+        (["--target-size", "big"], "a size such as"),
+        (["--target-size", "0"], "above 0"),
+        (["--device", "tpu"], "one of auto, cpu, cuda"),
+        (["--head-bits", "4"], "one of 8, 16"),
+    ],
+)
+def test_bad_options(tiny, tmp_path, flags, message):
+    with pytest.raises(OptionError, match=message):
+        invoke("quantize", tiny, tmp_path / "out", *flags)
+    assert not list(tmp_path.iterdir())

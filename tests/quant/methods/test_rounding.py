@@ -1,0 +1,132 @@
+"""The rounding algorithms against their definitions, written as plain loops."""
+
+import pytest
+import torch
+
+from nybble.quant.methods.autoround import Tuning
+from nybble.quant.methods.gptq import round_with_feedback
+from nybble.quant.methods.grid import GridSpec, feedback_grid, full_grid
+from nybble.quant.methods.hessian import feedback, pivoted_order
+from nybble.quant.methods.plain import round_plainly
+from nybble.quant.methods.refit import Refit
+from nybble.quant.methods.two_sided import round_two_sided
+
+SPEC = GridSpec(4, 8, False)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def covariance(size):
+    x = torch.randn(4 * size, size) @ torch.randn(size, size) * torch.rand(size)
+    return x.T @ x / len(x) + 0.5 * torch.eye(size)
+
+
+def nearest(value, grid, row, column):
+    scale, zero = grid.scales[row, column // 8, 0], grid.zeros[row, column // 8, 0]
+    return (torch.round(value / scale + zero).clamp(0, 15) - zero) * scale
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_plain_rounding_is_within_half_a_step(bits, symmetric):
+    values = torch.randn(16, 64)
+    weight = round_plainly(values, GridSpec(bits, 32, symmetric))
+    steps = (weight.dequantize() - values).abs() / weight.scales.repeat_interleave(32, 1)
+    assert steps.max() < 0.5 + 2**bits / 2000  # the scale was rounded to float16
+    assert torch.equal(weight.scales, weight.scales.half().float())
+    assert int(weight.codes.max()) <= 2**bits - 1 and (not symmetric or (weight.zeros == 2 ** (bits - 1)).all())
+
+
+def test_a_group_with_no_negative_weight_keeps_the_lowest_zero_point():
+    values = torch.rand(4, 32)
+    weight = round_plainly(values, GridSpec(4, 32, False, lowest_zero=1))
+    assert (weight.zeros == 1).all()
+    assert (weight.dequantize() - values).abs().max() < 0.51 / 14
+
+
+def test_a_grid_clips_an_outlier_only_if_its_column_matters_little():
+    values = torch.randn(64, 32).clamp(-2, 2)
+    values[:, 0] = 6
+    spec, pivots = GridSpec(3, 32, False), torch.ones(32)
+    pivots[0] = 1e-3
+    careless = feedback_grid(values, spec, pivots).round(values)[:, 0]
+    pivots[0] = 1e3
+    careful = feedback_grid(values, spec, pivots).round(values)[:, 0]
+    assert careless.mean() < 4.5 and (careful - 6).abs().mean() < 0.3
+
+
+def test_gptq_is_optimal_brain_quantization_in_a_fixed_order():
+    weight, hessian, order = torch.randn(6, 160), covariance(160), torch.randperm(160)
+    grid = full_grid(weight, SPEC)
+    expected, inverse = weight.double(), torch.linalg.inv(hessian.double())
+    for k in order.tolist():
+        error = expected[:, k] - nearest(expected[:, k], grid, slice(None), k)
+        expected -= torch.outer(error, inverse[k] / inverse[k, k])
+        inverse = inverse - torch.outer(inverse[k], inverse[k]) / inverse[k, k]
+    levels = round_with_feedback(weight, grid, order, feedback(hessian[order][:, order])[0])
+    torch.testing.assert_close(grid.values(levels), expected.float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("num_blocks", "height", "width"), [(1, 1, 8), (2, 18, 24), (1, 35, 16)])
+def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height, width):
+    weight, inputs = torch.randn(num_blocks, height, width), covariance(width)
+    outputs = torch.stack([covariance(height) for _ in range(num_blocks)])
+    grid = full_grid(weight.flatten(0, 1), SPEC)
+    expected = weight.double().flatten(1)
+    for block, flat in enumerate(expected):
+        upper = torch.linalg.cholesky(torch.kron(outputs[block].double(), inputs.double()).inverse(), upper=True)
+        for k in range(height * width):
+            flat -= (flat[k] - nearest(flat[k], grid, block * height + k // width, k % width)) * upper[k] / upper[k, k]
+    fields = grid.per_group().repeat_interleave(8, 2).view(4, *weight.shape)
+    levels = round_two_sided(weight, fields, feedback(inputs)[0], feedback(outputs)[0])
+    torch.testing.assert_close(grid.values(levels.flatten(0, 1)), expected.view(-1, width).float(), atol=1e-4, rtol=0)
+
+
+def test_the_pivoted_order_costs_less_than_sorting_by_size():
+    hessian = covariance(100)
+    orders = pivoted_order(hessian, torch.ones(100)), hessian.diagonal().argsort(descending=True)
+    assert sorted(orders[0].tolist()) == list(range(100))
+    pivoted, by_size = (feedback(hessian[order][:, order])[1].sum() for order in orders)
+    assert pivoted < by_size
+
+
+def test_a_refit_undoes_what_is_linear_and_leaves_chance_alone():
+    x, truth = torch.randn(4, 200, 16), torch.randn(24, 16)
+
+    def solved(miss):
+        refit = Refit(torch.rand(800) + 0.5, torch.float32)
+        for part in zip(x.split(2), miss.split(2), strict=True):
+            refit.add(*part)
+        return refit.solve(refit.hessian)
+
+    assert (solved(x @ truth.T) - truth).norm() < 0.05 * truth.norm()
+    noise = torch.randn(4, 200, 24)
+    overfitted = torch.linalg.lstsq(x.flatten(0, 1), noise.flatten(0, 1)).solution
+    assert solved(noise).norm() < 0.3 * overfitted.norm()
+
+
+def test_autoround_descends_along_the_straight_through_gradient():
+    linear, gradient = torch.nn.Linear(32, 12).requires_grad_(False), torch.randn(12, 32)
+    tuning = Tuning(linear, SPEC)
+    tuning.clips.uniform_(0.7, 0.95)
+    tuning.offsets.uniform_(-0.4, 0.4)
+    clips, offsets = (each.clone().requires_grad_() for each in (tuning.clips, tuning.offsets))
+
+    def rounded(x):
+        return x + (x.round() - x).detach()
+
+    low, high = tuning.ends * clips
+    scales = (high - low) / 15
+    scales = scales + (scales.half().float() - scales).detach()
+    zeros = rounded(-low / scales)
+    codes = rounded(linear.weight.view(12, 4, 8) / scales + offsets) + zeros
+    codes = torch.where((codes.round() >= 0) & (codes.round() <= 15), codes, codes.detach().clamp(0, 15))
+    (((codes - zeros) * scales).flatten(1) * gradient).sum().backward()
+
+    tuning.descend(gradient, *tuning.round(), rate=0.01)
+    torch.testing.assert_close(tuning.offsets, offsets.detach() - 0.01 * offsets.grad.sign())
+    # The zero point's rounding error is left out of the written gradient, which flips a few that are near 0.
+    assert ((clips - tuning.clips).sign() == clips.grad.sign()).float().mean() > 0.9

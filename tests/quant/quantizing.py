@@ -1,0 +1,43 @@
+"""Quantizing a tiny checkpoint, and reading the result."""
+
+import json
+from importlib.resources import files
+
+import torch
+from safetensors.torch import load_file
+
+from nybble.app.quantize.job import Job
+from nybble.app.quantize.run import quantize
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.source import open_source
+from nybble.quant.pipeline.recipe import Recipe
+
+TEXT = files("nybble.app.quantize") / "bundled.txt"
+WIDE = {"hidden_size": 128, "intermediate_size": 192}  # two and three groups of 64
+
+
+def run(model, out, calibration=TEXT, samples=8, seq_len=128, on_progress=lambda progress: None, **recipe):
+    if recipe.get("method") == "autoround":
+        recipe.setdefault("tuning_steps", 12)
+    text = {"calibration": calibration and str(calibration), "samples": samples, "seq_len": seq_len}
+    job = Job(model=str(model), out=str(out), recipe=Recipe(**recipe), device="cpu", threads=1, **text)
+    return quantize(job, on_progress)
+
+
+def tensors_of(folder):
+    return {name: each for path in folder.glob("*.safetensors") for name, each in load_file(path).items()}
+
+
+def same_tensors(first, second):
+    ours, theirs = tensors_of(first), tensors_of(second)
+    return bool(ours) and ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+
+
+def weight_of(folder, name, shape):
+    checkpoint = Checkpoint(open_source(folder))
+    return checkpoint.open_weight(checkpoint.module(name, *shape)).read()
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

@@ -1,0 +1,238 @@
+"""Sizes, resuming, and the output folder."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+
+from nybble import LLM, CheckpointError, OptionError
+from nybble.quant.pipeline.progress import Pace
+from tests.quant.quantizing import TEXT, WIDE, run, same_tensors
+from tests.tiny import EXACT, copy_of, edit_tensors, write_tiny
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_tiny(tmp_path_factory.mktemp("source"), num_hidden_layers=4)
+
+
+@pytest.fixture(scope="module")
+def unbroken(source, tmp_path_factory):
+    run(source, out := tmp_path_factory.mktemp("unbroken"))
+    return out
+
+
+def interrupt(source, out, activity, **options):
+    def on_progress(progress):
+        if progress.activity.startswith(activity):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(source, out, on_progress=on_progress, **options)
+    assert not out.exists()
+
+
+def activities(source, out, **options):
+    seen = []
+    run(source, out, on_progress=lambda progress: seen.append(progress.activity), **options)
+    return seen
+
+
+def test_a_run_that_is_interrupted_again_and_again_gives_the_same_tensors(source, unbroken, tmp_path):
+    out = tmp_path / "out"
+    for activity in (
+        "Running layer 3",
+        "Running the head",
+        "Weighing layer 2",
+        "Quantizing layer 3",
+        "Writing",
+        "Meas",
+    ):
+        interrupt(source, out, activity)
+    assert activities(source, out) == ["Measuring the result"]
+    assert same_tensors(out, unbroken) and list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "autoround"},
+        {"method": "gptq", "calibration": None, "seq_len": 32},
+        {"method": "awq", "target_bytes": 250_000},
+    ],
+    ids=str,
+)
+def test_other_methods_resume_too(source, tmp_path, options):
+    run(source, tmp_path / "whole", **options)
+    interrupt(source, tmp_path / "out", "Quantizing layer 3", **options)
+    assert activities(source, tmp_path / "out", **options)[0] == "Quantizing layer 3 of 4"
+    assert same_tensors(tmp_path / "out", tmp_path / "whole")
+
+
+def test_a_killed_run_cannot_be_served_and_resumes(source, unbroken, tmp_path):
+    script = (
+        "import os, sys; from tests.quant.quantizing import run; "
+        "run(*sys.argv[1:], on_progress=lambda now: 'Quantizing layer 3' in now.activity and os.kill(os.getpid(), 9))"
+    )
+    killed = subprocess.run([sys.executable, "-c", script, source, out := tmp_path / "out"], cwd=ROOT)
+    assert killed.returncode == -signal.SIGKILL
+    for folder in (out, tmp_path / "out.partial", *tmp_path.glob("out.partial/*/output")):
+        with pytest.raises(CheckpointError):
+            LLM(folder, **EXACT)
+    assert activities(source, out)[0] == "Quantizing layer 3 of 4" and same_tensors(out, unbroken)
+
+
+@pytest.mark.parametrize("file_name", ["exact-3.safetensors", "model.safetensors", "README.md"])
+def test_a_full_disk_loses_nothing(source, unbroken, tmp_path, monkeypatch, file_name):
+    def sync(_):
+        if any(tmp_path.rglob(f"{file_name}.unfinished")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(OptionError, match=r"No space left.* run the same command again"),
+    ):
+        patch.setattr(os, "fsync", sync)
+        run(source, out := tmp_path / "out")
+    assert not out.exists()
+    assert "Quantizing layer 2 of 4" not in activities(source, out) and same_tensors(out, unbroken)
+
+
+@pytest.mark.parametrize("change", ["text", "option", "weights"])
+def test_changed_inputs_never_reuse_layers(source, tmp_path, change):
+    model, text, options = copy_of(source, tmp_path / "model"), tmp_path / "text.txt", {"method": "gptq"}
+    text.write_text(TEXT.read_text())
+    interrupt(model, tmp_path / "out", "Quantizing layer 3", calibration=text, **options)
+    if change == "text":
+        text.write_text(TEXT.read_text()[500:])
+    elif change == "option":
+        options["symmetric"] = True
+    else:
+        edit_tensors(model, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(0.9))
+    assert activities(model, tmp_path / "out", calibration=text, **options)[0] == "Quantizing layer 1 of 4"
+    run(model, tmp_path / "fresh", text, **options)
+    assert same_tensors(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_a_mistyped_rerun_does_not_cost_the_work_done(source, tmp_path):
+    interrupt(source, tmp_path / "out", "Quantizing layer 4", method="gptq")
+    interrupt(source, tmp_path / "out", "Quantizing layer 2", method="gptq", bits=3)
+    assert activities(source, tmp_path / "out", method="gptq")[0] == "Quantizing layer 4 of 4"
+
+
+def test_progress_rises_and_tells_the_time_left(source, tmp_path):
+    seen = []
+    run(source, tmp_path / "out", on_progress=seen.append)
+    fractions = [each.fraction for each in seen]
+    assert fractions == sorted(set(fractions)) and fractions[0] == 0 and fractions[-1] < 1
+    assert seen[0].seconds_left is None and all(each.seconds_left > 0 for each in seen[1:])
+
+
+def test_each_kind_of_step_keeps_its_own_pace():
+    pace = Pace()
+    pace.record("forward", cost=1, seconds=1)
+    pace.record("backward", cost=3, seconds=11)
+    assert pace.seconds_for([("forward", 1), ("backward", 3), ("not run yet", 2)]) == pytest.approx(1 + 11 + 2 * 3)
+
+
+@pytest.mark.parametrize("target", ["model", "notes", "notes/diary.txt", "link", "other"])
+def test_nothing_is_overwritten(folder, tmp_path, target):
+    for name in ("notes", "other.partial"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "diary.txt").write_text("mine")
+    (tmp_path / "link").symlink_to(folder)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(OptionError, match=r"already exists|in the way"):
+        run(folder, tmp_path / target)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_a_folder_that_appears_meanwhile_is_kept(tiny, tmp_path):
+    def on_progress(_):
+        (tmp_path / "out").mkdir(exist_ok=True)
+        (tmp_path / "out" / "diary.txt").write_text("mine")
+
+    with pytest.raises(OptionError, match="already exists"):
+        run(tiny, tmp_path / "out", method="rtn", on_progress=on_progress)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["diary.txt"]
+
+
+def test_an_unwritable_place_fails_before_the_model_is_opened(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(OptionError, match="not a writable folder"):
+        run(tmp_path / "no model", tmp_path / "file" / "out")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # permissions do not bind root, which may run the tests
+    with pytest.raises(OptionError, match="not a writable folder"):
+        run(tmp_path / "no model", tmp_path / "out")
+
+
+def test_too_small_a_disk_fails_before_calibration(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    with pytest.raises(OptionError, match=r"needs about .* of disk"):
+        run(tiny, tmp_path / "out", calibration=None, on_progress=pytest.fail)
+
+
+def test_two_runs_cannot_share_an_output(tiny, tmp_path):
+    def on_progress(_):
+        with pytest.raises(OptionError, match="Another run"):
+            run(tiny, tmp_path / "out", method="fp8")
+
+    assert run(tiny, tmp_path / "out", method="rtn", on_progress=on_progress).method == "rtn"
+
+
+def test_a_quantized_source_is_refused(unbroken, tmp_path):
+    with pytest.raises(OptionError, match="already quantized"):
+        run(unbroken, tmp_path / "out")
+
+
+@pytest.fixture(scope="module")
+def lopsided(tmp_path_factory):
+    """Its second layer hardly matters."""
+
+    def fade(tensors):
+        for name in ("self_attn.o_proj", "mlp.down_proj"):
+            tensors[f"model.layers.1.{name}.weight"] *= 0.03
+
+    edit_tensors(folder := write_tiny(tmp_path_factory.mktemp("lopsided"), **WIDE), fade)
+    return folder
+
+
+@pytest.mark.parametrize(("method", "format"), [("best", None), ("rtn", "gptq")])
+def test_a_target_size_moves_bits_to_where_they_matter(lopsided, tmp_path, method, format):
+    uniform = run(lopsided, tmp_path / "uniform", method=method, format=format)
+    mixed = run(lopsided, out := tmp_path / "mixed", method=method, format=format, target_bytes=uniform.size.num_bytes)
+    assert (out / "model.safetensors").stat().st_size == mixed.size.num_bytes <= uniform.size.num_bytes
+    assert mixed.divergence.kl.mean < 0.7 * uniform.divergence.kl.mean
+    first, second = ([grid["bits"] for name, grid in mixed.grids.items() if f".{i}." in name] for i in range(2))
+    assert min(first) >= 4 > max(second)
+    assert LLM(out, **EXACT).logits([2, 3]).isfinite().all()
+
+
+def test_the_smallest_size_is_told_and_can_be_met(lopsided, tmp_path):
+    with pytest.raises(OptionError, match="with the fewest bits") as refusal:
+        run(lopsided, tmp_path / "out", target_bytes=1000, on_progress=pytest.fail)
+    smallest = int(str(refusal.value).split(" takes ")[1].split()[0].replace(",", ""))
+    assert run(lopsided, tmp_path / "out", method="rtn", target_bytes=smallest).size.num_bytes == smallest
+
+
+@pytest.mark.slow
+def test_peak_memory_hardly_grows_with_depth(tmp_path):
+    script = (
+        "import sys; from tests.quant.quantizing import run; run(*sys.argv[1:], samples=8, seq_len=256); "
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    peaks = []
+    for depth in (8, 32):
+        model = write_tiny(tmp_path / f"{depth}", hidden_size=512, intermediate_size=1536, num_hidden_layers=depth)
+        command = [sys.executable, "-c", script, model, tmp_path / f"out-{depth}"]
+        peaks.append(json.loads(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout))
+    print(f"Peak memory: {peaks} kB")
+    assert peaks[1] < 1.25 * peaks[0]
