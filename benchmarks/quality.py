@@ -17,10 +17,13 @@ from pathlib import Path
 import torch
 
 from nybble import LLM
+from nybble.app.quantize.subject import Subject
 from nybble.app.quantize.text_files import read_samples
 from nybble.app.quantize.windows import Cutter, take
-from nybble.models.tokenizer import Tokenizer
-from nybble.quant.divergence import Tally
+from nybble.kernels.memory import CPU
+from nybble.models.tokenizer import load_tokenizer
+from nybble.quant.divergence import Divergence, Tally
+from nybble.quant.layerwise.comparison import Comparison
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 NUM_WINDOWS, WINDOW = 16, 512
@@ -34,6 +37,7 @@ class Run:
     model: str = SMALL
     most_kl: float | None = None  # on WikiText-2
     on_every_text: bool = False
+    rounds_inputs: bool = False  # with a scale per token, as on a GPU; the CPU back end's own rounding is finer
 
 
 RUNS = {
@@ -47,7 +51,7 @@ RUNS = {
     "360m-rtn": Run("--method rtn", LARGER, on_every_text=True),
     "360m-default": Run("", LARGER, on_every_text=True),
     "int8": Run("--method int8"),
-    "w8a8": Run(f"--method w8a8 {WIKITEXT}"),
+    "w8a8": Run(f"--method w8a8 {WIKITEXT}", rounds_inputs=True),
     "fp8": Run("--method fp8"),
     "nf4": Run("--method nf4"),
     "rtn-3": Run("--method rtn --bits 3"),
@@ -56,6 +60,7 @@ RUNS = {
     "target-4.3": Run(f"--target-size {{best_bytes}} {WIKITEXT}"),
     "target-5.5": Run(f"--target-size 130MB {WIKITEXT}"),
     "target-7": Run(f"--target-size 150MB {WIKITEXT}"),
+    "target-8.3": Run(f"--target-size 168MB {WIKITEXT}"),
 }
 
 
@@ -70,7 +75,7 @@ class Bench:
         result = json.loads(path.read_text()) if path.exists() else self._quantize(name, run)
         for text in self._texts if run.on_every_text else ["wikitext"]:
             path.write_text(json.dumps(result))
-            result[text] = result.get(text) or self._measure(name, run.model, text)
+            result[text] = result.get(text) or self._measure(name, run, text)
         path.write_text(json.dumps(result))
         return result
 
@@ -84,21 +89,15 @@ class Bench:
         cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
         return {**json.loads(done.stdout)["size"], "cpu_s": cpu_s, "wall_s": time.monotonic() - start}
 
-    def _measure(self, name: str, base: str, text: str) -> dict:
-        """As `nybble eval` does with float32 activations and cache, but the base runs only once for all models."""
-        llm, tally = self._load(self._work / name), Tally()
-        cutter = Cutter(Tokenizer(llm.get_tokenizer()), len(llm.get_tokenizer()), WINDOW, restarts=False)
-        num_tokens = NUM_WINDOWS * WINDOW
-        windows = [
-            each for _, each in take(cutter.windows(read_samples(self._texts[text]), text, num_tokens), num_tokens)
-        ]
-        saved = self._work / f"{Path(base).name}-{text}.pt"
-        if not saved.exists():
-            torch.save([*map(self._load(base).logits, windows)], unfinished := saved.with_suffix(f".{os.getpid()}"))
-            unfinished.replace(saved)
-        for window, expected in zip(windows, torch.load(saved, mmap=True), strict=True):
-            tally.add(window, [(expected, llm.logits(window))])
-        found = tally.result()
+    def _measure(self, name: str, run: Run, text: str) -> dict:
+        base, model = Subject(run.model), Subject(self._work / name)
+        cutter = Cutter(load_tokenizer(base.source, False), base.config.vocab_size, WINDOW, restarts=False)
+        cuts = cutter.windows(read_samples(self._texts[text]), text, NUM_WINDOWS * WINDOW)
+        windows = [window for _, window in take(cuts, NUM_WINDOWS * WINDOW)]
+        if run.rounds_inputs:
+            found = Comparison(*(each.layered(CPU, torch.float32) for each in (base, model)), windows).divergence()
+        else:
+            found = self._through_engine(name, run.model, text, windows)
         return {
             "kl": found.kl.mean,
             "kl_error": found.kl.standard_error,
@@ -106,6 +105,17 @@ class Bench:
             "perplexity": found.perplexity.mean,
             "base_perplexity": found.base_perplexity.mean,
         }
+
+    def _through_engine(self, name: str, base: str, text: str, windows: list[list[int]]) -> Divergence:
+        """As `nybble eval` does with float32 activations and cache, but the base runs only once for all models."""
+        llm, tally = self._load(self._work / name), Tally()
+        saved = self._work / f"{Path(base).name}-{text}.pt"
+        if not saved.exists():
+            torch.save([*map(self._load(base).logits, windows)], unfinished := saved.with_suffix(f".{os.getpid()}"))
+            unfinished.replace(saved)
+        for window, expected in zip(windows, torch.load(saved, mmap=True), strict=True):
+            tally.add(window, [(expected, llm.logits(window))])
+        return tally.result()
 
     def _load(self, model: str | Path) -> LLM:
         return LLM(model, dtype="float32", kv_cache_dtype="float32", max_model_len=WINDOW, threads=self._threads)

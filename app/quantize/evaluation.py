@@ -133,6 +133,6 @@ def _by_layer(
     device = torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
     try:
         base, model = (each.layered(device, torch.float32) for each in (theirs, ours))
-        return Comparison(base, model, windows).layer_errors(), []
+        return Comparison(base, model, windows).layer_errors, []
     except CheckpointError:  # the engine has read both, so only the names can differ
         return [], ["There is no error per layer, because a model stores its projections fused, or apart, unusually."]

@@ -57,16 +57,9 @@ class Run:
         model = subject.layered(self.device, matmul_dtype(self.device))
         self.plan = Plan(job.recipe, model)
         tokenizer = load_tokenizer(subject.source, job.trust_remote_code)
-        length, samples = (
-            subject.window_length(job.seq_len, DEFAULT_SEQ_LEN),
-            job.samples or DEFAULT_SAMPLES[self.device.type],
-        )
+        length = subject.window_length(job.seq_len, DEFAULT_SEQ_LEN)
         self.cutter = Cutter(tokenizer, subject.config.vocab_size, length, restarts=True)
-        held_back = min(max(samples // 8, HELD_BACK_WINDOWS[0]), HELD_BACK_WINDOWS[1])
-        if not self.plan.needs_text and (job.calibration or job.samples):
-            log.info("%s needs no calibration, so the text serves only to measure the result.", job.recipe.method)
-            held_back = job.samples or held_back
-        self.budget = Budget(samples * length if self.plan.needs_text else 0, held_back * length)
+        self.budget = self._budget()
         self.given = self._given_text()
 
         # From here on the weights are needed, which may mean a download.
@@ -85,15 +78,20 @@ class Run:
                 announce(text.used, max(stage.width for stage in self.plan.stages))
             pipeline = Pipeline(self.plan, text.used.windows, workspace)
             # Two float32 passes over the held-back text, each worth three of the others.
-            cost = (
-                6
-                * self.plan.model.num_layers
-                * text.held_back.num_tokens
-                / (text.used.num_tokens or self.budget.held_back)
-            )
+            share = text.held_back.num_tokens / (text.used.num_tokens or text.held_back.num_tokens)
+            cost = 6 * share * self.plan.model.num_layers
             measure = Step("measure", "Measuring the result", cost, lambda: self._describe(pipeline, text))
             run_steps([*pipeline.steps(), measure], workspace, on_progress)
         return self.report
+
+    def _budget(self) -> Budget:
+        job, length, (fewest, most) = self.job, self.cutter.length, HELD_BACK_WINDOWS
+        samples = job.samples or DEFAULT_SAMPLES[self.device.type]
+        if self.plan.needs_text:
+            return Budget(samples * length, min(max(samples // 8, fewest), most) * length)
+        if job.calibration or job.samples:
+            log.info("%s needs no calibration, so the text serves only to measure the result.", job.recipe.method)
+        return Budget(0, (job.samples or fewest) * length)
 
     def _given_text(self) -> Calibration | None:
         """None where the model is to write it."""
@@ -118,7 +116,7 @@ class Run:
     def _inputs(self) -> dict[str, Any]:
         source, tensors = self.subject.source, self.subject.checkpoint.store.tensors
         files = {tensor.file_name for tensor in tensors.values()}
-        files |= {name for name in source.listing() if name.startswith(("tokenizer", "chat_template"))}
+        files |= {*filter(source.has, ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"))}
         facts = {name: source.path(name).stat() for name in files}
         return {
             "nybble": version("nybble"),
@@ -145,7 +143,7 @@ class Run:
             size=result.size(),
             base_size=self.subject.size(),
             text=text.held_back.origin + ", held back" * plan.needs_text,
-            layers=comparison.layer_errors(),
+            layers=comparison.layer_errors,
             divergence=comparison.divergence(),
             notes=[*plan.caveats(pipeline.specs), *(f"{stage}: {note}." for stage, note in fallbacks.items())],
             nybble_version=version("nybble"),

@@ -24,22 +24,22 @@ MESSAGE_KEYS = ("messages", "conversations", "conversation")
 QUESTION_KEYS = ("instruction", "prompt", "question", "input", "context")
 ANSWER_KEYS = ("output", "response", "completion", "answer")
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|(?:```|//|#).*)*+")  # with comments and Markdown fences
+CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0e-\x1f]")
 OTHER_KINDS = {b"PAR1": "Parquet", b"%PDF": "PDF", b"PK\x03\x04": "zip or Office", b"ARROW1": "Arrow", b"{\\rtf": "RTF"}
 
 
 def read_samples(path: Path) -> list[Sample]:
     """Plain text is one sample. JSON has one for each record."""
     text, is_whole = _read_text(path)
-    is_json = path.name.lower().removesuffix(".gz").endswith(JSON_SUFFIXES) or _starts_as_json(text)
-    samples = (
-        [_sample(record, f"{path}, {place},") for place, record in _records(text, path, is_whole)]
-        if is_json
-        else [text]
-    )
-    samples = [sample for sample in samples if (sample.strip() if isinstance(sample, str) else sample)]
+    found: list[Sample] = [text]
+    if path.name.lower().removesuffix(".gz").endswith(JSON_SUFFIXES) or _starts_as_json(text):
+        found = [_sample(record, f"{path}, {place},") for place, record in _records(text, path, is_whole)]
+    samples = [sample for sample in found if (sample.strip() if isinstance(sample, str) else sample)]
     if not samples:
         raise OptionError(f"{path} is empty. Give a file of text, or JSONL with `text` or `messages` on each line.")
+    if len(samples) < len(found):
+        log.info("%d of the %d records in %s are empty.", len(found) - len(samples), len(found), path)
     return samples
 
 
@@ -62,9 +62,12 @@ def _read_text(path: Path) -> tuple[str, bool]:
         if "\ufffd" in text or sum(map(str.isascii, text)) < 0.9 * len(text) or _has_utf8(data):
             raise OptionError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
         warnings.warn(f"{path} is not UTF-8, and was read as Windows-1252.", stacklevel=2)
-    if "\0" in (text := text.rstrip("\0\x1a")):
+    text = text.rstrip("\0\x1a")
+    if "\0" in text and len(CONTROL_CHARACTERS.findall(text, 0, 10**5)) > max(min(len(text), 10**5) / 100, 1):
         raise OptionError(f"{path} is a binary file. Give plain text or JSONL.")
-    return text.lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n"), is_whole
+    return text.replace("\0", "").lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace(
+        "\r", "\n"
+    ), is_whole
 
 
 def _has_utf8(data: bytes) -> bool:
@@ -90,9 +93,7 @@ def _records(text: str, path: Path, is_whole: bool) -> Iterator[tuple[str, Any]]
             if not is_whole and len(text) - position < LARGEST_READ_BYTES // 16:
                 return
             where = f"line {error.lineno}: {error.msg}" if isinstance(error, json.JSONDecodeError) else f"line {line}"
-            raise OptionError(
-                f"{path} is not valid JSON at {where}. Repair it, or name it .txt if it is text."
-            ) from None
+            raise OptionError(f"{path} is not valid JSON at {where}. Repair or remove that record.") from None
         if isinstance(value, dict) and list(value) in (["data"], ["rows"], ["samples"]):
             [value] = value.values()
         if isinstance(value, list) and not _is_conversation(value) and not _is_tokens(value):
@@ -120,10 +121,8 @@ def _sample(record: Any, place: str) -> Sample:
     contents = {role: "\n\n".join(strings[key] for key in keys if key in strings) for role, keys in turns.items()}
     if contents["user"]:
         return [{"role": role, "content": content} for role, content in contents.items() if content]
-    if record is None or any(
-        (key in fields and fields[key] in (None, [])) or isinstance(fields.get(key), str)
-        for key in (*TEXT_KEYS, *MESSAGE_KEYS)
-    ):
+    blank = (key for key, value in fields.items() if not value or isinstance(value, str))
+    if record in (None, {}) or {*blank} & {*TEXT_KEYS, *MESSAGE_KEYS}:
         return ""
     has = f"the keys {', '.join(fields)}" if fields else json.dumps(record)[:40]
     raise OptionError(f"{place} has {has}. Each record needs a string in `text`, or a list in `messages`.")

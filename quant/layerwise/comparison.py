@@ -26,8 +26,9 @@ class Comparison:
     def __init__(self, base: LayeredModel, model: LayeredModel, windows: Sequence[Window]) -> None:
         self._base, self._model, self._batches = base, model, batch_windows(windows, base.device)
         self._exact, self._rough = base.embed(self._batches), model.embed(self._batches)
+        self.layer_errors = self._run_layers()
 
-    def layer_errors(self) -> list[LayerError]:
+    def _run_layers(self) -> list[LayerError]:
         errors = []
         for index in range(self._base.num_layers):
             x, layer = next(iter(self._exact)), self._model.layer(index)
@@ -42,7 +43,6 @@ class Comparison:
         return errors
 
     def divergence(self) -> Divergence:
-        """Call it after `layer_errors`, which runs the layers."""
         tally = Tally()
         for batch, exact, rough in zip(self._batches, self._exact, self._rough, strict=True):
             for window, ours, theirs in zip(batch.tolist(), rough, exact, strict=True):

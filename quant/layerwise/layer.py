@@ -1,11 +1,13 @@
 """One decoder layer as the methods see it: two halves, each with two stages of projections that share an input."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Positions = Callable[[Tensor], dict]  # a batch's rotary embedding and mask, as arguments of the attention module
 
@@ -69,7 +71,9 @@ class Half:
             with self._autocast(normed):
                 if self.positions is None:
                     return self.module(normed)
-                return self.module(normed, **self.positions(normed))[0]
+                # A GPU's fused attention sums its gradients in any order, and a rerun must give the same tensors.
+                with sdpa_kernel(SDPBackend.MATH) if normed.is_cuda and torch.is_grad_enabled() else nullcontext():
+                    return self.module(normed, **self.positions(normed))[0]
         finally:
             setattr(self.module, name, projection)
 

@@ -15,8 +15,8 @@ from nybble.quant.layerwise.layer import Half, Stage
 from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
 from nybble.quant.methods.grid import Grid, GridSpec, feedback_grid, float16_scales
 from nybble.quant.methods.hessian import conditioned, damped, feedback, pivoted_order
-from nybble.quant.methods.plain import round_stage
 from nybble.quant.methods.refit import Refit
+from nybble.quant.methods.rtn import round_stage
 from nybble.quant.methods.task import Task
 from nybble.quant.methods.two_sided import round_two_sided
 

@@ -1,10 +1,15 @@
 """Rounding to E4M3, with a scale per row."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import Fp8Weight
 from nybble.quant.methods.groups import usable_scales
+
+if TYPE_CHECKING:  # the engine's loader imports this file, and needs none of the pipeline
+    from nybble.quant.methods.task import Task
 
 LARGEST_E4M3 = 448.0
 
@@ -13,3 +18,8 @@ def round_to_fp8(values: Tensor) -> Fp8Weight:
     scales = usable_scales(values.abs().amax(1, keepdim=True) / LARGEST_E4M3)
     codes = (values / scales).clamp_(-LARGEST_E4M3, LARGEST_E4M3).to(torch.float8_e4m3fn).view(torch.uint8)
     return Fp8Weight(codes=codes, scales=scales, group_size=values.shape[1])
+
+
+def quantize_fp8(task: "Task") -> None:
+    for name, linear in task.layer.linears.items():
+        task.commit(name, round_to_fp8(linear.weight))

@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble.quant.layerwise.layer import Stage
 from nybble.quant.methods.grid import Grid, feedback_grid
 from nybble.quant.methods.hessian import conditioned, feedback, second_moment
-from nybble.quant.methods.plain import round_stage
+from nybble.quant.methods.rtn import round_stage
 from nybble.quant.methods.task import Task
 
 DAMPING = 0.02

@@ -33,7 +33,9 @@ def damped(hessians: Tensor, damping: float) -> Tensor:
     """In proportion to each column's own size, so that a few huge columns do not drown the others."""
     diagonal = hessians.diagonal(0, -2, -1)
     floor = (1e-4 * diagonal.median() + 1e-9 * diagonal.mean()).clamp_min(1e-20)
-    return hessians + torch.diag_embed(damping * diagonal + floor)
+    result = hessians.clone()
+    result.diagonal(0, -2, -1).add_(damping * diagonal + floor)
+    return result
 
 
 def conditioned(task: Task, stage: Stage, hessian: Tensor, damping: float) -> Tensor | None:

@@ -1,10 +1,15 @@
 """Rounding to NormalFloat4 (Dettmers et al., QLoRA, 2023): 16 quantiles of a normal distribution, times a peak."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import TableWeight
 from nybble.quant.methods.groups import split_groups, usable_scales
+
+if TYPE_CHECKING:  # the engine's loader imports this file, and needs none of the pipeline
+    from nybble.quant.methods.task import Task
 
 OUTERMOST_QUANTILE = 0.9677083  # the paper's
 
@@ -25,3 +30,8 @@ def round_to_nf4(values: Tensor, group_size: int) -> TableWeight:
     nearest = torch.bucketize(groups / scales, (table[1:] + table[:-1]) / 2, out_int32=True)
     codes = nearest.to(torch.uint8).flatten(1)[:, : values.shape[1]]
     return TableWeight(codes=codes, scales=scales[..., 0], table=table, group_size=group_size)
+
+
+def quantize_nf4(task: "Task") -> None:
+    for stage in task.layer.stages:
+        task.commit_stage(stage, round_to_nf4(stage.weight(), task.spec(stage).group_size or stage.width))

@@ -1,12 +1,18 @@
 """Plain rounding to the nearest integer level."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import IntegerWeight
+from nybble.quant.methods.grid import GridSpec, full_grid
 from nybble.quant.methods.groups import split_groups, usable_scales
+
+if TYPE_CHECKING:  # the engine's loader imports this file, and needs none of the pipeline
+    from nybble.quant.layerwise.layer import Stage
+    from nybble.quant.methods.task import Task
 
 
 def round_to_integers(values: Tensor, bits: int, group_size: int, shrinks: Sequence[float] = (1.0,)) -> IntegerWeight:
@@ -28,3 +34,20 @@ def round_to_integers(values: Tensor, bits: int, group_size: int, shrinks: Seque
     return IntegerWeight(
         codes=codes, scales=scales[..., 0], zeros=zeros[..., 0].to(torch.uint8), bits=bits, group_size=group_size
     )
+
+
+def round_plainly(values: Tensor, spec: GridSpec) -> IntegerWeight:
+    """On a grid that a file can hold: float16 scales, and the format's own zero points."""
+    grid = full_grid(values, spec)
+    return grid.encode(grid.levels(values))
+
+
+def round_stage(task: "Task", stage: "Stage") -> None:
+    for name, linear in stage.linears.items():
+        task.commit(name, round_plainly(linear.weight, task.spec(stage)))
+
+
+def quantize_rtn(task: "Task") -> None:
+    """Also `int8`, which is this with 8 bits and one symmetric scale per row."""
+    for stage in task.layer.stages:
+        round_stage(task, stage)

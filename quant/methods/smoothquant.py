@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nybble.quant.layerwise.layer import Stage
 from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
-from nybble.quant.methods.plain import round_plainly
+from nybble.quant.methods.rtn import round_plainly
 from nybble.quant.methods.task import Task
 
 MIGRATION = 0.5  # the paper's alpha: weights and inputs end up with equal peaks

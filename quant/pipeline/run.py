@@ -9,7 +9,7 @@ from torch import Tensor
 from nybble.kernels.weights import QuantizedWeight, stack
 from nybble.quant.layerwise.sensitivity import LARGEST_BLOCK, Sensitivity, pass_back, start_gradients
 from nybble.quant.layerwise.stream import Stream, Window, batch_windows
-from nybble.quant.methods.plain import round_plainly
+from nybble.quant.methods.rtn import round_plainly
 from nybble.quant.methods.task import Task
 from nybble.quant.pipeline.allocation import allocate_bits, predict_losses
 from nybble.quant.pipeline.contents import encoded, output_bytes, output_shards

@@ -43,6 +43,7 @@ def cutter_of(folder, length):
         ("a.jsonl", LINES.replace("}\n", "},\n").encode()),
         ("a.jsonl", "\n".join("\ufeff" + line for line in LINES.splitlines()).encode()),
         ("a.jsonl", (LINES + '{"text": ""}\n{"text": null}\n').encode()),
+        ("a.jsonl", f"```json\n// exported\n{LINES}{{}}\n```\n".encode()),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.json", json.dumps(RECORDS, indent=2).encode()),
         ("a.json", json.dumps({"data": RECORDS}).encode()),
