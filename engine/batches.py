@@ -2,15 +2,12 @@
 
 from array import array
 from collections.abc import Sequence as Items
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from nybble.engine.block_pool import NULL_BLOCK
 from nybble.kernels.backend import Batch
-
-ALIGNMENT = 4  # integers; Triton compiles a kernel again for a pointer that is aligned differently
 
 
 class Run(NamedTuple):
@@ -38,10 +35,8 @@ def build_batch(runs: Items[Run], block_size: int, device: torch.device) -> tupl
         tables.extend(table + padding[len(table) :])
     starts.append(len(token_ids))
     # One buffer, so that a GPU gets everything in one copy.
-    padded = [section + array("i", [0]) * (-len(section) % ALIGNMENT) for section in sections]
-    buffer = torch.frombuffer(sum(padded, array("i")), dtype=torch.int32).to(device)
-    offsets = accumulate(map(len, padded), initial=0)
-    views = [buffer[offset : offset + len(section)] for offset, section in zip(offsets, sections, strict=False)]
+    buffer = torch.frombuffer(sum(sections, array("i")), dtype=torch.int32).to(device)
+    views = buffer.split_with_sizes([len(section) for section in sections])
     sizes = [len(run.token_ids) for run in runs]
     batch = Batch(
         token_ids=views[0],

@@ -38,7 +38,8 @@ class CacheManager:
             if self.pool.num_free < len(sequences) - len(kept):
                 return False
         for sequence in sequences:
-            self.reserve(sequence, sequence.num_computed + 1)
+            if not sequence.num_computed % self.block_size or self.pool.ref_counts[sequence.block_table[-1]] > 1:
+                self.reserve(sequence, sequence.num_computed + 1)
         return True
 
     def fork(self, parent: Sequence, child: Sequence) -> None:

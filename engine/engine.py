@@ -18,10 +18,11 @@ from nybble.engine.proposer import ModelProposer, NgramProposer, Proposer
 from nybble.engine.request import Request, Sequence
 from nybble.engine.runner import Runner
 from nybble.engine.sampling_params import SamplingParams
-from nybble.engine.scheduler import Scheduler, Totals
+from nybble.engine.scheduler import Scheduler
 from nybble.engine.sizing import device_memory, format_bytes, plan_memory
 from nybble.engine.startup import NGRAM, check_same_tokens, describe_draft, describe_target
 from nybble.engine.text_stream import TextStream
+from nybble.engine.totals import Totals
 from nybble.errors import CheckpointError, RequestError
 from nybble.models.generation_config import read_generation_config
 from nybble.models.tokenizer import load_tokenizer

@@ -28,6 +28,7 @@ class Request:
     num_to_score: int = 0
     scores: list[Any] = field(default_factory=list)  # a Choice for each, or its logits if `keeps_logits`
     keeps_logits: bool = False
+    has_forked: bool = False
     has_output: bool = False
     was_preempted: bool = False
     num_cached_tokens: int = 0

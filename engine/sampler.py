@@ -115,13 +115,20 @@ def _sample(logits: Tensor, draws: Items[Draw]) -> Tensor:
     if all(each.top_p == 1 for each in settings):
         return winners
     # No sort: a winner outside the nucleus is struck out, with every token that is no likelier, and the race is rerun.
-    nucleus = torch.where(top_p < 1, top_p * weights.sum(1, keepdim=True), math.inf).clamp_min(1e-30)
+    nucleus = torch.where(top_p < 1, top_p * _row_sums(weights), math.inf).clamp_min(1e-30)
     while True:
         likelier = (weights - weights.gather(1, winners[:, None])).clamp_min_(0).sign_()
-        outside = (weights * likelier).sum(1, keepdim=True) >= nucleus
+        outside = _row_sums(weights * likelier) >= nucleus
         if not outside.any():
             return winners
         winners = torch.where(outside[:, 0], _argmax(speeds.mul_(likelier)), winners)
+
+
+def _row_sums(weights: Tensor) -> Tensor:
+    """On a GPU the order of a float sum follows the number of rows. A sum of whole numbers has no order."""
+    if weights.is_cpu:
+        return weights.sum(1, keepdim=True)
+    return (weights * 2.0**40).long().sum(1, keepdim=True) / 2.0**40
 
 
 def _argmax(values: Tensor) -> Tensor:

@@ -5,34 +5,21 @@ There is no prefill phase and no decode phase. A step closes the gap between a s
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
 
 from nybble.engine.cache_manager import CacheManager
 from nybble.engine.costs import Costs
 from nybble.engine.limits import Limits
-from nybble.engine.outputs import Choice, Update
+from nybble.engine.outputs import Update
 from nybble.engine.plan import Chunk, Outcome, Plan, Result
 from nybble.engine.proposer import Proposer
 from nybble.engine.request import Request, Sequence
 from nybble.engine.search import Step, advance_beams, advance_samples
+from nybble.engine.totals import Totals
 
 NOT_FINITE = (
     "The model produced non-finite values (NaN or infinity). If it runs in float16, its activations may have "
     "overflowed: use --dtype bfloat16. Otherwise its weights are damaged."
 )
-
-
-@dataclass
-class Totals:
-    peak_used_blocks: int = 0
-    num_steps: int = 0
-    num_preemptions: int = 0
-    num_swapped_blocks: int = 0
-    num_draft_tokens: int = 0
-    num_accepted_tokens: int = 0
-    num_prompt_tokens: int = 0
-    num_cached_tokens: int = 0
-    num_generated_tokens: int = 0
 
 
 class Scheduler:
@@ -69,7 +56,8 @@ class Scheduler:
         for request in list(self.running.values()):
             while request.id in self.running and not self._schedule(request):
                 self._preempt(self.running.popitem()[1])
-        if self.waiting and self.totals.num_preemptions == num_preemptions:
+        has_seat = len(self.running) < self.limits.max_num_seqs
+        if self.waiting and has_seat and self.totals.num_preemptions == num_preemptions:
             self._admit()
         if self._proposer:
             self._add_drafts(self._proposer)
@@ -81,9 +69,15 @@ class Scheduler:
         self.totals.num_steps += 1
         self._costs.observe(plan, result)
         steps: dict[Request, Step] = {}
+        updates: list[Update] = []
         for chunk, outcome in zip(plan.chunks, result.outcomes, strict=True):
             request = chunk.sequence.request
             if not request.sequences:  # aborted since the plan
+                continue
+            if _is_not_finite(request, outcome):
+                self.abort(request.id)
+                steps.pop(request, None)
+                updates.append(Update(request.id, 0, (), "", is_last=True, error=NOT_FINITE))
                 continue
             request.scores += outcome.scores
             if self._proposer:
@@ -92,13 +86,16 @@ class Scheduler:
                 steps.setdefault(request, []).append((chunk.sequence, outcome))
             else:
                 self.cache.settle(chunk.sequence)
-        return [update for request, step in steps.items() for update in self._advance(request, step)]
+        for request, step in steps.items():
+            updates += self._advance(request, step)
+        return updates
 
     def _schedule(self, request: Request) -> bool:
         """Give the request this step's chunks. False if it cannot go on without blocks that others hold."""
         sequences = request.sequences
-        if any(len(each.token_ids) - each.num_computed > 1 for each in sequences):
-            return self._catch_up(request)
+        for sequence in sequences:
+            if len(sequence.token_ids) - sequence.num_computed > 1:
+                return self._catch_up(request)
         if len(sequences) > self._budget:
             return True
         if not self.cache.reserve_next_tokens(sequences):
@@ -190,24 +187,17 @@ class Scheduler:
             self.totals.num_draft_tokens += chunk.num_drafts
 
     def _advance(self, request: Request, step: Step) -> list[Update]:
-        if _is_not_finite(request, step):
-            self.abort(request.id)
-            return [Update(request.id, 0, (), "", is_last=True, error=NOT_FINITE)]
-        num_before = sum([len(sequence.token_ids) for sequence, _ in step])
         if not request.max_tokens:
             updates = self._finish_unanswered(request)
         elif request.params.use_beam_search:
-            updates = advance_beams(request, step, self.cache)
-            self.totals.num_generated_tokens += len(step)
+            updates = advance_beams(request, step, self.cache, self.totals)
         else:
-            updates = advance_samples(request, step, self.cache)
-            num_new = sum([len(sequence.token_ids) for sequence, _ in step]) - num_before
-            self.totals.num_generated_tokens += num_new
-            self.totals.num_accepted_tokens += num_new - len(step)
+            updates = advance_samples(request, step, self.cache, self.totals)
         if not request.sequences:
             del self.running[request.id]
             updates[-1].is_last = True
-        self._follow_rope_switch(request)
+        elif self.limits.rope_switch:
+            self._follow_rope_switch(request)
         return updates
 
     def _finish_unanswered(self, request: Request) -> list[Update]:
@@ -226,8 +216,7 @@ class Scheduler:
                     request.was_preempted |= sequence.num_generated > 0
 
 
-def _is_not_finite(request: Request, step: list[tuple[Sequence, Outcome]]) -> bool:
-    choices: list[Choice] = [choice for _, outcome in step for choice in outcome.choices]
-    if request.num_to_score and not (request.has_output or request.keeps_logits):
-        choices += request.scores
-    return any(math.isnan(choice.logprob) for choice in choices)
+def _is_not_finite(request: Request, outcome: Outcome) -> bool:
+    """One bad value in a sequence's cache spoils every row after it, so the last row tells."""
+    rated = outcome.choices or (() if request.keeps_logits else outcome.scores)
+    return bool(rated) and math.isnan(rated[-1].logprob)

@@ -6,28 +6,35 @@ from nybble.engine.cache_manager import CacheManager
 from nybble.engine.outputs import Choice, Update
 from nybble.engine.plan import Outcome
 from nybble.engine.request import Request, Sequence
+from nybble.engine.totals import Totals
 
 Step = list[tuple[Sequence, Outcome]]  # every sequence of one request
 
 
-def advance_samples(request: Request, step: Step, cache: CacheManager) -> list[Update]:
-    params = request.params
-    if params.width > 1 and not step[0][0].num_generated:
+def advance_samples(request: Request, step: Step, cache: CacheManager, totals: Totals) -> list[Update]:
+    params, updates = request.params, []
+    is_ranked = params.width > params.n
+    if not request.has_forked:
         step = _fork_samples(*step[0], cache)
     for sequence, outcome in step:
-        _accept(sequence, outcome)
+        num_accepted = _accept(sequence, outcome)
+        totals.num_accepted_tokens += num_accepted
+        totals.num_generated_tokens += num_accepted + 1
+        if not is_ranked:
+            updates.append(request.update(sequence, sequence.index))
         cache.settle(sequence)
         if sequence.finish_reason:
             cache.free(sequence)
             request.sequences.remove(sequence)
             request.finished.append(sequence)
-    if params.width == params.n:
-        return [request.update(sequence, sequence.index) for sequence, _ in step]
+    if not is_ranked:
+        return updates
     request.finished.sort(key=lambda sequence: (-sequence.cumulative_logprob, sequence.index))
     return _best_once_done(request)
 
 
 def _fork_samples(parent: Sequence, outcome: Outcome, cache: CacheManager) -> Step:
+    parent.request.has_forked = True
     cache.settle(parent)
     for index in range(1, len(outcome.choices)):
         child = parent.copy()
@@ -37,13 +44,17 @@ def _fork_samples(parent: Sequence, outcome: Outcome, cache: CacheManager) -> St
     return [(each, Outcome([outcome.choices[each.index]])) for each in parent.request.sequences]
 
 
-def _accept(sequence: Sequence, outcome: Outcome) -> None:
-    """Take the model's own choices for as long as they were made after the right tokens."""
-    for index, choice in enumerate(outcome.choices):
-        sequence.append(choice)
-        if sequence.finish_reason or index == len(outcome.draft) or choice.token_id != outcome.draft[index]:
+def _accept(sequence: Sequence, outcome: Outcome) -> int:
+    """Take the model's own choices for as long as the draft foresaw them. Returns the tokens that this gained."""
+    num_accepted = 0
+    sequence.append(outcome.choices[0])
+    for drafted in outcome.draft:
+        if sequence.finish_reason or drafted != sequence.token_ids[-1]:
             break
+        num_accepted += 1
+        sequence.append(outcome.choices[num_accepted])
     sequence.num_computed = len(sequence.token_ids) - 1
+    return num_accepted
 
 
 def num_beam_candidates(request: Request) -> int:
@@ -51,13 +62,14 @@ def num_beam_candidates(request: Request) -> int:
     return max(2, 1 + len(request.end_token_ids)) * request.params.width
 
 
-def advance_beams(request: Request, step: Step, cache: CacheManager) -> list[Update]:
+def advance_beams(request: Request, step: Step, cache: CacheManager, totals: Totals) -> list[Update]:
     """Beam search as transformers does it by default, with early_stopping off."""
     width, penalty = request.params.width, request.params.length_penalty
 
     def score(sequence: Sequence) -> float:
         return sequence.cumulative_logprob / sequence.num_generated**penalty
 
+    totals.num_generated_tokens += len(step)
     for parent, _ in step:
         cache.settle(parent)
     beams: list[Sequence] = []

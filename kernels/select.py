@@ -32,15 +32,13 @@ def select_backend(
 
 
 def _triton(dtype: str, stored_dtype: torch.dtype, deterministic: bool) -> Backend:
-    if deterministic:
-        raise OptionError("The triton back end has no --deterministic mode.")
     if importlib.util.find_spec("triton") is None:
         raise OptionError("The triton back end needs the triton package: pip install triton, or use --backend cpu.")
     from nybble.kernels.triton.backend import TritonBackend
 
     # bfloat16 has float32's range, so a model that was not stored in float16 cannot overflow in it.
     automatic = torch.float16 if stored_dtype == torch.float16 else torch.bfloat16
-    return TritonBackend(automatic if dtype == "auto" else getattr(torch, dtype))
+    return TritonBackend(automatic if dtype == "auto" else getattr(torch, dtype), deterministic=deterministic)
 
 
 def _cpu(dtype: str, threads: int) -> Backend:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -73,6 +74,36 @@ def throughput(
     _report(
         model, engine, {"num_prompts": num_prompts, "input_len": input_len, "output_len": output_len}, rows, as_json
     )
+
+
+@bench.command()
+@with_engine_options
+def paging(
+    model: Annotated[str | None, typer.Argument(help="Adds the experiments that run this model.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Run just this experiment; may be repeated.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Your own trace: JSON lines with input_len, output_len.")] = None,
+    num_requests: Annotated[int | None, typer.Option(min=1, help="In each trace.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the plots.")] = Path("paging-plots"),
+    as_json: AsJson = False,
+    *,
+    options: EngineOptions,
+) -> None:
+    """The experiments of the PagedAttention paper, on this scheduler and block pool."""
+    from nybble.app.bench.paging.plots import draw, label
+    from nybble.app.bench.paging.suite import run_suite
+
+    results = {}
+    for each in run_suite(model, options, only or [], trace, num_requests):
+        results[each.name] = {"title": each.title, "how": each.how, "rows": each.rows}
+        if not as_json:
+            rows = [[_rounded(value) for value in row.values()] for row in each.rows]
+            print_table([*map(label, each.rows[0])], rows, f"{each.title} ({each.how})")
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            draw(each, out)
+        except OSError as error:
+            raise OptionError(f"Cannot write plots to {out}: {error.strerror}. Choose another --out.") from None
+    print(json.dumps(results, indent=2) if as_json else f"The plots are in {out}.")
 
 
 def _start(model: str, options: EngineOptions, against_transformers: bool) -> tuple["Engine", list["Contender"]]:

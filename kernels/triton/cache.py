@@ -113,11 +113,11 @@ def rope_write_kernel(
         _store_heads(value, values, value_scales, slot, kv_head, live, H, H.one_byte)
 
 
-def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
+def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch, tile_tokens: int) -> Tensor:
     num_tokens, num_heads = len(qkv), qkv.shape[1] // cache.spec.head_dim - 2 * cache.spec.num_kv_heads
     heads, queries = describe_heads(cache, num_heads), qkv.new_empty(num_tokens, num_heads, cache.spec.head_dim)
     rotary_dim = 0 if transform.rope_table is None else transform.rope_table.shape[1]
-    rows = rope_rows(num_tokens, heads.padded_dim)
+    rows = rope_rows(tile_tokens, heads.padded_dim)
     rope_write_kernel[-(-num_tokens * heads.num_kv_heads // rows), heads.queries_per_key + 1](
         qkv, transform.query_gain, transform.key_gain, transform.rope_table, batch.positions, batch.slots, queries,
         cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, qkv.stride(0), transform.eps, heads,

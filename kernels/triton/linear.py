@@ -99,7 +99,7 @@ def sum_splits_kernel(
     tl.store(out + token * out_stride + columns, total, columns < WIDTH)
 
 
-def linear(x: Tensor, weight: PackedWeight, out: Tensor, card: Card) -> Tensor:
+def linear(x: Tensor, weight: PackedWeight, out: Tensor, card: Card, tile_tokens: int) -> Tensor:
     """Write x @ W.T + bias to `out`. x: [tokens, inputs]; out: [tokens, outputs]; rows of both are contiguous."""
     layout, (num_tokens, num_outputs), x_scales = weight.layout, out.shape, None
     if num_tokens == 0:
@@ -108,7 +108,7 @@ def linear(x: Tensor, weight: PackedWeight, out: Tensor, card: Card) -> Tensor:
         x = reorder_columns(x, weight.column_order)
     if layout.eight_bit_inputs:
         x, x_scales = round_to_eight_bits(x, fp8=layout.kind == "fp8")
-    tile = linear_tile(layout, num_tokens, x.itemsize, card)
+    tile = linear_tile(layout, tile_tokens, x.itemsize, card)
     partial = out if tile.splits == 1 else out.new_empty(tile.splits * num_tokens, num_outputs, dtype=torch.float32)
     linear_kernel[-(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), tile.splits](
         x, x_scales, weight.words, weight.groups, weight.factors, weight.bias, partial, num_tokens,

@@ -154,7 +154,8 @@ def test_extreme_sampling_is_greedy(server, settings):
 
 def send_without_waiting(server, body):
     connection, data = socket.create_connection(("127.0.0.1", server.http.base_url.port)), json.dumps(body)
-    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\n"
+    headers += f"Content-Type: application/json\r\nContent-Length: {len(data)}"
     connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode())
     return connection
 

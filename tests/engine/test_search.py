@@ -144,7 +144,7 @@ def test_that_test_catches_a_biased_acceptance(tiny, draft, always_draft, monkey
     def accept_too_readily(sequence, outcome, accept=search._accept):
         if outcome.draft and sequence.index % 2:
             outcome.choices[0] = outcome.choices[0]._replace(token_id=outcome.draft[0])
-        accept(sequence, outcome)
+        return accept(sequence, outcome)
 
     monkeypatch.setattr(search, "_accept", accept_too_readily)
     assert chi_squared_of_second_tokens(tiny, draft) > 26.1

@@ -1,10 +1,11 @@
 import psutil
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nybble import LLM, OptionError, SamplingParams
 from nybble.engine import sizing
 from nybble.engine.machine import Memory, host_memory, usable_cores
-from tests.tiny import EXACT, edit_json
+from tests.tiny import EXACT, edit_json, random_tokens, write_tiny
 
 MB = 10**6
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4  # tokens, layers, keys and values, heads, their size, float32
@@ -91,3 +92,23 @@ def test_a_default_gives_way_to_an_explicit_value(tiny, options, limits):
 def test_bad_options_are_refused(tiny, options, message):
     with pytest.raises(OptionError, match=message):
         LLM(tiny, **EXACT | options)
+
+
+def test_scoring_long_prompts_stays_within_the_planned_memory(tmp_path):
+    """Whole, the logits of these four prompts would take 400 MB each."""
+    folder = write_tiny(tmp_path, vocab_size=49152, max_position_embeddings=2048, num_hidden_layers=1, tokenizer=False)
+    llm = LLM(folder, backend="cpu", threads=1, max_num_batched_tokens=2048, num_blocks=512)
+    process, plan, peak = psutil.Process(), llm._engine.memory, 0
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            nonlocal peak
+            peak = max(peak, process.memory_info().rss)
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        llm.generate([5])
+        before = process.memory_info().rss
+        results = llm.generate([random_tokens(2000, seed) for seed in range(4)], SamplingParams(prompt_logprobs=5))
+    assert all(len(result.prompt_logprobs) == 2000 for result in results)
+    assert peak - before < plan.step_bytes + plan.cache_bytes < 200 * MB

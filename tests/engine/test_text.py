@@ -76,7 +76,7 @@ def test_sentencepiece_spaces_and_byte_fallback():
 
 
 def test_stops_through_the_engine(tiny):
-    llm, letters = LLM(tiny, **EXACT), {token: 30 for token in range(258, 288)}
+    llm, letters = LLM(tiny, **EXACT), dict.fromkeys(range(258, 288), 30)
     settings = {"temperature": 0, "max_tokens": 12, "logit_bias": letters, "frequency_penalty": 2}
     [whole] = llm.generate("hello", SamplingParams(**settings))[0].outputs
     assert whole.text == llm.get_tokenizer().decode(whole.token_ids)

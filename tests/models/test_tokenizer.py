@@ -25,7 +25,8 @@ def test_exactly_one_bos(tmp_path):
 
 
 def test_a_template_file_gives_the_ids_that_transformers_gives(tmp_path):
-    template = "{% for m in messages %}{% if loop.index > 2 %}{% break %}{% endif %}{{ m | tojson(ensure_ascii=False) }}{% endfor %}"
+    template = "{% for m in messages %}{% if loop.index > 2 %}{% break %}{% endif %}"
+    template += "{{ m | tojson(ensure_ascii=False) }}{% endfor %}"
     tokenizer = tokenizer_with(tmp_path, chat_template=template)
     assert (tmp_path / "chat_template.jinja").exists()
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(MESSAGES)

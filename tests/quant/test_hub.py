@@ -88,7 +88,7 @@ def test_a_refusal_says_what_to_do(hub, name, message):
 
 def test_a_gguf_repository_says_what_to_download(hub, folder):
     (folder / "config.json").unlink()
-    with pytest.raises(CheckpointError, match="GGUF.* safetensors instead"):
+    with pytest.raises(CheckpointError, match=r"GGUF.* safetensors instead"):
         LLM("org/tiny-GGUF")
 
 

@@ -70,9 +70,10 @@ def small_ops(target, dtype, width):
     return launches
 
 
-def model_step(target, dtype, folder, quantization):
+def model_step(target, dtype, folder, quantization, deterministic=False):
     """Every launch of a model's step, for two decodes beside a chunk of a prompt, with the FP8 cache."""
     backend, checkpoint = meta_backend(target, dtype), Checkpoint(open_source(folder, True))
+    backend._deterministic = deterministic
     model = describe_model(checkpoint, config_of(checkpoint), backend, quantization, threads=1)
     model.loader.load()
     model.attach([backend.new_cache(spec, 64, 16) for spec in model.cache_specs("fp8")], 256)

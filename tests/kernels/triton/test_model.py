@@ -65,3 +65,12 @@ def test_every_launch_of_a_step_compiles(llama, compile_on):
         layer = Counter(linear=4, add_norm=2, rope_write=1, decode=1, merge_spans=1, prefill=1, gated_silu=1)
         expected = layer + layer + Counter(embed=1, add_norm=1, linear=1)
         assert Counter(launch.kernel.removesuffix("_kernel") for launch in compiled) == expected
+
+
+@pytest.mark.slow
+def test_a_deterministic_step_compiles_with_no_decode_kernel(llama, compile_on):
+    for target, compiled in compile_on(
+        ("sm_80", "sm_90"), launches.model_step, torch.bfloat16, llama, "int4", True
+    ).items():
+        assert_sound(compiled, CARDS[target])
+        assert "decode_kernel" not in {launch.kernel for launch in compiled}

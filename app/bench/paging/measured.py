@@ -1,0 +1,137 @@
+"""Experiments that run a model or a kernel on this machine."""
+
+import random
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+import torch
+
+from nybble.app.bench.paging.machines import Machine, Real
+from nybble.app.bench.paging.replay import PAGED, POLICIES, Experiment, latency_curves, sharing_rows
+from nybble.app.bench.paging.simulated import Traces, curve_experiments
+from nybble.app.bench.paging.traces import CONTEXT, Item, random_items
+from nybble.engine.batches import Run, build_batch
+from nybble.engine.engine import Engine
+from nybble.engine.machine import usable_cores
+from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
+from nybble.engine.plan import Move
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import OptionError
+from nybble.kernels.backend import Backend, CacheSpec, HeadTransform
+from nybble.kernels.select import select_backend
+
+TIGHT_CACHE_TOKENS = 2 * CONTEXT
+NUM_REPEATS = 5
+# How beams branch depends on what they are asked, so their prompts are cut from words and not from random tokens.
+INSTRUCTIONS = (
+    "Give three tips for sleeping well. Explain why the sky is blue. Write a short poem about a lighthouse. "
+    "Describe how bread is made. Suggest a name for a bakery, and say why it fits. Compare a bicycle with a bus. "
+    "List the planets in order. Tell me how to water a fern. Summarize the rules of chess. Plan a day at the sea. "
+)
+
+
+def tight_engine(model: str, options: EngineOptions) -> Engine:
+    """Unless the options say otherwise, the cache holds two full contexts."""
+    if all(getattr(options, name) is None for name in MEMORY_OPTIONS):
+        options = replace(options, num_blocks=TIGHT_CACHE_TOKENS // options.block_size)
+    engine = Engine(model, replace(options, max_model_len=options.max_model_len or CONTEXT))
+    if min(engine.info.limits.max_model_len, engine.info.limits.num_blocks * options.block_size) < CONTEXT:
+        raise OptionError(f"These experiments need a context and a KV cache of at least {CONTEXT} tokens.")
+    engine.warm_up()
+    return engine
+
+
+def model_latency(model: str, options: EngineOptions, traces: Traces, seed: int) -> Iterator[Experiment]:
+    machine = Real(tight_engine(model, options))
+    contenders: dict[str, tuple[Machine, str]] = {policy: (machine, policy) for policy in (POLICIES[0], PAGED)}
+    results = [latency_curves(contenders, random_items(lengths, seed), trace=name) for name, lengths in traces.items()]
+    yield from curve_experiments("model-latency", "Normalized latency", _how(model, machine.engine), results)
+
+
+def model_sharing(model: str, options: EngineOptions, traces: Traces, seed: int) -> Iterator[Experiment]:
+    if all(getattr(options, name) is None for name in MEMORY_OPTIONS):
+        options = replace(options, num_blocks=8 * CONTEXT // options.block_size)
+    engine, rng, (name, lengths) = tight_engine(model, options), random.Random(seed), list(traces.items())[-1]
+    items = random_items(lengths, seed)
+    if engine.tokenizer:
+        text = engine.tokenizer.encode(INSTRUCTIONS * 40, add_special_tokens=False)
+        items = [Item(text[rng.randrange(80) :][:num_prompt], num_new) for num_prompt, num_new in lengths]
+    rows, axes = sharing_rows(Real(engine), items, name), ("width", "saved_percent", "search")
+    yield Experiment("model-sharing", "Memory saved by sharing blocks", _how(model, engine), rows, axes)
+
+
+def swap(model: str, options: EngineOptions, traces: Traces, seed: int) -> Iterator[Experiment]:
+    """What it costs to preempt and resume one sequence of 512 tokens."""
+    rows, [item] = [], random_items([(512, 1)], seed)
+    for size in (1, 4, 16, 64, 256):
+        engine = tight_engine(model, replace(options, block_size=size, preemption_mode="swap", swap_space=None))
+        blocks = range(1, 512 // size + 1)
+        moves = [Move("swap out", each, each) for each in blocks] + [Move("swap in", each, each) for each in blocks]
+
+        def recompute(engine: Engine = engine) -> None:
+            engine.scheduler.clear()
+            engine.scheduler.add(engine.new_request(0, item.prompt, SamplingParams(max_tokens=1)))
+            while engine.has_work:
+                engine.step()
+
+        move = partial(engine.runner.cache.move, moves)
+        times = _time_in_turns(engine.runner.model.backend, {"recompute": recompute, "swap out and in": move})
+        rows += [{"block_size": size, "way": way, "time_ms": time_ms} for way, time_ms in times.items()]
+    title = "Preempting and resuming 512 tokens"
+    yield Experiment("swap", title, _how(model, engine), rows, ("block_size", "time_ms", "way"))
+
+
+def scatter(options: EngineOptions, seed: int) -> Iterator[Experiment]:
+    """Decoding 16 sequences of 1,024 tokens in a layer of Llama-3.2-1B's shape, against one block per sequence."""
+    backend = select_backend(options.backend, options.dtype, torch.bfloat16, options.threads or usable_cores())
+    calls = {"contiguous": _attention_call(backend, options, 1024, None)}
+    for size in (2**power for power in range(9)):
+        calls[f"{size} in order"] = _attention_call(backend, options, size, None)
+        calls[f"{size} scattered"] = _attention_call(backend, options, size, random.Random(seed))
+    times = _time_in_turns(backend, calls)
+    contiguous_ms = times.pop("contiguous")
+    rows = [
+        {"block_size": int(size), "blocks": order, "time_ms": time_ms, "times_contiguous": time_ms / contiguous_ms}
+        for (size, _, order), time_ms in ((name.partition(" "), time_ms) for name, time_ms in times.items())
+    ]
+    how = f"the attention kernel, {options.kv_cache_dtype} cache, on {backend.describe()}"
+    yield Experiment("scatter", "What blocks cost attention", how, rows, ("block_size", "times_contiguous", "blocks"))
+
+
+def _attention_call(backend: Backend, options: EngineOptions, size: int, rng: random.Random | None) -> Callable:
+    num_seqs, length, heads, spec = 16, 1024, 32, CacheSpec(8, 64, options.kv_cache_dtype)
+    blocks = list(range(1, num_seqs * length // size + 1))
+    if rng:
+        rng.shuffle(blocks)
+    cache = backend.new_cache(spec, len(blocks) + 1, size)
+    tables = [array("i", blocks[at : at + length // size]) for at in range(0, len(blocks), length // size)]
+    qkv = torch.randn(length, (heads + 16) * 64).to(backend.device, backend.dtype)
+    with backend.stepping():
+        for table in tables:
+            batch, _ = build_batch([Run([0] * length, 0, table, 0)], size, backend.device)
+            queries = backend.rope_write(qkv, HeadTransform(), cache, batch)
+    batch, _ = build_batch([Run([0], length - 1, table, 0) for table in tables], size, backend.device)
+    return partial(backend.attention, queries[:num_seqs].clone(), cache, batch, 0.125, None)
+
+
+def _time_in_turns(backend: Backend, calls: dict[str, Callable]) -> dict[str, float]:
+    def time_ms(call: Callable) -> float:
+        start_s = time.perf_counter()
+        with backend.stepping():
+            call()
+        if backend.device.type == "cuda":
+            torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - start_s)
+
+    rounds = [[time_ms(call) for call in calls.values()] for _ in range(1 + NUM_REPEATS)][1:]  # the first warms up
+    return dict(zip(calls, map(median, zip(*rounds, strict=True)), strict=True))
+
+
+def _how(model: str, engine: Engine) -> str:
+    limits = engine.info.limits
+    cache = f"{limits.num_blocks * limits.block_size:,} tokens of {engine.options.kv_cache_dtype} cache"
+    return f"{model}, {engine.info.weights}, with {cache}, on {engine.runner.model.backend.describe()}"

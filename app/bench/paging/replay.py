@@ -1,0 +1,130 @@
+"""Plays a trace on a machine. The clock moves by each step's time, and jumps over idle time."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from nybble.app.bench.paging.contiguous import RESERVATIONS, BuddyAllocator
+from nybble.app.bench.paging.machines import Machine
+from nybble.app.bench.paging.traces import Item, poisson_arrivals
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import EngineError
+
+PAGED = "paged"
+POLICIES = (*RESERVATIONS, PAGED)
+LOADS = (0.6, 0.8, 1.0, 1.25, 1.6, 2.2, 3.2)  # of a policy's rate when every request is there from the start
+LATENCY_LIMIT = 4  # times that of a request that runs alone
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    title: str
+    how: str  # what ran: a simulation, a model or a kernel
+    rows: list[Row]
+    # How to plot it: the columns of the x axis, the y axis and the line's label. None draws shares as stacked bars.
+    axes: tuple[str, str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Replay:
+    normalized_latency_s: float  # the mean, over requests, of their whole time divided by their new tokens
+    requests_per_s: float
+
+
+def replay(
+    machine: Machine,
+    items: Sequence[Item],
+    policy: str = PAGED,
+    rate: float = math.inf,
+    watch: Callable[[bool], None] = lambda is_queueing: None,
+    **settings: Any,
+) -> Replay:
+    """A baseline uses the same scheduler and kernels, but a request reaches them only once it has its reservation."""
+    machine.reset()
+    scheduler, arrivals = machine.scheduler, poisson_arrivals(len(items), rate, seed=0)
+    memory = BuddyAllocator(scheduler.limits.num_blocks * scheduler.limits.block_size)
+    queue, runs, latencies, now_s = deque(range(len(items))), {}, list[float](), arrivals[0]
+    while len(latencies) < len(items):
+        if not (scheduler.running or scheduler.waiting):
+            now_s = max(now_s, arrivals[queue[0]])
+        while queue and arrivals[index := queue[0]] <= now_s:
+            if policy != PAGED:
+                if (run := memory.allocate(RESERVATIONS[policy](items[index]))) is None:
+                    break
+                runs[index] = run
+            params = SamplingParams(max_tokens=items[index].num_new_tokens, ignore_eos=True, seed=index, **settings)
+            machine.add(queue.popleft(), items[index].prompt, params)
+        is_queueing = bool(queue) and arrivals[queue[0]] <= now_s
+        updates, seconds = machine.step()
+        now_s += seconds
+        watch(is_queueing or bool(scheduler.waiting))
+        for update in (each for each in updates if each.is_last):
+            if update.error:
+                raise EngineError(update.error)
+            latencies.append((now_s - arrivals[update.request_id]) / items[update.request_id].num_new_tokens)
+            if policy != PAGED:
+                memory.release(*runs.pop(update.request_id))
+    return Replay(fmean(latencies), len(items) / (now_s - arrivals[0]))
+
+
+def latency_curves(
+    contenders: dict[str, tuple[Machine, str]], items: Sequence[Item], **labels: str
+) -> tuple[list[Row], list[Row]]:
+    """Each contender's latency at rising rates, and the rate at which it reaches one limit. They take turns."""
+    alone = replay(next(iter(contenders.values()))[0], items[:8], rate=1e-9)
+    limit_s = LATENCY_LIMIT * alone.normalized_latency_s
+    rising = {name: replay(machine, items, policy).requests_per_s for name, (machine, policy) in contenders.items()}
+    curves = {name: [(0.0, alone.normalized_latency_s)] for name in contenders}
+    for load in LOADS:
+        for name, top_rate in list(rising.items()):
+            machine, policy = contenders[name]
+            curves[name].append((load * top_rate, replay(machine, items, policy, load * top_rate).normalized_latency_s))
+            if curves[name][-1][1] > limit_s:
+                del rising[name]
+    points = [
+        {**labels, "policy": name, "requests_per_s": rate, "normalized_latency_ms": 1000 * latency_s}
+        for name, curve in curves.items()
+        for rate, latency_s in curve
+    ]
+    held = {name: _rate_at(limit_s, *curve[-2:]) for name, curve in curves.items()}
+    first = next(iter(held.values()))
+    summary = [
+        {**labels, "policy": name, "limit_ms": 1000 * limit_s, "requests_per_s": rate, "times_the_first": rate / first}
+        for name, rate in held.items()
+    ]
+    return points, summary
+
+
+def _rate_at(limit_s: float, below: tuple[float, float], above: tuple[float, float]) -> float:
+    """Latency grows about exponentially near the limit. A curve that never got there counts with its last rate."""
+    if above[1] <= limit_s:
+        return above[0]
+    return below[0] + (above[0] - below[0]) * math.log(limit_s / below[1]) / math.log(above[1] / below[1])
+
+
+def saved_by_sharing(machine: Machine, items: Sequence[Item], **settings: Any) -> float:
+    """As in the paper: the blocks that sharing saved, over the blocks needed without it, summed over every step."""
+    num_used = num_unshared = 0
+
+    def watch(is_queueing: bool) -> None:
+        nonlocal num_used, num_unshared
+        for request in machine.scheduler.running.values():  # each alone, so that a prefix hit is no saving here
+            blocks = [block for sequence in request.sequences for block in sequence.block_table if block]
+            num_used, num_unshared = num_used + len(set(blocks)), num_unshared + len(blocks)
+
+    replay(machine, items, watch=watch, **settings)
+    return 100 * (1 - num_used / num_unshared) if num_unshared else 0.0
+
+
+def sharing_rows(machine: Machine, items: Sequence[Item], trace: str) -> list[Row]:
+    return [
+        {"trace": trace, "search": search, "width": n, "saved_percent": saved_by_sharing(machine, items, n=n, **kind)}
+        for search, kind in (("samples", {}), ("beams", {"use_beam_search": True}))
+        for n in (2, 4, 6)
+    ]

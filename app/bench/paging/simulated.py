@@ -1,0 +1,114 @@
+"""Experiments in which the scheduler and the pool are real, and the model is a formula."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from nybble.app.bench.paging.contiguous import RESERVATIONS
+from nybble.app.bench.paging.machines import Machine, Simulated
+from nybble.app.bench.paging.replay import PAGED, POLICIES, Experiment, Row, latency_curves, replay, sharing_rows
+from nybble.app.bench.paging.traces import Item, Lengths, chat_items, random_items
+from nybble.engine.sampling_params import SamplingParams
+
+HOW = "simulated"
+CURVE_AXES = ("requests_per_s", "normalized_latency_ms", "policy")
+MOST_SHARING_REQUESTS = 100  # beams are slow to simulate, and the share settles early
+
+Traces = dict[str, Lengths]
+
+
+def memory(traces: Traces, seed: int) -> Iterator[Experiment]:
+    rows = [
+        {"trace": name, "policy": policy, **_memory_use(Simulated(), random_items(lengths, seed), policy)}
+        for name, lengths in traces.items()
+        for policy in POLICIES
+    ]
+    yield Experiment("memory", "How the KV memory is spent while requests queue", HOW, rows)
+
+
+def latency(traces: Traces, seed: int) -> Iterator[Experiment]:
+    contenders: dict[str, tuple[Machine, str]] = {policy: (Simulated(), policy) for policy in POLICIES}
+    results = [latency_curves(contenders, random_items(lengths, seed), trace=name) for name, lengths in traces.items()]
+    yield from curve_experiments("latency", "Normalized latency", HOW, results)
+
+
+def chat(traces: Traces, seed: int) -> Iterator[Experiment]:
+    contenders: dict[str, tuple[Machine, str]] = {policy: (Simulated(caching=False), policy) for policy in POLICIES}
+    contenders["paged, prefix cache"] = Simulated(), PAGED
+    name, lengths = next(iter(traces.items()))
+    yield from curve_experiments(
+        "chat", "Chats whose history grows", HOW, [latency_curves(contenders, chat_items(lengths, seed), trace=name)]
+    )
+
+
+def curve_experiments(name: str, title: str, how: str, results: list[tuple[list[Row], list[Row]]]) -> list[Experiment]:
+    points, summary = ([row for result in results for row in result[part]] for part in (0, 1))
+    return [
+        Experiment(name, f"{title}, against request rate", how, points, CURVE_AXES),
+        Experiment(f"{name}-held", f"{title}: the rate held at one limit", how, summary),
+    ]
+
+
+def sharing(traces: Traces, seed: int) -> Iterator[Experiment]:
+    rows = [
+        row
+        for name, lengths in traces.items()
+        for row in sharing_rows(Simulated(), random_items(lengths[:MOST_SHARING_REQUESTS], seed), name)
+    ]
+    how = f"{HOW}, with made-up token probabilities"
+    yield Experiment("sharing", "Memory saved by sharing blocks", how, rows, ("width", "saved_percent", "search"))
+
+
+def block_size(traces: Traces, seed: int) -> Iterator[Experiment]:
+    rows = [
+        {"trace": name, "block_size": size, **_memory_use(Simulated(size), random_items(lengths, seed), PAGED)}
+        for name, lengths in traces.items()
+        for size in (2**power for power in range(9))
+    ]
+    yield Experiment("block-size", "Block size", HOW, rows, ("block_size", "tokens_percent", "trace"))
+
+
+def scheduling(traces: Traces, seed: int) -> Iterator[Experiment]:
+    machine, times_s = Simulated(num_slots=2**20), list[float]()
+    for index, item in enumerate(random_items([next(iter(traces.values()))[0]] * 10_256, seed)):
+        machine.add(index, item.prompt[: 16 + index % 160], SamplingParams(max_tokens=1000))
+    while len(times_s) < 400:
+        updates, _ = machine.step()
+        times_s += [machine.scheduling_s] * (len(updates) == 256)
+    row = {
+        "running": len(machine.scheduler.running),
+        "waiting": len(machine.scheduler.waiting),
+        "median_ms": 1000 * median(times_s),
+        "slowest_tenth_ms": 1000 * sorted(times_s)[360],
+    }
+    yield Experiment("scheduling", "Planning and committing one step", "timed here, with no model", [row])
+
+
+def _memory_use(machine: Simulated, items: Sequence[Item], policy: str) -> Row:
+    """Shares of the whole cache, free blocks included, over the steps in which a request was kept waiting."""
+    slots, limits = Counter[str](), machine.scheduler.limits
+
+    def watch(is_queueing: bool) -> None:
+        if not is_queueing:
+            return
+        running = machine.scheduler.running.values()
+        slots.update(steps=1, requests=len(running))
+        for request in running:
+            [sequence], item = request.sequences, items[request.id]
+            held = len(sequence.block_table) * limits.block_size if policy == PAGED else RESERVATIONS[policy](item)
+            ever_used = min(held, len(item.prompt) + item.num_new_tokens)
+            slots["tokens"] += sequence.num_computed
+            slots["reserved"] += ever_used - sequence.num_computed
+            slots["internal"] += held - ever_used
+
+    rate = replay(machine, items, policy, watch=watch).requests_per_s
+    num_steps = max(slots["steps"], 1)
+    whole = num_steps * limits.num_blocks * limits.block_size
+    shares = {f"{name}_percent": 100 * slots[name] / whole for name in ("tokens", "reserved", "internal")}
+    batched = slots["requests"] / num_steps
+    return {
+        **shares,
+        "external_percent": 100 - sum(shares.values()),
+        "requests_batched": batched,
+        "requests_per_s": rate,
+    }
