@@ -90,6 +90,5 @@ if __name__ == "__main__":
     for kind in arguments.kinds:
         for num_layers in arguments.layers:
             packed, peak, seconds = run(kind, num_layers)
-            print(
-                f"| {kind} | {num_layers} | {packed / 1e6:.0f} | {peak / 1e6:.0f} | {peak / packed:.2f} | {seconds:.1f} |"
-            )
+            sizes = f"{packed / 1e6:.0f} | {peak / 1e6:.0f} | {peak / packed:.2f}"
+            print(f"| {kind} | {num_layers} | {sizes} | {seconds:.1f} |")

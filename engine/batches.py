@@ -1,30 +1,43 @@
 """Lays a step's chunks end to end, as the tensors that the kernels take."""
 
 from array import array
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from nybble.engine.block_pool import NULL_BLOCK
 from nybble.kernels.backend import Batch
 
+NARROWEST_TABLE = 32
+
 
 class Run(NamedTuple):
-    token_ids: Items[int]
+    token_ids: Sequence[int]
     start: int  # the position of the first
     block_table: "array[int]"
     rope_offset: int
 
 
-def build_batch(runs: Items[Run], block_size: int, device: torch.device) -> tuple[Batch, list[int]]:
-    """The batch, and the row at which each run starts in it: runs of one token go first."""
-    order = sorted(range(len(runs)), key=lambda index: len(runs[index].token_ids) > 1)
-    width = max(len(run.block_table) for run in runs)
+class Shape(NamedTuple):
+    """All that an op may know of a batch without reading its tensors."""
+
+    num_tokens: int
+    num_sequences: int
+    table_width: int  # a power of two, so that a growing sequence keeps its shape for long
+    num_decodes: int
+    longest_chunk: int
+
+
+def lay_out(runs: Sequence[Run], block_size: int) -> tuple[Shape, Tensor, list[int]]:
+    """The batch's shape, its integers in one buffer, and each run's first row. Runs of one token go first."""
+    sizes = [len(run.token_ids) for run in runs]
+    width = max(1 << (max([len(run.block_table) for run in runs]) - 1).bit_length(), NARROWEST_TABLE)
     padding = array("i", [NULL_BLOCK]) * width
     token_ids, positions, slots, starts, lengths, tables = sections = [array("i") for _ in range(6)]
     first_rows = [0] * len(runs)
-    for index in order:
+    for index in sorted(range(len(runs)), key=lambda index: sizes[index] > 1):
         tokens, start, table, rope_offset = runs[index]
         end, first_rows[index] = start + len(tokens), len(token_ids)
         starts.append(len(token_ids))
@@ -34,18 +47,12 @@ def build_batch(runs: Items[Run], block_size: int, device: torch.device) -> tupl
         lengths.append(end)
         tables.extend(table + padding[len(table) :])
     starts.append(len(token_ids))
-    # One buffer, so that a GPU gets everything in one copy.
-    buffer = torch.frombuffer(sum(sections, array("i")), dtype=torch.int32).to(device)
-    views = buffer.split_with_sizes([len(section) for section in sections])
-    sizes = [len(run.token_ids) for run in runs]
-    batch = Batch(
-        token_ids=views[0],
-        positions=views[1],
-        slots=views[2],
-        chunk_starts=views[3],
-        lengths=views[4],
-        block_tables=views[5].view(len(runs), width),
-        num_decodes=sizes.count(1),
-        longest_chunk=max(sizes),
-    )
-    return batch, first_rows
+    shape = Shape(len(token_ids), len(runs), width, sizes.count(1), max(sizes))
+    return shape, torch.frombuffer(sum(sections, array("i")), dtype=torch.int32), first_rows
+
+
+def view_batch(shape: Shape, integers: Tensor) -> Batch:
+    num_tokens, num_sequences, width, num_decodes, longest_chunk = shape
+    sizes = [num_tokens] * 3 + [num_sequences + 1, num_sequences, num_sequences * width]
+    token_ids, positions, slots, starts, lengths, tables = integers.split_with_sizes(sizes)
+    return Batch(token_ids, positions, slots, starts, lengths, tables.view(-1, width), num_decodes, longest_chunk)

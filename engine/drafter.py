@@ -7,16 +7,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from nybble.engine import sampler
-from nybble.engine.batches import Run, build_batch
+from nybble.engine.batches import Run
+from nybble.engine.forward import Forward
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk
 from nybble.engine.sizing import logit_slices
-from nybble.models.decoder import Decoder
 
 
 class Drafter:
-    def __init__(self, model: Decoder, limits: Limits) -> None:
-        self._model, self._limits = model, limits
+    def __init__(self, forward: Forward, limits: Limits) -> None:
+        self._forward, self._model, self._limits = forward, forward.model, limits
 
     def draft(self, chunks: Items[Chunk]) -> list[list[int]]:
         """Every token goes through the draft model, its own last one too, so its layers' blocks are always whole."""
@@ -24,8 +24,7 @@ class Drafter:
         runs = [self._run(chunk.sequence.token_ids[chunk.start : chunk.end], chunk.start, chunk) for chunk in chunks]
         active = list(zip(chunks, drafts, strict=True))
         while runs:
-            batch, first_rows = build_batch(runs, self._limits.block_size, self._model.backend.device)
-            hidden = self._model(batch)
+            hidden, first_rows = self._forward(runs)
             # Only one-token chunks have drafts, so a run's first row is also its last.
             rows = [row for row, (each, draft) in zip(first_rows, active, strict=True) if len(draft) < each.num_drafts]
             active = [(chunk, draft) for chunk, draft in active if len(draft) < chunk.num_drafts]

@@ -10,6 +10,7 @@ from typing import Any
 
 from nybble.engine.costs import Costs
 from nybble.engine.drafter import Drafter
+from nybble.engine.forward import Forward
 from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import EngineInfo
 from nybble.engine.options import EngineOptions
@@ -58,7 +59,8 @@ class Engine:
             each.attach(caches, limits.max_model_len)
         costs = Costs(FIXED_COST_TOKENS[backend.device.type])
         self.scheduler = Scheduler(limits, costs, options.preemption_mode, _proposer(options, costs))
-        self.runner = Runner(target.model, cache, limits, Drafter(draft.model, limits) if draft else None)
+        forwards = [Forward(each, limits.block_size, options.enforce_eager) for each in self._models]
+        self.runner = Runner(forwards[0], cache, limits, Drafter(forwards[1], limits) if draft else None)
         self.options, self._end_token_ids = options, generation.end_token_ids
         self._weight_bytes = sum(each.loader.num_bytes for each in self._models)
         self._seeds = random.Random(options.seed)
@@ -127,6 +129,7 @@ class Engine:
             "num_running": len(scheduler.running),
             "num_waiting": len(scheduler.waiting),
             **asdict(scheduler.totals),
+            "num_replayed_steps": self.runner.forward.num_replays,
         }
 
     def _summary(self) -> str:

@@ -52,7 +52,7 @@ class EngineOptions:
         None, "The longest draft. Default: 8 for n-grams, 4 for a model.", least=1
     )
     deterministic: bool = option(False, "On a GPU, make results independent of the batch, at some cost.")
-    enforce_eager: bool = option(False, "Never capture a step as a graph.")
+    enforce_eager: bool = option(False, "Run every step op by op, and never replay a recorded one.")
     threads: int | None = option(None, "CPU threads. Default: the cores that this process may use.", least=1)
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
     trust_remote_code: bool = option(False, "Let a checkpoint's own tokenizer code run.")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from nybble.engine import sampler
-from nybble.engine.batches import Run, build_batch
+from nybble.engine.batches import Run
 from nybble.engine.drafter import Drafter
+from nybble.engine.forward import Forward
 from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk, Outcome, Plan, Result
 from nybble.engine.sampler import Draw
 from nybble.engine.sizing import logit_slices
-from nybble.models.decoder import Decoder
 
 
 @dataclass
@@ -29,12 +29,12 @@ class Launch:
 
 
 class Runner:
-    def __init__(self, model: Decoder, cache: KvCache, limits: Limits, drafter: Drafter | None = None) -> None:
-        self.model, self.cache, self._limits, self._drafter = model, cache, limits, drafter
-        self._backend = model.backend
+    def __init__(self, forward: Forward, cache: KvCache, limits: Limits, drafter: Drafter | None = None) -> None:
+        self.forward, self.cache, self._limits, self._drafter = forward, cache, limits, drafter
+        self.model = forward.model
 
     def run(self, plan: Plan) -> Result:
-        with self._backend.stepping(), torch.no_grad():
+        with self.model.backend.stepping(), torch.no_grad():
             return self.wait(self.launch(plan))
 
     def launch(self, plan: Plan) -> Launch:
@@ -50,8 +50,7 @@ class Runner:
             result.draft_s = time.perf_counter() - start_s - result.move_s
         started_s = time.perf_counter()
         runs = [_run(chunk, outcome.draft) for chunk, outcome in zip(plan.chunks, result.outcomes, strict=True)]
-        batch, first_rows = build_batch(runs, self._limits.block_size, self._backend.device)
-        return Launch(plan, result, started_s, self.model(batch), first_rows)
+        return Launch(plan, result, started_s, *self.forward(runs))
 
     def wait(self, launch: Launch) -> Result:
         if launch.hidden is None:
@@ -67,8 +66,9 @@ class Runner:
                     rows.append(first + chunk.end - chunk.start - 1 + num_drafts)
                     draws.append(Draw(chunk.sequence, sample, outcome.draft[:num_drafts]))
                     owners.append(outcome)
+        hidden = launch.hidden if rows == list(range(len(launch.hidden))) else launch.hidden[rows]
         for part in logit_slices(len(rows), self._limits.vocab_size):
-            logits = self.model.logits(launch.hidden[rows[part]])
+            logits = self.model.logits(hidden[part])
             for outcome, choices in zip(owners[part], sampler.choose(logits, draws[part]), strict=True):
                 outcome.choices += choices
         launch.result.model_s = time.perf_counter() - launch.started_s

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nybble.engine.noise import exponential_noise, noise_key
+from nybble.engine.noise import Place
 from nybble.engine.outputs import Choice
+from nybble.engine.race import argmax, draw_tokens
 from nybble.engine.request import Sequence
 from nybble.engine.search import num_beam_candidates
 
@@ -41,7 +42,7 @@ def pick(logits: Tensor, draws: Items[Draw]) -> Tensor:
     random = [index for index, draw in enumerate(draws) if not draw.sequence.request.params.is_greedy]
     if len(random) == len(draws):
         return _sample(logits, draws)
-    token_ids = _argmax(logits)
+    token_ids = argmax(logits)
     if random:
         token_ids[random] = _sample(logits[random], [draws[index] for index in random])
     return token_ids
@@ -53,7 +54,7 @@ def rate(logprobs: Tensor, token_ids: Tensor, num_top: Items[int | None]) -> lis
     choices = list(map(Choice, token_ids.tolist(), own[:, 0].clamp_min(LOWEST_LOGPROB).tolist()))
     if all(count is None for count in num_top):
         return choices
-    ranks = ((logprobs > own).sum(1) + 1).tolist()
+    ranks = ((logprobs > own).count_nonzero(1) + 1).tolist()
     values, ids = logprobs.topk(min(max(count or 0 for count in num_top), logprobs.shape[1]))
     tops = zip(ids.tolist(), values.clamp_min(LOWEST_LOGPROB).tolist(), strict=True)
     return [
@@ -97,40 +98,5 @@ def _adjust(logits: Tensor, index: int, draw: Draw) -> None:
 
 
 def _sample(logits: Tensor, draws: Items[Draw]) -> Tensor:
-    """An exponential race: each token wins as often as its weight says, among whichever tokens are let in."""
-    settings, vocab_size = [draw.sequence.request.params for draw in draws], logits.shape[1]
-    columns = logits.new_tensor([(each.temperature, each.top_p, each.min_p) for each in settings])
-    temperature, top_p, min_p = columns[:, :, None].unbind(1)
-    weights = (logits - logits.amax(1, keepdim=True)).div_(temperature).exp_()
-    top_k = [each.top_k if 0 < each.top_k < vocab_size else 0 for each in settings]
-    if any(top_k):
-        count = torch.tensor(top_k, device=logits.device)[:, None]
-        least = weights.topk(max(top_k)).values.gather(1, (count - 1).clamp_min(0)) * (count > 0)
-        weights *= weights >= least
-    keys = [noise_key(each.request.seed, sample, len(each.token_ids) + len(draft)) for each, sample, draft in draws]
-    speeds = weights / exponential_noise(keys, vocab_size, logits.device)
-    if any(each.min_p for each in settings):
-        speeds *= weights >= min_p
-    winners = _argmax(speeds)
-    if all(each.top_p == 1 for each in settings):
-        return winners
-    # No sort: a winner outside the nucleus is struck out, with every token that is no likelier, and the race is rerun.
-    nucleus = torch.where(top_p < 1, top_p * _row_sums(weights), math.inf).clamp_min(1e-30)
-    while True:
-        likelier = (weights - weights.gather(1, winners[:, None])).clamp_min_(0).sign_()
-        outside = _row_sums(weights * likelier) >= nucleus
-        if not outside.any():
-            return winners
-        winners = torch.where(outside[:, 0], _argmax(speeds.mul_(likelier)), winners)
-
-
-def _row_sums(weights: Tensor) -> Tensor:
-    """On a GPU the order of a float sum follows the number of rows. A sum of whole numbers has no order."""
-    if weights.is_cpu:
-        return weights.sum(1, keepdim=True)
-    return (weights * 2.0**40).long().sum(1, keepdim=True) / 2.0**40
-
-
-def _argmax(values: Tensor) -> Tensor:
-    # torch's CPU argmax is not vectorized, and takes twenty times as long as NumPy's.
-    return torch.from_numpy(values.numpy().argmax(1)) if values.is_cpu else values.argmax(1)
+    places = [Place(each.request.seed, sample, len(each.token_ids) + len(draft)) for each, sample, draft in draws]
+    return draw_tokens(logits, [draw.sequence.request.params for draw in draws], places)

@@ -5,9 +5,10 @@ Activations are flat [tokens, width] tensors with contiguous rows, in the back e
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -80,6 +81,23 @@ class HeadTransform:
 class KernelChoice:
     name: str  # for people: which kernel will multiply the weight
     num_bytes: int  # of the packed weight, without its bias
+
+
+class Recording(Protocol):
+    result: Tensor  # of the run that was recorded
+
+    def replay(self) -> Tensor:
+        """Run it again, on whatever its input tensors hold now. The result lasts until the back end's next replay."""
+
+
+@runtime_checkable
+class Recorder(Protocol):
+    """A back end that can replay a step with no Python in it."""
+
+    most_recorded_tokens: int
+
+    def record(self, step: Callable[[], Tensor]) -> Recording:
+        """Runs `step`, which may use only this back end's ops, views and uninitialized tensors."""
 
 
 class Backend(Protocol):

@@ -1,5 +1,6 @@
 """The CPU back end. Each op checks what C would take on trust, allocates its result, and makes one native call."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -12,6 +13,7 @@ from nybble.kernels.cpu.arena import Arena
 from nybble.kernels.cpu.calls import Native, address, describe_cache
 from nybble.kernels.cpu.library import ISAS, choose_isa
 from nybble.kernels.cpu.packing import Layout, PackedWeight
+from nybble.kernels.cpu.recording import Recording, Slabs
 from nybble.kernels.memory import CPU, allocate_cache
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, WeightSpec
@@ -39,13 +41,14 @@ class CpuBackend:
     name = "cpu"
     device = CPU
     dtype = torch.float32
+    most_recorded_tokens = 64  # in a larger step, Python's share is too small to matter
 
     def __init__(self, threads: int, round_inputs: bool = True, isa: str | None = None) -> None:
         """With `round_inputs`, integer weights multiply activations rounded to int8, with a scale per 32."""
         if threads < 1:
             raise OptionError(f"The cpu back end needs at least one thread, not {threads}.")
         self.threads, self.round_inputs, self.isa = threads, round_inputs, choose_isa(isa)
-        self._native, self._arena = Native(self.isa, threads), Arena()
+        self._native, self._arena, self._slabs = Native(self.isa, threads), Arena(), Slabs()
         self._run = self._native.run
 
     def describe(self) -> str:
@@ -54,6 +57,9 @@ class CpuBackend:
     def stepping(self) -> AbstractContextManager[object]:
         # After a parallel op torch's threads spin, on the cores that ours need.
         return torch_threads(1)
+
+    def record(self, step: Callable[[], Tensor]) -> Recording:
+        return Recording(self._native, self._slabs, step)
 
     def choose_kernel(self, spec: WeightSpec) -> KernelChoice:
         return self._layout(spec).kernel()

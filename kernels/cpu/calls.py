@@ -6,6 +6,8 @@ Packing a struct costs far less than having ctypes convert a dozen arguments.
 import ctypes
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from struct import Struct
 
 from torch import Tensor
@@ -35,6 +37,11 @@ FAILURES = {
 }
 
 
+def _failure(status: int) -> Exception:
+    error, message = FAILURES[status]
+    return error(message)
+
+
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -55,13 +62,28 @@ class Native:
         self._isa = ctypes.c_void_p(self._library.nybble_find_isa(isa.encode()))
         self._run = self._library.nybble_run
         self.strip_outputs: int = self._library.nybble_strip_outputs(self._isa)
+        self._heard: list[tuple[int, bytes]] | None = None
         self._new_pool()
         _instances.add(self)
 
     def run(self, op: int, call: bytes) -> None:
+        if self._heard is not None:
+            self._heard.append((op, call))
         if status := self._run(self._isa, self._pool, op, call):
-            error, message = FAILURES[status]
-            raise error(message)
+            raise _failure(status)
+
+    def run_all(self, ops: ctypes.Array, calls: ctypes.Array) -> None:
+        if status := self._library.nybble_run_all(self._isa, self._pool, len(ops), ops, calls):
+            raise _failure(status)
+
+    @contextmanager
+    def listening(self) -> Iterator[list[tuple[int, bytes]]]:
+        """The calls that are made meanwhile."""
+        self._heard = []
+        try:
+            yield self._heard
+        finally:
+            self._heard = None
 
     def _new_pool(self) -> None:
         self._pool = ctypes.c_void_p(self._library.nybble_new_pool(self._threads))

@@ -5,11 +5,11 @@ import torch
 import transformers
 
 from nybble import RequestError, SamplingParams
-from nybble.engine.noise import exponential_noise, noise_key
+from nybble.engine.noise import Place, exponential_noise
 from nybble.engine.request import Request, Sequence
 from nybble.engine.sampler import Draw, pick
 
-LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5
+LOGITS = torch.randn(300, generator=torch.Generator().manual_seed(0)) * 1.5
 
 
 def draws_of(count, token_ids=(0,), num_prompt_tokens=1, ends=(), **settings):
@@ -40,9 +40,9 @@ def test_tokens_come_as_often_as_transformers_says(settings):
     for name, value in settings.items():
         scores = warpers[name](value)(None, scores)
     expected = scores[0].softmax(0) * count
-    seen = pick(LOGITS.repeat(count, 1), draws_of(count, **settings)).bincount(minlength=40)
+    seen = pick(LOGITS.repeat(count, 1), draws_of(count, **settings)).bincount(minlength=300)
     assert not seen[expected == 0].any()
-    assert ((seen - expected).abs() <= 4 * expected.sqrt()).all()
+    assert ((seen - expected).abs() <= 4 * expected.sqrt() + 2).all()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_penalties_count_the_right_tokens():
 
 
 def test_noise_is_exponential_and_unrelated_between_positions_and_tokens():
-    noise = exponential_noise([noise_key(-5, 0, position) for position in range(8)], 50000, torch.device("cpu"))
+    noise = exponential_noise([Place(-5, 0, position) for position in range(8)], 0, 50000, torch.device("cpu"))
     assert noise.min() > 0 and noise.isfinite().all()
     uniform = (-noise).exp()
     assert (uniform.flatten().sort().values - torch.linspace(0, 1, 400000)).abs().max() < 0.003

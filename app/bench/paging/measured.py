@@ -14,14 +14,14 @@ from nybble.app.bench.paging.machines import Machine, Real
 from nybble.app.bench.paging.replay import PAGED, POLICIES, Experiment, latency_curves, sharing_rows
 from nybble.app.bench.paging.simulated import Traces, curve_experiments
 from nybble.app.bench.paging.traces import CONTEXT, Item, random_items
-from nybble.engine.batches import Run, build_batch
+from nybble.engine.batches import Run, lay_out, view_batch
 from nybble.engine.engine import Engine
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
 from nybble.engine.plan import Move
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import OptionError
-from nybble.kernels.backend import Backend, CacheSpec, HeadTransform
+from nybble.kernels.backend import Backend, Batch, CacheSpec, HeadTransform
 from nybble.kernels.select import select_backend
 
 TIGHT_CACHE_TOKENS = 2 * CONTEXT
@@ -103,6 +103,10 @@ def scatter(options: EngineOptions, seed: int) -> Iterator[Experiment]:
 
 
 def _attention_call(backend: Backend, options: EngineOptions, size: int, rng: random.Random | None) -> Callable:
+    def batch_of(runs: list[Run]) -> Batch:
+        shape, integers, _ = lay_out(runs, size)
+        return view_batch(shape, integers.to(backend.device))
+
     num_seqs, length, heads, spec = 16, 1024, 32, CacheSpec(8, 64, options.kv_cache_dtype)
     blocks = list(range(1, num_seqs * length // size + 1))
     if rng:
@@ -112,9 +116,9 @@ def _attention_call(backend: Backend, options: EngineOptions, size: int, rng: ra
     qkv = torch.randn(length, (heads + 16) * 64).to(backend.device, backend.dtype)
     with backend.stepping():
         for table in tables:
-            batch, _ = build_batch([Run([0] * length, 0, table, 0)], size, backend.device)
+            batch = batch_of([Run([0] * length, 0, table, 0)])
             queries = backend.rope_write(qkv, HeadTransform(), cache, batch)
-    batch, _ = build_batch([Run([0], length - 1, table, 0) for table in tables], size, backend.device)
+    batch = batch_of([Run([0], length - 1, table, 0) for table in tables])
     return partial(backend.attention, queries[:num_seqs].clone(), cache, batch, 0.125, None)
 
 

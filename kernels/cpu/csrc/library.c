@@ -38,10 +38,16 @@ EXPORT struct pool *nybble_new_pool(int num_threads) { return pool_new(num_threa
 
 EXPORT void nybble_free_pool(struct pool *pool) { pool_free(pool); }
 
-EXPORT int nybble_run(const struct isa *isa, struct pool *pool, int op, const void *call) {
+// Stops at the first call that fails.
+EXPORT int nybble_run_all(const struct isa *isa, struct pool *pool, int count, const int *ops,
+                          const void *const *calls) {
     enum status status = pool_enter(pool);
     if (status != DONE) return status;
-    status = isa->ops[op](pool, call);
+    for (int i = 0; i < count && status == DONE; i++) status = isa->ops[ops[i]](pool, calls[i]);
     pool_leave(pool);
     return status;
+}
+
+EXPORT int nybble_run(const struct isa *isa, struct pool *pool, int op, const void *call) {
+    return nybble_run_all(isa, pool, 1, &op, &call);
 }

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from nybble import LLM, SamplingParams
+from nybble.kernels.cpu.backend import CpuBackend
+from tests.kernels.cases import random_weight
+from tests.quant.formats.test_readers import write_case
+from tests.tiny import edit_json, random_tokens
+
+
+@pytest.mark.parametrize("speculation", [None, "ngram", "model"])
+def test_replayed_steps_equal_eager_ones(tiny, tmp_path, speculation):
+    folder, twin = write_case(tiny, tmp_path, "gptq-act-order")  # its projections run apart, into one tensor
+    edit_json(folder / "config.json", max_position_embeddings=1024)
+    prompts = [random_tokens(length, length) for length in (3, 40, 120, 9)]
+    params = [
+        SamplingParams(max_tokens=12 * count, seed=count, logprobs=3, ignore_eos=True, n=count)
+        for count in (1, 2, 3, 4)
+    ]
+    options = {
+        "backend": "cpu",
+        "block_size": 4,
+        "threads": 2,
+        "speculative_model": twin if speculation == "model" else speculation,
+    }
+    eager, replaying = LLM(folder, **options, enforce_eager=True), LLM(folder, **options)
+    for _ in range(2):
+        assert replaying.generate(prompts, params) == eager.generate(prompts, params)
+    assert eager.stats()["num_replayed_steps"] == 0 and replaying.stats()["num_replayed_steps"] > 0
+
+
+def test_a_replay_reads_its_inputs_afresh_and_recordings_share_their_memory():
+    backend, x = CpuBackend(threads=1), torch.randn(2, 64)
+    weight = backend.pack(random_weight("integer", 64, 64, group=32)[0])
+
+    def step():
+        hidden = x
+        for _ in range(20):
+            hidden = backend.linear(hidden, weight)
+        return hidden
+
+    first, second = backend.record(step), backend.record(step)
+    x.normal_()
+    assert torch.equal(first.replay(), step()) and torch.equal(second.replay(), step())
+    assert sum(map(len, backend._slabs._free.values())) == 1
+
+
+def test_a_torch_op_cannot_be_recorded():
+    backend, x = CpuBackend(threads=1), torch.randn(2, 64)
+    with pytest.raises(RuntimeError, match=r"aten\.mul.* cannot be recorded"):
+        backend.record(lambda: backend.gated_silu(x) * 2)
