@@ -38,7 +38,8 @@ def plot(results: dict[str, dict]) -> str:
     for name in filter(results.__contains__, POINTS):
         x, y = place(name)
         shapes += [_dot(x, y, "#333"), _text(x + 8, y + 2, name)]
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13">'
+    font = 'font-family="sans-serif" font-size="13"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" {font}>'
     return "\n".join([opening, *shapes, "</svg>\n"])
 
 

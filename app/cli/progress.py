@@ -18,7 +18,7 @@ LOG_INTERVAL_S = 10
 
 @contextmanager
 def show_progress() -> Iterator[OnProgress]:
-    """A bar on a terminal. In a log, a line now and then."""
+    """A bar on a terminal. In a log, a line for each new activity."""
     if not sys.stderr.isatty():
         yield _Lines()
         return
@@ -33,11 +33,11 @@ def show_progress() -> Iterator[OnProgress]:
 
 class _Lines:
     def __init__(self) -> None:
-        self._due = 0.0
+        self._activity, self._due = "", 0.0
 
     def __call__(self, now: Progress) -> None:
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + LOG_INTERVAL_S
+        if now.activity != self._activity or time.monotonic() >= self._due:
+            self._activity, self._due = now.activity, time.monotonic() + LOG_INTERVAL_S
             print(f"{now.activity}: {now.fraction:.0%} {_time_left(now)}".rstrip(), file=sys.stderr, flush=True)
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import warnings
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -66,8 +65,8 @@ class Run:
         model.config.tie_word_embeddings = subject.is_tied
         if job.recipe.target_bytes:
             check_target(self.plan, job.recipe.target_bytes)
-        if self.plan.portability_warning:
-            warnings.warn(self.plan.portability_warning, stacklevel=2)
+        for caveat in self.plan.caveats(self.plan.uniform()):  # now, while another choice costs nothing
+            log.warning(caveat)
 
     def finish(self, on_progress: OnProgress) -> Quantization:
         with self.destination.workspace(self._inputs()) as workspace:

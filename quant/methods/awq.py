@@ -3,7 +3,7 @@
 Both are searched: the exponent that turns input sizes into factors, and how much of a group's range to give up.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 
 import torch
@@ -13,7 +13,7 @@ from nybble.quant.layerwise.layer import Half, Stage
 from nybble.quant.layerwise.stream import Stream
 from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
 from nybble.quant.methods.grid import Grid, GridSpec, extremes, full_grid, least_error, shrinks_for
-from nybble.quant.methods.hessian import second_moment
+from nybble.quant.methods.hessian import group_errors, second_moment
 from nybble.quant.methods.task import Task
 
 EXPONENTS = [step / 20 for step in range(20)]
@@ -87,13 +87,6 @@ def _clip_and_round(task: Task, stage: Stage, hessian: Tensor) -> None:
     """Each group takes the clipping that changes its own share of the output least."""
     weight, spec = stage.weight(), task.spec(stage)
     low, high = extremes(weight, spec)
-    own = spec.groups(hessian).unflatten(0, (low.shape[1], -1)).diagonal(0, 0, 2).permute(2, 0, 1).contiguous()
-
-    def trials() -> Iterator[tuple[Grid, Tensor]]:
-        for shrink in shrinks_for(spec.bits):
-            grid = Grid.spanning(spec, low * shrink, high * shrink)
-            error = spec.groups(grid.round(weight) - weight).transpose(0, 1)
-            yield grid, torch.linalg.vecdot(error @ own, error).T[..., None]
-
-    grid = least_error(trials())
+    grids = (Grid.spanning(spec, low * shrink, high * shrink) for shrink in shrinks_for(spec.bits))
+    grid = least_error((each, group_errors(spec.groups(each.round(weight) - weight), hessian)) for each in grids)
     task.commit_stage(stage, grid.encode(grid.levels(weight)))

@@ -1,4 +1,4 @@
-"""`best`: the least KL divergence that we can get into an ordinary integer file. For each stage in turn:
+"""`best`: aims at the least KL divergence in an ordinary integer file. For each stage in turn:
 
 1. Refit it, so that the quantized model's input gives the original's output. Tokens count by their effect on the
    predictions (the idea of Kim et al., GuidedQuant, 2025).
@@ -10,13 +10,13 @@
 import torch
 from torch import Tensor
 
-from nybble.kernels.weights import IntegerWeight
 from nybble.quant.layerwise.layer import Half, Stage
 from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
-from nybble.quant.methods.grid import Grid, GridSpec, feedback_grid, float16_scales
+from nybble.quant.methods.grid import Grid, feedback_grid
 from nybble.quant.methods.hessian import conditioned, damped, feedback, pivoted_order
 from nybble.quant.methods.refit import Refit
 from nybble.quant.methods.rtn import round_stage
+from nybble.quant.methods.scales import solve_scales
 from nybble.quant.methods.task import Task
 from nybble.quant.methods.two_sided import round_two_sided
 
@@ -26,7 +26,6 @@ INPUT_DAMPING = 0.1
 OUTPUT_DAMPING = 0.2
 TOKEN_EXPONENT = 0.5
 BALANCE_EXPONENT = 0.2  # a quarter would be best if a group's range followed its mean square
-SCALE_ITERATIONS = 3
 
 
 def quantize_best(task: Task) -> None:
@@ -76,7 +75,7 @@ def _quantize_stage(task: Task, half: Half, stage: Stage, refit: Refit) -> Tenso
         outputs = damped(task.sensitivity.covariances[name], OUTPUT_DAMPING)
         grid = feedback_grid(linear.weight, spec, pivots / factors.square())
         levels = _round(linear.weight, grid, order, along, outputs)
-        task.commit(name, _with_solved_scales(linear.weight, grid, levels, hessian, outputs, half.dtype))
+        task.commit(name, solve_scales(linear.weight, grid, levels, hessian, outputs, half.dtype).encode(levels))
     return factors
 
 
@@ -91,29 +90,3 @@ def _round(weight: Tensor, grid: Grid, columns: Tensor, along: Tensor, outputs: 
     blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
     levels = round_two_sided(blocks, fields.view(4, *blocks.shape), along, down).flatten(0, 1)
     return levels[rows.argsort()].index_select(1, columns.argsort())
-
-
-def _with_solved_scales(
-    weight: Tensor, grid: Grid, levels: Tensor, inputs: Tensor, outputs: Tensor, dtype: torch.dtype
-) -> IntegerWeight:
-    """Conjugate gradients on trace(E^T outputs E inputs), which is quadratic in the scales."""
-    spec: GridSpec = grid.spec
-    grouped, size = spec.groups(levels), spec.group_size or len(inputs)
-    own = spec.groups(inputs).unflatten(0, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1).contiguous()
-    diagonal = (grouped.transpose(0, 1) @ own).transpose(0, 1).mul_(grouped).sum(2, keepdim=True)
-    diagonal = (diagonal * outputs.diagonal(0, 1, 2).reshape(-1, 1, 1)).clamp_min(1e-30)
-    inputs, outputs = inputs.to(dtype), outputs.to(dtype)
-
-    def by_scale(error: Tensor) -> Tensor:
-        weighted = (outputs @ error.to(dtype).view(*outputs.shape[:2], -1)).flatten(0, 1) @ inputs
-        return (spec.groups(weighted) * grouped).sum(2, keepdim=True)
-
-    scales, residual = grid.scales, by_scale(weight - grid.values(levels))
-    direction, previous = torch.zeros_like(scales), torch.ones(())
-    for _ in range(SCALE_ITERATIONS):
-        size_now = (residual.square() / diagonal).sum()
-        direction, previous = residual / diagonal + size_now / previous * direction, size_now.clamp_min(1e-30)
-        curved = by_scale(grouped * direction)
-        step = size_now / (direction * curved).sum().clamp_min(1e-30)
-        scales, residual = scales + step * direction, residual - step * curved
-    return Grid(spec, float16_scales(scales.clamp(grid.scales / 2, grid.scales * 2)), grid.zeros).encode(levels)

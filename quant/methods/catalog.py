@@ -30,11 +30,11 @@ class Method:
 
 BOTH = ("rough", "exact")
 METHODS = {
-    "best": Method(quantize_best, 7, BOTH, needs_sensitivity=True, balances_columns=True, feedback_sides=2),
+    "best": Method(quantize_best, 5, BOTH, needs_sensitivity=True, balances_columns=True, feedback_sides=2),
     "rtn": Method(quantize_rtn, 0.1),
     "gptq": Method(quantize_gptq, 3, ("rough",), feedback_sides=1),
-    "awq": Method(quantize_awq, 6, ("exact",), balances_columns=True),
-    "autoround": Method(quantize_autoround, 15, BOTH, feedback_sides=1),
+    "awq": Method(quantize_awq, 5, ("exact",), balances_columns=True),
+    "autoround": Method(quantize_autoround, 11, BOTH, feedback_sides=1),
     "int8": Method(quantize_rtn, 0.1),
     "w8a8": Method(quantize_w8a8, 1.5, ("exact",), eight_bit_inputs=True),
     "fp8": Method(quantize_fp8, 0.1, kind="fp8"),

@@ -8,7 +8,8 @@ from torch import Tensor
 from nybble.quant.layerwise.layer import Stage
 from nybble.quant.methods.task import Task
 
-RANK_DAMPING = 0.01  # directions with less than this share of their columns' variance count as unseen
+LEAST_DAMPINGS = (0.02, 0.1, 0.5)  # a Hessian needs the first of these whose half makes it positive definite
+THIN_TEXT_DAMPING = 0.5
 PIVOT_ROUNDS = 12
 
 
@@ -42,24 +43,26 @@ def conditioned(task: Task, stage: Stage, hessian: Tensor, damping: float) -> Te
     """The damped Hessian, with more damping if it is singular. None where only plain rounding is left."""
     if not hessian.sum().isfinite():
         raise FloatingPointError(stage.name)
-    rank = _rank(hessian, RANK_DAMPING)
-    if rank is not None and rank >= stage.width / 8:
-        return damped(hessian, damping)
-    rank = _rank(hessian, 10 * RANK_DAMPING) or 0
+    ranks = ((least, _rank(hessian, least / 2)) for least in LEAST_DAMPINGS)
+    least, rank = next(((least, rank) for least, rank in ranks if rank), (damping, 0))
+    if rank >= stage.width / 8:
+        if least > damping:
+            task.notes[stage.name] = f"damping raised to {least:g}, because its Hessian is nearly singular"
+        return damped(hessian, max(damping, least))
     seen = f"its Hessian is singular (the text spans about {rank} of {stage.width} directions)"
     if rank > stage.width / 32 + 1:
-        task.notes[stage.name] = f"damping raised to {10 * damping:g}, because {seen}"
-        return damped(hessian, 10 * damping)
+        task.notes[stage.name] = f"damping raised to {THIN_TEXT_DAMPING:g}, because {seen}"
+        return damped(hessian, THIN_TEXT_DAMPING)
     task.notes[stage.name] = f"plain rounding, because {seen} and more damping does not help"
     return None
 
 
-def _rank(hessian: Tensor, damping: float) -> int | None:
-    """How many directions stand out from the damping: trace(H (H + D)^-1). None if rounding errors outweigh it."""
+def _rank(hessian: Tensor, damping: float) -> int:
+    """How many directions stand out from the damping: trace(H (H + D)^-1). 0 if rounding errors outweigh it."""
     probe = damped(hessian, damping)
     factor, failure = torch.linalg.cholesky_ex(probe)
     if failure:
-        return None
+        return 0
     unseen = torch.cholesky_inverse(factor).diagonal() @ (probe.diagonal() - hessian.diagonal())
     return max(round(len(hessian) - float(unseen)), 1)
 
@@ -88,3 +91,10 @@ def pivoted_order(hessian: Tensor, noise: Tensor) -> Tensor:
         chosen.append(left[cheapest[:step]])
         left = left[cheapest[step:]]
     return torch.cat(chosen).flip(0)
+
+
+def group_errors(errors: Tensor, hessian: Tensor) -> Tensor:
+    """[N, groups, 1]: what each group of `errors` [N, groups, size] alone adds to the output's squared error."""
+    _, num_groups, size = errors.shape
+    own = hessian.reshape(num_groups, size, num_groups, size).diagonal(0, 0, 2).permute(2, 0, 1).contiguous()
+    return ((errors.transpose(0, 1) @ own).transpose(0, 1) * errors).sum(2, keepdim=True)

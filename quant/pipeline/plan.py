@@ -47,20 +47,20 @@ class Plan:
     def needs_text(self) -> bool:
         return bool(self.method.streams or self.recipe.target_bytes)
 
-    @property
-    def portability_warning(self) -> str | None:
-        if self.head_name != EMBEDDING:
-            return None
-        return (
-            "Only nybble loads this checkpoint: --head-bits 8 stores the head and its tied embedding as one quantized "
-            "matrix. Leave the option out for other engines."
-        )
-
     def caveats(self, specs: Specs) -> list[str]:
         """What someone who takes the file to another engine should know."""
-        caveats = [self.portability_warning] if self.portability_warning else []
+        caveats = []
+        if self.head_name == EMBEDDING:
+            caveats.append(
+                "Only nybble loads this checkpoint: --head-bits 8 stores the head and its tied embedding as one "
+                "quantized matrix. Leave the option out for other engines."
+            )
         if any(spec.bits < 4 for spec in specs.values()):
             caveats.append("Some weights have 2 or 3 bits, for which many other engines have slow kernels or none.")
+        if self.format == "gptq" and not all(spec.symmetric for spec in specs.values()):
+            caveats.append(
+                "vLLM's Marlin kernel runs only symmetric GPTQ. For vLLM, use --sym or --format compressed-tensors."
+            )
         if self.format == "gptq" and len(set(specs.values())) + bool(self.head_name) > 1:
             caveats.append(
                 "The settings differ by module, so a GPTQ reader must follow `dynamic`, which auto-gptq lacks."

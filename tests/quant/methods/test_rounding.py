@@ -9,6 +9,7 @@ from nybble.quant.methods.grid import GridSpec, feedback_grid, full_grid
 from nybble.quant.methods.hessian import feedback, pivoted_order
 from nybble.quant.methods.refit import Refit
 from nybble.quant.methods.rtn import round_plainly
+from nybble.quant.methods.scales import solve_scales
 from nybble.quant.methods.two_sided import round_two_sided
 
 SPEC = GridSpec(4, 8, False)
@@ -83,6 +84,20 @@ def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height,
     fields = grid.per_group().repeat_interleave(8, 2).view(4, *weight.shape)
     levels = round_two_sided(weight, fields, feedback(inputs)[0], feedback(outputs)[0])
     torch.testing.assert_close(grid.values(levels.flatten(0, 1)), expected.view(-1, width).float(), atol=1e-4, rtol=0)
+
+
+def test_solved_scales_come_near_the_least_squares_optimum():
+    weight, inputs, outputs = torch.randn(6, 24), covariance(24), covariance(6)
+    grid = full_grid(weight, SPEC)
+    levels, root = grid.levels(weight), torch.linalg.cholesky(torch.kron(outputs, inputs)).T
+    basis = torch.block_diag(*levels.view(18, 8, 1))
+    optimum = torch.linalg.lstsq(root @ basis, root @ weight.view(-1, 1)).solution
+    solved = solve_scales(weight, grid, levels, inputs, outputs[None], torch.float32)
+    before, after, least = (
+        (root @ (weight.flatten() - basis @ each.flatten())).square().sum()
+        for each in (grid.scales, solved.scales, optimum)
+    )
+    assert after - least < 0.15 * (before - least)
 
 
 def test_the_pivoted_order_costs_less_than_sorting_by_size():

@@ -85,9 +85,8 @@ def test_what_cannot_be_written_is_refused_before_the_weights_are_opened(source,
 
 def test_a_tied_head_and_its_embedding_are_quantized_once(tmp_path):
     source = write_tiny(tmp_path / "source", tie_word_embeddings=True)
-    with pytest.warns(UserWarning, match="Only nybble loads"):
-        report = run(source, out := tmp_path / "out", method="int8", head_bits=8)
-    assert "Only nybble loads" in (out / "README.md").read_text()
+    report = run(source, out := tmp_path / "out", method="int8", head_bits=8)
+    assert "Only nybble loads" in report.notes[0] and report.notes[0] in (out / "README.md").read_text()
     assert not [name for name, each in tensors_of(out).items() if each.dtype == torch.float32 and each.ndim == 2]
     assert not [name for name in tensors_of(out) if "lm_head" in name] and report.size.bits_per_weight_with_head < 9.2
     assert relative_error(LLM(out, **EXACT).logits(TOKENS), oracle_logits(source, TOKENS)) < 0.06
