@@ -15,13 +15,14 @@ from nybble.engine.noise import Place, exponential_noise
 from nybble.engine.sampling_params import SamplingParams
 
 HEAT = 128  # tokens
+LOG2_E = math.log2(math.e)  # on a CPU, torch's exp2 is four times as fast as its exp
 
 
 def draw_tokens(logits: Tensor, settings: Sequence[SamplingParams], places: Sequence[Place]) -> Tensor:
     """Changes `logits`."""
-    columns = logits.new_tensor([(each.temperature, each.top_p, each.min_p) for each in settings])
-    temperature, top_p, min_p = columns[:, :, None].unbind(1)
-    weights = logits.div_(temperature).softmax(1)
+    columns = logits.new_tensor([(LOG2_E / each.temperature, each.top_p, each.min_p) for each in settings])
+    sharpness, top_p, min_p = columns[:, :, None].unbind(1)
+    weights = logits.sub_(logits.amax(1, keepdim=True)).mul_(sharpness).exp2_()  # the likeliest token has 1
     if weights.shape[1] % HEAT:
         weights = functional.pad(weights, (0, -weights.shape[1] % HEAT))
     heats = weights.view(len(weights), -1, HEAT)
@@ -31,7 +32,7 @@ def draw_tokens(logits: Tensor, settings: Sequence[SamplingParams], places: Sequ
     if any(each.top_p < 1 for each in settings):
         nucleus = torch.where(top_p < 1, top_p * _sums(totals)[:, None], math.inf).clamp_min_(1e-30)
     if any(each.min_p for each in settings):
-        totals = _sums(_keep_from(heats, min_p * weights.amax(1, keepdim=True)))
+        totals = _sums(_keep_from(heats, min_p))
     return _race(heats, totals, nucleus, places, attempt=0)
 
 
@@ -41,18 +42,21 @@ def _race(heats: Tensor, totals: Tensor, nucleus: Tensor | None, places: Sequenc
     heat = argmax(totals / noise[:, HEAT:])
     runners = heats[torch.arange(len(heats), device=heats.device), heat]
     lane = argmax(runners / noise[:, :HEAT])
-    winners = heat * HEAT + lane
+    winners = lane.add(heat, alpha=HEAT)
     if nucleus is None:
         return winners
     own = runners.gather(1, lane[:, None])
     # A lighter heat holds no likelier token. That settles most rows without another look at the vocabulary.
     most_above = _sums(totals * (totals >= own))[:, None] - own
-    for row, is_doubtful in enumerate((most_above >= nucleus)[:, 0].tolist()):
-        if is_doubtful:
-            one = slice(row, row + 1)
-            likelier = functional.threshold(heats[one], float(own[row]), 0.0)
-            if _sums(remaining := _sums(likelier)) >= nucleus[row]:
-                winners[one] = _race(likelier, remaining, nucleus[one], places[one], attempt + 1)
+    outside = []
+    for row, (bound, limit, weight) in enumerate(torch.cat([most_above, nucleus, own], 1).tolist()):
+        if bound >= limit:
+            totals[row] = _sums(functional.threshold_(heats[row], weight, 0.0))
+            outside += [row] * (float(_sums(totals[row])) >= limit)
+    if outside:
+        rows = torch.tensor(outside, device=heats.device)
+        again = heats.index_select(0, rows), totals[rows], nucleus[rows], [places[row] for row in outside]
+        winners[rows] = _race(*again, attempt + 1)
     return winners
 
 
@@ -71,7 +75,7 @@ def _keep_from(heats: Tensor, least: Tensor) -> Tensor:
 
 def _sums(weights: Tensor) -> Tensor:
     """On a GPU the order of a float sum follows the number of rows. A sum of whole numbers has no order."""
-    return weights.sum(-1) if weights.is_cpu else (weights * 2.0**60).long().sum(-1) / 2.0**60
+    return weights.sum(-1) if weights.is_cpu else (weights * 2.0**44).long().sum(-1) / 2.0**44
 
 
 def argmax(values: Tensor) -> Tensor:
