@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from nybble.kernels.backend import Batch, HeadTransform, LayerCache
+from nybble.models.balancing import balance
 from nybble.models.config import ModelConfig
 from nybble.models.loader import Loader
 
@@ -78,6 +79,9 @@ class DecoderLayer:
         self.self_attn = Attention(loader, f"{name}.self_attn", config, spec)
         self.post_attention_layernorm = RmsNorm(loader, f"{name}.post_attention_layernorm", config)
         self.mlp = GatedMlp(loader, f"{name}.mlp", config, spec.mlp_bias)
+        balance(self.self_attn.qkv_proj, self.input_layernorm.gain)
+        balance(self.mlp.gate_up_proj, self.post_attention_layernorm.gain)
+        balance(self.mlp.down_proj, self.mlp.gate_up_proj)
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)

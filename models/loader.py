@@ -17,7 +17,7 @@ from nybble.kernels.weights import row_slices
 from nybble.models.config import ModelConfig
 from nybble.models.parameters import Linear, Vector
 from nybble.quant.checkpoint.checkpoint import Checkpoint
-from nybble.quant.convert import HEAD_CONVERSION, open_converted
+from nybble.quant.convert import HEAD_CONVERSION, ConvertedWeight
 from nybble.quant.formats.base import FLOATS, Module, StoredWeight
 from nybble.quant.formats.dense import claim_dense
 
@@ -112,8 +112,8 @@ class Loader:
     def _is_stored(self, module: Module) -> bool:
         return module.has(*WEIGHT_SUFFIXES)
 
-    def _open(self, module: Module, conversion: str | None) -> StoredWeight:
-        return open_converted(module, conversion, self._threads) if conversion else self.checkpoint.open_weight(module)
+    def _open(self, module: Module, conversion: str | None) -> StoredWeight | ConvertedWeight:
+        return ConvertedWeight(module, conversion, self._threads) if conversion else self.checkpoint.open_weight(module)
 
     def _bias(self, modules: list[Module], wanted: bool) -> Vector | None:
         if not wanted:  # some tools save a bias of zeros for a layer that has none

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble.kernels.backend import Backend
 from nybble.kernels.weights import Weight, WeightSpec, can_stack, stack
+from nybble.quant.convert import ConvertedWeight
 from nybble.quant.formats.base import StoredWeight
 
 
@@ -26,8 +27,10 @@ class Vector:
 class Linear:
     """One projection, or several of the same input. Those whose types agree share one kernel call."""
 
-    def __init__(self, backend: Backend, role: str, parts: Sequence[StoredWeight], bias: Vector | None = None) -> None:
-        self._backend, self.role, self._parts, self.bias = backend, role, parts, bias
+    def __init__(
+        self, backend: Backend, role: str, parts: Sequence[StoredWeight | ConvertedWeight], bias: Vector | None = None
+    ) -> None:
+        self._backend, self.role, self.parts, self.bias = backend, role, parts, bias
         self._runs: list[tuple[slice, Any]] = []  # each packed weight, and the outputs that it makes
         self.specs: list[WeightSpec] = [part.spec for part in parts]
         self.out_features = sum(spec.out_features for spec in self.specs)
@@ -39,7 +42,7 @@ class Linear:
 
     def load(self) -> None:
         runs: list[list[Weight]] = []
-        for part in self._parts:
+        for part in self.parts:
             weight = part.read()
             if runs and can_stack(runs[-1][0], weight):
                 runs[-1].append(weight)

@@ -1,10 +1,12 @@
 """`--quantization`: plain weights are rounded as they are read, a few rows at a time and with no calibration."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from nybble.kernels.memory import allocate
@@ -22,38 +24,77 @@ class Conversion:
     bits: int
     group_size: int | None  # None: one group per row
     encode: Callable[[Tensor], QuantizedWeight]
+    balances: bool = False  # its columns are first brought to one size
 
 
 CONVERSIONS = {
-    "int4": Conversion("integer", 4, 64, partial(round_to_integers, bits=4, group_size=64, shrinks=(1.0, 0.95, 0.9))),
+    "int4": Conversion(
+        "integer", 4, 64, partial(round_to_integers, bits=4, group_size=64, shrinks=(1.0, 0.95, 0.9)), balances=True
+    ),
     "int8": Conversion("integer", 8, 128, partial(round_to_integers, bits=8, group_size=128)),
     "fp8": Conversion("fp8", 8, None, round_to_fp8),
     "nf4": Conversion("table", 4, 64, partial(round_to_nf4, group_size=64)),
 }
 HEAD_CONVERSION = "int8"
+LARGEST_BALANCING = 8.0  # activations grow by as much, and may be float16
 
 
-def open_converted(module: Module, name: str, threads: int) -> StoredWeight:
-    conversion, tensor, n, k = CONVERSIONS[name], claim_dense(module), module.out_features, module.in_features
+class ConvertedWeight:
+    """Stands where a `StoredWeight` does."""
 
-    def encode(rows: slice) -> QuantizedWeight:
-        values = tensor.read(rows).float()
-        if not values.sum().isfinite():
-            raise module.store.damaged(tensor, "holds NaN or infinity")
-        return conversion.encode(values)
+    def __init__(self, module: Module, name: str, threads: int) -> None:
+        self.conversion, self._module, self._threads = CONVERSIONS[name], module, threads
+        self._tensor, n, k = claim_dense(module), module.out_features, module.in_features
+        self.spec = WeightSpec(
+            self.conversion.kind, n, k, self.conversion.bits, min(self.conversion.group_size or k, k)
+        )
+        # Each gives what the matrix is multiplied by before it is rounded: [N, 1] or [K].
+        self.rescalings: list[Callable[[], Tensor]] = []
 
-    def read() -> Weight:
-        sample = encode(slice(0, 1))
+    def column_energy(self) -> Tensor:
+        """[K]: the sum of each column's squares, as stored."""
+        return torch.stack(self._for_each_slice(lambda rows: self._read_rows(rows).square_().sum(0))).sum(0)
+
+    def read(self) -> Weight:
+        n, k = self.spec.out_features, self.spec.in_features
+        factors = [rescaling().expand(n, k) for rescaling in self.rescalings]
+        sample = self.conversion.encode(torch.ones(1, k))
         row = {field: getattr(sample, field) for field in sample.ROW_FIELDS}
         fields: dict = {field: allocate((n, value.shape[1]), value.dtype) for field, value in row.items()}
 
         def fill(rows: slice) -> None:
-            part = encode(rows)
+            values = self._read_rows(rows)
+            for factor in factors:
+                values *= factor[rows]
+            part = self.conversion.encode(values)
             for field, whole in fields.items():
                 whole[rows] = getattr(part, field)
 
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, row_slices(n, k)))
+        self._for_each_slice(fill)
         return replace(sample, **fields)  # type: ignore[return-value]
 
-    return StoredWeight(WeightSpec(conversion.kind, n, k, conversion.bits, min(conversion.group_size or k, k)), read)
+    def _read_rows(self, rows: slice) -> Tensor:
+        values = self._tensor.read(rows).float()
+        if not values.sum().isfinite():
+            raise self._module.store.damaged(self._tensor, "holds NaN or infinity")
+        return values
+
+    def _for_each_slice(self, function: Callable[[slice], Any]) -> list[Any]:
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(function, row_slices(self.spec.out_features, self.spec.in_features)))
+
+
+def balance_columns(weights: Sequence[StoredWeight | ConvertedWeight]) -> Callable[[], Tensor] | None:
+    """For projections of one input. If their columns will be balanced, gives what that input must be multiplied by."""
+    parts = [weight for weight in weights if isinstance(weight, ConvertedWeight) and weight.conversion.balances]
+    if not parts:
+        return None
+
+    @cache
+    def sizes() -> Tensor:
+        root = torch.stack([part.column_energy() for part in parts]).sum(0).sqrt()
+        return (root / root.median().clamp_min(1e-30)).clamp(1 / LARGEST_BALANCING, LARGEST_BALANCING)
+
+    for part in parts:
+        part.rescalings.append(lambda: 1 / sizes())
+    return sizes

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nybble.errors import CheckpointError
 from nybble.kernels.weights import IntegerWeight
 from nybble.quant.checkpoint.checkpoint import Checkpoint
-from nybble.quant.convert import open_converted
+from nybble.quant.convert import ConvertedWeight, balance_columns
 from nybble.quant.formats.base import FLOATS
 from nybble.quant.layerwise.layer import Layer, split_layer
 from nybble.quant.layerwise.stream import Stream
@@ -40,7 +40,7 @@ class LayeredModel:
         from transformers import AutoModelForCausalLM
 
         self.checkpoint, self.config, self.device, self.dtype = checkpoint, copy.deepcopy(config), device, dtype
-        self._open = partial(open_converted, name=conversion, threads=1) if conversion else checkpoint.open_weight
+        self._open = partial(ConvertedWeight, name=conversion, threads=1) if conversion else checkpoint.open_weight
         with torch.device("meta"):
             self._body = AutoModelForCausalLM.from_config(self.config, attn_implementation="sdpa").model.eval()
         self._rotary = type(self._body.rotary_emb)(config=self.config).to(device)
@@ -69,15 +69,20 @@ class LayeredModel:
 
     def layer(self, index: int) -> Layer:
         """A quantized checkpoint's layer computes as its format says, with rounded inputs where it has them."""
-        prefix, dtypes = f"model.layers.{index}", {}
-        module = copy.deepcopy(self._body.layers[index])
+        prefix, dtypes, outline = f"model.layers.{index}", {}, self.outline(index)
+        module, opened, sizes = copy.deepcopy(self._body.layers[index]), {}, {}
+        for stage in outline.stages:
+            for name, linear in stage.linears.items():
+                opened[name] = self._open(self.checkpoint.module(name, *linear.weight.shape))
+            if stage is not outline.attention.last:  # as the engine's layers do
+                sizes |= dict.fromkeys(stage.linears, balance_columns([opened[name] for name in stage.linears]))
         for name, child in module.named_modules(prefix=prefix):
             for key, parameter in list(child.named_parameters(recurse=False)):
                 if isinstance(child, nn.Linear) and key == "weight":
-                    weight = self._open(self.checkpoint.module(name, *parameter.shape)).read()
+                    weight = opened[name].read()
                     if isinstance(weight, IntegerWeight) and weight.eight_bit_inputs:
                         child.register_forward_pre_hook(_round_inputs)
-                    values = weight.dequantize()
+                    values = weight.dequantize() * size() if (size := sizes.get(name)) else weight.dequantize()
                 else:
                     values = self.checkpoint.store.claim(f"{name}.{key}", FLOATS, tuple(parameter.shape)).read()
                     dtypes[f"{name}.{key}"] = values.dtype

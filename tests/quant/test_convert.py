@@ -42,3 +42,24 @@ def test_a_nan_weight_is_named(folder):
     edit_tensors(folder, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"][9, 9].fill_(math.nan))
     with pytest.raises(CheckpointError, match=r"0\.mlp\.up_proj\.weight .*NaN"):
         LLM(folder, quantization="int4")
+
+
+def test_int4_is_not_spoiled_by_columns_of_very_different_sizes(tmp_path):
+    """The same function, with some inputs made small and their columns large."""
+
+    def unbalance(tensors):
+        for source, targets in [
+            (["input_layernorm.weight"], ["self_attn.q", "self_attn.k", "self_attn.v"]),
+            (["post_attention_layernorm.weight"], ["mlp.gate", "mlp.up"]),
+            (["mlp.up_proj.weight", "mlp.up_proj.bias"], ["mlp.down"]),
+        ]:
+            for name in source:
+                tensors[f"model.layers.0.{name}"][::16] /= 6
+            for name in targets:
+                tensors[f"model.layers.0.{name}_proj.weight"][:, ::16] *= 6
+
+    folder, prompt = write_tiny(tmp_path, mlp_bias=True, num_hidden_layers=1), random_tokens(60)
+    expected = oracle_logits(folder, prompt)
+    before = relative_error(LLM(folder, **EXACT, quantization="int4").logits(prompt), expected)
+    edit_tensors(folder, unbalance)
+    assert relative_error(LLM(folder, **EXACT, quantization="int4").logits(prompt), expected) < 1.1 * before

@@ -1,0 +1,68 @@
+"""What converting while loading, the KV cache's type and the CPU kernels' rounding cost, as served.
+
+python benchmarks/accuracy.py wiki.test.raw [--model NAME] [--windows 16] [--only TEXT]
+
+The figure is the KL divergence per token from transformers in float32, over the text's first windows of 512 tokens.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+import transformers
+
+from nybble import LLM
+
+EXACT: dict[str, Any] = {"dtype": "float32", "kv_cache_dtype": "float32"}
+CASES: dict[str, dict[str, Any]] = {
+    **{f"{name}, as served": {"quantization": name} for name in ("int4", "nf4", "fp8", "int8")},
+    **{f"{name}, weights alone": EXACT | {"quantization": name} for name in ("int4", "int8")},
+    **{f"{name}, rounded inputs": {"quantization": name, "kv_cache_dtype": "float32"} for name in ("int4", "int8")},
+    **{f"{name} cache alone": EXACT | {"kv_cache_dtype": name} for name in ("fp8", "int8", "float16")},
+}
+PEER_TYPES = ("Q4_0", "Q8_0")
+
+
+def write_as_llama_cpp_rounds(name: str, folder: str, kind: str) -> None:
+    """The float weights that such a file stands for. Its tied embedding has 8 bits."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for key, weight in model.named_parameters():
+        if weight.ndim == 2:
+            stored = gguf.GGMLQuantizationType[kind if "proj" in key else "Q8_0"]
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), stored), stored)))
+    model.save_pretrained(folder)
+
+
+def report(case: str, llm: LLM, windows: torch.Tensor, expected: list[torch.Tensor]) -> None:
+    pairs = zip(expected, (llm.logits(window.tolist()).log_softmax(1) for window in windows), strict=True)
+    means = torch.stack([(exact.exp() * (exact - got)).sum(1).mean() for exact, got in pairs])
+    print(f"| {case} | {means.mean():.4f} ± {means.std() / len(means) ** 0.5:.4f} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--only", default="", help="the cases whose name holds this")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    threads, count = torch.get_num_threads(), 512 * arguments.windows
+    token_ids = transformers.AutoTokenizer.from_pretrained(arguments.model).encode(
+        arguments.text.read_text()[: 20 * count]
+    )
+    windows = torch.tensor(token_ids[:count]).view(-1, 512)
+    original = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    expected = [original(window[None]).logits[0].log_softmax(1) for window in windows]
+    print("| case | KL divergence |\n|---|---|")
+    for case, options in CASES.items():
+        if arguments.only in case:
+            report(case, LLM(arguments.model, threads=threads, **options), windows, expected)
+    for kind in PEER_TYPES:
+        if arguments.only in (case := f"llama.cpp {kind}, weights alone"):
+            with tempfile.TemporaryDirectory() as folder:
+                write_as_llama_cpp_rounds(arguments.model, folder, kind)
+                report(case, LLM(folder, threads=threads, **EXACT), windows, expected)
