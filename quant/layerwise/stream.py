@@ -38,6 +38,18 @@ class Stream:
     def batch_tokens(self) -> list[int]:
         return [batch.shape[0] * batch.shape[1] for batch in self.batches]
 
+    def bundles(self) -> list[list[int]]:
+        """The batches' indices, in runs of up to a full batch's tokens: a window of a rare length is a batch alone."""
+        bundles: list[list[int]] = []
+        room = 0
+        for index, num_tokens in enumerate(self.batch_tokens):
+            if num_tokens > room:
+                bundles.append([])
+                room = BATCH_TOKENS[self.device.type]
+            bundles[-1].append(index)
+            room -= num_tokens
+        return bundles
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Stream":
         return Stream([function(batch).cpu() for batch in self], self.device)
 

@@ -53,18 +53,16 @@ class Tuning:
 
 
 def quantize_autoround(task: Task) -> None:
-    layer, num_steps, device = task.layer, task.num_tuning_steps, task.rough.device
+    layer, num_steps, bundles = task.layer, task.num_tuning_steps, task.rough.bundles()
     task.exact.advance(layer)
     tunings = {name: Tuning(each, task.spec(stage)) for stage in layer.stages for name, each in stage.linears.items()}
     weights = [tuning.linear.weight.requires_grad_() for tuning in tunings.values()]
-    for step, index in enumerate(_shuffled(len(task.rough.batches), num_steps, task.generator)):
+    for step, index in enumerate(_shuffled(len(bundles), num_steps, task.generator)):
         rounded = [tuning.round() for tuning in tunings.values()]
         for weight, (grid, levels, _) in zip(weights, rounded, strict=True):
             weight.copy_(grid.values(levels.flatten(1)))
-        x, wanted = task.rough.batches[index].to(device), task.exact.batches[index].to(device)
         with torch.enable_grad():
-            # Relative to each token's size, or the few huge tokens that attention rests on would set every sign.
-            loss = ((layer(x) - wanted).square().sum(2) / wanted.square().sum(2).clamp_min(1e-12)).sum()
+            loss = torch.stack([_loss(task, batch) for batch in bundles[index]]).sum()
         if not loss.isfinite():
             raise FloatingPointError(layer.name)
         # The rates add up to a half: just enough to reach the other neighbouring level.
@@ -77,7 +75,13 @@ def quantize_autoround(task: Task) -> None:
     task.rough.advance(layer)
 
 
-def _shuffled(num_batches: int, num_steps: int, generator: torch.Generator) -> list[int]:
-    """Every batch comes once before any comes again."""
-    rounds = [torch.randperm(num_batches, generator=generator) for _ in range(-(-num_steps // num_batches))]
+def _loss(task: Task, batch: int) -> Tensor:
+    """Relative to each token's size, or the few huge tokens that attention rests on would set every sign."""
+    x, wanted = (stream.batches[batch].to(stream.device) for stream in (task.rough, task.exact))
+    return ((task.layer(x) - wanted).square().sum(2) / wanted.square().sum(2).clamp_min(1e-12)).sum()
+
+
+def _shuffled(num_bundles: int, num_steps: int, generator: torch.Generator) -> list[int]:
+    """Every bundle comes once before any comes again."""
+    rounds = [torch.randperm(num_bundles, generator=generator) for _ in range(-(-num_steps // num_bundles))]
     return torch.cat(rounds)[:num_steps].tolist()
