@@ -8,6 +8,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,12 @@ TEXT_KEYS = ("text", "content", "body", "document", "code")
 MESSAGE_KEYS = ("messages", "conversations", "conversation")
 QUESTION_KEYS = ("instruction", "prompt", "question", "input", "context")
 ANSWER_KEYS = ("output", "response", "completion", "answer")
+CONTENT_KEYS = ("content", "value", "text")  # of a message
 ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|(?:```|//|#).*)*+")  # with comments and Markdown fences
 CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0e-\x1f]")
 OTHER_KINDS = {b"PAR1": "Parquet", b"%PDF": "PDF", b"PK\x03\x04": "zip or Office", b"ARROW1": "Arrow", b"{\\rtf": "RTF"}
+OTHER_COMPRESSIONS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2"}
 
 
 def read_samples(path: Path) -> list[Sample]:
@@ -52,6 +55,8 @@ def _read_text(path: Path) -> tuple[str, bool]:
         raise OptionError(f"Cannot read {path}: {reason}. Give a text or JSONL file.") from None
     if kind := next((kind for magic, kind in OTHER_KINDS.items() if data.startswith(magic)), None):
         raise OptionError(f"{path} is a {kind} file. Export it as plain text or JSONL.")
+    if kind := next((kind for magic, kind in OTHER_COMPRESSIONS.items() if data.startswith(magic)), None):
+        raise OptionError(f"{path} is compressed with {kind}. Unpack it, or use gzip.")
     if not (is_whole := len(data) < LARGEST_READ_BYTES):
         log.info("Reading only the first %d MB of %s.", LARGEST_READ_BYTES // 10**6, path)
     try:
@@ -65,9 +70,7 @@ def _read_text(path: Path) -> tuple[str, bool]:
     text = text.rstrip("\0\x1a")
     if "\0" in text and len(CONTROL_CHARACTERS.findall(text, 0, 10**5)) > max(min(len(text), 10**5) / 100, 1):
         raise OptionError(f"{path} is a binary file. Give plain text or JSONL.")
-    return text.replace("\0", "").lstrip("\ufeff").replace("\r\r\n", "\n").replace("\r\n", "\n").replace(
-        "\r", "\n"
-    ), is_whole
+    return re.sub(r"\r\r?\n|\r", "\n", text.replace("\0", "").lstrip("\ufeff")), is_whole
 
 
 def _has_utf8(data: bytes) -> bool:
@@ -96,7 +99,7 @@ def _records(text: str, path: Path, is_whole: bool) -> Iterator[tuple[str, Any]]
             raise OptionError(f"{path} is not valid JSON at {where}. Repair or remove that record.") from None
         if isinstance(value, dict) and list(value) in (["data"], ["rows"], ["samples"]):
             [value] = value.values()
-        if isinstance(value, list) and not _is_conversation(value) and not _is_tokens(value):
+        if isinstance(value, list) and not _is_bare_conversation(value) and not _is_tokens(value):
             yield from ((f"item {number} from line {line}", item) for number, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
@@ -109,12 +112,13 @@ def _sample(record: Any, place: str) -> Sample:
         return [*map(_message, record)]
     fields = _fields(record)
     if _is_tokens(fields.get("input_ids")):
-        return fields["input_ids"]
+        return _without_padding(fields["input_ids"], fields.get("attention_mask"))
+    strings = {key: value for key, value in fields.items() if isinstance(value, str) and value.strip()}
     for value in (fields[key] for key in MESSAGE_KEYS if fields.get(key)):
         if not _is_conversation(value):
             raise OptionError(f"{place} needs a list of messages, each with a `role` and its `content`.")
-        return [*map(_message, value)]
-    strings = {key: value for key, value in fields.items() if isinstance(value, str) and value.strip()}
+        system = [{"role": "system", "content": strings["system"]}] if "system" in strings else []
+        return [*system * (_role(value[0]) != "system"), *map(_message, value)]
     if text := next((strings[key] for key in TEXT_KEYS if key in strings), None):
         return text
     turns = {"system": ("system",), "user": QUESTION_KEYS, "assistant": ANSWER_KEYS}
@@ -136,12 +140,34 @@ def _is_tokens(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
 
 
+def _without_padding(token_ids: list[int], mask: Any) -> list[int]:
+    if not isinstance(mask, list) or len(mask) != len(token_ids):
+        return token_ids
+    return list(compress(token_ids, mask))
+
+
 def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all({"role", "from"} & set(_fields(each)) for each in value)
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+
+
+def _is_bare_conversation(value: Any) -> bool:
+    """A list of letters or posts has a `from` or a `role` in each record too, but no user or assistant."""
+    return _is_conversation(value) and any(_role(each) in ("user", "assistant") for each in value)
+
+
+def _is_message(record: Any) -> bool:
+    return bool(_role(record) and {*CONTENT_KEYS, "tool_calls", "function_call"} & set(_fields(record)))
+
+
+def _role(record: Any) -> str:
+    fields = _fields(record)
+    role = str(fields.get("role") or fields.get("from") or "").strip().lower()
+    return ROLES.get(role, role)
 
 
 def _message(record: Mapping[str, Any]) -> dict[str, Any]:
     """OpenAI's form, from that or from ShareGPT's."""
     fields = _fields(record)
-    role = str(fields.pop("from", None) or fields["role"]).strip().lower()
-    return {"content": fields.pop("value", None), **fields, "role": ROLES.get(role, role)}
+    content = next((fields[key] for key in CONTENT_KEYS if fields.get(key) is not None), None)
+    others = {key: value for key, value in fields.items() if key not in (*CONTENT_KEYS, "from")}
+    return {**others, "role": _role(record), "content": content}
