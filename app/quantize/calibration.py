@@ -65,8 +65,8 @@ def from_bundle(cutter: Cutter, budget: Budget) -> Calibration:
         windows = take(cutter.windows(samples, BUNDLED_NAME, num_tokens), num_tokens)
         return Text(BUNDLED_NAME, [window for _, window in windows])
 
-    can_chat = cutter.tokenizer is not None and cutter.tokenizer.has_chat_template
-    samples = [_bundled_sample(part, can_chat) for part in BUNDLED.read_text(encoding="utf-8").split("\n=====\n")]
+    parts = BUNDLED.read_text(encoding="utf-8").split("\n=====\n")
+    samples = [_bundled_sample(part, cutter.can_chat) for part in parts]
     used = [sample for index, sample in enumerate(samples) if index % HELD_BACK_EVERY]
     return Calibration(text(used, budget.used), text(samples[::HELD_BACK_EVERY], budget.held_back))
 

@@ -4,6 +4,8 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from nybble.app.quantize.text_files import Sample
@@ -12,6 +14,9 @@ from nybble.models.tokenizer import Tokenizer
 
 MOST_CHARACTERS_PER_TOKEN = 16  # a long text is tokenized only as far as it could be needed
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+TEMPLATE_DATE = datetime(2025, 6, 2)
+DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+GREETING = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,19 @@ class Cutter:
     vocab_size: int
     length: int
     restarts: bool  # whether every window gets the start token that the tokenizer gives a text
+
+    @cached_property
+    def can_chat(self) -> bool:
+        """For our own text. The user did not ask for chat, so a template that fails must not stop the run."""
+        if self.tokenizer is None or not self.tokenizer.has_chat_template:
+            return False
+        try:
+            for messages in (GREETING[:1], GREETING):
+                self.tokens(messages, "A greeting", self.length)
+        except OptionError as error:
+            warnings.warn(f"{str(error).rstrip('.')}. nybble's own conversations are used as plain text.", stacklevel=1)
+            return False
+        return True
 
     def windows(self, samples: Sequence[Sample], name: str, most_tokens: int) -> Iterator[tuple[int, list[int]]]:
         """Each with its sample's index: the first window of every sample, then every second one, and so on.
@@ -65,10 +83,19 @@ class Cutter:
 def _encode(tokenizer: Tokenizer, sample: Any, most_tokens: int) -> list[int]:
     if not isinstance(sample, str):
         if tokenizer.has_chat_template:
-            return tokenizer.encode_chat(sample, add_generation_prompt=sample[-1]["role"] != "assistant")
+            is_open = sample[-1]["role"] != "assistant"
+            return _with_fixed_date(tokenizer).encode_chat(sample, add_generation_prompt=is_open)
         warnings.warn("The model has no chat template, so conversations are used as plain text.", stacklevel=1)
         sample = "\n\n".join(_text_of(message["content"]) for message in sample)
     return tokenizer.encode(LONE_SURROGATE.sub("\ufffd", sample[: MOST_CHARACTERS_PER_TOKEN * most_tokens]))
+
+
+def _with_fixed_date(tokenizer: Tokenizer) -> Tokenizer:
+    """Llama 3's and SmolLM3's templates write the date, so a rerun tomorrow would find other text and start afresh."""
+    template = tokenizer.inner.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    fixed, count = DATE_CALL.subn(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template or "")
+    return Tokenizer(tokenizer.inner, fixed) if count else tokenizer
 
 
 def _text_of(content: Any) -> str:
