@@ -47,7 +47,8 @@ def evaluate(
         raise OptionError("eval generates nothing, so it has no use for --speculative-model. Leave it out.")
     content, ours, theirs = read_samples(text), Subject(model, options.quantization), Subject(base)
     tokenizer = _shared_tokenizer(ours, theirs, options.trust_remote_code)
-    length = min(each.window_length(seq_len, DEFAULT_SEQ_LEN) for each in (ours, theirs))
+    usual = min(DEFAULT_SEQ_LEN, options.max_model_len or DEFAULT_SEQ_LEN)
+    length = min(each.window_length(seq_len, usual) for each in (ours, theirs))
     if length > (options.max_model_len or length):
         raise OptionError(f"--max-model-len is less than a window of {length} tokens. Raise it, or lower --seq-len.")
     cutter = Cutter(tokenizer, theirs.config.vocab_size, length, restarts=False)
@@ -78,9 +79,11 @@ def _shared_tokenizer(ours: Subject, theirs: Subject, trust_remote_code: bool) -
     vocabularies = [each.inner.get_vocab() for each in (first, second) if each] or [{}]
     # Some quantizers add a padding token, which no text has.
     same = all(vocabularies[-1].get(token) == token_id for token, token_id in vocabularies[0].items())
-    if not same or ours.config.vocab_size != theirs.config.vocab_size:
+    sizes = ours.config.vocab_size, theirs.config.vocab_size
+    if not same or sizes[0] != sizes[1]:
+        how = " (vocab_size {} and {})".format(*sizes) * (sizes[0] != sizes[1])
         raise OptionError(
-            f"{ours.source.name} and {theirs.source.name} have different tokens, so their predictions cannot be "
+            f"{ours.source.name} and {theirs.source.name} have different tokens{how}, so their predictions cannot be "
             "compared. Give --against the model that the other was made from."
         )
     return first or second
@@ -89,7 +92,8 @@ def _shared_tokenizer(ours: Subject, theirs: Subject, trust_remote_code: bool) -
 def _through_engine(
     ours: Subject, theirs: Subject, windows: Sequence[list[int]], options: EngineOptions, on_progress: OnProgress
 ) -> tuple[Divergence, str]:
-    kept = {key: getattr(options, key) for key in ("backend", "threads", "trust_remote_code", "max_model_len")}
+    kept = {key: getattr(options, key) for key in ("backend", "threads", "trust_remote_code")}
+    kept["max_model_len"] = longest = max(map(len, windows))
     start, tally = time.monotonic(), Tally()
 
     def tracked(activity: str, already: int) -> Iterator[list[int]]:
@@ -105,6 +109,10 @@ def _through_engine(
         del llm
         gc.collect()
         llm = LLM(ours.source.name, **asdict(options))
+        if (fitting := llm.stats()["max_model_len"]) < longest:
+            raise OptionError(
+                f"The KV cache holds {fitting} tokens, and a window has {longest}. Enlarge it, or lower --seq-len."
+            )
         spool.seek(0)
         for window in tracked("Running the model", len(windows)):
             logits = llm.logits(window)

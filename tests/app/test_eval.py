@@ -79,8 +79,20 @@ def test_another_architecture_with_the_same_tokens_and_one_short_window(tiny, tm
 
 
 def test_models_with_other_tokens_are_refused(tiny, tmp_path):
-    with pytest.raises(OptionError, match="different tokens"):
+    with pytest.raises(OptionError, match=r"different tokens \(vocab_size 300 and 288\)"):
         evaluate(write_tiny(tmp_path / "other", vocab_size=300), tiny)
+
+
+def test_the_default_window_gives_way_to_max_model_len(tiny):
+    flags = ["--max-model-len", 32, "--samples", 3, "--no-layers", "--threads", 1, "--json"]
+    assert json.loads(invoke("eval", tiny, "--against", tiny, "--text", TEXT, *flags))["divergence"]["num_tokens"] == 96
+    with pytest.raises(OptionError, match="less than a window of 64"):
+        evaluate(tiny, tiny, "--max-model-len", 32)
+
+
+def test_a_cache_that_cannot_hold_a_window_is_explained(tiny):
+    with pytest.warns(UserWarning), pytest.raises(OptionError, match=r"holds 32 tokens.* lower --seq-len"):
+        evaluate(tiny, tiny, "--num-blocks", 2)
 
 
 def test_an_empty_text_is_refused(tiny, tmp_path):
