@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nybble.app.quantize.report import REPORT_FILE, Quantization
 from nybble.models.tokenizer import OLD_VOCABULARY_FILES
+from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.hub import HubSource
 from nybble.quant.checkpoint.source import Source
 from nybble.quant.pipeline.plan import Plan, Specs
@@ -24,16 +25,23 @@ CARRIED_FILES = (
     "LICENSE.txt",
     "LICENSE.md",
     "NOTICE",
+    "NOTICE.txt",
+    "NOTICE.md",
     "USE_POLICY.md",
 )
+# A hub model's listing has only its cached files, so the usual names are asked for above.
+CARRIED_KINDS = re.compile(r".*\.(py|tiktoken)|(licen[cs]e|notice).*", re.IGNORECASE)
 MORE_TEMPLATES = "additional_chat_templates"
 
 
-def carry_over(source: Source, folder: Path) -> None:
+def carry_over(checkpoint: Checkpoint, folder: Path) -> None:
     """As they are, unchecked: transformers would refuse to save many a generation config that it loads."""
-    names = [*CARRIED_FILES, *(name for name in source.listing() if name.endswith((".py", ".tiktoken")))]
+    source = checkpoint.source
+    names = [*CARRIED_FILES, *filter(CARRIED_KINDS.fullmatch, source.listing())]
+    # With trust_remote_code, other loaders fail if a module that the config names is missing.
+    names += [f"{module}.py" for module in re.findall(r"'(\w+)\.\w+'", str(checkpoint.config.get("auto_map")))]
     names += [f"{MORE_TEMPLATES}/{each.name}" for each in source.path("config.json").parent.glob(f"{MORE_TEMPLATES}/*")]
-    for name in filter(source.has, names):
+    for name in filter(source.has, dict.fromkeys(names)):
         (folder / name).parent.mkdir(exist_ok=True)
         # Other loaders stumble on a byte-order mark.
         is_text = name.endswith((".json", ".jinja"))

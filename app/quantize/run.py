@@ -63,6 +63,7 @@ class Run:
 
         # From here on the weights are needed, which may mean a download.
         model.config.tie_word_embeddings = subject.is_tied
+        model.check_dropped_biases()
         if job.recipe.target_bytes:
             check_target(self.plan, job.recipe.target_bytes)
         for caveat in self.plan.caveats(self.plan.uniform()):  # now, while another choice costs nothing
@@ -70,8 +71,9 @@ class Run:
 
     def finish(self, on_progress: OnProgress) -> Quantization:
         with self.destination.workspace(self._inputs()) as workspace:
-            workspace.check_room(Pipeline(self.plan, [], workspace).disk_bytes(self.budget.used))
-            carry_over(self.subject.source, workspace.output)
+            num_tokens = self.given.used.num_tokens if self.given else self.budget.used
+            workspace.check_room(Pipeline(self.plan, [], workspace).disk_bytes(num_tokens))
+            carry_over(self.subject.checkpoint, workspace.output)
             text = self.given or self._own_text(workspace, on_progress)
             if self.plan.needs_text:
                 announce(text.used, max(stage.width for stage in self.plan.stages))
@@ -108,7 +110,7 @@ class Run:
         author = Author(
             self.subject, self.cutter, self.device, torch.get_num_threads(), job.recipe.seed, job.trust_remote_code
         )
-        text = author.write(self.budget, on_progress)
+        text = author.write(self.budget, workspace, on_progress)
         workspace.write_json("text", asdict(text))
         return text
 
@@ -121,6 +123,8 @@ class Run:
             "nybble": version("nybble"),
             "config": self.subject.checkpoint.config,
             "files": {name: (each.st_size, each.st_mtime_ns) for name, each in facts.items()},
+            # Images and archives often give every file one date, and two fine-tunes of a model have one size.
+            "weights": self.subject.fingerprint(),
             "recipe": asdict(self.job.recipe),
             "device": self.device.type,
             "windows": (self.cutter.length, asdict(self.budget)),

@@ -18,6 +18,7 @@ from nybble.engine.llm import LLM
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import OptionError
 from nybble.quant.pipeline.progress import OnProgress, Progress
+from nybble.quant.pipeline.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Author:
     seed: int
     trust_remote_code: bool
 
-    def write(self, budget: Budget, on_progress: OnProgress) -> Calibration:
+    def write(self, budget: Budget, workspace: Workspace, on_progress: OnProgress) -> Calibration:
         """Where the model is too large or too slow for that, the bundled text, with a note that says so."""
         num_tokens = budget.used + budget.held_back
         seconds = self.subject.num_weights * num_tokens / CPU_WEIGHT_TOKENS_PER_THREAD_SECOND / self.threads
@@ -47,7 +48,7 @@ class Author:
         on_progress(Progress("Loading the model to write calibration text", 0.0, None))
         if (llm := self._load()) is None:
             return self._bundled(budget, "does not fit in memory to write its own, even in 4 bits")
-        written = list(self._windows(llm, num_tokens, on_progress))
+        written = self._windows(llm, num_tokens, workspace, on_progress)
         del llm
         gc.collect()
         torch.cuda.empty_cache()
@@ -82,24 +83,28 @@ class Author:
             return llm
         return None
 
-    def _windows(self, llm: LLM, num_tokens: int, on_progress: OnProgress) -> Iterator[list[int]]:
-        length, prompts, seeds = self.cutter.length, self._prompts(), random.Random(self.seed)
-        start, done = time.monotonic(), 0
+    def _windows(self, llm: LLM, num_tokens: int, workspace: Workspace, on_progress: OnProgress) -> list[list[int]]:
+        """Each batch is saved, and a rerun skips the prompts and seeds that were used."""
+        windows = (workspace.read_json("written") or {}).get("windows", [])
+        length, choose = self.cutter.length, random.Random(self.seed)
+        prompts = islice(((prompt, choose.getrandbits(31)) for prompt in self._prompts()), len(windows), None)
+        start, earlier = time.monotonic(), sum(map(len, windows))
+        done = earlier
         # Cutting at the end of the held-back text may waste most of a window.
         while (missing := num_tokens + length - done) > 0:
-            left = (time.monotonic() - start) * missing / done if done else None
+            left = (time.monotonic() - start) * missing / (done - earlier) if done > earlier else None
             on_progress(Progress("Writing calibration text", done / (done + missing), left))
             batch = list(islice(prompts, min(-(-missing // length), SEQUENCES_AT_ONCE[self.device.type])))
             # The model's own distribution, uncut: rare tokens are where a quantized model goes wrong.
             settings = [
-                SamplingParams(
-                    seed=seeds.getrandbits(31), max_tokens=length - len(each), min_tokens=(length - len(each)) // 4
-                )
-                for each in batch
+                SamplingParams(seed=seed, max_tokens=length - len(prompt), min_tokens=(length - len(prompt)) // 4)
+                for prompt, seed in batch
             ]
-            for prompt, result in zip(batch, llm.generate(batch, settings), strict=True):
-                yield (window := [*prompt, *result.outputs[0].token_ids])
-                done += len(window)
+            results = llm.generate([prompt for prompt, _ in batch], settings)
+            windows += ([*prompt, *each.outputs[0].token_ids] for (prompt, _), each in zip(batch, results, strict=True))
+            workspace.write_json("written", {"windows": windows})
+            done = sum(map(len, windows))
+        return windows
 
     def _prompts(self) -> Iterator[list[int]]:
         tokenizer, longest = self.cutter.tokenizer, max(self.cutter.length // 2, 1)
@@ -107,5 +112,5 @@ class Author:
             choose = random.Random(self.seed)
             while True:
                 yield [choose.randrange(self.cutter.vocab_size)]
-        for opening in openings(self.seed, tokenizer.has_chat_template):
+        for opening in openings(self.seed, self.cutter.can_chat):
             yield self.cutter.tokens(opening, "A prompt for calibration text", longest)[:longest]

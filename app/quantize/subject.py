@@ -1,5 +1,7 @@
-"""A model that is to be quantized or measured, checked as the engine would check it, with no weight read."""
+"""A model that is to be quantized or measured, checked as the engine would check it, without loading it."""
 
+import hashlib
+import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +16,8 @@ from nybble.models.parameters import Linear
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.source import open_source
 from nybble.quant.layerwise.model import LayeredModel
+
+FINGERPRINT_ELEMENTS = 1024  # from the start of each tensor
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class Subject:
     @property
     def num_weights(self) -> int:
         return _count(self._linears)
+
+    def fingerprint(self) -> str:
+        """Tells fine-tunes of one model apart, without the minutes that reading all of it would take."""
+        digest = hashlib.sha256()
+        for _, stored in sorted(self.checkpoint.store.tensors.items()):
+            stored.fill(start := torch.empty(min(math.prod(stored.shape), FINGERPRINT_ELEMENTS), dtype=stored.dtype), 0)
+            digest.update(start.view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     def layered(self, device: torch.device, dtype: torch.dtype) -> LayeredModel:
         return LayeredModel(self.checkpoint, self.config.extra, device, dtype, self._conversion)

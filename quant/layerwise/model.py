@@ -41,6 +41,7 @@ class LayeredModel:
 
         self.checkpoint, self.config, self.device, self.dtype = checkpoint, copy.deepcopy(config), device, dtype
         self._open = partial(ConvertedWeight, name=conversion, threads=1) if conversion else checkpoint.open_weight
+        self.config.pad_token_id = None  # nothing is padded, and torch asserts on one that is outside the vocabulary
         with torch.device("meta"):
             self._body = AutoModelForCausalLM.from_config(self.config, attn_implementation="sdpa").model.eval()
         self._rotary = type(self._body.rotary_emb)(config=self.config).to(device)
@@ -62,6 +63,13 @@ class LayeredModel:
     def body_parameter_names(self) -> list[str]:
         """All but the embedding and the head."""
         return [name for name, _ in self._body.named_parameters("model") if not name.startswith(EMBEDDING)]
+
+    def check_dropped_biases(self) -> None:
+        """Some tools save zeros for a bias that a layer does not have. Other values mean that the config is wrong."""
+        store, kept = self.checkpoint.store, set(self.body_parameter_names())
+        for name, stored in store.tensors.items():
+            if name.endswith(".bias") and name not in kept and stored.read().any():
+                raise store.contradiction(stored, "is not all 0, though config.json gives this layer no bias")
 
     def outline(self, index: int) -> Layer:
         """The layer's names and shapes, on the meta device."""

@@ -1,6 +1,7 @@
 """`--target-size`: bits and a group size for each stage, by the KL divergence that each choice would add."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -64,7 +65,10 @@ def predict_losses(
 
 def _costs(hessians: Tensor, damping: float, has_feedback: bool) -> Tensor:
     hessians = damped(hessians, damping)
-    return feedback(hessians)[1] if has_feedback else hessians.diagonal(0, -2, -1)
+    if has_feedback:
+        with suppress(torch.linalg.LinAlgError):  # where it is singular, the method too does without feedback
+            return feedback(hessians)[1]
+    return hessians.diagonal(0, -2, -1)
 
 
 def _loss(weight: Tensor, rows: Tensor, columns: Tensor, spec: GridSpec) -> Tensor:

@@ -59,3 +59,10 @@ def _run_explained(step: Step) -> None:
             f"{step.activity} ran out of device memory. Free the device and run again to continue, "
             "or use a lower --seq-len or --device cpu."
         ) from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):  # torch has no type for it
+            raise
+        raise OptionError(
+            f"{step.activity} ran out of memory. Free some and run again to continue, "
+            "or use a lower --samples or --seq-len."
+        ) from None

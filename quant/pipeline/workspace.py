@@ -23,7 +23,7 @@ from nybble.quant.writers.shards import Entry, write_json, write_safetensors
 
 log = logging.getLogger(__name__)
 
-STATE_VERSION = 1  # raise it when a file's meaning or a method's result changes
+STATE_VERSION = 2  # raise it when a file's meaning or a method's result changes
 MARKER = "made-by-nybble-quantize"
 
 
@@ -71,7 +71,10 @@ class Destination:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  (Path.expanduser can raise)
         self.partial = self.path.parent / f"{self.path.name}.partial"
         with self._explained():
-            self._check_unused()
+            if _is_taken(self.path):
+                raise OptionError(
+                    f"{self.path} already exists, and nybble overwrites nothing. Give a new or empty folder."
+                )
             if self.path.is_mount() or self.path == Path.cwd():
                 raise OptionError(
                     f"{self.path} is a mount point or the current folder, so a finished model cannot be moved into "
@@ -82,10 +85,11 @@ class Destination:
                     f"{self.partial} is in the way, and is not nybble's. Move it, or choose another output folder."
                 )
             nearest = next(folder for folder in self.path.parents if folder.exists())
-            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-                raise OptionError(
-                    f"Cannot write {self.path}: {nearest} is not a writable folder. Choose another place."
-                )
+            for folder in filter(Path.exists, (nearest, self.path)):
+                if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+                    raise OptionError(
+                        f"Cannot write {self.path}: {folder} is not a writable folder. Choose another place."
+                    )
 
     @contextmanager
     def workspace(self, inputs: Mapping[str, object]) -> Iterator[Workspace]:
@@ -96,15 +100,20 @@ class Destination:
                 log.info("%s holds a run with other inputs. This one starts from the beginning.", self.partial)
             workspace = Workspace(self.partial / key)
             yield workspace
-            self._check_unused()
-            workspace.output.replace(self.path)
+            self._move_in(workspace.output)
             for folder in filter(Path.is_dir, list(self.partial.iterdir())):
                 shutil.rmtree(folder)
         shutil.rmtree(self.partial, ignore_errors=True)
 
-    def _check_unused(self) -> None:
-        if _is_taken(self.path):
-            raise OptionError(f"{self.path} already exists, and nybble overwrites nothing. Give a new or empty folder.")
+    def _move_in(self, output: Path) -> None:
+        """A folder can replace only an empty one, so whatever appeared there meanwhile is safe."""
+        try:
+            output.replace(self.path)
+        except OSError as error:
+            raise OptionError(
+                f"The finished model is in {output}, and cannot become {self.path}: {error.strerror}. "
+                "Move it to where you want it."
+            ) from None
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

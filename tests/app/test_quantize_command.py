@@ -8,11 +8,22 @@ import pytest
 import torch
 import transformers
 
-from nybble import LLM, OptionError, SamplingParams
+from nybble import LLM, CheckpointError, OptionError, SamplingParams
+from nybble.quant.checkpoint.source import Source
 from tests.app.serving import NYBBLE
 from tests.app.test_commands import invoke
 from tests.quant.quantizing import TEXT, WIDE, run, tensors_of, write_jsonl
-from tests.tiny import CHAT_TEMPLATE, EXACT, edit_json, edit_tensors, mean_kl, oracle_logits, random_tokens, write_tiny
+from tests.tiny import (
+    CHAT_TEMPLATE,
+    EXACT,
+    VOCAB_SIZE,
+    edit_json,
+    edit_tensors,
+    mean_kl,
+    oracle_logits,
+    random_tokens,
+    write_tiny,
+)
 
 
 def test_no_options_at_all_and_ctrl_c(tmp_path):
@@ -51,6 +62,30 @@ def test_the_folder_has_all_that_the_source_had_and_says_how_it_was_made(folder,
     card = (out / "README.md").read_text()
     assert card.startswith("---\nlicense: mit\n") and str(tmp_path) not in card + json.dumps(printed)
     assert "nybble quantize model OUT --method gptq --calibration bundled.txt --samples 4 --sym" in card
+
+
+def test_licences_and_the_code_that_the_config_names_are_carried(folder, tmp_path, monkeypatch):
+    names = ["NOTICE.md", "LICENSE-MODEL", "licence.txt", "modeling_tiny.py"]
+    for name in names:
+        (folder / name).write_text("# Text")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_tiny.Model"})
+    monkeypatch.setattr(Source, "listing", lambda _: names[1:3])  # of a hub model, only what is cached is listed
+    run(folder, out := tmp_path / "out", method="rtn")
+    assert all((out / name).is_file() for name in names)
+
+
+def test_a_padding_token_outside_the_vocabulary(folder, tmp_path):
+    edit_json(folder / "config.json", pad_token_id=VOCAB_SIZE)
+    assert run(folder, tmp_path / "out", method="int8").divergence.kl.mean < 0.01
+
+
+def test_a_bias_that_the_config_lacks_is_dropped_only_if_it_is_zero(folder, tmp_path):
+    name = "model.layers.1.self_attn.v_proj.bias"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.zeros(32)}))
+    run(folder, tmp_path / "zeros", method="rtn")
+    edit_tensors(folder, lambda tensors: tensors[name].fill_(1))
+    with pytest.raises(CheckpointError, match=f"{name} .* is not all 0"):
+        run(folder, tmp_path / "ones", method="rtn")
 
 
 def test_the_report_is_measured_on_the_held_back_text(tiny, tmp_path):

@@ -3,8 +3,11 @@
 import gzip
 import json
 import logging
+import lzma
+from datetime import datetime
 
 import pytest
+import torch
 import transformers
 
 from nybble import LLM, OptionError
@@ -14,8 +17,9 @@ from nybble.app.quantize.text_files import read_samples
 from nybble.app.quantize.windows import Cutter
 from nybble.models.tokenizer import load_tokenizer
 from nybble.quant.checkpoint.source import open_source
+from nybble.quant.layerwise.layer import Layer
 from tests.quant.quantizing import run, same_tensors, write_jsonl
-from tests.tiny import BOS, VOCAB_SIZE, random_tokens, write_tiny, write_tokenizer
+from tests.tiny import BOS, CHAT_TEMPLATE, VOCAB_SIZE, random_tokens, write_tiny, write_tokenizer
 
 PROSE = "Zoë's café is on the corner of the square.\nIt opens at nine."
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -64,6 +68,21 @@ def test_json_as_people_save_it(tmp_path, name, data):
     assert read_samples(tmp_path / name) == [PROSE, CHAT]
 
 
+@pytest.mark.parametrize(
+    ("content", "samples"),
+    [
+        ({"messages": [{"role": each["role"], "text": each["content"]} for each in CHAT]}, [CHAT]),
+        ({"messages": [{**each, "from": None} for each in CHAT]}, [CHAT]),
+        ({"system": "Be brief", "messages": CHAT}, [[{"role": "system", "content": "Be brief"}, *CHAT]]),
+        ([{"from": "Ann", "text": "One"}, {"from": "Bo", "text": "Two"}], ["One", "Two"]),
+        ({"input_ids": [1, 1, 5, 6, 1], "attention_mask": [0, 0, 1, 1, 0]}, [[5, 6]]),
+    ],
+    ids=["text for content", "null columns", "system apart", "letters", "padding"],
+)
+def test_records_lose_no_text_and_gain_none(tmp_path, content, samples):
+    assert read_samples(write_jsonl(tmp_path / "a.json", [content])) == samples
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_text_as_people_save_it(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes(PROSE.replace("\n", "\r\n").encode(encoding))
@@ -94,6 +113,9 @@ def test_a_corpus_is_read_only_in_part(tmp_path, monkeypatch, as_list):
         (b'{"text": "one"}\n\n{"sentence": "two"}', "line 3, has the keys sentence"),
         (b'{"messages": "hello"}', "line 1, needs a list of messages"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "Sample 1 of .* only text"),
+        (b'{"messages": [{"role": "user", "utterance": "Hi"}]}', "line 1, needs a list of messages"),
+        (b'{"messages": [{"from": null, "value": "Hi"}]}', "line 1, needs a list of messages"),
+        pytest.param(lzma.compress(b"Some text"), "compressed with xz", id="xz"),
         (b'{"input_ids": [5, 999]}', "token id 999"),
         (b"x", "no sample of more than one token"),
         (b"PAR1\x15\x04", "Parquet"),
@@ -124,6 +146,18 @@ def test_every_sample_counts_whatever_its_length(tiny, tmp_path, notes):
     assert not same_tensors(tmp_path / "one", tmp_path / "other")
 
 
+def test_autoround_tunes_on_short_samples_that_outnumber_its_steps(tiny, tmp_path, monkeypatch):
+    def layer(self, x):
+        tuned_on.update([x.shape[1]] * torch.is_grad_enabled())
+        return self.mlp(self.attention(x))
+
+    tuned_on, lengths = set(), range(10, 50)
+    monkeypatch.setattr(Layer, "__call__", layer)
+    text = write_jsonl(tmp_path / "short.jsonl", [random_tokens(length, length) for length in lengths])
+    run(tiny, tmp_path / "out", text, samples=16, method="autoround", tuning_steps=2)
+    assert tuned_on == set(lengths)
+
+
 def test_long_samples_share_the_budget_and_the_rest_is_held_back(tiny, tmp_path):
     samples = [random_tokens(3000, seed) for seed in range(3)]
     text = from_file(write_jsonl(tmp_path / "long.jsonl", samples), cutter_of(tiny, 100), Budget(400, 200))
@@ -140,6 +174,20 @@ def test_conversations_take_the_chat_template_and_windows_the_start_token(folder
     assert first + second[1:] == oracle.encode(PROSE) and second[0] == BOS and "bundled" in text.held_back.origin
 
 
+def test_a_template_that_tells_the_date_gives_the_same_tokens_tomorrow(folder, tmp_path):
+    write_tokenizer(folder, chat_template="{{ strftime_now('%Y-%m-%d') }}" + CHAT_TEMPLATE)
+    cutter = cutter_of(folder, 64)
+    text = cutter.tokenizer.decode(cutter.tokens(CHAT, "A chat", 64))
+    assert datetime.fromisoformat(text[:10]).date() < datetime.now().date()
+
+
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_our_own_text_does_without_a_template_that_fails(folder, tmp_path, method):
+    write_tokenizer(folder, chat_template="{{ raise_exception('A system message must come first') }}")
+    with pytest.warns(UserWarning, match="must come first.* plain text"):
+        run(folder, tmp_path / "out", None, seq_len=32, method=method)
+
+
 def test_the_bundled_text_holds_some_back(tiny):
     text = from_bundle(cutter_of(tiny, 128), Budget(10**6, 10**6))
     assert text.used.num_tokens > 2 * text.held_back.num_tokens > 4000
@@ -153,6 +201,20 @@ def test_the_model_writes_its_own_text_from_the_seed(tiny, tmp_path):
     )
     assert first == again != other
     assert first["text"] == "text that the model wrote" and first["num_tokens"] in (511, 512)
+
+
+def test_writing_goes_on_where_it_was_interrupted(tiny, tmp_path, monkeypatch):
+    def interrupt(progress):
+        if progress.activity.startswith("Writing cal") and progress.fraction:
+            raise KeyboardInterrupt
+
+    monkeypatch.setitem(self_written.SEQUENCES_AT_ONCE, "cpu", 5)
+    options, seen = {"calibration": None, "seq_len": 32, "method": "gptq"}, []
+    with pytest.raises(KeyboardInterrupt):
+        run(tiny, tmp_path / "out", on_progress=interrupt, **options)
+    resumed = run(tiny, tmp_path / "out", on_progress=seen.append, **options)
+    assert next(each for each in seen if each.activity.startswith("Writing cal")).fraction > 0
+    assert resumed.calibration == run(tiny, tmp_path / "whole", **options).calibration
 
 
 @pytest.mark.parametrize("method", ["gptq", "rtn"])

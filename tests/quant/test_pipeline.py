@@ -10,10 +10,11 @@ from collections import namedtuple
 from pathlib import Path
 
 import pytest
+import torch
 
 from nybble import LLM, CheckpointError, OptionError
 from nybble.quant.pipeline.progress import Pace
-from tests.quant.quantizing import TEXT, WIDE, run, same_tensors
+from tests.quant.quantizing import TEXT, WIDE, run, same_tensors, write_jsonl
 from tests.tiny import EXACT, copy_of, edit_tensors, write_tiny
 
 ROOT = Path(__file__).parents[2]
@@ -106,17 +107,21 @@ def test_a_full_disk_loses_nothing(source, unbroken, tmp_path, monkeypatch, file
     assert "Quantizing layer 2 of 4" not in activities(source, out) and same_tensors(out, unbroken)
 
 
-@pytest.mark.parametrize("change", ["text", "option", "weights"])
+@pytest.mark.parametrize("change", ["text", "option", "weights", "weights with the same date"])
 def test_changed_inputs_never_reuse_layers(source, tmp_path, change):
     model, text, options = copy_of(source, tmp_path / "model"), tmp_path / "text.txt", {"method": "gptq"}
     text.write_text(TEXT.read_text())
+    edit_tensors(model, lambda tensors: None)  # saved again, it has the header that it will have after a change
     interrupt(model, tmp_path / "out", "Quantizing layer 3", calibration=text, **options)
     if change == "text":
         text.write_text(TEXT.read_text()[500:])
     elif change == "option":
         options["symmetric"] = True
     else:
+        before = (weights := model / "model.safetensors").stat()
         edit_tensors(model, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(0.9))
+        if change != "weights":  # as in reproducible images and archives
+            os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert activities(model, tmp_path / "out", calibration=text, **options)[0] == "Quantizing layer 1 of 4"
     run(model, tmp_path / "fresh", text, **options)
     assert same_tensors(tmp_path / "out", tmp_path / "fresh")
@@ -160,9 +165,18 @@ def test_a_folder_that_appears_meanwhile_is_kept(tiny, tmp_path):
         (tmp_path / "out").mkdir(exist_ok=True)
         (tmp_path / "out" / "diary.txt").write_text("mine")
 
-    with pytest.raises(OptionError, match="already exists"):
+    with pytest.raises(OptionError, match="finished model is in") as refusal:
         run(tiny, tmp_path / "out", method="rtn", on_progress=on_progress)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["diary.txt"]
+    [finished] = tmp_path.glob("out.partial/*/output")
+    assert str(finished) in str(refusal.value) and LLM(finished, **EXACT).logits([2, 3]).isfinite().all()
+
+
+def test_a_read_only_folder_is_not_replaced(tiny, tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.setattr(os, "access", lambda path, _: path != out)
+    with pytest.raises(OptionError, match="not a writable folder"):
+        run(tiny, out, method="rtn")
 
 
 def test_an_unwritable_place_fails_before_the_model_is_opened(tmp_path, monkeypatch):
@@ -178,6 +192,16 @@ def test_too_small_a_disk_fails_before_calibration(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(OptionError, match=r"needs about .* of disk"):
         run(tiny, tmp_path / "out", calibration=None, on_progress=pytest.fail)
+
+
+def test_the_disk_is_checked_for_the_text_that_there_is(tiny, tmp_path):
+    assert run(tiny, tmp_path / "out", samples=10**10, method="w8a8").calibration["num_tokens"] < 10**5
+
+
+def test_host_memory_that_runs_out_is_explained(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("nybble.quant.methods.gptq.second_moment", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(OptionError, match=r"layer 1 of 2 ran out of memory.* --samples"):
+        run(tiny, tmp_path / "out", method="gptq")
 
 
 def test_two_runs_cannot_share_an_output(tiny, tmp_path):
@@ -221,6 +245,16 @@ def test_the_smallest_size_is_told_and_can_be_met(lopsided, tmp_path):
         run(lopsided, tmp_path / "out", target_bytes=1000, on_progress=pytest.fail)
     smallest = int(str(refusal.value).split(" takes ")[1].split()[0].replace(",", ""))
     assert run(lopsided, tmp_path / "out", method="rtn", target_bytes=smallest).size.num_bytes == smallest
+
+
+def test_a_target_size_survives_a_singular_hessian_in_bfloat16(tmp_path, monkeypatch):
+    """Rounding leaves a wide Hessian of rank 1 with negative eigenvalues that outweigh the damping."""
+    monkeypatch.setattr("nybble.app.quantize.run.matmul_dtype", lambda device: torch.bfloat16)
+    source = write_tiny(tmp_path / "source", intermediate_size=2048, num_hidden_layers=1)
+    text = write_jsonl(tmp_path / "same.jsonl", [[7] * 80])
+    with pytest.warns(UserWarning, match="thin"):
+        report = run(source, tmp_path / "out", text, samples=1, seq_len=16, method="gptq", target_bytes=400_000)
+    assert report.size.num_bytes <= 400_000
 
 
 @pytest.mark.slow
