@@ -24,7 +24,7 @@ from nybble.quant.formats.dense import claim_dense
 log = logging.getLogger(__name__)
 
 ROPE_BUFFERS = re.compile(r".*rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)")
-CACHE_SCALES = re.compile(r".*self_attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point|global_scale)")
+CACHE_SCALES = re.compile(r".*self_attn\.(\w+\.)?(q|k|v|kv|prob)_((proj\.)?output_)?(scale|zero_point|global_scale)")
 MOST_CONVERTING_THREADS = 8  # more only queue for the interpreter lock
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
 

@@ -64,6 +64,7 @@ def _open_weights(source: Source, other_stems: Sequence[str]) -> dict[str, Store
     found = source.first_of([name for file in files for name in (file + INDEX_SUFFIX, file)])
     if found is None and other_stems:  # early GPTQ uploads gave their one file any name
         candidates = [each for each in source.listing() if each.endswith(".safetensors")]
+        candidates = [each for each in candidates if each.startswith("gptq_model")] or candidates
         found = candidates[0] if len(candidates) == 1 else None
     if found is None:
         raise source.lacks("weights file (model.safetensors or model.safetensors.index.json)")

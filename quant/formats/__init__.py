@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from nybble.errors import CheckpointError
 from nybble.quant.formats.autoround import AutoRound
 from nybble.quant.formats.awq import Awq
-from nybble.quant.formats.base import Format, Settings, lowercase
+from nybble.quant.formats.base import Format, Settings, lowercase, unsupported
 from nybble.quant.formats.bitsandbytes import BitsAndBytes
 from nybble.quant.formats.compressed_tensors import CompressedTensors
 from nybble.quant.formats.fp8 import Fp8
@@ -21,7 +21,9 @@ FORMATS: dict[str, Callable[[Settings], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
 }
-OTHER_SPELLINGS = {"autoround": "auto-round", "intel/auto-round": "auto-round"}
+OTHER_SPELLINGS = {"autoround": "auto-round", "intel/auto-round": "auto-round", "bits-and-bytes": "bitsandbytes"}
+# GPTQModel's and AutoRound's. The tensors look as they always do, and are right only for rotated inputs.
+ROTATIONS = ("rotation", "rotation_config", "hadamard_config")
 
 
 def method_of(settings: Settings) -> str:
@@ -39,6 +41,8 @@ def open_format(settings: Settings) -> Format:
             f"The checkpoint's quantization_config has {what}. nybble reads {', '.join(FORMATS)}. "
             "Use a version of the model in one of those, or the original with --quantization int4."
         )
+    if rotation := next(filter(settings.get, ROTATIONS), None):
+        raise unsupported(f"a rotation of activations ({rotation} in its quantization_config)")
     with reading_settings():
         return FORMATS[method](settings)
 

@@ -19,8 +19,6 @@ class AutoRound:
         self._packing = packing.removeprefix("auto_round").lstrip(":").partition(":")[0]
         if self._packing not in (*EXACT_ZEROS, *ZEROS_MINUS_ONE, *AWQ, *FLOAT_CODES):
             raise unsupported(f"AutoRound's packing {packing}")
-        if settings.get("rotation_config") or settings.get("hadamard_config"):
-            raise unsupported("AutoRound's rotation of activations")
         self.name, self.tool = f"AutoRound ({packing})", autoround_tool(settings) or "AutoRound"
         self._gptq = GptqTensors("field minus one" if self._packing in ZEROS_MINUS_ONE else "exact")
         self._settings = settings

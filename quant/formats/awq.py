@@ -20,7 +20,7 @@ class Awq:
         if version not in ("gemm", "gemv"):
             raise unsupported(f"the AWQ layout {version}")
         if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
-            raise unsupported(f"AWQ with {bits} bits")
+            raise unsupported(f"AWQ with {bits!r} bits")
         self.name, self.tool = f"AWQ {version.upper()}", autoround_tool(settings) or "autoawq"
         self._open = open_gemm if version == "gemm" else open_gemv
         self._group_size = settings.get("group_size", settings.get("q_group_size", 128))

@@ -81,11 +81,12 @@ class GptqTensors:
         qweight = module.claim("qweight", [qzeros.dtype], (-(-k * bits // word_bits), n))
         g_idx = module.claim("g_idx", WORDS, (k,)) if module.has("g_idx") else None
         group_size = module.group_size(scales, num_groups, settings.get("group_size"))
+        symmetric = bool(settings.get("sym", True))
         reordered = bool(settings.get("desc_act")) and num_groups > 1
         if reordered and g_idx is None and not settings.get("static_groups"):
             module.claim("g_idx", WORDS)  # raises: without it, the columns would take the wrong scales
         if settings.get("bits", bits) != bits and not (settings.get("dynamic") or settings.get("extra_config")):
-            self._doubts.warn("bits", f"{module.name} has {bits} bits, not the config's {settings['bits']}.")
+            self._doubts.warn("bits", f"{module.name} has {bits} bits, not the config's {settings['bits']!r}.")
 
         def read() -> IntegerWeight:
             order, size = (None, group_size) if g_idx is None else module.sort_by_group(g_idx, num_groups)
@@ -96,7 +97,7 @@ class GptqTensors:
             used = slice(-(-k // size))
             return IntegerWeight(
                 codes=codes,
-                zeros=self._zeros(module, qzeros.read(), bits, bool(settings.get("sym")))[used].T.contiguous(),
+                zeros=self._zeros(module, qzeros.read(), bits, symmetric)[used].T.contiguous(),
                 scales=module.read_finite(scales)[used].T.contiguous(),
                 bits=bits,
                 group_size=size,

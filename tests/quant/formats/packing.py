@@ -72,6 +72,11 @@ def fp8(n, k, block=None, name="weight_scale", size=1.0):
     return {"weight": weight, name: scales if block else scales[0, 0], "input_scale": torch.ones(1)}, matrix
 
 
+def fp8_with_divisors(n, k):
+    tensors, matrix = fp8(n, k, (1, k))
+    return {"weight": tensors["weight"], "weight_scale_inv": 1 / tensors["weight_scale"][:, 0]}, matrix
+
+
 def fp4(n, k, microscaled=False):
     codes, group = torch.randint(16, (n, k)), 32 if microscaled else 16
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))

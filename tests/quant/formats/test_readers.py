@@ -78,6 +78,7 @@ CASES = {
     "mxfp4": (compressed("mxfp4-pack-quantized", type="float"), partial(packing.fp4, microscaled=True)),
     "fp8-tensor": (FP8, packing.fp8),
     "fp8-row": (FP8, partial(packing.fp8, block=(1, 999))),
+    "fp8-gptqmodel": (FP8 | {"weight_scale_semantics": "inverse"}, packing.fp8_with_divisors),
     "fp8-block": (FP8 | {"weight_block_size": [64, 64]}, partial(packing.fp8, block=(64, 64), name="weight_scale_inv")),
 }
 
@@ -104,6 +105,13 @@ def test_matches_with_no_warning(tiny, tmp_path, name):
 def test_a_symmetric_file_with_the_wrong_version_is_corrected(tiny, tmp_path, label, less):
     settings = GPTQ | {"sym": True, "checkpoint_format": label}
     pair = write_quantized(tiny, tmp_path, settings, lambda _, n, k: packing.gptq(n, k, symmetric=True, less=less))
+    with pytest.warns(UserWarning, match="zero points are one off"):
+        assert error_of(*pair) < 1e-4
+
+
+def test_a_config_without_sym_is_symmetric_as_in_the_tools(tiny, tmp_path):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    pair = write_quantized(tiny, tmp_path, settings, lambda _, n, k: packing.gptq(n, k, symmetric=True, less=0))
     with pytest.warns(UserWarning, match="zero points are one off"):
         assert error_of(*pair) < 1e-4
 
@@ -154,9 +162,17 @@ def test_an_old_gptq_folder(tiny, tmp_path, file_name):
     assert error_of(quantized, twin) < 1e-4
 
 
-def test_stored_cache_scales_are_replaced_and_the_log_says_so(tiny, tmp_path, caplog, monkeypatch):
+def test_an_old_gptq_file_is_found_beside_others_whatever_its_numbers(tiny, tmp_path):
+    quantized, twin = write_case(tiny, tmp_path, "gptq-4")
+    (quantized / "model.safetensors").rename(quantized / "gptq_model-4bit.safetensors")
+    (quantized / "adapter.safetensors").touch()
+    assert error_of(quantized, twin) < 1e-4
+
+
+@pytest.mark.parametrize("suffix", ["_scale", "_proj.output_scale"])
+def test_stored_cache_scales_are_replaced_and_the_log_says_so(tiny, tmp_path, caplog, suffix):
     quantized, twin = write_case(tiny, tmp_path, "fp8-tensor")
-    scales = {f"model.layers.{layer}.self_attn.{each}_scale": torch.tensor(0.02) for layer in (0, 1) for each in "kv"}
+    scales = {f"model.layers.{layer}.self_attn.{each}{suffix}": torch.tensor(0.02) for layer in (0, 1) for each in "kv"}
     edit_tensors(quantized, lambda tensors: tensors.update(scales))
     with caplog.at_level("INFO", "nybble"):
         llm = LLM(quantized, **EXACT | {"kv_cache_dtype": "fp8"})
@@ -194,6 +210,9 @@ def test_any_tensor_that_is_missing_cut_or_nan_is_named(tiny, tmp_path, name):
         ("gptq-4", {"quant_method": "exl2"}, "unknown quant_method 'exl2'"),
         ("gptq-4", {"quant_method": None}, "no quant_method"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),
+        ("gptqmodel-3", {"rotation": "hadamard"}, "rotation of activations"),
+        ("awq-gemm", {"rotation": "random"}, "rotation of activations"),
+        ("autoround", {"rotation_config": {"block_size": 32}}, "rotation of activations"),
         ("gptq-4", {"quant_method": "awq"}, "qweight.* has the shape"),
         ("gptq-4", {"quant_method": "bitsandbytes"}, "quantized tensor"),
         ("gptq-4", {"dynamic": "all"}, "malformed"),
@@ -209,6 +228,7 @@ def test_any_tensor_that_is_missing_cut_or_nan_is_named(tiny, tmp_path, name):
             "hadamard transform",
         ),
         ("fp8-tensor", {"fmt": "e5m2"}, "e5m2"),
+        ("fp8-tensor", {"weight_scale_semantics": "squared"}, "squared"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tiny, tmp_path, name, settings, message):
