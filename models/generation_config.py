@@ -24,7 +24,11 @@ def read_generation_config(source: Source, config: dict[str, Any], tokenizer_end
     if not all(each is None or isinstance(each, int) for each in end_ids):
         raise CheckpointError(f"eos_token_id of {source.name} must be token ids, and has {end_ids}. Correct it.")
     sampling = {key: stored[key] for key in SAMPLING_KEYS if stored.get(key) is not None}
-    if stored.get("do_sample") is False:
+    if (do_sample := stored.get("do_sample")) not in (None, True, False):
+        raise CheckpointError(
+            f"In generation_config.json of {source.name}, do_sample must be true or false, not {do_sample!r}."
+        )
+    if do_sample is not None and not do_sample:
         sampling["temperature"] = 0.0
     known = frozenset(each for each in end_ids if each is not None and 0 <= each < config["vocab_size"])
     return GenerationConfig(known, sampling)

@@ -1,5 +1,6 @@
 """Rotary position embeddings. transformers gives each scaling's frequencies, and the kernels get one table."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,17 +41,30 @@ class Rope:
         return table
 
 
+def join_rope_spellings(settings: dict[str, Any]) -> dict[str, Any]:
+    """In transformers, rope_scaling replaces all of rope_parameters, and the base there falls back to a default."""
+    new, old = settings.get("rope_parameters") or {}, settings.get("rope_scaling")
+    kept = {key: new[key] for key in ("rope_theta", "partial_rotary_factor") if key in new}
+    joined = settings | {"rope_scaling": kept | old} if old else settings
+    used = (joined.get("rope_scaling") or new).get("rope_theta")
+    if None not in (used, stated := settings.get("rope_theta")) and used != stated:
+        warnings.warn(f"config.json gives rope_theta twice: {used} is used, and not {stated}.", stacklevel=2)
+    return joined
+
+
 def read_rope(config: Any, head_dim: int) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters, context_length = config.rope_parameters, config.max_position_embeddings
-    scaling = parameters.get("rope_type")
+    scaling, base = parameters.get("rope_type"), parameters.get("rope_theta")
+    if scaling and (type(base) not in (int, float) or not base > 0):
+        raise CheckpointError(f"config.json needs a positive number for rope_theta, and has {base!r}. Correct it.")
     if scaling == "default":
         if parameters.get("factor") not in (None, 1):
             raise CheckpointError(f"config.json has a rope scaling factor but no rope_type. Add one of {SCALINGS}.")
         # Of these families, only Phi-3 turns just a part of each head.
         width = int(head_dim * (parameters.get("partial_rotary_factor", 1) if config.model_type == "phi3" else 1))
-        return Rope(1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0, context_length)
+        return Rope(1.0 / base ** (torch.arange(0, width, 2).float() / width), 1.0, context_length)
     if scaling not in SCALINGS:
         raise CheckpointError(f"config.json has the rope scaling {scaling!r}. nybble runs {', '.join(SCALINGS)}.")
     config.head_dim = head_dim

@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class Tokenizer:
         self.inner, self._chat_template = inner, chat_template
         # The Rust tokenizer itself is several times quicker, and never tidies spaces.
         self._decoder = getattr(inner, "backend_tokenizer", inner)
+        self._token_bytes: dict[int, bytes] = {}
 
     @property
     def has_chat_template(self) -> bool:
@@ -56,7 +58,12 @@ class Tokenizer:
         return self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Exact, also for a token that is only a part of a character."""
+        """Exact, also for a token that is only a part of a character. Remembered: logprobs ask very often."""
+        if token_id not in self._token_bytes:
+            self._token_bytes[token_id] = self._find_bytes(token_id)
+        return self._token_bytes[token_id]
+
+    def _find_bytes(self, token_id: int) -> bytes:
         text, piece = self.decode([token_id], False), self.inner.convert_ids_to_tokens(token_id) or ""
         if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(match[1])
@@ -65,16 +72,18 @@ class Tokenizer:
         # SentencePiece drops the space that starts a text.
         return (piece.replace("\u2581", " ") if piece.startswith("\u2581") else text).encode()
 
-    def encode_chat(self, messages: Sequence[Message], **template_options: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
         """The template writes every special token itself. transformers runs it in Jinja's sandbox."""
-        self.require_chat_template()
+        if not options.get("chat_template"):
+            self.require_chat_template()
+            options["chat_template"] = self._chat_template
         if isinstance(messages, str | Mapping) or not messages:
             raise RequestError("messages must be a list with at least one message.", "messages")
         conversation = [_plain_message(message) for message in messages]
-        options = {"add_generation_prompt": not template_options.get("continue_final_message"), **template_options}
+        opens_turn = options.pop("add_generation_prompt", True) and not options.get("continue_final_message")
         try:
             text = self.inner.apply_chat_template(
-                conversation, chat_template=self._chat_template, tokenize=False, **options
+                conversation, add_generation_prompt=opens_turn, tokenize=False, **options
             )
         except Exception as error:  # a template may raise anything
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
@@ -101,6 +110,9 @@ def _plain_message(message: Message) -> dict[str, Any]:
 def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str | None = None) -> Tokenizer | None:
     """None for a checkpoint without tokenizer files."""
     settings = source.read_json("tokenizer_config.json") or {}
+    for key in ("model_max_length", "max_len"):  # nybble needs neither, and text there would fail every prompt
+        if not isinstance(settings.get(key), int | float):
+            settings.pop(key, None)
     code_files = _code_files(settings)
     vocabulary = ["tokenizer.json"] if source.has("tokenizer.json") else [*filter(source.has, OLD_VOCABULARY_FILES)]
     if code_files and not vocabulary and not trust_remote_code:
@@ -118,6 +130,8 @@ def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str |
             if name == "config.json":
                 model_type = str((source.read_json(name) or {}).get("model_type", "")).lower()
                 copy.write_text(json.dumps({"model_type": model_type} if model_type else {}))
+            elif name == "tokenizer_config.json":
+                copy.write_text(json.dumps(settings))
             elif name in SETTINGS_FILES:
                 copy.write_text(json.dumps(source.read_json(name)))
             elif name.endswith(".model"):
@@ -130,6 +144,11 @@ def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str |
         except Exception as error:
             if code_files and not trust_remote_code:
                 raise _needs_remote_code(source, code_files) from None
+            if "tokenizer.model" in vocabulary and not find_spec("sentencepiece"):
+                raise CheckpointError(
+                    f"{source.name} has tokenizer.model and no tokenizer.json. "
+                    "To read it, run `pip install sentencepiece protobuf`."
+                ) from None
             reason = " ".join(str(error).replace(folder, source.name).split())
             raise CheckpointError(
                 f"The tokenizer of {source.name} ({', '.join(vocabulary)}) does not load: {reason} Download it again."

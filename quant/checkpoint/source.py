@@ -23,7 +23,8 @@ class Source:
 
     def first_of(self, file_names: Sequence[str]) -> str | None:
         """The first of these files that the checkpoint has."""
-        return next((each for each in file_names if (Path(self.name) / each).is_file()), None)
+        # Path.is_file raises for a name that is too long, and in a folder that may not be read.
+        return next((each for each in file_names if os.path.isfile(self.path(each))), None)  # noqa: PTH113
 
     def has(self, file_name: str) -> bool:
         return self.first_of([file_name]) is not None
@@ -37,7 +38,10 @@ class Source:
 
     def listing(self) -> list[str]:
         """For error messages and old folders; it may be incomplete."""
-        return sorted(each.name for each in Path(self.name).iterdir())
+        try:
+            return sorted(each.name for each in Path(self.name).iterdir())
+        except OSError as error:
+            raise CheckpointError(f"Cannot read the folder {self.name}: {error.strerror}.") from None
 
     def size(self, file_name: str) -> int:
         return self.path(file_name).stat().st_size

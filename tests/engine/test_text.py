@@ -101,8 +101,12 @@ def test_any_listed_end_token_stops_unless_ignored(tiny, folder, file_name):
 def test_the_models_sampling_defaults_apply_without_params(tiny, folder):
     edit_json(folder / "generation_config.json", do_sample=True, top_k=1)
     assert tokens_of(LLM(folder, **EXACT).generate([5, 6])) == oracle_greedy(tiny, [[5, 6]], 16)
-    edit_json(folder / "generation_config.json", top_p=7)
-    with pytest.raises(CheckpointError, match=r"generation_config\.json.*top_p"):
+
+
+@pytest.mark.parametrize(("key", "value"), [("top_p", 7), ("do_sample", "false")])
+def test_a_bad_sampling_default_is_refused(folder, key, value):
+    edit_json(folder / "generation_config.json", **{key: value})
+    with pytest.raises(CheckpointError, match=rf"generation_config\.json.*{key}"):
         LLM(folder, **EXACT)
 
 

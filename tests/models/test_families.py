@@ -67,6 +67,34 @@ def test_an_unusable_scaling_is_refused(folder, scaling, message):
         LLM(folder, **EXACT)
 
 
+def test_a_scaling_added_in_the_old_spelling_keeps_the_base_of_the_new(folder, tmp_path):
+    """Model cards say to add rope_scaling, to files that may now hold rope_parameters."""
+    prompt, mixed = random_tokens(200), copy_of(folder, tmp_path / "mixed")
+    scaling, base = {"rope_type": "yarn", **SCALINGS["yarn"]}, {"rope_type": "default", "rope_theta": 500.0}
+    edit_json(folder / "config.json", rope_parameters=base | scaling)
+    edit_json(mixed / "config.json", rope_parameters=base, rope_scaling=scaling)
+    assert relative_error(LLM(mixed, **EXACT).logits(prompt), oracle_logits(folder, prompt)) < 1e-4
+
+
+def test_two_bases_that_disagree_earn_a_warning(folder):
+    edit_json(folder / "config.json", rope_theta=500.0)
+    with pytest.warns(UserWarning, match=r"rope_theta.* 10000\.0 is used"):
+        LLM(folder, **EXACT)
+
+
+def test_a_window_of_minus_one_is_no_window(tmp_path):
+    folder, prompt = write_tiny(tmp_path, "mistral", sliding_window=None), random_tokens(40)
+    expected = oracle_logits(folder, prompt)
+    edit_json(folder / "config.json", sliding_window=-1)
+    assert relative_error(LLM(folder, **EXACT).logits(prompt), expected) < 1e-4
+
+
+def test_a_list_with_too_few_layers_is_refused(tmp_path):
+    edit_json(write_tiny(tmp_path, "smollm3") / "config.json", no_rope_layers=[1])
+    with pytest.raises(CheckpointError, match="no_rope_layers"):
+        LLM(tmp_path, **EXACT)
+
+
 def greedy_without_a_cache(folder, prompt, count):
     tokens = list(prompt)
     for _ in range(count):
@@ -120,8 +148,8 @@ def test_activations_beyond_float16_run_in_bfloat16_and_fail_loudly_in_float16(t
         tensors["model.layers.0.mlp.down_proj.weight"] /= 2**17
 
     folder, prompt = write_tiny(tmp_path, dtype=torch.bfloat16), random_tokens(20)
-    expected = LLM(folder, **EXACT, quantization="int4").logits(prompt)
     edit_tensors(folder, inflate)
+    expected = LLM(folder, **EXACT, quantization="int4").logits(prompt)
     for options in ({"dtype": "bfloat16"}, {"backend": "cpu", "dtype": "auto"}):
         assert relative_error(LLM(folder, **EXACT | options, quantization="int4").logits(prompt), expected) < 0.05
     with pytest.raises(EngineError, match="non-finite"):

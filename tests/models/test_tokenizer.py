@@ -4,7 +4,7 @@ import transformers
 from nybble import RequestError
 from nybble.models.tokenizer import load_tokenizer
 from nybble.quant.checkpoint.source import open_source
-from tests.tiny import BOS, CHAT_TEMPLATE, write_tokenizer
+from tests.tiny import BOS, CHAT_TEMPLATE, edit_json, write_tokenizer
 
 MESSAGES = [
     {"role": "user", "content": "héllo"},
@@ -48,6 +48,12 @@ def test_parts_and_the_developer_role_reach_the_template_as_plain_text(tmp_path)
     assert tokenizer.decode(token_ids, skip_special_tokens=False) == "system: a\nb</s>user: </s>assistant:"
     with pytest.raises(RequestError, match="image_url"):
         tokenizer.encode_chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])
+
+
+def test_a_length_limit_given_as_text_is_harmless(tmp_path):
+    expected = tokenizer_with(tmp_path).encode("hi")
+    edit_json(tmp_path / "tokenizer_config.json", model_max_length="1e30")
+    assert load_tokenizer(open_source(tmp_path), trust_remote_code=False).encode("hi") == expected
 
 
 def test_token_bytes_add_up_to_the_text(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -100,6 +101,12 @@ def test_a_wrong_tensor(folder, change, message):
         ({"hidden_size": "64"}, "hidden_size"),
         ({"attention_bias": True}, "q_proj.bias"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ({"rope_scaling": "linear"}, "an object for rope_scaling"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "scaling factor"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 2.0}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta"),
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.* llama, mistral"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ],
@@ -163,6 +170,18 @@ def test_tokenizer_code_runs_only_when_asked(folder, tmp_path, monkeypatch):
     refused(folder, r"own\.py.*--trust-remote-code")
     assert not (tmp_path / "ran").exists()
     assert type(LLM(folder, **EXACT, trust_remote_code=True).get_tokenizer()).__name__ == "Own"
+
+
+def test_a_sentencepiece_vocabulary_alone_says_what_to_install(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(b"\x0a\x0e\x0a\x05<unk>")
+    refused(folder, "pip install sentencepiece")
+
+
+def test_a_shard_name_that_no_file_can_have(sharded):
+    edit_json(sharded / "model.safetensors.index.json", weight_map={"a": "x" * 300})
+    refused(sharded, "lacks the shard")
 
 
 def test_what_is_not_a_checkpoint_says_what_to_give_instead(folder, tmp_path):
