@@ -52,6 +52,7 @@ class Scheduler:
         self._chunks: list[Chunk] = []
         self._budget = self.limits.max_num_batched_tokens
         self._keys_under_way: set[bytes] = set()
+        self._later_streams: dict[int, int] = {}
         num_preemptions = self.totals.num_preemptions
         for request in list(self.running.values()):
             while request.id in self.running and not self._schedule(request):
@@ -113,8 +114,9 @@ class Scheduler:
         # Several sequences take their last token in one step, since beams are ranked against each other.
         num_held_back = len(request.sequences) > 1
         for sequence in request.sequences:
-            end, key = min(len(sequence.token_ids) - num_held_back, sequence.num_computed + self._budget), None
-            if end == sequence.num_computed or (key := cache.next_key(sequence)) in self._keys_under_way:
+            budget = self._budget - self._num_later_streams(request)
+            end, key = min(len(sequence.token_ids) - num_held_back, sequence.num_computed + budget), None
+            if end <= sequence.num_computed or (key := cache.next_key(sequence)) in self._keys_under_way:
                 continue  # if another sequence is computing that block, it is a prefix hit in the next step
             if (end := min(end, cache.room(sequence))) <= sequence.num_computed:
                 lacks_room = True
@@ -124,6 +126,17 @@ class Scheduler:
             cache.reserve(sequence, end)
             self._add_chunk(sequence, end)
         return len(self._chunks) > num_chunks or not lacks_room
+
+    def _num_later_streams(self, request: Request) -> int:
+        """Sequences that began to answer while this request waited for a prefix. Its chunks leave each a token."""
+        if request.id not in self._later_streams:
+            count = 0
+            for each in reversed(self.running.values()):
+                self._later_streams[each.id] = count
+                if each is request:
+                    break
+                count += len(each.sequences) * (each.sequences[0].num_generated > 0)
+        return self._later_streams[request.id]
 
     def _add_chunk(self, sequence: Sequence, end: int) -> None:
         request, chunk = sequence.request, Chunk(sequence, sequence.num_computed, end)

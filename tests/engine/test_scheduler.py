@@ -20,6 +20,15 @@ def test_a_long_prompt_is_cut_and_never_stalls_a_stream():
     assert simulation.plans[1:4] == [[(0, 2, 3), (1, 0, 8)], [(0, 3, 4), (1, 8, 16)], [(0, 4, 5), (1, 16, 20)]]
 
 
+def test_a_long_prompt_that_waited_for_its_prefix_stalls_no_later_stream():
+    simulation = Simulation(limits_of())
+    for prompt in ([5] * 8 + [1], [5] * 8 + [2] * 50):
+        simulation.add(prompt, forever(1))
+    simulation.add([3], forever(6))
+    simulation.drain()
+    assert [plan[-1] for plan in simulation.plans] == [(2, start, start + 1) for start in range(6)]
+
+
 def test_prompts_that_arrive_together_compute_their_shared_start_once():
     simulation = Simulation(limits_of(max_num_batched_tokens=64))
     requests = [simulation.add([5] * 12 + [tail], forever(1)) for tail in (1, 2, 3)]
