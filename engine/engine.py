@@ -81,6 +81,8 @@ class Engine:
         self, request_id: int, prompt: Items[int], params: SamplingParams, cache_salt: str | None = None
     ) -> Request:
         """Raises RequestError for one that cannot run. Nothing changes until the scheduler is given it."""
+        if not isinstance(cache_salt, str | None):
+            raise RequestError(f"cache_salt must be text, not {cache_salt!r}.", "cache_salt")
         params = replace(params)  # checks the fields again, and the caller may go on to change its own
         max_tokens = self.info.check(prompt, params)
         is_private = not self.options.enable_prefix_caching

@@ -3,7 +3,7 @@
 import operator
 import os
 import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from itertools import count
 from numbers import Integral
@@ -38,15 +38,14 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
         cache_salt: str | None = None,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. Without `sampling_params`, the model's own defaults apply."""
-        is_one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        many: Sequence[Any] = [prompts] if is_one else list(prompts)
+        many = _list_prompts(prompts)
         settings = sampling_params or self.get_default_sampling_params()
         settings = [settings] * len(many) if isinstance(settings, SamplingParams) else list(settings)
         if len(settings) != len(many) or not all(isinstance(each, SamplingParams) for each in settings):
@@ -67,6 +66,9 @@ class LLM:
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: Params = None,
         *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         use_tqdm: bool = False,
@@ -74,7 +76,13 @@ class LLM:
         """Answers one conversation, or a list of them. Without `sampling_params`, an answer runs to its end."""
         is_many = isinstance(messages, Sequence) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if is_many else [messages]
-        prompts = [self._tokenizer().encode_chat(each, **(chat_template_kwargs or {})) for each in conversations]
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
+        prompts = [self._tokenizer().encode_chat(each, **options) for each in conversations]
         settings = sampling_params or self._engine.info.sampling_params(max_tokens=None)
         return self.generate(prompts, settings, cache_salt=cache_salt, use_tqdm=use_tqdm)
 
@@ -131,3 +139,11 @@ class LLM:
 
     def _spell(self, token_id: int) -> str | None:
         return self._tokenizer().decode([token_id], skip_special_tokens=False) if self._engine.tokenizer else None
+
+
+def _list_prompts(prompts: Any) -> list[Any]:
+    given = prompts.tolist() if isinstance(prompts, Tensor) else prompts
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return [given]
+    many = list(given)
+    return [many] if many and isinstance(many[0], Integral) else many

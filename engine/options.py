@@ -68,6 +68,8 @@ class EngineOptions:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
+        if isinstance(self.kv_cache_memory, float):  # 2e9
+            object.__setattr__(self, "kv_cache_memory", str(self.kv_cache_memory))
         for each in fields(self):
             _check_field(each.name, getattr(self, each.name), each.type, **each.metadata)
         if len(given := [flag(name) for name in MEMORY_OPTIONS if getattr(self, name) is not None]) > 1:

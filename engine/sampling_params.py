@@ -9,6 +9,7 @@ from nybble.errors import RequestError
 
 GREEDY_BELOW = 1e-5  # a lower temperature could overflow the logits, and would choose the same token
 MOST_LOGPROBS = 20
+SWITCHES = ("ignore_eos", "use_beam_search", "skip_special_tokens", "include_stop_str_in_output")
 # name: type, least, most, and whether it may be None
 RANGES: dict[str, tuple[type, float, float, bool]] = {
     "n": (Integral, 1, math.inf, False),
@@ -73,8 +74,15 @@ class SamplingParams:
         for name, (kind, least, most, optional) in RANGES.items():
             if (value := getattr(self, name)) is not None or not optional:
                 setattr(self, name, _number(name, value, kind, least, most))
+        if self.seed == -1:  # what vLLM and llama.cpp take for no seed, and their clients send by default
+            self.seed = None
+        for name in SWITCHES:
+            if (value := getattr(self, name)) not in (True, False):
+                raise RequestError(f"{name} must be True or False, not {value!r}.", name)
+            setattr(self, name, bool(value))
         for name in ("stop", "stop_token_ids"):
-            if not isinstance(getattr(self, name), Sequence | None):
+            value = getattr(self, name)
+            if not isinstance(value, Sequence | None) or (isinstance(value, str) and name != "stop"):
                 raise RequestError(f"{name} must be a list.", name)
         if not all(isinstance(each, str) and each for each in self.stop_strings):
             raise RequestError("stop must be text, or a list of texts, and none may be empty.", "stop")

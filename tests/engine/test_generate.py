@@ -238,3 +238,33 @@ def test_threads_may_share_an_llm(llm, expected):
 def test_the_engine_seed_repeats_unseeded_requests(tiny):
     first, second, other = (tokens_of(LLM(tiny, **EXACT, seed=seed).generate([[5], [5]])) for seed in (1, 1, 2))
     assert first == second != other and first[0] != first[1]
+
+
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    first, second = tokens_of(llm.generate([[5], [5]], SamplingParams(seed=-1, ignore_eos=True)))
+    assert first != second
+
+
+@pytest.mark.parametrize("settings", [{"ignore_eos": "false"}, {"stop_token_ids": "12"}])
+def test_text_is_not_taken_for_a_switch_or_a_list(settings):
+    with pytest.raises(RequestError, match=next(iter(settings))):
+        SamplingParams(**settings)
+
+
+def test_prompts_may_be_tensors_or_come_from_a_generator(llm, expected):
+    assert tokens_of(llm.generate(torch.tensor(PROMPTS[1]), GREEDY)) == expected[1:2]
+    assert tokens_of(llm.generate(torch.tensor(PROMPTS[:1]), GREEDY)) == expected[:1]
+    assert tokens_of(llm.generate(iter(PROMPTS[:2]), GREEDY)) == expected[:2]
+    for prompt in (None, 5, {"prompt": "a", "cache_salt": 5}):
+        with pytest.raises(RequestError):
+            llm.generate(prompt)
+
+
+def test_a_chat_may_bring_its_template_or_continue_its_last_message(llm):
+    def prompt(**options):
+        [result] = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1), **options)
+        return llm.get_tokenizer().decode(result.prompt_token_ids)
+
+    assert prompt(chat_template="Q: {{ messages[0].content }}") == "Q: Hi"
+    assert prompt(add_generation_prompt=False) == "user: Hi</s>"
+    assert prompt(continue_final_message=True) == "user: Hi"

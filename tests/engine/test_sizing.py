@@ -54,6 +54,10 @@ def test_cache_pages_are_touched_only_when_used(tiny):
     assert psutil.Process().memory_info().rss - before < 100 * MB
 
 
+def test_a_cache_size_may_be_a_float(tiny):
+    assert LLM(tiny, **EXACT, kv_cache_memory=1e6).stats()["num_blocks"] == MB // BLOCK_BYTES
+
+
 def test_an_explicit_context_that_does_not_fit_is_lowered_with_a_warning(tiny):
     with pytest.warns(UserWarning, match="holds 64 tokens"):
         assert LLM(tiny, **EXACT, num_blocks=4, max_model_len=200).stats()["max_model_len"] == 64
