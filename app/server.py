@@ -54,7 +54,9 @@ def serve(model: str, engine: EngineOptions, options: ServerOptions) -> None:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # localhost often lists ::1 first. Clients of a name try each address, and many others know only 127.0.0.1.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         with socket.create_server(address, family=family) as listener:
             # asyncio turns Nagle's delay off only on sockets that name their protocol.
             return socket.socket(family, kind, protocol, listener.detach())

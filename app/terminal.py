@@ -31,6 +31,8 @@ class TerminalChat:
                 line = input(">>> " if is_live else "").strip()
             except EOFError:
                 return
+            except UnicodeDecodeError as error:
+                raise RequestError(f"The input is not {error.encoding}. Convert it, such as with iconv.") from None
             command, _, argument = line.partition(" ")
             if command in ("/exit", "/quit", "/bye"):
                 return

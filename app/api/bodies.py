@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
-from nybble.engine.sampling_params import SamplingParams
+from nybble.engine.sampling_params import MOST_LOGPROBS, SamplingParams
 from nybble.errors import RequestError
 
 # Ignoring one of these would give an answer that only looks right.
@@ -19,6 +19,12 @@ UNSUPPORTED = (
     "guided_regex",
     "guided_choice",
     "guided_grammar",
+    "grammar",
+    "json_schema",
+    "regex",
+    "allowed_token_ids",
+    "bad_words",
+    "truncate_prompt_tokens",
     "chat_template",
 )
 
@@ -67,7 +73,7 @@ class Body(BaseModel, extra="allow"):
         refused = [name for name in UNSUPPORTED if extra.get(name)]
         if extra.get("tool_choice") == "none":
             refused = [name for name in refused if name != "tools"]
-        if extra.get("response_format", {}) not in ({}, {"type": "text"}):
+        if (form := extra.get("response_format")) and not (isinstance(form, dict) and form.get("type") == "text"):
             refused.append("response_format")
         if refused:
             raise RequestError(f"This server does not support {refused[0]}.", refused[0], "unsupported_parameter")
@@ -100,7 +106,7 @@ class CompletionBody(Body):
 class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(min_length=1)
     logprobs: bool = False
-    top_logprobs: int | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -109,8 +115,8 @@ class ChatBody(Body):
         if taken := {"chat_template", "tokenize", "conversation", "messages", "self"} & set(self.chat_template_kwargs):
             raise RequestError(f"chat_template_kwargs cannot set {taken.pop()}.", "chat_template_kwargs")
         continues = self.continue_final_message or self.messages[-1].get("prefix") is True
-        opens_turn = self.add_generation_prompt and not continues
-        return {**self.chat_template_kwargs, "add_generation_prompt": opens_turn, "continue_final_message": continues}
+        options = {"add_generation_prompt": self.add_generation_prompt, "continue_final_message": continues}
+        return options | self.chat_template_kwargs
 
     def settings(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -126,13 +126,19 @@ class CompletionReply(Reply):
             offsets.append(self._offsets[index])
             self._offsets[index] += _num_characters(token)
         nothing = [None] * len(unrated)
-        tops = [{self.spell(id_): value for id_, value in [*each.top, each[:2]]} for each in choices]
         return {
             "tokens": tokens,
             "token_logprobs": [*nothing, *(each.logprob for each in choices)],
-            "top_logprobs": [*nothing, *tops],
+            "top_logprobs": [*nothing, *map(self._by_spelling, choices)],
             "text_offset": offsets,
         }
+
+    def _by_spelling(self, choice: Choice) -> dict[str, float]:
+        """Two tokens may be spelled alike, and the likelier comes first."""
+        rated: dict[str, float] = {}
+        for token_id, logprob in [*choice.top, (choice.token_id, choice.logprob)]:
+            rated.setdefault(self.spell(token_id), logprob)
+        return rated
 
 
 def _num_characters(token: str) -> int:

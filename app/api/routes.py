@@ -22,17 +22,30 @@ def create_api(client: EngineClient, model_name: str) -> FastAPI:
     handle_errors(app)
     started = int(time.time())
 
-    def settings_of(body: Body) -> dict[str, Any]:
-        if body.model and body.model not in (model_name, PurePath(model_name).name):
-            message = f"The model {body.model!r} is not served here. This server has {model_name!r}."
+    def check_name(name: str | None) -> None:
+        if name and name not in (model_name, PurePath(model_name).name):
+            message = f"The model {name!r} is not served here. This server has {model_name!r}."
             raise RequestError(message, "model", "model_not_found")
+
+    def settings_of(body: Body) -> dict[str, Any]:
+        check_name(body.model)
         return body.settings()
+
+    def echo(prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return client.tokenizer.decode(prompt, skip_special_tokens=False) if client.has_tokenizer else ""
 
     @app.post("/v1/chat/completions")
     def chat(body: ChatBody) -> Response:
         settings = settings_of(body)
-        prompt = client.tokenizer.encode_chat(body.messages, **body.template_options())
-        return Answer(ChatReply(client, model_name, [client.prepare(prompt, settings, body.cache_salt)]), body)
+        try:
+            prompt = client.tokenizer.encode_chat(body.messages, **body.template_options())
+            job = client.prepare(prompt, settings, body.cache_salt)
+        except RequestError as error:
+            error.param = "messages" if error.param == "prompt" else error.param
+            raise
+        return Answer(ChatReply(client, model_name, [job]), body)
 
     @app.post("/v1/completions")
     def complete(body: CompletionBody) -> Response:
@@ -41,16 +54,22 @@ def create_api(client: EngineClient, model_name: str) -> FastAPI:
             client.tokenizer.encode(each, body.add_special_tokens) if each and isinstance(each, str) else list(each)
             for each in prompts
         ]
-        jobs, echoes = [client.prepare(prompt, settings, body.cache_salt) for prompt in encoded], None
-        if body.echo:
-            echoes = [each if isinstance(each, str) else client.tokenizer.decode(each, False) for each in prompts]
+        jobs = [client.prepare(prompt, settings, body.cache_salt) for prompt in encoded]
+        echoes = [*map(echo, prompts)] if body.echo else None
         return Answer(CompletionReply(client, model_name, jobs, echoes), body)
 
+    @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        model = {"id": model_name, "object": "model", "created": started, "owned_by": "nybble"}
-        return {"object": "list", "data": [model | {"max_model_len": client.info.limits.max_model_len}]}
+        return {"object": "list", "data": [await model(model_name)]}
 
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        check_name(name)
+        card = {"id": model_name, "object": "model", "created": started, "owned_by": "nybble"}
+        return card | {"max_model_len": client.info.limits.max_model_len}
+
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         if client.failure:

@@ -2,13 +2,17 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import openai
 import pytest
 import transformers
 
 from nybble import LLM, SamplingParams
-from tests.app.serving import KEY, wait_for
+from nybble.app.api.replies import CompletionReply
+from nybble.app.client import Job
+from nybble.engine.outputs import Choice, Update
+from tests.app.serving import KEY, running_server, wait_for
 from tests.tiny import BOS, EXACT, oracle_greedy, oracle_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
@@ -92,7 +96,8 @@ def test_chat_logprobs_carry_each_tokens_bytes(client):
 def test_models_health_and_stats(client, server):
     [model] = client.models.list().data
     assert (model.id, model.max_model_len) == ("tiny", 64000)
-    assert server.http.get("/health").status_code == 200
+    assert client.models.retrieve("tiny") == model and server.http.get("/v1/models/org/other").status_code == 404
+    assert server.http.get("/health").status_code == server.http.head("/health").status_code == 200
     assert server.stats().items() >= {"backend": "cpu", "num_blocks": 4000}.items()
 
 
@@ -123,6 +128,10 @@ BAD_REQUESTS = [
         "response_format",
         "not",
     ),
+    ("chat/completions", {"messages": [{"role": "user", "content": "?" * 64000}]}, 400, "messages", "maximum context"),
+    ("chat/completions", {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs", "20"),
+    ("completions", {"prompt": "a", "bad_words": ["b"]}, 400, "bad_words", "does not support"),
+    ("completions", {"prompt": "a", "allowed_token_ids": [5]}, 400, "allowed_token_ids", "does not support"),
     ("embeddings", {}, 404, None, "/v1/embeddings"),
 ]
 
@@ -142,6 +151,35 @@ def test_bad_requests_get_one_clear_message_and_disturb_nobody(server):
             assert (reply.status_code, error["param"]) == (status, param) and message in error["message"]
     assert alongside.result() == good()
     assert "Traceback" not in server.log.read_text()
+
+
+def test_nulls_within_response_format_and_switches_within_template_kwargs(server):
+    def num_prompt_tokens(**body):
+        reply = server.http.post("/v1/chat/completions", json={"messages": HELLO, "max_tokens": 1, **body})
+        return reply.json()["usage"]["prompt_tokens"]
+
+    whole, closed = (
+        num_prompt_tokens(response_format={"type": "text", "json_schema": None}),
+        {"add_generation_prompt": False},
+    )
+    assert whole > num_prompt_tokens(**closed) == num_prompt_tokens(chat_template_kwargs=closed)
+
+
+def test_of_two_tokens_with_one_spelling_the_likelier_is_listed():
+    """SentencePiece has both "A" and the byte 0x41, and harnesses compare a token with the largest entry."""
+    client = SimpleNamespace(has_tokenizer=True, tokenizer=SimpleNamespace(token_bytes=lambda _: b"A"))
+    reply = CompletionReply(client, "tiny", [Job([5], SamplingParams(logprobs=2))], None)
+    update = Update(0, 0, [Choice(8, -3.0, 2, [(7, -1.0), (8, -3.0)])], "A")
+    assert reply.choice(0, update, False)["logprobs"]["top_logprobs"] == [{"A": -1.0}]
+
+
+def test_a_model_with_no_tokenizer_scores_token_ids(folder, tmp_path):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with running_server(folder, tmp_path, "--no-ui") as server:
+        body = {"prompt": [5, 6, 7], "echo": True, "logprobs": 1, "max_tokens": 1}
+        [choice] = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert choice["logprobs"]["tokens"] == [f"token_id:{each}" for each in [5, 6, 7, *choice["token_ids"]]]
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 1e-6}, {"top_p": 1e-6}, {"temperature": 0, "top_k": 9999999}])

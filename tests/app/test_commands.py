@@ -7,10 +7,11 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from nybble import LLM, OptionError, SamplingParams
+from nybble import LLM, OptionError, RequestError, SamplingParams
 from nybble.app.cli.main import app
 from nybble.app.cli.options import read_chat_template
 from nybble.app.conversation import fit_conversation
+from nybble.app.server import _listen
 from nybble.models.tokenizer import load_tokenizer
 from nybble.quant.checkpoint.source import open_source
 from tests.app.serving import EXACT_FLAGS, NYBBLE, running_server, wait_for
@@ -42,6 +43,14 @@ def test_a_port_in_use(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
         assert f"Port {port} on 127.0.0.1 is already in use" in one_error("serve", tiny, "--port", port)
+
+
+def test_a_name_with_both_kinds_of_address_listens_on_ipv4(monkeypatch):
+    kinds = [(socket.AF_INET6, "::1"), (socket.AF_INET, "127.0.0.1")]
+    found = [(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", (host, 0)) for family, host in kinds]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    with _listen("localhost", 0) as listener:
+        assert listener.getsockname()[0] == "127.0.0.1"
 
 
 def test_help_needs_no_torch():
@@ -99,6 +108,11 @@ def test_terminal_chat_keeps_its_history_until_cleared(tiny):
     assert printed == f"{answer('Hi')}\n{answer('Hi', answer('Hi'), 'More')}\n{answer('More')}\n".replace("\r\n", "\n")
 
 
+def test_terminal_input_in_another_encoding_is_refused(tiny):
+    with pytest.raises(RequestError, match="not utf-8"):
+        invoke("chat", tiny, *EXACT_FLAGS, input="café\n".encode("latin-1"))
+
+
 def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_prompt(tiny):
     tokenizer = load_tokenizer(open_source(tiny), False)
     turns = [{"role": ("user", "assistant")[index % 2], "content": str(index) * 20} for index in range(7)]
@@ -109,7 +123,11 @@ def test_a_long_chat_drops_its_oldest_turns_and_keeps_the_system_prompt(tiny):
 def test_a_chat_template_comes_from_a_file_or_the_flag(tmp_path):
     (tmp_path / "own.jinja").write_bytes("{{ messages }}\r\n".encode("utf-8-sig"))
     assert read_chat_template(str(tmp_path / "own.jinja")) == read_chat_template("{{ messages }}\n")
-    for given, message in [("missing.jinja", "nor a file"), ("{% if %}", "not valid Jinja")]:
+    for given, message in [
+        ("missing.jinja", "nor a file"),
+        ("word " * 99, "nor a file"),
+        ("{% if %}", "not valid Jinja"),
+    ]:
         with pytest.raises(OptionError, match=message):
             read_chat_template(given)
 
