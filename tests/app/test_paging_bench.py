@@ -4,12 +4,14 @@ from statistics import fmean
 
 import pytest
 
-from nybble import OptionError
+from nybble import NybbleError, OptionError
 from nybble.app.bench.paging import measured, replay
 from nybble.app.bench.paging.contiguous import BuddyAllocator
 from nybble.app.bench.paging.machines import PER_SLOT_READ_S, PER_TOKEN_S, WEIGHTS_S, Simulated
 from nybble.app.bench.paging.simulated import memory
+from nybble.app.bench.paging.suite import run_suite
 from nybble.app.bench.paging.traces import paper_lengths, random_items, read_lengths
+from nybble.engine.options import EngineOptions
 from tests.app.test_commands import invoke
 from tests.tiny import edit_json
 
@@ -53,6 +55,17 @@ def test_paging_fills_the_cache_with_tokens_and_reserving_does_not():
     assert shares == sorted(shares) and shares[2] < 45 and shares[3] > 90
 
 
+def test_a_trace_too_short_to_fill_the_cache_is_repeated():
+    [experiment] = memory({"trace": [(400, 3)]}, 0)
+    assert experiment.rows[-1]["tokens_percent"] > 20 and "repeated" in experiment.how
+
+
+def test_an_unusable_model_is_refused_before_any_experiment(tiny, tmp_path):
+    for model, message in [(tmp_path / "nowhere", "no folder"), (tiny, "at least 2048 tokens")]:
+        with pytest.raises(NybbleError, match=message):
+            next(run_suite(str(model), EngineOptions(), [], None, 4))
+
+
 def test_a_users_trace(tmp_path):
     path = tmp_path / "trace.jsonl"
     path.write_bytes('{"input_len": 5, "output_len": 7}\r\n\r\n{"prompt_len": "9", "output_len": 2.0}'.encode("utf-16"))
@@ -77,7 +90,7 @@ def test_the_command_reports_and_plots_and_says_what_was_simulated(folder, tmp_p
     )
     ran_a_model = {name for name, each in results.items() if str(folder) in each["how"]}
     assert ran_a_model == {"model-latency", "model-latency-held", "model-sharing", "swap"}
-    assert results["memory"]["how"] == "simulated" and results["scheduling"]["rows"][0]["waiting"] == 10000
+    assert results["latency"]["how"] == "simulated" and results["scheduling"]["rows"][0]["waiting"] == 10000
     plots = {"memory", "latency", "sharing", "chat", "block-size", "scatter", "model-latency", "model-sharing", "swap"}
     assert {path.stem for path in tmp_path.glob("*.svg")} == plots
     with pytest.raises(OptionError, match="--quantization needs a model"):

@@ -20,11 +20,13 @@ from nybble.engine.machine import usable_cores
 from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
 from nybble.engine.plan import Move
 from nybble.engine.sampling_params import SamplingParams
+from nybble.engine.startup import describe_target
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend, Batch, CacheSpec, HeadTransform
 from nybble.kernels.select import select_backend
 
 TIGHT_CACHE_TOKENS = 2 * CONTEXT
+TOO_SMALL = f"These experiments need a context and a KV cache of at least {CONTEXT} tokens."
 NUM_REPEATS = 5
 # How beams branch depends on what they are asked, so their prompts are cut from words and not from random tokens.
 INSTRUCTIONS = (
@@ -34,13 +36,20 @@ INSTRUCTIONS = (
 )
 
 
+def check_model(model: str, options: EngineOptions) -> None:
+    """From its headers, so that a mistake shows before the minutes of simulation."""
+    length = describe_target(model, options, download_weights=False).model.config.rope.context_length
+    if min(length, options.max_model_len or length) < CONTEXT:
+        raise OptionError(TOO_SMALL)
+
+
 def tight_engine(model: str, options: EngineOptions) -> Engine:
     """Unless the options say otherwise, the cache holds two full contexts."""
     if all(getattr(options, name) is None for name in MEMORY_OPTIONS):
         options = replace(options, num_blocks=TIGHT_CACHE_TOKENS // options.block_size)
     engine = Engine(model, replace(options, max_model_len=options.max_model_len or CONTEXT))
     if min(engine.info.limits.max_model_len, engine.info.limits.num_blocks * options.block_size) < CONTEXT:
-        raise OptionError(f"These experiments need a context and a KV cache of at least {CONTEXT} tokens.")
+        raise OptionError(TOO_SMALL)
     engine.warm_up()
     return engine
 

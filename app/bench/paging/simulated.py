@@ -13,17 +13,18 @@ from nybble.engine.sampling_params import SamplingParams
 HOW = "simulated"
 CURVE_AXES = ("requests_per_s", "normalized_latency_ms", "policy")
 MOST_SHARING_REQUESTS = 100  # beams are slow to simulate, and the share settles early
+FEWEST_TO_QUEUE = 400  # more requests than can run at once
 
 Traces = dict[str, Lengths]
 
 
 def memory(traces: Traces, seed: int) -> Iterator[Experiment]:
     rows = [
-        {"trace": name, "policy": policy, **_memory_use(Simulated(), random_items(lengths, seed), policy)}
+        {"trace": name, "policy": policy, **_memory_use(Simulated(), _queueing_items(lengths, seed), policy)}
         for name, lengths in traces.items()
         for policy in POLICIES
     ]
-    yield Experiment("memory", "How the KV memory is spent while requests queue", HOW, rows)
+    yield Experiment("memory", "How the KV memory is spent while requests queue", _how_queued(traces), rows)
 
 
 def latency(traces: Traces, seed: int) -> Iterator[Experiment]:
@@ -61,11 +62,11 @@ def sharing(traces: Traces, seed: int) -> Iterator[Experiment]:
 
 def block_size(traces: Traces, seed: int) -> Iterator[Experiment]:
     rows = [
-        {"trace": name, "block_size": size, **_memory_use(Simulated(size), random_items(lengths, seed), PAGED)}
+        {"trace": name, "block_size": size, **_memory_use(Simulated(size), _queueing_items(lengths, seed), PAGED)}
         for name, lengths in traces.items()
         for size in (2**power for power in range(9))
     ]
-    yield Experiment("block-size", "Block size", HOW, rows, ("block_size", "tokens_percent", "trace"))
+    yield Experiment("block-size", "Block size", _how_queued(traces), rows, ("block_size", "tokens_percent", "trace"))
 
 
 def scheduling(traces: Traces, seed: int) -> Iterator[Experiment]:
@@ -82,6 +83,15 @@ def scheduling(traces: Traces, seed: int) -> Iterator[Experiment]:
         "slowest_tenth_ms": 1000 * sorted(times_s)[360],
     }
     yield Experiment("scheduling", "Planning and committing one step", "timed here, with no model", [row])
+
+
+def _queueing_items(lengths: Lengths, seed: int) -> list[Item]:
+    """Memory is measured only while requests queue, so a short trace is repeated."""
+    return random_items([*lengths] * -(-FEWEST_TO_QUEUE // len(lengths)), seed)
+
+
+def _how_queued(traces: Traces) -> str:
+    return HOW if min(map(len, traces.values())) >= FEWEST_TO_QUEUE else f"{HOW}, with the trace repeated"
 
 
 def _memory_use(machine: Simulated, items: Sequence[Item], policy: str) -> Row:

@@ -35,6 +35,8 @@ def run_suite(
     for_model = [name for name in only if name in WITH_MODEL] + sorted(set(given) - set(map(flag, KERNEL_OPTIONS)))
     if model is None and for_model:
         raise OptionError(f"{for_model[0]} needs a model. Give one: nybble bench paging MODEL.")
+    if model is not None:
+        measured.check_model(model, options)
     own, seed = {trace.name: read_lengths(trace)[:num_requests]} if trace else None, options.seed or 0
 
     def traces(counts: dict[str, int]) -> simulated.Traces:
