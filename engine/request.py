@@ -29,6 +29,7 @@ class Request:
     scores: list[Any] = field(default_factory=list)  # a Choice for each, or its logits if `keeps_logits`
     keeps_logits: bool = False
     has_forked: bool = False
+    is_lone: bool = False  # past its prompt, with one sequence for good
     has_output: bool = False
     was_preempted: bool = False
     num_cached_tokens: int = 0
@@ -37,11 +38,11 @@ class Request:
     def update(self, sequence: Sequence, index: int) -> Update:
         choices, sequence.unsent = sequence.unsent, []
         text = sequence.text.take() if sequence.text else ""
-        update = Update(self.id, index, choices, text, sequence.finish_reason, sequence.stop_reason)
-        update.num_cached_tokens = self.num_cached_tokens
-        if not self.has_output and self.params.prompt_logprobs is not None:
-            update.prompt_choices = self.scores
-        self.has_output = True
+        reason, stop = sequence.finish_reason, sequence.stop_reason
+        update = Update(self.id, index, choices, text, reason, stop, False, self.num_cached_tokens)
+        if not self.has_output:
+            self.has_output = True
+            update.prompt_choices = None if self.params.prompt_logprobs is None else self.scores
         return update
 
 

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from nybble.engine.cache_manager import CacheManager
 from nybble.engine.costs import Costs
 from nybble.engine.limits import Limits
-from nybble.engine.outputs import Update
+from nybble.engine.outputs import Choice, Update
 from nybble.engine.plan import Chunk, Outcome, Plan, Result
 from nybble.engine.proposer import Proposer
 from nybble.engine.request import Request, Sequence
@@ -55,6 +55,8 @@ class Scheduler:
         self._later_streams: dict[int, int] = {}
         num_preemptions = self.totals.num_preemptions
         for request in list(self.running.values()):
+            if request.is_lone and self._decode_in_last_block(request.sequences[0]):
+                continue
             while request.id in self.running and not self._schedule(request):
                 self._preempt(self.running.popitem()[1])
         has_seat = len(self.running) < self.limits.max_num_seqs
@@ -72,7 +74,8 @@ class Scheduler:
         steps: dict[Request, Step] = {}
         updates: list[Update] = []
         for chunk, outcome in zip(plan.chunks, result.outcomes, strict=True):
-            request = chunk.sequence.request
+            sequence = chunk.sequence
+            request = sequence.request
             if not request.sequences:  # aborted since the plan
                 continue
             if _is_not_finite(request, outcome):
@@ -80,16 +83,29 @@ class Scheduler:
                 steps.pop(request, None)
                 updates.append(Update(request.id, 0, (), "", is_last=True, error=NOT_FINITE))
                 continue
-            request.scores += outcome.scores
+            if outcome.scores:
+                request.scores += outcome.scores
             if self._proposer:
                 self._proposer.observe(chunk, outcome)
-            if chunk.end == len(chunk.sequence.token_ids):
-                steps.setdefault(request, []).append((chunk.sequence, outcome))
+            if chunk.end < len(sequence.token_ids):
+                self.cache.settle(sequence)
+            elif request.is_lone and not chunk.num_drafts:
+                updates.append(self._advance_lone(sequence, outcome.choices[0]))
             else:
-                self.cache.settle(chunk.sequence)
+                steps.setdefault(request, []).append((sequence, outcome))
         for request, step in steps.items():
             updates += self._advance(request, step)
         return updates
+
+    def _decode_in_last_block(self, sequence: Sequence) -> bool:
+        """What `_schedule` comes to in most steps, in a third of its time. Only forks share an unfilled block."""
+        start = sequence.num_computed
+        if start + 1 < len(sequence.token_ids) or not start % self.limits.block_size or not self._budget:
+            return False
+        self._chunks.append(Chunk(sequence, start, start + 1, (0,)))
+        self._budget -= 1
+        sequence.num_computed = start + 1
+        return True
 
     def _schedule(self, request: Request) -> bool:
         """Give the request this step's chunks. False if it cannot go on without blocks that others hold."""
@@ -212,6 +228,21 @@ class Scheduler:
         elif self.limits.rope_switch:
             self._follow_rope_switch(request)
         return updates
+
+    def _advance_lone(self, sequence: Sequence, choice: Choice) -> Update:
+        """What `_advance` comes to with no fork, rank or draft."""
+        request, limits = sequence.request, self.limits
+        sequence.append(choice)
+        self.totals.num_generated_tokens += 1
+        if sequence.num_published < sequence.num_computed // limits.block_size or limits.window:
+            self.cache.settle(sequence)
+        update = request.update(sequence, 0)
+        if sequence.finish_reason:
+            self.abort(request.id)
+            update.is_last = True
+        elif limits.rope_switch:
+            self._follow_rope_switch(request)
+        return update
 
     def _finish_unanswered(self, request: Request) -> list[Update]:
         sequence = request.sequences.pop()

@@ -34,7 +34,7 @@ def advance_samples(request: Request, step: Step, cache: CacheManager, totals: T
 
 
 def _fork_samples(parent: Sequence, outcome: Outcome, cache: CacheManager) -> Step:
-    parent.request.has_forked = True
+    parent.request.has_forked, parent.request.is_lone = True, len(outcome.choices) == 1
     cache.settle(parent)
     for index in range(1, len(outcome.choices)):
         child = parent.copy()
