@@ -2,9 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt
-C_SOURCES := $(wildcard kernels/cpu/csrc/*)
+CSRC := kernels/cpu/csrc
+C_SOURCES := $(wildcard $(CSRC)/*)
+C_FLAGS := -std=gnu11 -pthread -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror -I$(CSRC)
+EMULATION := tests/kernels/emulation
+OP_TESTS := $(wildcard tests/kernels/test_*.py) tests/kernels/cpu/test_invariance.py tests/kernels/cpu/test_numbers.py
 
-.PHONY: run test test-slow oracles quality lint format dev clean
+.PHONY: run test test-slow oracles emulated sanitized quality lint format dev clean
 
 run: $(VENV)/.installed
 	$(BIN)/nybble serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -19,6 +23,17 @@ test-slow: dev
 # Our readers and writers against the packages that define the formats.
 oracles: dev $(VENV)/.oracles
 	PYTHONPATH=$(abspath $(VENV))/oracles $(BIN)/pytest tests/oracles $(ARGS)
+
+# The op tests on NEON and AVX-512, from an x86 machine with AVX2. .ci/run names the packages that this needs.
+emulated: dev build/driver-neon build/driver-avx512
+	$(BIN)/pytest -p tests.kernels.emulation.plugin --driver "qemu-aarch64 -cpu cortex-a76 build/driver-neon neon" \
+		-k neon $(OP_TESTS) $(ARGS)
+	$(BIN)/pytest -p tests.kernels.emulation.plugin --driver "build/driver-avx512 avx512" -k avx512 $(OP_TESTS) $(ARGS)
+
+# The CPU back end's tests under AddressSanitizer and UBSan.
+sanitized: dev build/sanitized.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		NYBBLE_CPU_LIBRARY=build/sanitized.so $(BIN)/pytest tests/kernels -k cpu --capture=sys $(ARGS)
 
 # The real-model figures of docs/quantizing.md: hours on two cores. WIKITEXT is a folder with WikiText-2's raw files.
 quality: $(VENV)/.installed
@@ -49,6 +64,19 @@ $(VENV)/.installed: pyproject.toml constraints.txt $(C_SOURCES) | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt $(C_SOURCES) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.installed
+
+build/driver-neon: $(C_SOURCES) $(EMULATION)/driver.c
+	mkdir -p $(@D)
+	aarch64-linux-gnu-gcc $(C_FLAGS) -O2 -static $(EMULATION)/driver.c $(CSRC)/isa_*.c $(CSRC)/pool.c -lm -o $@
+
+build/driver-avx512: $(C_SOURCES) $(wildcard $(EMULATION)/*.c)
+	mkdir -p $(@D)
+	gcc $(C_FLAGS) -O1 -mavx2 -mfma -mf16c -Wno-psabi '-D__builtin_cpu_supports(name)=1' $(EMULATION)/*.c \
+		$(CSRC)/isa_avx2.c $(CSRC)/isa_portable.c $(CSRC)/pool.c -lm -o $@
+
+build/sanitized.so: $(C_SOURCES)
+	mkdir -p $(@D)
+	gcc $(C_FLAGS) -O1 -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all $(CSRC)/*.c -lm -o $@
 
 # Apart and without their dependencies: two of them pin old libraries, and nybble must work with none of them.
 $(VENV)/.oracles: tests/oracles/requirements.txt | $(BIN)/python

@@ -111,6 +111,8 @@ class CpuBackend:
         qkv_stride = _row_stride(qkv, batch.slots.shape[0], width)
         queries = qkv.new_empty(num_tokens, num_heads, head_dim)
         num_positions, rotary_dim = (0, 0) if table is None else table.shape
+        if rotary_dim > head_dim:
+            raise ValueError(f"The rope table turns {rotary_dim} dimensions, and a head has only {head_dim}.")
         call = calls.ROPE_WRITE_CALL.pack(
             describe_cache(cache), num_tokens, num_heads, qkv.data_ptr(), qkv_stride,
             batch.positions.data_ptr(), batch.slots.data_ptr(), address(table), num_positions, rotary_dim,

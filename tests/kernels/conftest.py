@@ -26,6 +26,7 @@ def cpu_backend(isa, round_inputs=True):
 BACKENDS = {
     "reference": ReferenceBackend,
     "cpu-portable": lambda: cpu_backend("portable"),
+    "cpu-neon": lambda: cpu_backend("neon"),
     "cpu-avx2": lambda: cpu_backend("avx2"),
     "cpu-avx512": lambda: cpu_backend("avx512"),
     "cpu-float-inputs": lambda: cpu_backend("portable", round_inputs=False),

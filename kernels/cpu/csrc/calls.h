@@ -4,9 +4,9 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 1 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 2 };  // raise it here and in library.py when this file or a layout changes
 
-enum op { OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, NUM_OPS };
+enum op { OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, OP_READ, NUM_OPS };
 enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
 enum kind { DENSE, INTEGER, FLOAT8, TABLE };
 enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
@@ -97,4 +97,10 @@ struct gated_silu_call {
     const float *gate_up;
     int64_t gate_up_stride;
     float *out;
+};
+
+struct read_call {
+    int64_t num_rows, width, num_runs;  // a row's runs are read side by side
+    const uint32_t *rows;
+    uint32_t *sums;
 };

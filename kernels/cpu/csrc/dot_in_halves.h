@@ -7,17 +7,18 @@
 
 typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
 
-INLINE halves add_byte_products(halves sum, words codes, words inputs);  // unsigned by signed, two to a lane
-INLINE ints add_half_pairs(halves v, const int factor);                  // signed, times the factor
+INLINE halves byte_products(words codes, words inputs);  // unsigned by signed, two to a lane
+INLINE halves add_byte_products(halves sum, words codes, words inputs);
+INLINE ints add_half_pairs(halves v, const int factor);  // signed, times the factor
 INLINE ints multiply_low_halves(ints small, int32_t factor);
 
 struct dot {
-    ints start;
     halves low, high;
 };
 
-INLINE dot dot_start(ints zeros, int32_t negated_sum) {
-    return (dot){multiply_low_halves(zeros, negated_sum), {0}, {0}};
+INLINE dot dot_start(words quad, words inputs, const int bits) {
+    if (bits < 8) return (dot){byte_products(quad, inputs), {0}};
+    return (dot){byte_products(quad & 0x0F0F0F0F, inputs), byte_products(quad >> 4 & 0x0F0F0F0F, inputs)};
 }
 
 INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
@@ -26,7 +27,7 @@ INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
     return sum;
 }
 
-INLINE ints dot_finish(dot sum, const int bits) {
-    ints total = sum.start + add_half_pairs(sum.low, 1);
+INLINE ints dot_finish(dot sum, ints zeros, int32_t negated_sum, const int bits) {
+    ints total = multiply_low_halves(zeros, negated_sum) + add_half_pairs(sum.low, 1);
     return bits == 8 ? total + add_half_pairs(sum.high, 16) : total;
 }

@@ -15,7 +15,7 @@ struct isa {
     enum status (*ops[NUM_OPS])(struct pool *pool, const void *call);
 };
 
-extern const struct isa isa_portable, isa_avx2, isa_avx512;
+extern const struct isa isa_portable, isa_avx2, isa_avx512, isa_neon;
 
 // Arguments marked `const int` are constants at every call, so inlining makes one specialized loop for each value.
 #define INLINE static inline __attribute__((always_inline))

@@ -6,7 +6,7 @@
 
 BEGIN_TARGET("avx2,fma,f16c")
 
-enum { LANES = 8, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 2 };
+enum { LANES = 8, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 4, PREFETCH_RUNS = 2 };
 #include "dot_in_halves.h"
 #include "vector.h"
 
@@ -85,9 +85,14 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     columns[3] = (floats)_mm256_unpackhi_epi16(low, high);
 }
 
+INLINE halves byte_products(words codes, words inputs) {
+    return (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+}
+
 INLINE halves add_byte_products(halves sum, words codes, words inputs) {
-    sum += (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
-    __asm__("" : "+x"(sum));  // or GCC does all the products first, and runs out of registers
+    // Left to itself, GCC does all the products first, and runs out of registers.
+    __m256i products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(codes), "x"(inputs));
     return sum;
 }
 

@@ -6,7 +6,7 @@
 
 BEGIN_TARGET("avx2,fma,f16c,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
-enum { LANES = 16, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 4 };
+enum { LANES = 16, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 4, PREFETCH_RUNS = 1 };
 #include "vector.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -47,18 +47,16 @@ struct dot {
     __m512i total;
 };
 
-INLINE dot dot_start(ints zeros, int32_t negated_sum) {
-    return (dot){_mm512_madd_epi16((__m512i)zeros, _mm512_set1_epi32(negated_sum))};
-}
-
 INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
     (void)bits;
     return (dot){_mm512_dpbusd_epi32(sum.total, (__m512i)quad, (__m512i)inputs)};
 }
 
-INLINE ints dot_finish(dot sum, const int bits) {
+INLINE dot dot_start(words quad, words inputs, const int bits) { return dot_add((dot){{0}}, quad, inputs, bits); }
+
+INLINE ints dot_finish(dot sum, ints zeros, int32_t negated_sum, const int bits) {
     (void)bits;
-    return (ints)sum.total;
+    return (ints)_mm512_dpwssd_epi32(sum.total, (__m512i)zeros, _mm512_set1_epi32(negated_sum));
 }
 
 #include "ops.h"

@@ -3,7 +3,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the layouts number a word's bytes from its low end");
 
-enum { LANES = 4, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 1 };
+enum { LANES = 4, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 1, PREFETCH_RUNS = 1 };
 #include "dot_in_halves.h"
 #include "numbers.h"
 #include "vector.h"
@@ -74,10 +74,12 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     }
 }
 
-INLINE halves add_byte_products(halves sum, words codes, words inputs) {
+INLINE halves byte_products(words codes, words inputs) {
     halves even = (halves)((signed_halves)((halves)inputs << 8) >> 8), odd = (halves)((signed_halves)inputs >> 8);
-    return sum + ((halves)codes & 0xFF) * even + ((halves)codes >> 8) * odd;
+    return ((halves)codes & 0xFF) * even + ((halves)codes >> 8) * odd;
 }
+
+INLINE halves add_byte_products(halves sum, words codes, words inputs) { return sum + byte_products(codes, inputs); }
 
 INLINE ints add_half_pairs(halves v, const int factor) {
     return (((ints)((words)v << 16) >> 16) + ((ints)v >> 16)) * factor;

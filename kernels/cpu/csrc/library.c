@@ -19,6 +19,16 @@ static bool has_avx512(void) {
 }
 #endif
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static bool has_dot_products(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__ARM_FEATURE_DOTPROD)  // Apple's baseline
+static bool has_dot_products(void) { return true; }
+#elif defined(__aarch64__)
+static bool has_dot_products(void) { return false; }
+#endif
+
 #define EXPORT __attribute__((visibility("default")))
 
 EXPORT int nybble_interface_version(void) { return INTERFACE_VERSION; }
@@ -28,6 +38,8 @@ EXPORT const struct isa *nybble_find_isa(const char *name) {
 #ifdef __x86_64__
     if (strcmp(name, "avx512") == 0 && has_avx512()) return &isa_avx512;
     if (strcmp(name, "avx2") == 0 && has_avx2()) return &isa_avx2;
+#elif defined(__aarch64__)
+    if (strcmp(name, "neon") == 0 && has_dot_products()) return &isa_neon;
 #endif
     return strcmp(name, "portable") == 0 ? &isa_portable : NULL;
 }

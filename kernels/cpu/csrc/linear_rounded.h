@@ -34,15 +34,17 @@ INLINE void add_rounded_chunk(const struct unpacked_chunk *codes, const struct r
                               int first_vector, const int num_tokens, const int bits) {
     dot sums[DOT_TOKENS][DOT_VECTORS];
     UNROLLED for (int t = 0; t < num_tokens; t++)
-        UNROLLED for (int v = 0; v < DOT_VECTORS; v++) sums[t][v] = dot_start(codes->zeros[v], x[t].negated_sum);
-    UNROLLED for (int quad = 0; quad < QUADS; quad++)
+        UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
+            sums[t][v] = dot_start(codes->quads[v][0], splat_word(x[t].quads[0]), bits);
+    UNROLLED for (int quad = 1; quad < QUADS; quad++)
         UNROLLED for (int t = 0; t < num_tokens; t++)
             UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
                 sums[t][v] = dot_add(sums[t][v], codes->quads[v][quad], splat_word(x[t].quads[quad]), bits);
     UNROLLED for (int t = 0; t < num_tokens; t++)
         UNROLLED for (int v = 0; v < DOT_VECTORS; v++) {
             floats *total = &totals[t][first_vector + v];
-            *total = multiply_add(to_floats(dot_finish(sums[t][v], bits)), codes->scales[v] * x[t].scale, *total);
+            ints exact = dot_finish(sums[t][v], codes->zeros[v], x[t].negated_sum, bits);
+            *total = multiply_add(to_floats(exact), codes->scales[v] * x[t].scale, *total);
         }
 }
 
@@ -62,7 +64,9 @@ INLINE void walk_rounded(const struct weight *weight, int64_t strip, const struc
             int64_t t = 0;
             for (; t + DOT_TOKENS <= num_tokens; t += DOT_TOKENS)
                 add_rounded_chunk(&codes, x + t, totals + t, first, DOT_TOKENS, bits);
-            for (; t < num_tokens; t++) add_rounded_chunk(&codes, x + t, totals + t, first, 1, bits);
+            for (; DOT_TOKENS > 2 && t + 2 <= num_tokens; t += 2)
+                add_rounded_chunk(&codes, x + t, totals + t, first, 2, bits);
+            if (t < num_tokens) add_rounded_chunk(&codes, x + t, totals + t, first, 1, bits);
         }
         at.chunk += chunk_bytes(bits);
         pass_columns(&at, CHUNK);

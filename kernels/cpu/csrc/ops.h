@@ -8,9 +8,11 @@
 #include "embed.h"
 #include "linear.h"
 #include "pack.h"
+#include "read.h"
 #include "rope_write.h"
 #include "rowwise.h"
 
 #define ALL_OPS                                                                                          \
     {STRIP, {[OP_PACK] = pack, [OP_EMBED] = embed, [OP_LINEAR] = linear, [OP_ADD_NORM] = add_norm,       \
-             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_GATED_SILU] = gated_silu}}
+             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_GATED_SILU] = gated_silu,   \
+             [OP_READ] = read_rows}}

@@ -14,6 +14,7 @@
 enum { STRIP = 2 * LANES, CHUNK = 32, QUADS = CHUNK / 4 };
 enum { HALF_CHUNK = CHUNK / 2 };  // the float kernel can change scale this often
 enum { PREFETCH_BYTES = 4096, PREFETCH_SCALES = 256 };  // far enough ahead to cover the latency of memory
+enum { WINDOW_BYTES = 32768 };
 
 INLINE int64_t chunk_bytes(int64_t bits) { return STRIP * CHUNK * bits / 8; }
 
@@ -59,9 +60,19 @@ INLINE void pass_columns(struct cursor *at, int count) {
     at->columns_left = at->group_size;
 }
 
+// While one window of codes is read, the two halves of the next are fetched side by side, into the L2 cache. Some
+// CPUs keep too few loads in flight on a single run to fill the bus.
+INLINE void prefetch_next_window(const uint8_t *chunk, const int bits) {
+    uintptr_t offset = (uintptr_t)chunk % WINDOW_BYTES, first = (uintptr_t)chunk + WINDOW_BYTES - (offset + 1) / 2;
+    UNROLLED for (int line = 0; line < chunk_bytes(bits) / 2; line += CACHE_LINE)
+        UNROLLED for (int half = 0; half < 2; half++)
+            __builtin_prefetch((void *)(first + half * WINDOW_BYTES / 2 + line), 0, 2);
+}
+
 // Strips lie end to end, so near the end of one this fetches the start of the next.
 INLINE void prefetch_ahead(const struct cursor *at, const int kind, const int bits) {
-    UNROLLED for (int line = 0; line < chunk_bytes(bits); line += CACHE_LINE)
+    if (PREFETCH_RUNS == 2) prefetch_next_window(at->chunk, bits);
+    else UNROLLED for (int line = 0; line < chunk_bytes(bits); line += CACHE_LINE)
         prefetch(at->chunk, PREFETCH_BYTES + line);
     int64_t ahead = at->group * STRIP + PREFETCH_SCALES;
     prefetch(at->scales, 2 * ahead);

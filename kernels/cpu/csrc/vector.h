@@ -1,10 +1,11 @@
 // The vector layer. Arithmetic uses the compiler's vector operators; what those cannot say well is declared here,
 // and defined by each isa_*.c, which first sets:
 //
-//   LANES        floats in a vector
-//   TILE_ROWS    rows of a float tile four vectors wide that fit in registers
-//   DOT_VECTORS  vectors of outputs, 1 or 2, whose unpacked chunk of codes fits in registers
-//   DOT_TOKENS   tokens multiplied with those codes side by side
+//   LANES          floats in a vector
+//   TILE_ROWS      rows of a float tile four vectors wide that fit in registers
+//   DOT_VECTORS    vectors of outputs, 1 or 2, whose unpacked chunk of codes fits in registers
+//   DOT_TOKENS     tokens multiplied with those codes side by side, at most 4
+//   PREFETCH_RUNS  places, 1 or 2, from which codes are fetched at once
 #pragma once
 
 #include "indices.h"
@@ -41,11 +42,11 @@ INLINE lookup load_lookup(const float *table);
 INLINE void look_up(const lookup *table, words quad, floats columns[4]);
 
 // Each lane's dot product of up to eight quads of unsigned codes with signed bytes, the same four in every lane.
-// It starts from zeros * negated_sum, both of which fit in 16 bits.
+// The end adds zeros * negated_sum, both of which fit in 16 bits.
 typedef struct dot dot;
-INLINE dot dot_start(ints zeros, int32_t negated_sum);
+INLINE dot dot_start(words quad, words inputs, const int bits);
 INLINE dot dot_add(dot sum, words quad, words inputs, const int bits);
-INLINE ints dot_finish(dot sum, const int bits);
+INLINE ints dot_finish(dot sum, ints zeros, int32_t negated_sum, const int bits);
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE words splat_word(uint32_t x) { return x + (words){0}; }

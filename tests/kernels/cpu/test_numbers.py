@@ -5,6 +5,8 @@ import torch
 
 from nybble.kernels.backend import CacheSpec, HeadTransform
 from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.cpu.bandwidth import RUN_COUNTS, sum_rows
+from nybble.kernels.cpu.calls import Native
 from nybble.kernels.weights import IntegerWeight
 from tests.kernels.cases import make_batch, poison, random_weight, worst_row_error
 
@@ -100,3 +102,9 @@ def test_attention_at_depth(isa, heads, head_dim, block_size, window):
             seen = qkv[end - (window or end) : end].double()
             expected.append((seen[-1, :heads] @ seen[:, heads].T * 0.125).softmax(1) @ seen[:, heads + 1])
         assert worst_row_error(got, torch.stack(expected)) < 1e-5
+
+
+@pytest.mark.parametrize("num_runs", RUN_COUNTS)
+def test_measuring_bandwidth_reads_every_word(isa, num_runs):
+    rows = torch.randint(1000, (5, 1024), dtype=torch.int32)
+    assert sum_rows(Native(isa, 2), rows, num_runs).tolist() == rows.sum(1).tolist()
