@@ -20,7 +20,7 @@ OutputLen = Annotated[int, typer.Option(min=2, help="Tokens to generate for each
 AgainstTransformers = Annotated[
     bool, typer.Option("--against-transformers", help="Time transformers too, taking turns on the same work.")
 ]
-DEFAULT_BATCH_SIZES = (1, 16)
+DEFAULT_BATCH_SIZES, DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = (1, 16), 32, 64
 
 
 @bench.command()
@@ -30,10 +30,13 @@ def latency(
     batch_size: Annotated[
         list[int] | None, typer.Option(min=1, help="Streams at once; may be repeated. Default: 1 and 16.")
     ] = None,
-    input_len: InputLen = 32,
-    output_len: OutputLen = 64,
+    input_len: Annotated[int | None, typer.Option(min=1, help="Tokens in a prompt. Default: 32.")] = None,
+    output_len: Annotated[int | None, typer.Option(min=2, help="Tokens to generate for each. Default: 64.")] = None,
     num_iters: Annotated[int, typer.Option(min=1, help="Runs, of which the median is shown.")] = 3,
     against_transformers: AgainstTransformers = False,
+    against_llama_cpp: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Take turns with the llama.cpp that is built in this folder.")
+    ] = None,
     as_json: AsJson = False,
     *,
     options: EngineOptions,
@@ -42,6 +45,18 @@ def latency(
     from nybble.app.bench.speed import measure_latency
 
     model, options = model_or_default(model, options)
+    is_chosen = bool(batch_size or input_len or output_len)
+    input_len, output_len = input_len or DEFAULT_INPUT_LEN, output_len or DEFAULT_OUTPUT_LEN
+    if against_llama_cpp:
+        from nybble.app.bench.llama_cpp.comparison import compare
+        from nybble.app.bench.llama_cpp.works import STANDARD_WORKS, works_of
+
+        if against_transformers:
+            raise OptionError("Give one baseline at a time: --against-transformers or --against-llama-cpp.")
+        works = works_of(batch_size or [1], input_len, output_len) if is_chosen else STANDARD_WORKS
+        llm, setting, rows = compare(model, options, against_llama_cpp, works, num_iters)
+        _report(model, llm.engine, setting | {"num_iters": num_iters}, rows, as_json)
+        return
     engine, contenders = _start(model, options, against_transformers)
     most = engine.info.limits.max_num_seqs
     sizes = batch_size or sorted({min(size, most) for size in DEFAULT_BATCH_SIZES})
@@ -124,9 +139,9 @@ def _report(model: str, engine: "Engine", work: dict[str, Any], rows: list[dict[
         print(json.dumps(setting | {"results": rows}, indent=2))
         return
     print_table(None, setting.items())
-    headers = [key.replace("_per_s", "/s").replace("_", " ") for key in rows[0]]
+    headers = [key.replace("_per_s", "/s").replace("_cpp", ".cpp").replace("_", " ") for key in rows[0]]
     print_table(headers, [[_rounded(value) for value in row.values()] for row in rows])
 
 
 def _rounded(value: object) -> object:
-    return f"{value:,.{3 if value < 10 else 1}f}" if isinstance(value, float) else value
+    return f"{value:,.{3 if value < 10 else 1}f}" if isinstance(value, float) else "" if value is None else value

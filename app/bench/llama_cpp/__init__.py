@@ -1,0 +1,1 @@
+"""The comparison with llama.cpp, whose programs the user builds."""

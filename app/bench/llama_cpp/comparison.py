@@ -1,0 +1,112 @@
+"""nybble and llama.cpp take turns at each work, with the same weights and threads."""
+
+import logging
+import random
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from nybble.app.bench.llama_cpp.gguf_file import check_writable, write_gguf
+from nybble.app.bench.llama_cpp.programs import LlamaCpp, settings_for
+from nybble.app.bench.llama_cpp.works import Work
+from nybble.app.quantize.subject import Subject
+from nybble.engine.llm import LLM
+from nybble.engine.machine import usable_cores
+from nybble.engine.options import EngineOptions
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import OptionError
+from nybble.kernels.cpu.bandwidth import measure_bandwidth
+
+log = logging.getLogger(__name__)
+
+
+class TimedLLM(LLM):
+    def __init__(self, model: str, options: EngineOptions) -> None:
+        if not options.enable_prefix_caching:
+            raise OptionError("--against-llama-cpp times decoding from a cached prompt, so it needs prefix caching.")
+        super().__init__(model, **asdict(options))
+        self.engine = self._engine
+        if self.stats()["backend"] != "cpu":
+            raise OptionError("--against-llama-cpp times the cpu back end. Add --backend cpu.")
+
+    def check(self, work: Work) -> None:
+        limits, length = self.engine.info.limits, work.input_len + max(work.output_len, 1)
+        most_streams = min(limits.max_num_seqs, limits.num_blocks // -(-length // limits.block_size))
+        if length > limits.max_model_len or work.num_streams > most_streams:
+            raise OptionError(
+                f"The work '{work}' does not fit: the context is {limits.max_model_len:,} tokens, and {most_streams} "
+                "such streams run at once. Choose another with --batch-size, --input-len and --output-len."
+            )
+
+    def tokens_per_s(self, work: Work, turn: int) -> float:
+        """A timed prompt is new at each turn. Before decoding, the prompts go into the prefix cache."""
+        rng, vocab_size = random.Random(f"{work} {0 if work.output_len else turn}"), self.engine.info.limits.vocab_size
+        prompts = [rng.choices(range(vocab_size), k=work.input_len) for _ in range(work.num_streams)]
+        greedy = partial(SamplingParams, temperature=0, ignore_eos=True)
+        if work.output_len:
+            self.generate(prompts, greedy(max_tokens=1))
+            prompts = [[*prompt, 0] for prompt in prompts]
+        start_s = time.perf_counter()
+        self.generate(prompts, greedy(max_tokens=work.output_len or 1))
+        return work.num_timed_tokens / (time.perf_counter() - start_s)
+
+    def bytes_per_step(self, work: Work) -> float:
+        """What a step of decoding must read: every weight but an untied embedding, and the cache."""
+        model, stats = self.engine.runner.model, self.stats()
+        unread = 0 if model.embed_tokens is model.lm_head else model.embed_tokens.num_bytes
+        token_bytes = stats["kv_cache_bytes"] / (stats["num_blocks"] * stats["block_size"])
+        return stats["weight_bytes"] - unread + token_bytes * work.num_streams * (work.input_len + work.output_len / 2)
+
+    @property
+    def peer_type(self) -> str:
+        """llama.cpp's fastest type with as many bits as most of the layers' weights."""
+        bits = median(spec.bits for layer in self.engine.runner.model.layers for spec in layer.mlp.gate_up_proj.specs)
+        return "Q4_0" if bits <= 4 else "Q8_0" if bits <= 8 else "F16"
+
+
+def compare(
+    model: str, options: EngineOptions, folder: Path, works: Sequence[Work], num_iters: int
+) -> tuple[TimedLLM, dict[str, Any], list[dict[str, Any]]]:
+    """The engine, what holds for the whole run, and a row for each work."""
+    peer, source, threads = LlamaCpp(folder), Subject(model).decoder, options.threads or usable_cores()
+    check_writable(source)
+    llm = TimedLLM(model, options)
+    for work in works:
+        llm.check(work)
+    llm.engine.warm_up()
+    with tempfile.TemporaryDirectory() as scratch:
+        plain, quantized = Path(scratch, "plain.gguf"), Path(scratch, "quantized.gguf")
+        write_gguf(source, plain)
+        peer.quantize(plain, quantized, llm.peer_type)
+        plain.unlink()
+        bandwidth = measure_bandwidth(threads)
+        setting = {
+            "llama_cpp_weights": llm.peer_type,
+            "llama_cpp_weight_bytes": quantized.stat().st_size,
+            "memory_gb_per_s": round(bandwidth / 1e9, 1),
+        }
+        rows = []
+        for work in works:
+            log.info(f"Timing {work}.")
+            time_peer = partial(peer.tokens_per_s, quantized, work, threads=threads)
+            trials = {settings: time_peer(settings) for settings in settings_for(work)}
+            best = max(trials, key=trials.__getitem__)
+            turns = [(llm.tokens_per_s(work, n), time_peer(best) if n else trials[best]) for n in range(num_iters)]
+            ours, theirs = map(median, zip(*turns, strict=True))
+            bytes_per_s = llm.bytes_per_step(work) * ours / work.num_streams
+            rows.append(
+                {
+                    "work": str(work),
+                    "nybble_tokens_per_s": ours,
+                    "llama_cpp_tokens_per_s": theirs,
+                    "ratio": ours / theirs,
+                    "bandwidth_percent": 100 * bytes_per_s / bandwidth if work.output_len else None,
+                    "llama_cpp_settings": best,
+                }
+            )
+    return llm, setting, rows

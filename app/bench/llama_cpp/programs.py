@@ -1,0 +1,59 @@
+"""Runs llama.cpp's own quantizer and benchmark."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from nybble.app.bench.llama_cpp.works import Work
+from nybble.errors import OptionError
+
+QUANTIZE, BENCH = "llama-quantize", "llama-batched-bench"
+# A quantized cache of values needs flash attention.
+SETTINGS = ("-fa off", "-fa off -ctk q8_0", "-fa on", "-fa on -ctk q8_0 -ctv q8_0")
+CONTEXT_STEP = 256  # it rounds each stream's share of the cache to this
+
+
+def settings_for(work: Work) -> list[str]:
+    """Several streams may also share one cache."""
+    return [*SETTINGS, *(f"{each} -kvu" for each in SETTINGS if work.num_streams > 1)]
+
+
+class LlamaCpp:
+    def __init__(self, folder: Path) -> None:
+        places = os.pathsep.join(str(folder.absolute() / inner) for inner in ("", "bin", "build/bin"))
+        self._paths: dict[str, str] = {}
+        for name in (QUANTIZE, BENCH):
+            if (path := shutil.which(name, path=places)) is None:
+                raise OptionError(f"--against-llama-cpp {folder} has no program {name}. Build llama.cpp's tools there.")
+            self._paths[name] = path
+
+    def quantize(self, source: Path, destination: Path, kind: str) -> None:
+        self._run(QUANTIZE, source, destination, kind)
+
+    def tokens_per_s(self, model: Path, work: Work, settings: str, threads: int) -> float:
+        num_new = max(work.output_len, 1)  # with none, it prints a speed that is not JSON
+        context = work.num_streams * -(-(work.input_len + num_new) // CONTEXT_STEP) * CONTEXT_STEP
+        output = self._run(
+            BENCH, "-m", model, "-t", threads, "-tb", threads, "-dev", "none", "-c", context, *settings.split(),
+            "-npl", work.num_streams, "-npp", work.input_len, "-ntg", num_new, "--output-format", "jsonl",
+        )  # fmt: skip
+        try:
+            [row] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+            return float(row["speed_tg" if work.output_len else "speed_pp"])
+        except (KeyError, ValueError):
+            raise OptionError(f"{BENCH} {settings} gave no figure for {work}. It printed: {output[-300:]!r}") from None
+
+    def _run(self, name: str, *arguments: object) -> str:
+        # It reads options from these too, and would then not do the work that it is given.
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_ARG_")}
+        command = [self._paths[name], *map(str, arguments)]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+        except OSError as error:
+            raise OptionError(f"{self._paths[name]} cannot be run: {error.strerror}.") from None
+        if done.returncode:
+            said = " ".join(done.stderr.strip().splitlines()[-3:])
+            raise OptionError(f"{' '.join(command)} failed with status {done.returncode}: {said}")
+        return done.stdout
