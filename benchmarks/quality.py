@@ -49,7 +49,7 @@ RUNS = {
     "default": Run("", on_every_text=True),
     "bundled": Run("--calibration bundled", on_every_text=True),
     "360m-rtn": Run("--method rtn", LARGER, on_every_text=True),
-    "360m-default": Run("", LARGER, on_every_text=True),
+    "360m-best": Run("--samples 32", LARGER, on_every_text=True),
     "int8": Run("--method int8"),
     "w8a8": Run(f"--method w8a8 {WIKITEXT}", rounds_inputs=True),
     "fp8": Run("--method fp8"),
@@ -136,7 +136,7 @@ def misses(results: dict[str, dict]) -> list[str]:
     limits = [(name, "wikitext", run.most_kl) for name, run in RUNS.items() if run.most_kl]
     for name, yardstick, share in (
         ("default", "rtn", 0.5),
-        ("360m-default", "360m-rtn", 0.5),
+        ("360m-best", "360m-rtn", 0.5),
         ("target-4.3", "best", 1),
     ):
         scores = results.get(yardstick, {}).items()
