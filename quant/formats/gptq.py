@@ -75,9 +75,12 @@ class GptqTensors:
         num_groups = scales.shape[0]
         qzeros = module.claim("qzeros", WORDS)
         word_bits = 8 * qzeros.dtype.itemsize
-        bits = next((each for each in WIDTHS if qzeros.shape == (num_groups, -(-n * each // word_bits))), None)
-        if bits is None:
+        widths = [each for each in WIDTHS if qzeros.shape == (num_groups, -(-n * each // word_bits))]
+        if not widths:
             raise module.store.wrong_shape(qzeros, f"{num_groups} groups of {n} fields with 2, 3, 4 or 8 bits")
+        # A few zero points fill the same words at several widths.
+        num_words = module.claim("qweight", [qzeros.dtype]).shape[:1]
+        bits = next((each for each in widths if num_words == (-(-k * each // word_bits),)), widths[-1])
         qweight = module.claim("qweight", [qzeros.dtype], (-(-k * bits // word_bits), n))
         g_idx = module.claim("g_idx", WORDS, (k,)) if module.has("g_idx") else None
         group_size = module.group_size(scales, num_groups, settings.get("group_size"))

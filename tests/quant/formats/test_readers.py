@@ -128,6 +128,12 @@ def test_the_tensors_overrule_the_configs_bits(tiny, tmp_path):
         assert error_of(*write_case(tiny, tmp_path, "gptq-4", settings={"bits": 8, "group_size": 128})) < 1e-4
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_a_narrow_projection_keeps_its_bits(tmp_path, bits):
+    plain = write_tiny(tmp_path / "plain", num_attention_heads=8, num_key_value_heads=1)
+    assert error_of(*write_case(plain, tmp_path, f"gptq-{bits}")) < 1e-4
+
+
 def test_each_module_may_have_its_own_settings_and_the_head_too(tiny, tmp_path):
     def write(name, n, k):
         return packing.gptq(n, k, **({"bits": 8, "group": 16} if name.endswith(("v_proj", "head")) else {}))
