@@ -6,6 +6,7 @@ CSRC := kernels/cpu/csrc
 C_SOURCES := $(wildcard $(CSRC)/*)
 C_FLAGS := -std=gnu11 -pthread -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror -I$(CSRC)
 EMULATION := tests/kernels/emulation
+EMULATED_PYTEST := $(BIN)/python -m pytest -p tests.kernels.emulation.plugin
 OP_TESTS := $(wildcard tests/kernels/test_*.py) tests/kernels/cpu/test_invariance.py tests/kernels/cpu/test_numbers.py
 
 .PHONY: run test test-slow oracles emulated sanitized quality lint format dev clean
@@ -26,9 +27,8 @@ oracles: dev $(VENV)/.oracles
 
 # The op tests on NEON and AVX-512, from an x86 machine with AVX2. .ci/run names the packages that this needs.
 emulated: dev build/driver-neon build/driver-avx512
-	$(BIN)/pytest -p tests.kernels.emulation.plugin --driver "qemu-aarch64 -cpu cortex-a76 build/driver-neon neon" \
-		-k neon $(OP_TESTS) $(ARGS)
-	$(BIN)/pytest -p tests.kernels.emulation.plugin --driver "build/driver-avx512 avx512" -k avx512 $(OP_TESTS) $(ARGS)
+	$(EMULATED_PYTEST) --driver "qemu-aarch64 -cpu cortex-a76 build/driver-neon neon" -k neon $(OP_TESTS) $(ARGS)
+	$(EMULATED_PYTEST) --driver "build/driver-avx512 avx512" -k avx512 $(OP_TESTS) $(ARGS)
 
 # The CPU back end's tests under AddressSanitizer and UBSan.
 sanitized: dev build/sanitized.so

@@ -1,6 +1,6 @@
 """Sends every native call to driver.c, so that the op tests run on an instruction set that this machine lacks.
 
-pytest -p tests.kernels.emulation.plugin --driver "qemu-aarch64 build/driver-neon neon" -k neon tests/kernels
+`make emulated` builds the drivers and runs it.
 """
 
 import ctypes
