@@ -12,17 +12,20 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 HIDDEN, MLP, KEYS, VOCAB, GROUP = 2048, 8192, 512, 128256, 128
-PROJECTIONS = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KEYS, HIDDEN),
-    "self_attn.v_proj": (KEYS, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (MLP, HIDDEN),
-    "mlp.up_proj": (MLP, HIDDEN),
-    "mlp.down_proj": (HIDDEN, MLP),
-}
 # The first two are stored in 4 bits. The others are stored in bfloat16 and converted while loading.
 KINDS = ("gptq", "awq", "int4", "int8")
+
+
+def projections(hidden: int, mlp: int, keys: int) -> dict[str, tuple[int, int]]:
+    return {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
 
 
 def write_checkpoint(folder: Path, kind: str, num_layers: int) -> None:
@@ -38,7 +41,8 @@ def write_checkpoint(folder: Path, kind: str, num_layers: int) -> None:
             "scales": torch.rand(k // GROUP, n).half() / 200,
         }
 
-    layer = {f"{name}.{key}": each for name, shape in PROJECTIONS.items() for key, each in projection(*shape).items()}
+    shapes = projections(HIDDEN, MLP, KEYS)
+    layer = {f"{name}.{key}": each for name, shape in shapes.items() for key, each in projection(*shape).items()}
     layer |= {f"{name}_layernorm.weight": torch.ones(HIDDEN) for name in ("input", "post_attention")}
     tensors = {f"model.layers.{i}.{name}": each.clone() for i in range(num_layers) for name, each in layer.items()}
     tensors["model.embed_tokens.weight"] = torch.randn(VOCAB // 64, HIDDEN, dtype=torch.bfloat16).repeat(64, 1)

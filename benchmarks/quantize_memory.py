@@ -14,19 +14,11 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from loading import status_bytes
+from loading import projections, status_bytes
 
 # Wide enough that keeping the deeper model's weights, even as bfloat16, would break the bound.
 HIDDEN, MLP, KEYS, VOCAB = 768, 2048, 256, 4096
-PROJECTIONS = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KEYS, HIDDEN),
-    "self_attn.v_proj": (KEYS, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (MLP, HIDDEN),
-    "mlp.up_proj": (MLP, HIDDEN),
-    "mlp.down_proj": (HIDDEN, MLP),
-}
+PROJECTIONS = projections(HIDDEN, MLP, KEYS)
 LAYER_WEIGHTS = sum(n * k for n, k in PROJECTIONS.values())
 MOST_GROWTH = 0.25
 

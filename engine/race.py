@@ -51,7 +51,7 @@ def _race(heats: Tensor, totals: Tensor, nucleus: Tensor | None, places: Sequenc
     outside = []
     for row, (bound, limit, weight) in enumerate(torch.cat([most_above, nucleus, own], 1).tolist()):
         if bound >= limit:
-            totals[row] = _sums(functional.threshold_(heats[row], weight, 0.0))
+            totals[row] = _sums(torch.threshold_(heats[row], weight, 0.0))
             outside += [row] * (float(_sums(totals[row])) >= limit)
     if outside:
         rows = torch.tensor(outside, device=heats.device)

@@ -1,7 +1,7 @@
 """A checkpoint's model with no weights in memory but those of the layer that is asked for."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -78,7 +78,8 @@ class LayeredModel:
     def layer(self, index: int) -> Layer:
         """A quantized checkpoint's layer computes as its format says, with rounded inputs where it has them."""
         prefix, dtypes, outline = f"model.layers.{index}", {}, self.outline(index)
-        module, opened, sizes = copy.deepcopy(self._body.layers[index]), {}, {}
+        module, opened = copy.deepcopy(self._body.layers[index]), {}
+        sizes: dict[str, Callable[[], Tensor] | None] = {}
         for stage in outline.stages:
             for name, linear in stage.linears.items():
                 opened[name] = self._open(self.checkpoint.module(name, *linear.weight.shape))
