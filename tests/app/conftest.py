@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.app.serving import KEY, running_server
@@ -20,3 +22,11 @@ def server(served_folder, tmp_path_factory):
     flags = ["--api-key", KEY, "--served-model-name", "tiny", "--num-blocks", "4000", "--max-num-seqs", "4"]
     with running_server(served_folder, tmp_path_factory.mktemp("log"), *flags) as running:
         yield running
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_reaches_children():
+    """A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
