@@ -15,7 +15,7 @@ run: $(VENV)/.installed
 	$(BIN)/nybble serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # Real models, packaging and large checkpoints.
 test-slow: dev

@@ -28,6 +28,7 @@ from nybble.quant.layerwise.comparison import Comparison
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 NUM_WINDOWS, WINDOW = 16, 512
 WIKITEXT = "--calibration {valid} --samples 32 --seq-len 512"
+SHORT_WIKITEXT = "--calibration {valid} --samples 8 --seq-len 512"
 INT4 = "--bits 4 --group-size 64 --asym"
 
 
@@ -47,7 +48,6 @@ RUNS = {
     "autoround": Run(f"--method autoround {INT4} {WIKITEXT}", most_kl=0.105),
     "best": Run(f"{INT4} {WIKITEXT}", most_kl=0.075, on_every_text=True),
     "default": Run("", on_every_text=True),
-    "bundled": Run("--calibration bundled", on_every_text=True),
     "360m-rtn": Run("--method rtn", LARGER, on_every_text=True),
     "360m-best": Run("--samples 32", LARGER, on_every_text=True),
     "int8": Run("--method int8"),
@@ -55,12 +55,9 @@ RUNS = {
     "fp8": Run("--method fp8"),
     "nf4": Run("--method nf4"),
     "rtn-3": Run("--method rtn --bits 3"),
-    "rtn-8": Run("--method rtn --bits 8"),
-    "target-3.3": Run(f"--target-size 101MB {WIKITEXT}"),
+    "target-3.3": Run(f"--target-size 101MB {SHORT_WIKITEXT}"),
     "target-4.3": Run(f"--target-size {{best_bytes}} {WIKITEXT}"),
-    "target-5.5": Run(f"--target-size 130MB {WIKITEXT}"),
-    "target-7": Run(f"--target-size 150MB {WIKITEXT}"),
-    "target-8.3": Run(f"--target-size 168MB {WIKITEXT}"),
+    "target-5.5": Run(f"--target-size 130MB {SHORT_WIKITEXT}"),
 }
 
 

@@ -5,10 +5,10 @@ import math
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 720, 420, 64, 20, 20, 48
 MEGABYTES, DECADES = (95, 175), (-3.3, 0.5)
 LINES = {
-    "plain rounding": ("#b45309", ("rtn-3", "rtn", "rtn-8")),
-    "best, --target-size": ("#1d4ed8", ("target-3.3", "target-4.3", "target-5.5", "target-7", "target-8.3")),
+    "plain rounding": ("#b45309", ("rtn-3", "rtn", "int8")),
+    "best, --target-size": ("#1d4ed8", ("target-3.3", "target-4.3", "target-5.5")),
 }
-POINTS = ("best", "gptq", "nf4", "fp8", "int8", "w8a8")
+POINTS = ("best", "gptq", "nf4", "fp8", "w8a8")
 
 
 def plot(results: dict[str, dict]) -> str:
