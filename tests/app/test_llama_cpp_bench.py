@@ -13,6 +13,7 @@ from tests.app.test_commands import invoke
 from tests.tiny import load_oracle, write_tiny
 
 # Stands for both programs. It notes its arguments, and is fastest with flash attention on a 16-bit cache.
+# Its first timing prints nothing, as happens to the real one on a busy machine.
 PROGRAM = """#!{python}
 import json, shutil, sys
 from pathlib import Path
@@ -20,9 +21,9 @@ with Path(__file__).with_name("calls").open("a") as calls:
     print(*sys.argv[1:], file=calls)
 if "quantize" in Path(__file__).name:
     shutil.copy(*sys.argv[1:3])
-else:
+elif len(Path(__file__).with_name("calls").read_text().splitlines()) != 2:
     speed = 10 + 5 * ("on" in sys.argv) - ("q8_0" in sys.argv) + 2 * ("-kvu" in sys.argv)
-    print("a line of its log", json.dumps(dict(speed_pp=100 * speed, speed_tg=speed)), sep="\\n")
+    print("a line of its log", json.dumps(dict(pp=16, speed_pp=100 * speed, speed_tg=speed)), sep="\\n")
 """
 
 

@@ -12,6 +12,7 @@ from nybble.errors import OptionError
 QUANTIZE, BENCH = "llama-quantize", "llama-batched-bench"
 # A quantized cache of values needs flash attention.
 SETTINGS = ("-fa off", "-fa off -ctk q8_0", "-fa on", "-fa on -ctk q8_0 -ctv q8_0")
+MOST_SILENT_RUNS = 5
 CONTEXT_STEP = 256  # it rounds each stream's share of the cache to this
 
 
@@ -35,14 +36,17 @@ class LlamaCpp:
     def tokens_per_s(self, model: Path, work: Work, settings: str, threads: int) -> float:
         num_new = max(work.output_len, 1)  # with none, it prints a speed that is not JSON
         context = work.num_streams * -(-(work.input_len + num_new) // CONTEXT_STEP) * CONTEXT_STEP
-        output = self._run(
-            BENCH, "-m", model, "-t", threads, "-tb", threads, "-dev", "none", "-c", context, *settings.split(),
-            "-npl", work.num_streams, "-npp", work.input_len, "-ntg", num_new, "--output-format", "jsonl",
+        # Its logger drops what is unwritten when it exits, so a one-token prompt follows to keep it running.
+        arguments = (
+            "-m", model, "-t", threads, "-tb", threads, "-dev", "none", "-c", context, *settings.split(),
+            "-npl", work.num_streams, "-npp", f"{work.input_len},1", "-ntg", num_new, "--output-format", "jsonl",
         )  # fmt: skip
+        output = next(filter(str.strip, (self._run(BENCH, *arguments) for _ in range(MOST_SILENT_RUNS))), "")
         try:
-            [row] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+            rows = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+            row = next(row for row in rows if row["pp"] == work.input_len)
             return float(row["speed_tg" if work.output_len else "speed_pp"])
-        except (KeyError, ValueError):
+        except (KeyError, StopIteration, ValueError):
             raise OptionError(f"{BENCH} {settings} gave no figure for {work}. It printed: {output[-300:]!r}") from None
 
     def _run(self, name: str, *arguments: object) -> str:
