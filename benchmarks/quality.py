@@ -1,6 +1,6 @@
 """The figures of docs/quantizing.md: quantize real models, and measure each result on text that it has not seen.
 
-    python benchmarks/quality.py WIKITEXT_FOLDER [RUN ...] [--text chat=FILE] [--plot docs/quality.svg]
+    python benchmarks/quality.py WIKITEXT_FOLDER [RUN ...] [--text chat=FILE] [--plot docs/plots/quality.svg]
 
 The folder holds wiki.valid.raw and wiki.test.raw of WikiText-2. Finished runs are kept under --work, and not repeated.
 """
