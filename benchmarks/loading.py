@@ -28,6 +28,20 @@ def projections(hidden: int, mlp: int, keys: int) -> dict[str, tuple[int, int]]:
     }
 
 
+def llama_config(hidden: int, mlp: int, keys: int, vocab: int, num_layers: int, context: int) -> dict[str, object]:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "vocab_size": vocab,
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": hidden // 64,
+        "num_key_value_heads": keys // 64,
+        "max_position_embeddings": context,
+        "tie_word_embeddings": True,
+    }
+
+
 def write_checkpoint(folder: Path, kind: str, num_layers: int) -> None:
     import torch
     from safetensors.torch import save_file
@@ -47,18 +61,8 @@ def write_checkpoint(folder: Path, kind: str, num_layers: int) -> None:
     tensors = {f"model.layers.{i}.{name}": each.clone() for i in range(num_layers) for name, each in layer.items()}
     tensors["model.embed_tokens.weight"] = torch.randn(VOCAB // 64, HIDDEN, dtype=torch.bfloat16).repeat(64, 1)
     save_file(tensors | {"model.norm.weight": torch.ones(HIDDEN)}, folder / "model.safetensors")
-    config = {
-        "model_type": "llama",
-        "hidden_size": HIDDEN,
-        "intermediate_size": MLP,
-        "vocab_size": VOCAB,
-        "num_hidden_layers": num_layers,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "tie_word_embeddings": True,
-        "quantization_config": {"quant_method": kind, "group_size": GROUP} if kind in ("gptq", "awq") else None,
-    }
+    config = llama_config(HIDDEN, MLP, KEYS, VOCAB, num_layers, context=131072)
+    config["quantization_config"] = {"quant_method": kind, "group_size": GROUP} if kind in ("gptq", "awq") else None
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -14,7 +14,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from loading import projections, status_bytes
+from loading import llama_config, projections, status_bytes
 
 # Wide enough that keeping the deeper model's weights, even as bfloat16, would break the bound.
 HIDDEN, MLP, KEYS, VOCAB = 768, 2048, 256, 4096
@@ -34,17 +34,7 @@ def write_checkpoint(folder: Path, num_layers: int) -> None:
         tensors |= {f"{prefix}.{name}_layernorm.weight": torch.ones(HIDDEN) for name in ("input", "post_attention")}
     folder.mkdir()
     save_file({name: each.bfloat16() for name, each in tensors.items()}, folder / "model.safetensors")
-    config = {
-        "model_type": "llama",
-        "hidden_size": HIDDEN,
-        "intermediate_size": MLP,
-        "vocab_size": VOCAB,
-        "num_hidden_layers": num_layers,
-        "num_attention_heads": HIDDEN // 64,
-        "num_key_value_heads": KEYS // 64,
-        "max_position_embeddings": 4096,
-        "tie_word_embeddings": True,
-    }
+    config = llama_config(HIDDEN, MLP, KEYS, VOCAB, num_layers, context=4096)
     (folder / "config.json").write_text(json.dumps(config))
 
 
