@@ -98,7 +98,7 @@ class Scheduler:
         return updates
 
     def _decode_in_last_block(self, sequence: Sequence) -> bool:
-        """What `_schedule` comes to in most steps, in a third of its time. Only forks share an unfilled block."""
+        """What `_schedule` comes to in most steps, with fewer calls. Only forks share an unfilled block."""
         start = sequence.num_computed
         if start + 1 < len(sequence.token_ids) or not start % self.limits.block_size or not self._budget:
             return False
