@@ -31,7 +31,7 @@ class Drafter:
             for part in logit_slices(len(rows), self._limits.vocab_size):
                 # The target's settings and noise: where the two models agree, so do their choices.
                 draws = [sampler.Draw(chunk.sequence, chunk.sequence.index, draft) for chunk, draft in active[part]]
-                token_ids = sampler.pick(self._logits(hidden[rows[part]]), draws).tolist()
+                token_ids = sampler.pick(self._model.backend, self._logits(hidden[rows[part]]), draws).tolist()
                 for (_, draft), token_id in zip(active[part], token_ids, strict=True):
                     draft.append(token_id)
             runs = [self._run(draft[-1:], chunk.end + len(draft) - 1, chunk) for chunk, draft in active]
@@ -45,5 +45,5 @@ class Drafter:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         missing = self._limits.vocab_size - self._model.config.vocab_size
-        logits = self._model.logits(hidden)
+        logits = self._forward.logits(hidden)
         return functional.pad(logits, (0, missing), value=-math.inf) if missing else logits

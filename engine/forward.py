@@ -4,10 +4,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from nybble.engine.batches import Run, Shape, lay_out, view_batch
 from nybble.kernels.backend import Recorder, Recording
+from nybble.kernels.memory import allocate
 from nybble.models.decoder import Decoder
 
 MOST_SHAPES = 256
@@ -19,6 +21,7 @@ class Forward:
         self._recorder = model.backend if isinstance(model.backend, Recorder) and not enforce_eager else None
         # Each recording with the buffer that it reads its batch from, or None for a shape that was seen once.
         self._shapes: OrderedDict[Shape, tuple[Tensor, Recording] | None] = OrderedDict()
+        self._logits = torch.empty(0)
 
     def __call__(self, runs: Sequence[Run]) -> tuple[Tensor, list[int]]:
         """The hidden states, which last until the next pass, and the row at which each run starts in them."""
@@ -40,3 +43,10 @@ class Forward:
             return step(), first_rows
         self._shapes[shape] = buffer, (recording := self._recorder.record(step))
         return recording.result, first_rows
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """They last until the next call. Freed each time, they would leave holes in the heap that add up."""
+        if len(self._logits) < len(hidden):
+            shape = len(hidden), self.model.config.vocab_size
+            self._logits = allocate(shape, torch.float32, self.model.backend.device)
+        return self.model.logits(hidden, self._logits[: len(hidden)])

@@ -68,8 +68,8 @@ class Runner:
                     owners.append(outcome)
         hidden = launch.hidden if rows == list(range(len(launch.hidden))) else launch.hidden[rows]
         for part in logit_slices(len(rows), self._limits.vocab_size):
-            logits = self.model.logits(hidden[part])
-            for outcome, choices in zip(owners[part], sampler.choose(logits, draws[part]), strict=True):
+            chosen = sampler.choose(self.model.backend, self.forward.logits(hidden[part]), draws[part])
+            for outcome, choices in zip(owners[part], chosen, strict=True):
                 outcome.choices += choices
         launch.result.model_s = time.perf_counter() - launch.started_s
         return launch.result
@@ -79,14 +79,13 @@ class Runner:
         request = chunk.sequence.request
         following = chunk.sequence.token_ids[chunk.scored.start + 1 : chunk.scored.stop + 1]
         for part in logit_slices(len(chunk.scored), self._limits.vocab_size):
-            logits = self.model.logits(hidden[part])
+            logits = self.forward.logits(hidden[part])
             if request.keeps_logits:
-                yield from logits.cpu()
+                yield from logits.to("cpu", copy=True)
             else:
                 token_ids = torch.tensor(following[part], device=logits.device)
-                yield from sampler.rate(
-                    logits.log_softmax(1), token_ids, [request.params.prompt_logprobs] * len(logits)
-                )
+                num_top = [request.params.prompt_logprobs] * len(logits)
+                yield from sampler.rate(logits, self.model.backend.log_sum_exp(logits), token_ids, num_top)
 
 
 def _run(chunk: Chunk, draft: Items[int]) -> Run:

@@ -24,6 +24,7 @@ CACHE_STORAGE = {
     "bfloat16": torch.bfloat16,
     "float32": torch.float32,
 }
+HEAT = 128  # tokens that race together; see `Backend.draw`
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ class HeadTransform:
     query_gain: Tensor | None = None  # [head_dim] float32; both gains are given, or neither
     key_gain: Tensor | None = None
     eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each row's token is drawn. Tensors are contiguous, on the back end's device."""
+
+    settings: Tensor  # [rows, 4] float32: temperature (0 for greedy), top_k (0 for all), top_p, min_p
+    keys: Tensor  # [rows] int64: a row's noise follows from its key alone
 
 
 @dataclass(frozen=True)
@@ -145,3 +154,14 @@ class Backend(Protocol):
 
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         """silu(first half of each row) * second half."""
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        """Of each float32 row. It is NaN if the row holds NaN or +inf, or only -inf."""
+
+    def draw(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """An int64 token id for each float32 row. It is in range whatever the row holds.
+
+        Top-k, then top-p, then min-p set a floor under the tokens' weights, and ties at the floor stay. The rest run an
+        exponential race, in which each weight is divided by its noise and the largest wins. They run in heats, so that
+        little noise is needed: one race among the heats' totals, and one within the heat that won.
+        """

@@ -34,8 +34,11 @@ class Decoder:
             x, residual = layer(x, residual, batch)
         return self.norm(x, residual)[0]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden, torch.float32)
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        """In float32."""
+        if out is None:
+            out = hidden.new_empty(len(hidden), self.config.vocab_size, dtype=torch.float32)
+        return self.lm_head(hidden, out)
 
     @property
     def window(self) -> int | None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nybble.kernels.backend import Backend
@@ -56,10 +55,10 @@ class Linear:
             self._runs.append((outputs, self._backend.pack(weight, None if bias is None else bias[outputs].clone())))
             self.specs.append(weight.spec)
 
-    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        if dtype is None and len(self._runs) == 1:
-            return self._backend.linear(x, self._runs[0][1])
-        out = x.new_empty(len(x), self.out_features, dtype=dtype)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if len(self._runs) == 1:
+            return self._backend.linear(x, self._runs[0][1], out)
+        out = x.new_empty(len(x), self.out_features) if out is None else out
         for outputs, packed in self._runs:
             self._backend.linear(x, packed, out[:, outputs])
         return out

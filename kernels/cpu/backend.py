@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.errors import OptionError
-from nybble.kernels.backend import Batch, CacheSpec, HeadTransform, KernelChoice, LayerCache
+from nybble.kernels.backend import Batch, CacheSpec, HeadTransform, KernelChoice, LayerCache, Sampling
 from nybble.kernels.cpu import calls, packing
 from nybble.kernels.cpu.arena import Arena
 from nybble.kernels.cpu.calls import Native, address, describe_cache
@@ -142,3 +142,21 @@ class CpuBackend:
         call = calls.GATED_SILU_CALL.pack(num_tokens, both // 2, gate_up.data_ptr(), stride, out.data_ptr())
         self._run(calls.GATED_SILU, call)
         return out
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        stride, out = _row_stride(logits, *logits.shape), logits.new_empty(len(logits))
+        call = calls.LOG_SUM_EXP_CALL.pack(*logits.shape, logits.data_ptr(), stride, out.data_ptr())
+        self._run(calls.LOG_SUM_EXP, call)
+        return out
+
+    def draw(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        (num_rows, width), settings, keys = logits.shape, sampling.settings, sampling.keys
+        if _row_stride(settings, num_rows, 4) != 4 or keys.dtype is not torch.int64 or keys.shape != (num_rows,):
+            raise ValueError(f"Expected contiguous settings and an int64 key for each of {num_rows} rows.")
+        token_ids = keys.new_empty(num_rows)
+        call = calls.DRAW_CALL.pack(
+            num_rows, width, logits.data_ptr(), _row_stride(logits, num_rows, width), settings.data_ptr(),
+            keys.data_ptr(), token_ids.data_ptr(),
+        )  # fmt: skip
+        self._run(calls.DRAW, call)
+        return token_ids

@@ -21,7 +21,7 @@ ELEMENTS = {"fp8": 0, "int8": 1, "float16": 2, "bfloat16": 3, "float32": 4}
 WEIGHT = Struct("9q7P")
 CACHE = Struct("5q4P")
 
-PACK, EMBED, LINEAR, ADD_NORM, ROPE_WRITE, ATTENTION, GATED_SILU, READ = range(8)
+PACK, EMBED, LINEAR, ADD_NORM, ROPE_WRITE, ATTENTION, GATED_SILU, LOG_SUM_EXP, DRAW, READ = range(10)
 PACK_CALL = Struct("4q2P")
 EMBED_CALL = Struct(f"{WEIGHT.size}sq2P")
 LINEAR_CALL = Struct(f"{WEIGHT.size}sqPqPq")
@@ -29,6 +29,8 @@ ADD_NORM_CALL = Struct("2qPqP2q2Pd")
 ROPE_WRITE_CALL = Struct(f"{CACHE.size}s2qPq3P2q3Pd")
 ATTENTION_CALL = Struct(f"{CACHE.size}s3q4P2qPd")
 GATED_SILU_CALL = Struct("2qPqP")
+LOG_SUM_EXP_CALL = Struct("2qPqP")
+DRAW_CALL = Struct("2qPq3P")
 READ_CALL = Struct("3q2P")
 
 FAILURES = {

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from nybble.kernels.backend import CacheSpec, KernelChoice, LayerCache
 from nybble.kernels.memory import CPU, allocate_cache
-from nybble.kernels.reference import attention, linear
+from nybble.kernels.reference import attention, linear, sampling
 from nybble.kernels.reference.linear import PackedWeight
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, WeightSpec
@@ -53,3 +53,9 @@ class ReferenceBackend:
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, 1)
         return (functional.silu(gate) * up).to(self.dtype)
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        peaks = logits.amax(1)
+        return peaks + (logits - peaks[:, None]).exp_().sum(1).log_()
+
+    draw = staticmethod(sampling.draw)

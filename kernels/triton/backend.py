@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nybble.errors import OptionError
 from nybble.kernels.backend import Batch, CacheSpec, HeadTransform, KernelChoice, LayerCache
-from nybble.kernels.triton import attention, embedding, linear, packing, small_ops
+from nybble.kernels.triton import attention, embedding, linear, packing, sampling, small_ops
 from nybble.kernels.triton.cache import new_cache, rope_write
 from nybble.kernels.triton.card import Card, find_card
 from nybble.kernels.triton.packing import PackedWeight
@@ -78,6 +78,8 @@ class TritonBackend:
         return attention.attention(queries, cache, batch, scale, window, self.card)
 
     gated_silu = staticmethod(small_ops.gated_silu)
+    log_sum_exp = staticmethod(sampling.log_sum_exp)
+    draw = staticmethod(sampling.draw)
 
     def _tile_tokens(self, x: Tensor) -> int:
         """The tile decides the order of a sum, so it must not follow the batch if results are not to."""

@@ -1,15 +1,24 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
 from nybble import RequestError, SamplingParams
-from nybble.engine.noise import Place, exponential_noise
+from nybble.engine import sampler
 from nybble.engine.request import Request, Sequence
-from nybble.engine.sampler import Draw, pick
+from nybble.engine.sampler import Draw, adjusted
+from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.reference.backend import ReferenceBackend
+from nybble.kernels.reference.sampling import exponential_noise
 
 LOGITS = torch.randn(300, generator=torch.Generator().manual_seed(0)) * 1.5
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def pick(request):
+    return partial(sampler.pick, CpuBackend(2) if request.param == "cpu" else ReferenceBackend())
 
 
 def draws_of(count, token_ids=(0,), num_prompt_tokens=1, ends=(), **settings):
@@ -29,7 +38,7 @@ def draws_of(count, token_ids=(0,), num_prompt_tokens=1, ends=(), **settings):
     ],
     ids=str,
 )
-def test_tokens_come_as_often_as_transformers_says(settings):
+def test_tokens_come_as_often_as_transformers_says(pick, settings):
     warpers = {
         "temperature": transformers.TemperatureLogitsWarper,
         "top_k": transformers.TopKLogitsWarper,
@@ -49,12 +58,12 @@ def test_tokens_come_as_often_as_transformers_says(settings):
     "settings",
     [{"temperature": 1e-6}, {"temperature": 2e-5}, {"top_p": 1e-6}, {"top_p": 1e-60}, {"top_k": 1}, {"min_p": 1}],
 )
-def test_extreme_settings_act_as_greedy(settings):
+def test_extreme_settings_act_as_greedy(pick, settings):
     assert (pick(LOGITS.repeat(200, 1) * 100, draws_of(200, **settings)) == LOGITS.argmax()).all()
 
 
 @pytest.mark.parametrize("top_k", [9999999, 10**30, -1])
-def test_a_huge_top_k_is_no_limit(top_k):
+def test_a_huge_top_k_is_no_limit(pick, top_k):
     assert torch.equal(*(pick(LOGITS.repeat(50, 1), draws_of(50, top_k=each)) for each in (top_k, 0)))
 
 
@@ -62,12 +71,13 @@ def test_penalties_count_the_right_tokens():
     logits = torch.tensor([[2.0, 2.0, 2.0, -2.0, 2.0, 2.0]])
     penalties = {"repetition_penalty": 2, "frequency_penalty": 0.25, "presence_penalty": 0.125}
     [draw] = draws_of(1, [0, 3, 1, 1], 2, ends=[5], min_tokens=4, logit_bias={4: 3}, temperature=0, **penalties)
-    pick(logits, [draw._replace(draft=[2])])
+    logits = adjusted(logits, [draw._replace(draft=[2])])
     assert logits[0].tolist() == [1, 1 - 0.5 - 0.125, 1 - 0.25 - 0.125, -4, 5, -math.inf]
 
 
 def test_noise_is_exponential_and_unrelated_between_positions_and_tokens():
-    noise = exponential_noise([Place(-5, 0, position) for position in range(8)], 0, 50000, torch.device("cpu"))
+    keys = torch.tensor([draws_of(1, [0] * length)[0].noise_key for length in range(1, 9)])
+    noise = exponential_noise(keys, 50000)
     assert noise.min() > 0 and noise.isfinite().all()
     uniform = (-noise).exp()
     assert (uniform.flatten().sort().values - torch.linspace(0, 1, 400000)).abs().max() < 0.003

@@ -98,7 +98,7 @@ def test_bad_options_are_refused(tiny, options, message):
         LLM(tiny, **EXACT | options)
 
 
-def test_scoring_long_prompts_stays_near_the_planned_memory(tmp_path):
+def test_scoring_long_prompts_stays_within_the_planned_memory(tmp_path):
     """Whole, the logits of these four prompts would take 400 MB each."""
     folder = write_tiny(tmp_path, vocab_size=49152, max_position_embeddings=2048, num_hidden_layers=1, tokenizer=False)
     llm = LLM(folder, backend="cpu", threads=1, max_num_batched_tokens=2048, num_blocks=512)
@@ -115,5 +115,4 @@ def test_scoring_long_prompts_stays_near_the_planned_memory(tmp_path):
         before = process.memory_info().rss
         results = llm.generate([random_tokens(2000, seed) for seed in range(4)], SamplingParams(prompt_logprobs=5))
     assert all(len(result.prompt_logprobs) == 2000 for result in results)
-    # The heap keeps some freed slices, and how many varies from run to run.
-    assert peak - before < 2.5 * (plan.step_bytes + plan.cache_bytes) < 390 * MB
+    assert peak - before < plan.step_bytes + plan.cache_bytes < 200 * MB

@@ -4,9 +4,12 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 2 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 3 };  // raise it here and in library.py when this file or a layout changes
 
-enum op { OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, OP_READ, NUM_OPS };
+enum op {
+    OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, OP_LOG_SUM_EXP, OP_DRAW,
+    OP_READ, NUM_OPS
+};
 enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
 enum kind { DENSE, INTEGER, FLOAT8, TABLE };
 enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
@@ -97,6 +100,22 @@ struct gated_silu_call {
     const float *gate_up;
     int64_t gate_up_stride;
     float *out;
+};
+
+struct log_sum_exp_call {
+    int64_t num_rows, width;
+    const float *logits;
+    int64_t stride;
+    float *out;
+};
+
+struct draw_call {
+    int64_t num_rows, width;
+    const float *logits;
+    int64_t stride;
+    const struct draw_settings { float temperature, top_k, top_p, min_p; } *settings;
+    const uint64_t *keys;
+    int64_t *token_ids;
 };
 
 struct read_call {

@@ -11,8 +11,9 @@
 #include "read.h"
 #include "rope_write.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 #define ALL_OPS                                                                                          \
     {STRIP, {[OP_PACK] = pack, [OP_EMBED] = embed, [OP_LINEAR] = linear, [OP_ADD_NORM] = add_norm,       \
-             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_GATED_SILU] = gated_silu,   \
-             [OP_READ] = read_rows}}
+             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_GATED_SILU] = gated_silu,     \
+             [OP_LOG_SUM_EXP] = log_sum_exp, [OP_DRAW] = draw, [OP_READ] = read_rows}}

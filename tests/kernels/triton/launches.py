@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from nybble.kernels.backend import CacheSpec, HeadTransform
+from nybble.kernels.backend import CacheSpec, HeadTransform, Sampling
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.packing import PackedWeight, allocate_tensors, choose_layout
 from nybble.models.families import config_of, describe_model
@@ -67,6 +67,9 @@ def small_ops(target, dtype, width):
     x, gain = torch.empty(3, 2 * width, dtype=dtype, device=META), torch.empty(width, device=META)
     with compile_for(backend.card) as launches:
         backend.add_norm(backend.gated_silu(x), torch.empty(3, width, device=META), gain, 1e-5)
+        logits, keys = torch.empty(3, 16 * width, device=META), torch.empty(3, dtype=torch.int64, device=META)
+        backend.log_sum_exp(logits)
+        backend.draw(logits, Sampling(torch.empty(3, 4, device=META), keys))
     return launches
 
 

@@ -166,4 +166,4 @@ def test_every_attention(compile_on, name):
 def test_small_ops_on_every_card(compile_on, width):
     for target, compiled in compile_on(CARDS, launches.small_ops, torch.bfloat16, width).items():
         assert_sound(compiled, CARDS[target])
-        assert [launch.spill_bytes for launch in compiled] == [0, 0]
+        assert [launch.spill_bytes for launch in compiled] == [0] * 4

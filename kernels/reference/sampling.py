@@ -1,0 +1,47 @@
+"""Drawing a token, in its plainest form: this one sorts."""
+
+import math
+
+import numpy
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nybble.kernels.backend import HEAT, Sampling
+
+
+def draw(logits: Tensor, sampling: Sampling) -> Tensor:
+    token_ids, random = logits.argmax(1), sampling.settings[:, 0] > 0
+    if random.any():
+        weights = _kept_weights(logits[random], sampling.settings[random])
+        heats = functional.pad(weights, (0, -weights.shape[1] % HEAT)).unflatten(1, (-1, HEAT))
+        noise = exponential_noise(sampling.keys[random], HEAT + heats.shape[1])
+        heat = (heats.sum(2) / noise[:, HEAT:]).argmax(1)
+        runners = heats[torch.arange(len(heats), device=heats.device), heat]
+        token_ids[random] = heat * HEAT + (runners / noise[:, :HEAT]).argmax(1)
+    return token_ids
+
+
+def exponential_noise(keys: Tensor, count: int) -> Tensor:
+    """[keys, count], from the high halves of SplitMix64's first outputs."""
+    steps = numpy.arange(1, count + 1, dtype=numpy.uint64) * 0x9E3779B97F4A7C15
+    bits = keys.cpu().numpy().view(numpy.uint64)[:, None] + steps
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+    # The least noise wins, and floats are densest near zero, so even a very unlikely token gets its fair chance.
+    noise = -numpy.log1p(((bits >> 32) + 0.5) * -(2.0**-32))
+    return torch.from_numpy(noise.astype(numpy.float32)).to(keys.device)
+
+
+def _kept_weights(logits: Tensor, settings: Tensor) -> Tensor:
+    temperature, top_k, top_p, min_p = settings[:, :, None].unbind(1)
+    weights = ((logits - logits.amax(1, keepdim=True)) / temperature).exp_().nan_to_num_(0.0)
+    floor = min_p
+    if (top_k > 0).any() or (top_p < 1).any():
+        ranked = weights.sort(descending=True).values
+        ranked *= ranked >= ranked.gather(1, (top_k.long() - 1) % ranked.shape[1])
+        reached = ranked.cumsum(1)
+        wanted = torch.where(top_p < 1, top_p * reached[:, -1:], math.inf)
+        last = ((reached < wanted) & (ranked > 0)).sum(1, keepdim=True).minimum((ranked > 0).sum(1, keepdim=True) - 1)
+        floor = floor.maximum(ranked.gather(1, last.clamp_min(0)))
+    return weights.mul_(weights >= floor)
