@@ -75,18 +75,31 @@ static void write_rows(const struct attention_job *job, const struct piece *tile
     }
 }
 
+// A piece's KV heads are consecutive tasks, since they lie side by side in each block.
+INLINE const struct piece *piece_of(const struct attention_job *job, int64_t task) {
+    return &job->pieces[task / job->call->cache.num_kv_heads];
+}
+
+INLINE struct rows rows_of(const struct attention_job *job, int64_t task) {
+    const struct attention_call *call = job->call;
+    const struct piece *piece = piece_of(job, task);
+    const int32_t *block_table = call->block_tables + piece->sequence * call->table_width;
+    return (struct rows){{&call->cache, block_table, task % call->cache.num_kv_heads},
+                         piece->num_tokens, job->group, piece->first_position, call->window};
+}
+
+INLINE struct cached_span first_span_of(const struct attention_job *job, int64_t task) {
+    struct rows rows = rows_of(job, task);
+    return span_seen_by(&rows, max(piece_of(job, task)->span, piece_of(job, task)->first_span));
+}
+
 static void attend_piece(const void *argument, int64_t task, void *memory) {
     const struct attention_job *job = argument;
     const struct attention_call *call = job->call;
     const struct cache *cache = &call->cache;
-    const struct piece *piece = &job->pieces[task % job->num_pieces];
-    int64_t kv_head = task / job->num_pieces, num_rows = piece->num_tokens * job->group;
-    struct rows rows = {{cache, call->block_tables + piece->sequence * call->table_width, kv_head},
-                        piece->num_tokens, job->group, piece->first_position, call->window};
-    if (piece->span <= piece->first_span) {  // later spans are fetched by the one before
-        int64_t first = first_visible(piece->first_position, call->window);
-        prefetch_blocks(&rows.head, cache->keys, cache->key_scales, first, min(first + SPAN, piece->first_position));
-    }
+    const struct piece *piece = piece_of(job, task);
+    struct rows rows = rows_of(job, task);
+    int64_t kv_head = rows.head.kv_head, num_rows = piece->num_tokens * job->group;
 
     struct attention_scratch scratch;
     lay_out_scratch(job, memory, &scratch);
@@ -96,14 +109,17 @@ static void attend_piece(const void *argument, int64_t task, void *memory) {
         for (int64_t i = 0; i < cache->head_dim; i += LANES)
             store(scaled + i, load_first(query + i, cache->head_dim - i) * (float)call->scale);
     }
+    struct cached_span span = first_span_of(job, task);
+    struct cached_span following = first_span_of(job, min(task + 1, job->num_pieces * cache->num_kv_heads - 1));
     if (piece->span >= 0) {
-        attend_span(&rows, piece->span, &scratch.span, split_partials(job, piece, kv_head, piece->span));
+        attend_span(&rows, &span, &following, &scratch.span, split_partials(job, piece, kv_head, piece->span));
         return;
     }
-    attend_span(&rows, piece->first_span, &scratch.span, scratch.totals);
-    for (int64_t span = piece->first_span + 1; span < piece->end_span; span++) {
-        attend_span(&rows, span, &scratch.span, scratch.partials);
-        merge_rows(cache, scratch.totals, scratch.partials, num_rows);
+    for (int64_t index = piece->first_span; index < piece->end_span; index++) {
+        struct cached_span next = index + 1 < piece->end_span ? span_seen_by(&rows, index + 1) : following;
+        attend_span(&rows, &span, &next, &scratch.span, index == piece->first_span ? scratch.totals : scratch.partials);
+        if (index > piece->first_span) merge_rows(cache, scratch.totals, scratch.partials, num_rows);
+        span = next;
     }
     write_rows(job, piece, kv_head, scratch.totals);
 }

@@ -7,8 +7,6 @@
 #include "attention_direct.h"
 #include "attention_staged.h"
 
-enum { SCORE_STRIDE = SPAN + LANES };  // not a power of two, which would put every row in one set of the cache
-
 // A row is one query head of one token. These are some consecutive tokens' rows for one KV head.
 struct rows {
     struct cached_head head;
@@ -53,19 +51,26 @@ INLINE void softmax_row(float *scores, const struct span_scratch *scratch, int64
     summary[WEIGHT] = sum_of_lanes(sums);
 }
 
-// partials: [rows][partial_floats]
-static void attend_span(const struct rows *rows, int64_t span, const struct span_scratch *scratch, float *partials) {
+// Only positions that some row sees are read: others may be unwritten, or in a block that was released.
+INLINE struct cached_span span_seen_by(const struct rows *rows, int64_t index) {
+    return (struct cached_span){rows->head, max(first_visible(rows->first_position, rows->window), index * SPAN),
+                                min(rows->first_position + rows->num_tokens, (index + 1) * SPAN)};
+}
+
+// `next` is what this thread is likely to read next.  partials: [rows][partial_floats]
+static void attend_span(const struct rows *rows, const struct cached_span *span, const struct cached_span *next,
+                        const struct span_scratch *scratch, float *partials) {
     const struct cached_head *head = &rows->head;
     const struct cache *cache = head->cache;
     int64_t num_rows = rows->num_tokens * rows->group, width = padded_dim(cache), stride = partial_floats(cache);
-    int64_t base = span * SPAN, length = rows->first_position + rows->num_tokens;
-    // Only positions that some row sees are read: others may be unwritten, or in a block that was released.
-    int64_t first = max(first_visible(rows->first_position, rows->window), base), end = min(length, base + SPAN);
+    int64_t first = span->first, end = span->end, base = first / SPAN * SPAN;
     bool direct = can_read_directly(cache, num_rows);
+    struct route route;
+    if (direct) plan_route(span, next, &route);
 
     float *scores = scratch->scores;
-    struct cache_product keys = {head, first, end, length, num_rows, scratch->queries, width, scores, SCORE_STRIDE};
-    if (direct) score_keys_directly(&keys);
+    struct cache_product keys = {span, num_rows, scratch->queries, width, scores, SCORE_STRIDE};
+    if (direct) score_keys_directly(&keys, &route);
     else score_keys_in_stages(&keys, scratch->stage);
 
     read_scales(head, cache->key_scales, first, end, scratch->key_scales + first - base);
@@ -78,9 +83,9 @@ static void attend_span(const struct rows *rows, int64_t span, const struct span
                         row_first - base, row_end - base, partials + row * stride + width);
     }
 
-    struct cache_product values = {head, first, end, length, num_rows, scores, SCORE_STRIDE, partials, stride};
-    if (direct) sum_values_directly(&values);
-    else sum_values_in_stages(&values, scratch->stage);
+    struct cache_product values = {span, num_rows, scores, SCORE_STRIDE, partials, stride};
+    if (direct) sum_values_directly(&values, &route);
+    else sum_values_in_stages(&values, next, scratch->stage);
 }
 
 // Adds a later span to a row's total. A weight of zero means that nothing was seen.

@@ -52,14 +52,27 @@ static void read_values(const struct cached_head *head, int64_t first, int64_t e
     }
 }
 
+static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const float *scales, int64_t first,
+                            int64_t end) {
+    const struct cache *cache = head->cache;
+    int64_t slot_bytes = cache->head_dim * element_bytes(cache->element);
+    for (struct run run; first < end; first += run.count) {
+        run = run_from(head, first, end);
+        int64_t slot = run.first_slot + run.offset;
+        for (int64_t i = 0; i < run.count * slot_bytes; i += CACHE_LINE) prefetch(codes, slot * slot_bytes + i);
+        if (scales) prefetch(scales + slot, 0);
+    }
+}
+
+// While keys are read, their values are fetched; while values are read, the keys of the span that follows.
 // staged: [head_dim + 1][KEY_STRIDE], in both functions
 static void score_keys_in_stages(const struct cache_product *p, float *staged) {
-    const struct cache *cache = p->head->cache;
-    for (int64_t from = p->first, to; from < p->end; from = to) {
+    const struct cache *cache = p->span->head.cache;
+    for (int64_t from = p->span->first, to; from < p->span->end; from = to) {
         int64_t aligned = from / LANES * LANES;
-        to = min(from / STAGE * STAGE + STAGE, p->end);
-        prefetch_blocks(p->head, cache->values, cache->value_scales, from, to);
-        read_keys(p->head, from, to, staged + from % STAGE);
+        to = min(from / STAGE * STAGE + STAGE, p->span->end);
+        prefetch_blocks(&p->span->head, cache->values, cache->value_scales, from, to);
+        read_keys(&p->span->head, from, to, staged + from % STAGE);
         multiply(&(struct product){.a = p->a, .a_stride = p->a_stride,
                                    .b = staged + aligned % STAGE, .b_stride = KEY_STRIDE,
                                    .c = p->c + aligned % SPAN, .c_stride = p->c_stride,
@@ -68,16 +81,18 @@ static void score_keys_in_stages(const struct cache_product *p, float *staged) {
     }
 }
 
-static void sum_values_in_stages(const struct cache_product *p, float *staged) {
-    const struct cache *cache = p->head->cache;
-    for (int64_t from = p->first, to; from < p->end; from = to) {
-        to = min(from + STAGE, p->end);
-        prefetch_blocks(p->head, cache->keys, cache->key_scales, from + SPAN, min(to + SPAN, p->length));
-        read_values(p->head, from, to, staged);
+static void sum_values_in_stages(const struct cache_product *p, const struct cached_span *next, float *staged) {
+    const struct cache *cache = p->span->head.cache;
+    for (int64_t from = p->span->first, to; from < p->span->end; from = to) {
+        to = min(from + STAGE, p->span->end);
+        int64_t later = next->first + from - p->span->first;
+        prefetch_blocks(&next->head, cache->keys, cache->key_scales, later, min(later + STAGE, next->end));
+        read_values(&p->span->head, from, to, staged);
         multiply(&(struct product){.a = p->a + from % SPAN, .a_stride = p->a_stride,
                                    .b = staged, .b_stride = cache->head_dim,
                                    .c = p->c, .c_stride = p->c_stride,
                                    .num_rows = p->num_rows, .depth = to - from,
-                                   .num_vectors = divide_up(cache->head_dim, LANES), .from_zero = from == p->first});
+                                   .num_vectors = divide_up(cache->head_dim, LANES),
+                                   .from_zero = from == p->span->first});
     }
 }

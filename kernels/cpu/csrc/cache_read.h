@@ -3,7 +3,8 @@
 
 #include "numbers.h"
 
-enum { SPAN = 256 };  // positions that one softmax covers
+enum { SPAN = 256 };                   // positions that one softmax covers
+enum { SCORE_STRIDE = SPAN + LANES };  // not a power of two, which would put every row in one set of the cache
 
 // One KV head of one sequence.
 struct cached_head {
@@ -12,13 +13,16 @@ struct cached_head {
     int64_t kv_head;
 };
 
-// c = a @ keys.T, or c = a @ values, over positions [first, end) of one span. The positions of `a` or `c` count from
-// the start of the span, and scores outside the range get anything.
-//
-// While keys are read, the values of the same positions are fetched; while values are read, the keys one span on.
+// Its positions [first, end), which lie in one span.
+struct cached_span {
+    struct cached_head head;
+    int64_t first, end;
+};
+
+// c = a @ keys.T, or c = a @ values. The positions of `a` or `c` count from the start of the span, and scores outside
+// its range get anything.
 struct cache_product {
-    const struct cached_head *head;
-    int64_t first, end, length;  // nothing from `length` on is fetched
+    const struct cached_span *span;
     int64_t num_rows;
     const float *a;
     int64_t a_stride;
@@ -66,18 +70,5 @@ static void read_scales(const struct cached_head *head, const float *scales, int
         run = run_from(head, first, end);
         for (int64_t i = 0, index = run.first_slot + run.offset; i < run.count; i += LANES)
             store(out + i, scales ? load_within(scales, index + i, size, true, FLOAT32) * factor : splat(1));
-    }
-}
-
-// Blocks are scattered, so the hardware cannot guess the next.
-static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const float *scales, int64_t first,
-                            int64_t end) {
-    const struct cache *cache = head->cache;
-    int64_t slot_bytes = cache->head_dim * element_bytes(cache->element);
-    for (struct run run; first < end; first += run.count) {
-        run = run_from(head, first, end);
-        int64_t slot = run.first_slot + run.offset;
-        for (int64_t i = 0; i < run.count * slot_bytes; i += CACHE_LINE) prefetch(codes, slot * slot_bytes + i);
-        if (scales) prefetch(scales + slot, 0);
     }
 }

@@ -19,6 +19,7 @@ extern const struct isa isa_portable, isa_avx2, isa_avx512, isa_neon;
 
 // Arguments marked `const int` are constants at every call, so inlining makes one specialized loop for each value.
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))  // inside a larger function, a tight loop may be left too few registers
 #define UNROLLED _Pragma("GCC unroll 16")
 
 #define PRAGMA(words) _Pragma(#words)

@@ -6,7 +6,7 @@
 
 BEGIN_TARGET("avx2,fma,f16c")
 
-enum { LANES = 8, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 4, PREFETCH_RUNS = 2 };
+enum { LANES = 8, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 4 };
 #include "dot_in_halves.h"
 #include "vector.h"
 
@@ -41,6 +41,11 @@ INLINE int32_t largest_int_lane(ints v) {
     return v[0];
 }
 
+INLINE words in_register(words v) {
+    __asm__("" : "+x"(v));
+    return v;
+}
+
 INLINE ints load_uint8(const void *from) { return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
 INLINE ints load_int8(const void *from) { return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)); }
 INLINE words load_uint16(const void *from) { return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
@@ -49,7 +54,10 @@ INLINE void store_float16(void *to, floats v) { _mm_storeu_si128(to, _mm256_cvtp
 
 INLINE floats load_fp8(const void *from) {
     __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
-    return _mm256_cvtph_ps(shifted & _mm_set1_epi16(~0x4000));
+    // Attention's sums need every register, so the mask must stay in memory.
+    static const __m128i mask = {~0x4000400040004000, ~0x4000400040004000};
+    __asm__("vpand %1, %0, %0" : "+x"(shifted) : "m"(mask));
+    return _mm256_cvtph_ps(shifted);
 }
 
 INLINE void store_low_bytes(void *to, words v) {
@@ -89,19 +97,20 @@ INLINE halves byte_products(words codes, words inputs) {
     return (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }
 
+INLINE ints widen_pairs(halves v) { return (ints)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
+
+// Left to itself, GCC does all the products first, and runs out of registers.
 INLINE halves add_byte_products(halves sum, words codes, words inputs) {
-    // Left to itself, GCC does all the products first, and runs out of registers.
     __m256i products;
     __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sum), "=x"(products) : "x"(codes), "x"(inputs));
     return sum;
 }
 
-INLINE ints add_half_pairs(halves v, const int factor) {
-    return (ints)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(factor));
-}
-
-INLINE ints multiply_low_halves(ints small, int32_t factor) {
-    return (ints)_mm256_madd_epi16((__m256i)small, _mm256_set1_epi32(factor));
+INLINE ints add_wide_products(ints sum, words codes, words inputs) {
+    __m256i products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+x"(sum), "=&x"(products) : "x"(codes), "x"(inputs), "x"(_mm256_set1_epi16(1)));
+    return sum;
 }
 
 #include "ops.h"

@@ -6,7 +6,8 @@
 
 BEGIN_TARGET("avx2,fma,f16c,prfchw,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
-enum { LANES = 16, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 4, PREFETCH_RUNS = 1 };
+enum { LANES = 16, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 4 };
+enum { BYTE_CODES_LOWERED_BY = 0, BYTE_CODES_LIMIT_PAIRS = false };
 #include "vector.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -17,6 +18,8 @@ INLINE float sum_of_lanes(floats v) { return _mm512_reduce_add_ps(v); }
 INLINE float largest_lane(floats v) { return _mm512_reduce_max_ps(v); }
 INLINE uint32_t sum_of_word_lanes(words v) { return _mm512_reduce_add_epi32((__m512i)v); }
 INLINE int32_t largest_int_lane(ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+
+INLINE words in_register(words v) { return v; }
 
 INLINE ints load_uint8(const void *from) { return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
 INLINE ints load_int8(const void *from) { return (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
@@ -54,9 +57,9 @@ INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
 
 INLINE dot dot_start(words quad, words inputs, const int bits) { return dot_add((dot){{0}}, quad, inputs, bits); }
 
-INLINE ints dot_finish(dot sum, ints zeros, int32_t negated_sum, const int bits) {
+INLINE ints dot_finish(dot sum, const int bits) {
     (void)bits;
-    return (ints)_mm512_dpwssd_epi32(sum.total, (__m512i)zeros, _mm512_set1_epi32(negated_sum));
+    return (ints)sum.total;
 }
 
 #include "ops.h"

@@ -13,7 +13,8 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #define SWITCHED_TARGET
 #endif
 
-enum { LANES = 4, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 2, PREFETCH_RUNS = 1 };
+enum { LANES = 4, TILE_ROWS = 6, DOT_VECTORS = 2, DOT_TOKENS = 2 };
+enum { BYTE_CODES_LOWERED_BY = 128, BYTE_CODES_LIMIT_PAIRS = false };
 #include "vector.h"
 
 INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
@@ -25,6 +26,8 @@ INLINE float sum_of_lanes(floats v) { return vaddvq_f32(v); }
 INLINE float largest_lane(floats v) { return vmaxvq_f32(v); }
 INLINE uint32_t sum_of_word_lanes(words v) { return vaddvq_u32(v); }
 INLINE int32_t largest_int_lane(ints v) { return vmaxvq_s32(v); }
+
+INLINE words in_register(words v) { return v; }
 
 INLINE uint8x8_t load_four_bytes(const void *from) {
     uint32_t bytes;
@@ -64,7 +67,6 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     }
 }
 
-// Both sides of `sdot` are signed, so 8-bit codes and their zeros are moved down by 128.
 struct dot {
     ints total;
 };
@@ -75,8 +77,9 @@ INLINE dot dot_add(dot sum, words quad, words inputs, const int bits) {
 
 INLINE dot dot_start(words quad, words inputs, const int bits) { return dot_add((dot){{0}}, quad, inputs, bits); }
 
-INLINE ints dot_finish(dot sum, ints zeros, int32_t negated_sum, const int bits) {
-    return sum.total + (bits == 8 ? zeros - 128 : zeros) * negated_sum;
+INLINE ints dot_finish(dot sum, const int bits) {
+    (void)bits;
+    return sum.total;
 }
 
 #include "ops.h"

@@ -3,7 +3,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the layouts number a word's bytes from its low end");
 
-enum { LANES = 4, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 1, PREFETCH_RUNS = 1 };
+enum { LANES = 4, TILE_ROWS = 3, DOT_VECTORS = 1, DOT_TOKENS = 1 };
 #include "dot_in_halves.h"
 #include "numbers.h"
 #include "vector.h"
@@ -22,6 +22,8 @@ INLINE float largest_lane(floats v) {
     v = larger(v, (floats){v[2], v[3], v[0], v[1]});
     return v[0] > v[1] ? v[0] : v[1];
 }
+
+INLINE words in_register(words v) { return v; }
 
 INLINE ints load_uint8(const void *from) {
     const uint8_t *bytes = from;
@@ -80,12 +82,11 @@ INLINE halves byte_products(words codes, words inputs) {
 }
 
 INLINE halves add_byte_products(halves sum, words codes, words inputs) { return sum + byte_products(codes, inputs); }
+INLINE ints widen_pairs(halves v) { return ((ints)((words)v << 16) >> 16) + ((ints)v >> 16); }
 
-INLINE ints add_half_pairs(halves v, const int factor) {
-    return (((ints)((words)v << 16) >> 16) + ((ints)v >> 16)) * factor;
+INLINE ints add_wide_products(ints sum, words codes, words inputs) {
+    return sum + widen_pairs(byte_products(codes, inputs));
 }
-
-INLINE ints multiply_low_halves(ints small, int32_t factor) { return small * factor; }
 
 #include "ops.h"
 

@@ -26,8 +26,9 @@ INLINE void decode_panel_as(const struct cursor *at, const lookup *table, struct
 
 INLINE void decode_chunk_as(struct cursor *at, const lookup *table, struct panel panels[2], const int kind,
                             const int bits) {
-    prefetch_ahead(at, kind, bits);
+    prefetch_scales(at, kind);
     UNROLLED for (int half = 0; half < 2; half++) {
+        prefetch_codes(at, half, 2, bits);
         decode_panel_as(at, table, &panels[half], half, kind, bits);
         pass_columns(at, HALF_CHUNK);
     }
@@ -59,13 +60,14 @@ INLINE void multiply_one_token_as(const struct weight *weight, int64_t strip, co
     struct cursor at = start_of_strip(weight, strip);
     lookup table = lookup_of(weight);
     for (int64_t left = weight->num_columns; left > 0; left -= CHUNK, x++) {
-        prefetch_ahead(&at, kind, bits);
+        prefetch_scales(&at, kind);
         // The halves go side by side, so that four sums hide the latency of a multiply-add.
         struct cursor halves[2] = {at, at};
         pass_columns(&halves[1], HALF_CHUNK);
         floats sums[2][2] = {0};
         UNROLLED for (int step = 0; step < QUADS; step++)
             UNROLLED for (int v = 0; v < 2; v++) {
+                prefetch_codes(&at, 2 * step + v, 2 * QUADS, bits);
                 int half = step % 2, quad = half * QUADS / 2 + step / 2;
                 floats levels[4];
                 decode_quad(&halves[half], &table, v, quad, levels, kind, bits);

@@ -1,4 +1,5 @@
-// One strip of an integer weight times inputs rounded to int8. A chunk's dot product is exact, zero point included.
+// Strips of an integer weight times inputs rounded to int8. A chunk's dot product with the codes is exact. Its zero
+// point is taken off once for each group, as zero * scale times the sum of the group's inputs.
 #pragma once
 
 #include "strips.h"
@@ -6,14 +7,26 @@
 struct rounded_chunk {
     uint32_t quads[QUADS];  // int8 codes
     float scale;
-    int32_t negated_sum;  // of the codes
+    float negated_sum;  // of the rounded inputs, from the start of the group to the end of this chunk
 };
 
-// An infinite or NaN input becomes the scale, and so reaches every output.
-INLINE void round_chunk(const float *x, struct rounded_chunk *rounded) {
+// What is rounded to 127. An infinite or NaN input becomes the peak, and so reaches every output.
+INLINE float peak_of_chunk(const float *x, int64_t bits) {
+    typedef uint64_t pairs __attribute__((vector_size(4 * LANES)));
     ints magnitudes = {0};
-    UNROLLED for (int i = 0; i < CHUNK; i += LANES) magnitudes = larger_ints(magnitudes, magnitude_bits(load(x + i)));
-    float peak = peak_of_lanes(magnitudes), inverse = 127 / (peak > 1e-30f ? peak : 1e-30f);
+    UNROLLED for (int i = 0; i < CHUNK; i += LANES) {
+        floats v = load(x + i);
+        magnitudes = larger_ints(magnitudes, magnitude_bits(v));
+        if (BYTE_CODES_LIMIT_PAIRS && bits == 8)
+            magnitudes = larger_ints(magnitudes, magnitude_bits(v + (floats)((pairs)v >> 32)));
+    }
+    return peak_of_lanes(magnitudes);
+}
+
+// `before` is NULL at the start of a group.
+INLINE void round_chunk(const float *x, int64_t bits, const struct rounded_chunk *before,
+                        struct rounded_chunk *rounded) {
+    float peak = peak_of_chunk(x, bits), inverse = 127 / (peak > 1e-30f ? peak : 1e-30f);
     words sum = {0};
     UNROLLED for (int i = 0; i < CHUNK; i += LANES) {
         words codes = round_to_words(load(x + i) * inverse);
@@ -21,17 +34,32 @@ INLINE void round_chunk(const float *x, struct rounded_chunk *rounded) {
         sum += codes;
     }
     rounded->scale = peak * (1.0f / 127);
-    rounded->negated_sum = isfinite(peak) ? -(int32_t)sum_of_word_lanes(sum) : 0;
+    rounded->negated_sum = (before ? before->negated_sum : 0) - rounded->scale * (int32_t)sum_of_word_lanes(sum);
+}
+
+// What one vector of outputs needs besides its codes.
+struct scaling {
+    floats scales, scaled_zeros;
+};
+
+INLINE struct scaling scaling_at(const struct cursor *at, int vector, const int bits) {
+    floats scales = group_scales(at, vector);
+    return (struct scaling){scales, scales * to_floats(group_zeros(at, vector) - (bits == 8) * BYTE_CODES_LOWERED_BY)};
+}
+
+INLINE void add_dot(floats *total, dot sum, struct scaling by, const struct rounded_chunk *x, const bool ends_group,
+                    const int bits) {
+    floats added = multiply_add(to_floats(dot_finish(sum, bits)), by.scales * x->scale, *total);
+    *total = ends_group ? multiply_add(by.scaled_zeros, splat(x->negated_sum), added) : added;
 }
 
 struct unpacked_chunk {
     words quads[DOT_VECTORS][QUADS];
-    floats scales[DOT_VECTORS];
-    ints zeros[DOT_VECTORS];
+    struct scaling scalings[DOT_VECTORS];
 };
 
-INLINE void add_rounded_chunk(const struct unpacked_chunk *codes, const struct rounded_chunk *x, floats (*totals)[2],
-                              int first_vector, const int num_tokens, const int bits) {
+INLINE void add_unpacked(const struct unpacked_chunk *codes, const struct rounded_chunk *x, floats (*totals)[2],
+                         int first_vector, const int num_tokens, const bool ends_group, const int bits) {
     dot sums[DOT_TOKENS][DOT_VECTORS];
     UNROLLED for (int t = 0; t < num_tokens; t++)
         UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
@@ -41,50 +69,85 @@ INLINE void add_rounded_chunk(const struct unpacked_chunk *codes, const struct r
             UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
                 sums[t][v] = dot_add(sums[t][v], codes->quads[v][quad], splat_word(x[t].quads[quad]), bits);
     UNROLLED for (int t = 0; t < num_tokens; t++)
-        UNROLLED for (int v = 0; v < DOT_VECTORS; v++) {
-            floats *total = &totals[t][first_vector + v];
-            ints exact = dot_finish(sums[t][v], codes->zeros[v], x[t].negated_sum, bits);
-            *total = multiply_add(to_floats(exact), codes->scales[v] * x[t].scale, *total);
-        }
+        UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
+            add_dot(&totals[t][first_vector + v], sums[t][v], codes->scalings[v], x + t, ends_group, bits);
 }
 
-// x: [chunks][num_tokens]. A chunk of codes is unpacked once, and stays in registers while all the tokens pass.
-INLINE void walk_rounded(const struct weight *weight, int64_t strip, const struct rounded_chunk *x, int64_t num_tokens,
-                         floats (*restrict totals)[2], const int bits) {
-    struct cursor at = start_of_strip(weight, strip);
-    for (int64_t left = weight->num_columns; left > 0; left -= CHUNK, x += num_tokens) {
-        prefetch_ahead(&at, INTEGER, bits);
-        UNROLLED for (int first = 0; first < 2; first += DOT_VECTORS) {
-            struct unpacked_chunk codes;
-            UNROLLED for (int v = 0; v < DOT_VECTORS; v++) {
-                UNROLLED for (int q = 0; q < QUADS; q++) codes.quads[v][q] = unpack_quad(at.chunk, first + v, q, bits);
-                codes.scales[v] = group_scales(&at, first + v);
-                codes.zeros[v] = group_zeros(&at, first + v);
+// A chunk of codes is unpacked once, and stays in registers while all the tokens pass.
+INLINE void add_many_tokens(const struct cursor *at, const struct rounded_chunk *x, floats (*restrict totals)[2],
+                            int64_t num_tokens, const bool ends_group, const int bits) {
+    for (int first = 0; first < 2; first += DOT_VECTORS) {
+        struct unpacked_chunk codes;
+        UNROLLED for (int v = 0; v < DOT_VECTORS; v++) {
+            prefetch_codes(at, first + v, 2, bits);
+            UNROLLED for (int q = 0; q < QUADS; q++) codes.quads[v][q] = unpack_quad(at->chunk, first + v, q, bits);
+            codes.scalings[v] = scaling_at(at, first + v, bits);
+        }
+        int64_t t = 0;
+        for (; t + DOT_TOKENS <= num_tokens; t += DOT_TOKENS)
+            add_unpacked(&codes, x + t, totals + t, first, DOT_TOKENS, ends_group, bits);
+        if (DOT_TOKENS > 2 && t + 2 <= num_tokens)
+            add_unpacked(&codes, x + t, totals + t, first, 2, ends_group, bits), t += 2;
+        if (t < num_tokens) add_unpacked(&codes, x + t, totals + t, first, 1, ends_group, bits);
+    }
+}
+
+// For one or two tokens, each quad is used as soon as it is unpacked.
+INLINE void add_few_tokens(const struct cursor *at, const struct rounded_chunk *x, floats (*restrict totals)[2],
+                           const int num_tokens, bool ends_group, const int bits) {
+    dot sums[2][2];
+    UNROLLED for (int quad = 0; quad < QUADS; quad++) {
+        prefetch_codes(at, quad, QUADS, bits);
+        UNROLLED for (int v = 0; v < 2; v++) {
+            words codes = unpack_quad(at->chunk, v, quad, bits);
+            UNROLLED for (int t = 0; t < num_tokens; t++) {
+                words inputs = splat_word(x[t].quads[quad]);
+                sums[t][v] = quad ? dot_add(sums[t][v], codes, inputs, bits) : dot_start(codes, inputs, bits);
             }
-            int64_t t = 0;
-            for (; t + DOT_TOKENS <= num_tokens; t += DOT_TOKENS)
-                add_rounded_chunk(&codes, x + t, totals + t, first, DOT_TOKENS, bits);
-            for (; DOT_TOKENS > 2 && t + 2 <= num_tokens; t += 2)
-                add_rounded_chunk(&codes, x + t, totals + t, first, 2, bits);
-            if (t < num_tokens) add_rounded_chunk(&codes, x + t, totals + t, first, 1, bits);
+        }
+    }
+    if (ends_group)
+        UNROLLED for (int t = 0; t < num_tokens; t++)
+            UNROLLED for (int v = 0; v < 2; v++)
+                add_dot(&totals[t][v], sums[t][v], scaling_at(at, v, bits), x + t, true, bits);
+    else
+        UNROLLED for (int t = 0; t < num_tokens; t++)
+            UNROLLED for (int v = 0; v < 2; v++)
+                add_dot(&totals[t][v], sums[t][v], scaling_at(at, v, bits), x + t, false, bits);
+}
+
+// Two strips go side by side: on a single run of memory, a core keeps too few loads in flight to fill the bus.
+INLINE void walk_rounded(const struct weight *weight, const struct strip_task *task, const int few_tokens,
+                         const int bits) {
+    struct cursor at = start_of_strip(weight, task->strips[0]), second = start_of_strip(weight, task->strips[1]);
+    int64_t codes_apart = second.chunk - at.chunk, groups_apart = second.group - at.group;
+    int64_t num_tokens = few_tokens ? few_tokens : task->num_tokens;
+    const struct rounded_chunk *x = task->inputs;
+    for (int64_t left = weight->num_columns; left > 0; left -= CHUNK, x += num_tokens) {
+        bool ends_group = min(left, at.columns_left) <= CHUNK;
+        struct cursor each = at;
+        for (int s = 0; s < 2; s++, each.chunk += codes_apart, each.group += groups_apart) {
+            if (ends_group) prefetch_scales(&each, INTEGER);
+            if (few_tokens) add_few_tokens(&each, x, task->totals[s], few_tokens, ends_group, bits);
+            else if (ends_group) add_many_tokens(&each, x, task->totals[s], num_tokens, true, bits);
+            else add_many_tokens(&each, x, task->totals[s], num_tokens, false, bits);
         }
         at.chunk += chunk_bytes(bits);
         pass_columns(&at, CHUNK);
     }
 }
 
-INLINE void multiply_rounded_as(const struct weight *weight, int64_t strip, const struct rounded_chunk *x,
-                                int64_t num_tokens, floats (*totals)[2], const int bits) {
-    if (num_tokens == 1) walk_rounded(weight, strip, x, 1, totals, bits);
-    else walk_rounded(weight, strip, x, num_tokens, totals, bits);
+INLINE void multiply_rounded_as(const struct weight *weight, const struct strip_task *task, const int bits) {
+    if (task->num_tokens == 1) walk_rounded(weight, task, 1, bits);
+    else if (task->num_tokens == 2) walk_rounded(weight, task, 2, bits);
+    else walk_rounded(weight, task, 0, bits);
 }
 
-static void multiply_rounded(const struct weight *weight, int64_t strip, const struct rounded_chunk *x,
-                             int64_t num_tokens, floats (*totals)[2]) {
+static NOINLINE void multiply_rounded(const struct weight *weight, const struct strip_task *task) {
     switch (weight->bits) {
-    case 2: multiply_rounded_as(weight, strip, x, num_tokens, totals, 2); break;
-    case 3: multiply_rounded_as(weight, strip, x, num_tokens, totals, 3); break;
-    case 4: multiply_rounded_as(weight, strip, x, num_tokens, totals, 4); break;
-    default: multiply_rounded_as(weight, strip, x, num_tokens, totals, 8);
+    case 2: multiply_rounded_as(weight, task, 2); break;
+    case 3: multiply_rounded_as(weight, task, 3); break;
+    case 4: multiply_rounded_as(weight, task, 4); break;
+    default: multiply_rounded_as(weight, task, 8);
     }
 }

@@ -13,15 +13,21 @@
 
 enum { STRIP = 2 * LANES, CHUNK = 32, QUADS = CHUNK / 4 };
 enum { HALF_CHUNK = CHUNK / 2 };  // the float kernel can change scale this often
-enum { PREFETCH_BYTES = 4096, PREFETCH_SCALES = 256 };  // far enough ahead to cover the latency of memory
-enum { WINDOW_BYTES = 32768 };
+enum { PREFETCH_BYTES = LANES > 8 ? 2048 : 1024, PREFETCH_SCALES = 8 * STRIP };  // to cover the latency of memory
+
+// One tile of tokens times two strips.
+struct strip_task {
+    int64_t strips[2], num_tokens;
+    const void *inputs;  // [chunks][num_tokens]
+    floats (*totals[2])[2];  // for each strip, [num_tokens]
+};
 
 INLINE int64_t chunk_bytes(int64_t bits) { return STRIP * CHUNK * bits / 8; }
 
 INLINE words unpack_quad(const uint8_t *chunk, int vector, int quad, const int bits) {
     const uint8_t *stored = chunk + vector * bits * sizeof(words);
     const int low_bits = bits == 3 ? 2 : bits, per_byte = 8 / low_bits;
-    words codes = (words)load(stored + quad / per_byte * sizeof(words)) >> quad % per_byte * low_bits;
+    words codes = in_register((words)load(stored + quad / per_byte * sizeof(words))) >> quad % per_byte * low_bits;
     codes &= 0x01010101u * ((1u << low_bits) - 1);
     if (bits == 3) codes |= ((words)load(stored + 2 * sizeof(words)) >> quad & 0x01010101) << 2;
     return codes;
@@ -60,20 +66,16 @@ INLINE void pass_columns(struct cursor *at, int count) {
     at->columns_left = at->group_size;
 }
 
-// While one window of codes is read, the two halves of the next are fetched side by side, into the L2 cache. Some
-// CPUs keep too few loads in flight on a single run to fill the bus.
-INLINE void prefetch_next_window(const uint8_t *chunk, const int bits) {
-    uintptr_t offset = (uintptr_t)chunk % WINDOW_BYTES, first = (uintptr_t)chunk + WINDOW_BYTES - (offset + 1) / 2;
-    UNROLLED for (int line = 0; line < chunk_bytes(bits) / 2; line += CACHE_LINE)
-        UNROLLED for (int half = 0; half < 2; half++)
-            __builtin_prefetch((void *)(first + half * WINDOW_BYTES / 2 + line), 0, 2);
+// One part of a chunk further on. Strips lie end to end, so near the end of one this fetches the start of the next.
+// A burst of prefetches is partly dropped, so the parts are spread over the work on a chunk.
+INLINE void prefetch_codes(const struct cursor *at, int part, const int num_parts, const int bits) {
+    const int part_bytes = chunk_bytes(bits) / num_parts;
+    if (part_bytes >= CACHE_LINE || part * part_bytes % CACHE_LINE < part_bytes)
+        UNROLLED for (int line = 0; line < part_bytes; line += CACHE_LINE)
+            prefetch(at->chunk, PREFETCH_BYTES + part * part_bytes + line);
 }
 
-// Strips lie end to end, so near the end of one this fetches the start of the next.
-INLINE void prefetch_ahead(const struct cursor *at, const int kind, const int bits) {
-    if (PREFETCH_RUNS == 2) prefetch_next_window(at->chunk, bits);
-    else UNROLLED for (int line = 0; line < chunk_bytes(bits); line += CACHE_LINE)
-        prefetch(at->chunk, PREFETCH_BYTES + line);
+INLINE void prefetch_scales(const struct cursor *at, const int kind) {
     int64_t ahead = at->group * STRIP + PREFETCH_SCALES;
     prefetch(at->scales, 2 * ahead);
     if (kind == INTEGER) prefetch(at->zeros, ahead);

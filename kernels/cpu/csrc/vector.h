@@ -5,7 +5,9 @@
 //   TILE_ROWS      rows of a float tile four vectors wide that fit in registers
 //   DOT_VECTORS    vectors of outputs, 1 or 2, whose unpacked chunk of codes fits in registers
 //   DOT_TOKENS     tokens multiplied with those codes side by side, at most 4
-//   PREFETCH_RUNS  places, 1 or 2, from which codes are fetched at once
+//
+//   BYTE_CODES_LOWERED_BY   what `dot` takes off each 8-bit code: 128 where it multiplies only signed bytes, else 0
+//   BYTE_CODES_LIMIT_PAIRS  whether, with 8-bit codes, inputs 2i and 2i + 1 must add up to at most 128
 #pragma once
 
 #include "indices.h"
@@ -27,6 +29,8 @@ INLINE float largest_lane(floats v);
 INLINE uint32_t sum_of_word_lanes(words v);
 INLINE int32_t largest_int_lane(ints v);
 
+INLINE words in_register(words v);  // keeps the compiler from loading it again for each use
+
 // These move LANES elements, at any alignment.
 INLINE ints load_uint8(const void *from);
 INLINE ints load_int8(const void *from);
@@ -42,11 +46,10 @@ INLINE lookup load_lookup(const float *table);
 INLINE void look_up(const lookup *table, words quad, floats columns[4]);
 
 // Each lane's dot product of up to eight quads of unsigned codes with signed bytes, the same four in every lane.
-// The end adds zeros * negated_sum, both of which fit in 16 bits.
 typedef struct dot dot;
 INLINE dot dot_start(words quad, words inputs, const int bits);
 INLINE dot dot_add(dot sum, words quad, words inputs, const int bits);
-INLINE ints dot_finish(dot sum, ints zeros, int32_t negated_sum, const int bits);
+INLINE ints dot_finish(dot sum, const int bits);
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE words splat_word(uint32_t x) { return x + (words){0}; }

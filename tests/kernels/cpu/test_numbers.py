@@ -11,9 +11,11 @@ from nybble.kernels.weights import IntegerWeight
 from tests.kernels.cases import make_batch, poison, random_weight, worst_row_error
 
 
-def rounded_to_int8(x):
+def rounded_for(isa, bits, x):
     chunks = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     peaks = chunks.abs().amax(2, keepdim=True)
+    if bits == 8 and isa in ("avx2", "portable"):
+        peaks = peaks.maximum((chunks[..., ::2] + chunks[..., 1::2]).abs().amax(2, keepdim=True))
     codes = (chunks * (torch.tensor(127.0) / peaks)).round()
     return (codes.double() * peaks / 127).flatten(1)[:, : x.shape[1]]
 
@@ -25,20 +27,19 @@ def test_rounding_the_inputs_is_the_only_error(isa, bits, group):
     x = torch.randn(9, 203)
     x[:, 40] *= 500
     rounding, exact = CpuBackend(2, isa=isa), CpuBackend(2, round_inputs=False, isa=isa)
-    assert worst_row_error(rounding.linear(x, rounding.pack(weight)), rounded_to_int8(x) @ matrix.T) < 1e-5
+    assert worst_row_error(rounding.linear(x, rounding.pack(weight)), rounded_for(isa, bits, x) @ matrix.T) < 1e-5
     assert worst_row_error(exact.linear(x, exact.pack(weight)), x.double() @ matrix.T) < 1e-5
 
 
+@pytest.mark.parametrize("pair", [(127, 127), (127, 0), (63.5, 63.5), (127, -127), (125.5, 1.5)])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_largest_products_do_not_overflow(isa, bits):
+def test_the_largest_products_do_not_overflow(isa, bits, pair):
     top = 2**bits - 1
     codes, zeros = torch.tensor([[top], [0]], dtype=torch.uint8), torch.tensor([[0], [top]], dtype=torch.uint8)
     weight = IntegerWeight(codes=codes.expand(2, 64), zeros=zeros, scales=torch.ones(2, 1), group_size=64, bits=bits)
-    backend, x = CpuBackend(1, isa=isa), torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
-    total = 64.0 * 127 * top
-    torch.testing.assert_close(
-        backend.linear(x, backend.pack(weight)), torch.tensor([[total, -total], [-total, total]])
-    )
+    backend, x = CpuBackend(1, isa=isa), torch.tensor([[1.0], [-1.0]]) * torch.tensor(pair).repeat(32)
+    totals = rounded_for(isa, bits, x).sum(1, keepdim=True) * torch.tensor([top, -top])
+    torch.testing.assert_close(backend.linear(x, backend.pack(weight)), totals.float())
 
 
 def test_a_weight_of_several_slices(isa):
