@@ -52,8 +52,13 @@ class ConvertedWeight:
         self.rescalings: list[Callable[[], Tensor]] = []
 
     def column_energy(self) -> Tensor:
-        """[K]: the sum of each column's squares, as stored."""
-        return torch.stack(self._for_each_slice(lambda rows: self._read_rows(rows).square_().sum(0))).sum(0)
+        """[K]: each column's share of a row's squares, summed over rows. Rows have their own scales, so count alike."""
+
+        def shares(rows: slice) -> Tensor:
+            squares = self._read_rows(rows).square_()
+            return squares.div_(squares.sum(1, keepdim=True).clamp_min_(1e-30)).sum(0)
+
+        return torch.stack(self._for_each_slice(shares)).sum(0)
 
     def read(self) -> Weight:
         n, k = self.spec.out_features, self.spec.in_features
