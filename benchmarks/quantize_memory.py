@@ -14,7 +14,8 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from loading import llama_config, projections, status_bytes
+from loading import status_bytes
+from random_llama import llama_config, projections
 
 # Wide enough that keeping the deeper model's weights, even as bfloat16, would break the bound.
 HIDDEN, MLP, KEYS, VOCAB = 768, 2048, 256, 4096
