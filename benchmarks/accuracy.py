@@ -17,10 +17,11 @@ import transformers
 from nybble import LLM
 
 EXACT: dict[str, Any] = {"dtype": "float32", "kv_cache_dtype": "float32"}
+ROUND_INPUTS = ("int4", "nf4", "int8")
 CASES: dict[str, dict[str, Any]] = {
     **{f"{name}, as served": {"quantization": name} for name in ("int4", "nf4", "fp8", "int8")},
-    **{f"{name}, weights alone": EXACT | {"quantization": name} for name in ("int4", "int8")},
-    **{f"{name}, rounded inputs": {"quantization": name, "kv_cache_dtype": "float32"} for name in ("int4", "int8")},
+    **{f"{name}, weights alone": EXACT | {"quantization": name} for name in ROUND_INPUTS},
+    **{f"{name}, rounded inputs": {"quantization": name, "kv_cache_dtype": "float32"} for name in ROUND_INPUTS},
     **{f"{name} cache alone": EXACT | {"kv_cache_dtype": name} for name in ("fp8", "int8", "float16")},
 }
 PEER_TYPES = ("Q4_0", "Q8_0")

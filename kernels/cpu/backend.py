@@ -44,7 +44,7 @@ class CpuBackend:
     most_recorded_tokens = 64  # in a larger step, Python's share is too small to matter
 
     def __init__(self, threads: int, round_inputs: bool = True, isa: str | None = None) -> None:
-        """With `round_inputs`, integer weights multiply activations rounded to int8, with a scale per 32."""
+        """With `round_inputs`, integer and table weights multiply activations rounded to int8, with a scale per 32."""
         if threads < 1:
             raise OptionError(f"The cpu back end needs at least one thread, not {threads}.")
         self.threads, self.round_inputs, self.isa = threads, round_inputs, choose_isa(isa)

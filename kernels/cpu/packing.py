@@ -36,7 +36,7 @@ class Layout:
 
     @property
     def rounds_inputs(self) -> bool:
-        return self.may_round_inputs and self.spec.kind == "integer" and not needs_widening(self.spec, CHUNK)
+        return self.may_round_inputs and self.spec.kind in ("integer", "table") and not needs_widening(self.spec, CHUNK)
 
     @property
     def widened(self) -> bool:
@@ -62,7 +62,7 @@ class Layout:
         if spec.kind == "integer":
             parts["zeros"] = (num_strips, spec.num_groups, outputs), torch.uint8
         if spec.kind == "table":
-            parts["table"] = (16,), torch.float32
+            parts["table"] = (17,), torch.float32
         if spec.reordered or self.widened:
             parts["column_order"] = (self.num_columns,), torch.int32
         return parts
@@ -110,9 +110,16 @@ def _fill(
         if isinstance(weight, IntegerWeight):
             _write_strips(parts["zeros"], rows, weight.zeros[rows])
     if isinstance(weight, TableWeight):
-        parts["table"].copy_(weight.table)
+        parts["table"].copy_(torch.cat([weight.table, _int8_multiplier(weight.table)]))
     if piece.column_order is not None:
         parts["column_order"].copy_(piece.column_order)
+
+
+def _int8_multiplier(table: Tensor) -> Tensor:
+    """[1]: the one that leaves the levels nearest to integers within ±127. E2M1's become integers exactly."""
+    candidates = torch.linspace(64, 127, 63 * 8 + 1)[:, None] / table.abs().max().clamp_min(1e-30)
+    errors = (table * candidates).round() / candidates - table
+    return candidates[errors.square().sum(1).argmin()]
 
 
 def _write_strips(strips: Tensor, rows: slice, values: Tensor) -> None:

@@ -45,7 +45,7 @@ def case(request):
 def error_bound(backend, spec):
     if spec.eight_bit_inputs and backend.name == "triton":
         return 5e-2 if spec.kind == "fp8" else 2.5e-2
-    if spec.kind == "integer" and getattr(backend, "round_inputs", False):
+    if spec.kind in ("integer", "table") and getattr(backend, "round_inputs", False):
         return 2e-2
     # Triton holds tables in 16 bits.
     return max(ROUNDING[backend.dtype], 5e-4 if backend.name == "triton" else 0)

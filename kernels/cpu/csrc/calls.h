@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 3 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 4 };  // raise it here and in library.py when this file or a layout changes
 
 enum op {
     OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, OP_LOG_SUM_EXP, OP_DRAW,
@@ -17,7 +17,7 @@ enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
 struct weight {
     int64_t kind, bits;
     int64_t element;       // of a dense weight
-    int64_t round_inputs;  // to int8, for an integer weight
+    int64_t round_inputs;  // to int8, for an integer or table weight
     int64_t out_features, in_features;
     int64_t num_columns;  // as stored: more than in_features where groups were widened
     int64_t group_size, num_groups;
@@ -25,7 +25,7 @@ struct weight {
     const uint16_t *scales;       // [strips, groups, STRIP] float16
     const uint8_t *zeros;         // [strips, groups, STRIP]
     const float *factors;         // [strips * STRIP]: multiplies each scale of its row
-    const float *table;           // [16]
+    const float *table;           // [17]: the levels, then a multiplier that brings them close to int8 values
     const int32_t *column_order;  // [num_columns] or NULL: the input that each column takes, or -1 for none
     const float *bias;            // [out_features] or NULL
 };

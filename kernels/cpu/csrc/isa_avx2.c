@@ -93,6 +93,10 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     columns[3] = (floats)_mm256_unpackhi_epi16(low, high);
 }
 
+INLINE words look_up_bytes(words table, words quad) {
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)quad);
+}
+
 INLINE halves byte_products(words codes, words inputs) {
     return (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }

@@ -46,6 +46,10 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     UNROLLED for (int i = 0; i < 4; i++) columns[i] = _mm512_permutexvar_ps((__m512i)(quad >> 8 * i), table->values);
 }
 
+INLINE words look_up_bytes(words table, words quad) {
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)quad);
+}
+
 struct dot {
     __m512i total;
 };

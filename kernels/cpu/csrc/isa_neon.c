@@ -67,6 +67,8 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     }
 }
 
+INLINE words look_up_bytes(words table, words quad) { return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)quad); }
+
 struct dot {
     ints total;
 };

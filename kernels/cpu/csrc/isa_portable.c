@@ -76,6 +76,13 @@ INLINE void look_up(const lookup *table, words quad, floats columns[4]) {
     }
 }
 
+INLINE words look_up_bytes(words table, words quad) {
+    typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+    bytes found;
+    for (int i = 0; i < 4 * LANES; i++) found[i] = ((bytes)table)[((bytes)quad)[i]];
+    return (words)found;
+}
+
 INLINE halves byte_products(words codes, words inputs) {
     halves even = (halves)((signed_halves)((halves)inputs << 8) >> 8), odd = (halves)((signed_halves)inputs >> 8);
     return ((halves)codes & 0xFF) * even + ((halves)codes >> 8) * odd;

@@ -45,7 +45,8 @@ static void prepare_inputs(const void *argument, int64_t task, void *scratch) {
             int64_t place = tile_start * job->num_chunks + chunk * tile_size + token - tile_start;
             if (weight->round_inputs) {
                 struct rounded_chunk *to = (struct rounded_chunk *)job->inputs + place;
-                round_chunk(x, weight->bits, at.columns_left == at.group_size ? NULL : to - tile_size, to);
+                bool starts_group = at.columns_left == at.group_size;
+                round_chunk(x, dot_bits(weight->kind, weight->bits), starts_group ? NULL : to - tile_size, to);
             } else {
                 memcpy((struct float_chunk *)job->inputs + place, x, sizeof(struct float_chunk));
             }
@@ -55,9 +56,11 @@ static void prepare_inputs(const void *argument, int64_t task, void *scratch) {
 INLINE void write_strip(const struct linear_call *call, int64_t strip, int64_t num_tokens, floats (*totals)[2],
                         float *out) {
     const struct weight *weight = &call->weight;
+    bool has_byte_table = weight->kind == TABLE && weight->round_inputs;
+    float factor = has_byte_table ? 1 / table_multiplier(weight) : level_factor(weight->kind);
     for (int64_t v = 0, row = strip * STRIP; v < 2 && row < weight->out_features; v++, row += LANES) {
         int64_t count = weight->out_features - row;
-        floats factors = load(weight->factors + row) * level_factor(weight->kind);
+        floats factors = load(weight->factors + row) * factor;
         floats bias = weight->bias ? load_first(weight->bias + row, count) : splat(0);
         for (int64_t t = 0; t < num_tokens; t++)
             store_first(out + t * call->out_stride + row, multiply_add(totals[t][v], factors, bias), count);

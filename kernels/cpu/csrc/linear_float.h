@@ -35,15 +35,6 @@ INLINE void decode_chunk_as(struct cursor *at, const lookup *table, struct panel
     at->chunk += chunk_bytes(bits);
 }
 
-// Calls a function with the weight's kind and bits as constants after the other arguments.
-#define WITH_KIND_AND_BITS(weight, function, ...)                         \
-    ((weight)->kind == FLOAT8  ? function(__VA_ARGS__, FLOAT8, 8)         \
-     : (weight)->kind == TABLE ? function(__VA_ARGS__, TABLE, 4)          \
-     : (weight)->bits == 2     ? function(__VA_ARGS__, INTEGER, 2)        \
-     : (weight)->bits == 3     ? function(__VA_ARGS__, INTEGER, 3)        \
-     : (weight)->bits == 4     ? function(__VA_ARGS__, INTEGER, 4)        \
-                               : function(__VA_ARGS__, INTEGER, 8))
-
 // Decodes the chunk at the cursor, and moves on to the next.
 static void decode_chunk(const struct weight *weight, struct cursor *at, const lookup *table, struct panel panels[2]) {
     WITH_KIND_AND_BITS(weight, decode_chunk_as, at, table, panels);

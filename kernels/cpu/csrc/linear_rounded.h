@@ -1,5 +1,6 @@
 // Strips of an integer weight times inputs rounded to int8. A chunk's dot product with the codes is exact. Its zero
-// point is taken off once for each group, as zero * scale times the sum of the group's inputs.
+// point is taken off once for each group, as zero * scale times the sum of the group's inputs. A table weight goes the
+// same way, with each of its levels as an 8-bit code.
 #pragma once
 
 #include "strips.h"
@@ -37,19 +38,45 @@ INLINE void round_chunk(const float *x, int64_t bits, const struct rounded_chunk
     rounded->negated_sum = (before ? before->negated_sum : 0) - rounded->scale * (int32_t)sum_of_word_lanes(sum);
 }
 
+enum { TABLE_ZERO = 128 };
+
+// How stored codes become those that are multiplied. All but the table is known when compiling.
+struct codes_as {
+    int kind, bits, dot_bits;
+    words table;
+};
+
+INLINE int dot_bits(int64_t kind, int64_t bits) { return kind == TABLE ? 8 : (int)bits; }
+INLINE float table_multiplier(const struct weight *weight) { return weight->table[16]; }
+
+INLINE words byte_table(const struct weight *weight) {
+    uint8_t bytes[sizeof(words)];
+    UNROLLED for (int i = 0; i < (int)sizeof bytes; i += LANES) {
+        floats levels = load(weight->table + i % 16) * table_multiplier(weight);
+        store_low_bytes(bytes + i, round_to_words(levels) + TABLE_ZERO);
+    }
+    return (words)load(bytes);
+}
+
+INLINE words codes_at(const struct cursor *at, int vector, int quad, const struct codes_as as) {
+    words stored = unpack_quad(at->chunk, vector, quad, as.bits);
+    return as.kind == TABLE ? look_up_bytes(as.table, stored) : stored;
+}
+
 // What one vector of outputs needs besides its codes.
 struct scaling {
     floats scales, scaled_zeros;
 };
 
-INLINE struct scaling scaling_at(const struct cursor *at, int vector, const int bits) {
+INLINE struct scaling scaling_at(const struct cursor *at, int vector, const struct codes_as as) {
     floats scales = group_scales(at, vector);
-    return (struct scaling){scales, scales * to_floats(group_zeros(at, vector) - (bits == 8) * BYTE_CODES_LOWERED_BY)};
+    ints zeros = as.kind == TABLE ? (ints)splat_word(TABLE_ZERO) : group_zeros(at, vector);
+    return (struct scaling){scales, scales * to_floats(zeros - (as.dot_bits == 8) * BYTE_CODES_LOWERED_BY)};
 }
 
 INLINE void add_dot(floats *total, dot sum, struct scaling by, const struct rounded_chunk *x, const bool ends_group,
-                    const int bits) {
-    floats added = multiply_add(to_floats(dot_finish(sum, bits)), by.scales * x->scale, *total);
+                    const struct codes_as as) {
+    floats added = multiply_add(to_floats(dot_finish(sum, as.dot_bits)), by.scales * x->scale, *total);
     *total = ends_group ? multiply_add(by.scaled_zeros, splat(x->negated_sum), added) : added;
 }
 
@@ -59,66 +86,67 @@ struct unpacked_chunk {
 };
 
 INLINE void add_unpacked(const struct unpacked_chunk *codes, const struct rounded_chunk *x, floats (*totals)[2],
-                         int first_vector, const int num_tokens, const bool ends_group, const int bits) {
+                         int first_vector, const int num_tokens, const bool ends_group, const struct codes_as as) {
     dot sums[DOT_TOKENS][DOT_VECTORS];
     UNROLLED for (int t = 0; t < num_tokens; t++)
         UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
-            sums[t][v] = dot_start(codes->quads[v][0], splat_word(x[t].quads[0]), bits);
+            sums[t][v] = dot_start(codes->quads[v][0], splat_word(x[t].quads[0]), as.dot_bits);
     UNROLLED for (int quad = 1; quad < QUADS; quad++)
         UNROLLED for (int t = 0; t < num_tokens; t++)
             UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
-                sums[t][v] = dot_add(sums[t][v], codes->quads[v][quad], splat_word(x[t].quads[quad]), bits);
+                sums[t][v] = dot_add(sums[t][v], codes->quads[v][quad], splat_word(x[t].quads[quad]), as.dot_bits);
     UNROLLED for (int t = 0; t < num_tokens; t++)
         UNROLLED for (int v = 0; v < DOT_VECTORS; v++)
-            add_dot(&totals[t][first_vector + v], sums[t][v], codes->scalings[v], x + t, ends_group, bits);
+            add_dot(&totals[t][first_vector + v], sums[t][v], codes->scalings[v], x + t, ends_group, as);
 }
 
 // A chunk of codes is unpacked once, and stays in registers while all the tokens pass.
 INLINE void add_many_tokens(const struct cursor *at, const struct rounded_chunk *x, floats (*restrict totals)[2],
-                            int64_t num_tokens, const bool ends_group, const int bits) {
+                            int64_t num_tokens, const bool ends_group, const struct codes_as as) {
     for (int first = 0; first < 2; first += DOT_VECTORS) {
         struct unpacked_chunk codes;
         UNROLLED for (int v = 0; v < DOT_VECTORS; v++) {
-            prefetch_codes(at, first + v, 2, bits);
-            UNROLLED for (int q = 0; q < QUADS; q++) codes.quads[v][q] = unpack_quad(at->chunk, first + v, q, bits);
-            codes.scalings[v] = scaling_at(at, first + v, bits);
+            prefetch_codes(at, first + v, 2, as.bits);
+            UNROLLED for (int q = 0; q < QUADS; q++) codes.quads[v][q] = codes_at(at, first + v, q, as);
+            codes.scalings[v] = scaling_at(at, first + v, as);
         }
         int64_t t = 0;
         for (; t + DOT_TOKENS <= num_tokens; t += DOT_TOKENS)
-            add_unpacked(&codes, x + t, totals + t, first, DOT_TOKENS, ends_group, bits);
+            add_unpacked(&codes, x + t, totals + t, first, DOT_TOKENS, ends_group, as);
         if (DOT_TOKENS > 2 && t + 2 <= num_tokens)
-            add_unpacked(&codes, x + t, totals + t, first, 2, ends_group, bits), t += 2;
-        if (t < num_tokens) add_unpacked(&codes, x + t, totals + t, first, 1, ends_group, bits);
+            add_unpacked(&codes, x + t, totals + t, first, 2, ends_group, as), t += 2;
+        if (t < num_tokens) add_unpacked(&codes, x + t, totals + t, first, 1, ends_group, as);
     }
 }
 
 // For one or two tokens, each quad is used as soon as it is unpacked.
 INLINE void add_few_tokens(const struct cursor *at, const struct rounded_chunk *x, floats (*restrict totals)[2],
-                           const int num_tokens, bool ends_group, const int bits) {
+                           const int num_tokens, bool ends_group, const struct codes_as as) {
     dot sums[2][2];
     UNROLLED for (int quad = 0; quad < QUADS; quad++) {
-        prefetch_codes(at, quad, QUADS, bits);
+        prefetch_codes(at, quad, QUADS, as.bits);
         UNROLLED for (int v = 0; v < 2; v++) {
-            words codes = unpack_quad(at->chunk, v, quad, bits);
+            words codes = codes_at(at, v, quad, as);
             UNROLLED for (int t = 0; t < num_tokens; t++) {
                 words inputs = splat_word(x[t].quads[quad]);
-                sums[t][v] = quad ? dot_add(sums[t][v], codes, inputs, bits) : dot_start(codes, inputs, bits);
+                sums[t][v] = quad ? dot_add(sums[t][v], codes, inputs, as.dot_bits)
+                                  : dot_start(codes, inputs, as.dot_bits);
             }
         }
     }
     if (ends_group)
         UNROLLED for (int t = 0; t < num_tokens; t++)
             UNROLLED for (int v = 0; v < 2; v++)
-                add_dot(&totals[t][v], sums[t][v], scaling_at(at, v, bits), x + t, true, bits);
+                add_dot(&totals[t][v], sums[t][v], scaling_at(at, v, as), x + t, true, as);
     else
         UNROLLED for (int t = 0; t < num_tokens; t++)
             UNROLLED for (int v = 0; v < 2; v++)
-                add_dot(&totals[t][v], sums[t][v], scaling_at(at, v, bits), x + t, false, bits);
+                add_dot(&totals[t][v], sums[t][v], scaling_at(at, v, as), x + t, false, as);
 }
 
 // Two strips go side by side: on a single run of memory, a core keeps too few loads in flight to fill the bus.
 INLINE void walk_rounded(const struct weight *weight, const struct strip_task *task, const int few_tokens,
-                         const int bits) {
+                         const struct codes_as as) {
     struct cursor at = start_of_strip(weight, task->strips[0]), second = start_of_strip(weight, task->strips[1]);
     int64_t codes_apart = second.chunk - at.chunk, groups_apart = second.group - at.group;
     int64_t num_tokens = few_tokens ? few_tokens : task->num_tokens;
@@ -127,27 +155,24 @@ INLINE void walk_rounded(const struct weight *weight, const struct strip_task *t
         bool ends_group = min(left, at.columns_left) <= CHUNK;
         struct cursor each = at;
         for (int s = 0; s < 2; s++, each.chunk += codes_apart, each.group += groups_apart) {
-            if (ends_group) prefetch_scales(&each, INTEGER);
-            if (few_tokens) add_few_tokens(&each, x, task->totals[s], few_tokens, ends_group, bits);
-            else if (ends_group) add_many_tokens(&each, x, task->totals[s], num_tokens, true, bits);
-            else add_many_tokens(&each, x, task->totals[s], num_tokens, false, bits);
+            if (ends_group) prefetch_scales(&each, as.kind);
+            if (few_tokens) add_few_tokens(&each, x, task->totals[s], few_tokens, ends_group, as);
+            else if (ends_group) add_many_tokens(&each, x, task->totals[s], num_tokens, true, as);
+            else add_many_tokens(&each, x, task->totals[s], num_tokens, false, as);
         }
-        at.chunk += chunk_bytes(bits);
+        at.chunk += chunk_bytes(as.bits);
         pass_columns(&at, CHUNK);
     }
 }
 
-INLINE void multiply_rounded_as(const struct weight *weight, const struct strip_task *task, const int bits) {
-    if (task->num_tokens == 1) walk_rounded(weight, task, 1, bits);
-    else if (task->num_tokens == 2) walk_rounded(weight, task, 2, bits);
-    else walk_rounded(weight, task, 0, bits);
+INLINE void multiply_rounded_as(const struct weight *weight, const struct strip_task *task, const int kind,
+                                const int bits) {
+    const struct codes_as as = {kind, bits, dot_bits(kind, bits), kind == TABLE ? byte_table(weight) : (words){0}};
+    if (task->num_tokens == 1) walk_rounded(weight, task, 1, as);
+    else if (task->num_tokens == 2) walk_rounded(weight, task, 2, as);
+    else walk_rounded(weight, task, 0, as);
 }
 
 static NOINLINE void multiply_rounded(const struct weight *weight, const struct strip_task *task) {
-    switch (weight->bits) {
-    case 2: multiply_rounded_as(weight, task, 2); break;
-    case 3: multiply_rounded_as(weight, task, 3); break;
-    case 4: multiply_rounded_as(weight, task, 4); break;
-    default: multiply_rounded_as(weight, task, 8);
-    }
+    WITH_CODES_OF(weight, multiply_rounded_as, weight, task);
 }

@@ -97,3 +97,13 @@ INLINE void decode_quad(const struct cursor *at, const lookup *table, int vector
 
 // What decoded levels are short of, besides their scales.
 INLINE float level_factor(int64_t kind) { return kind == FLOAT8 ? FP8_DIVISOR : 1; }
+
+// These call a function with the weight's kind and bits as constants after the other arguments.
+#define WITH_CODES_OF(weight, function, ...)                      \
+    ((weight)->kind == TABLE ? function(__VA_ARGS__, TABLE, 4)    \
+     : (weight)->bits == 2   ? function(__VA_ARGS__, INTEGER, 2)  \
+     : (weight)->bits == 3   ? function(__VA_ARGS__, INTEGER, 3)  \
+     : (weight)->bits == 4   ? function(__VA_ARGS__, INTEGER, 4)  \
+                             : function(__VA_ARGS__, INTEGER, 8))
+#define WITH_KIND_AND_BITS(weight, function, ...) \
+    ((weight)->kind == FLOAT8 ? function(__VA_ARGS__, FLOAT8, 8) : WITH_CODES_OF(weight, function, __VA_ARGS__))

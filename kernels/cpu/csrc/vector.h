@@ -44,6 +44,7 @@ INLINE void store_float16(void *to, floats v);
 typedef struct lookup lookup;
 INLINE lookup load_lookup(const float *table);
 INLINE void look_up(const lookup *table, words quad, floats columns[4]);
+INLINE words look_up_bytes(words table, words quad);  // the table's 16 bytes are repeated to fill the vector
 
 // Each lane's dot product of up to eight quads of unsigned codes with signed bytes, the same four in every lane.
 typedef struct dot dot;
