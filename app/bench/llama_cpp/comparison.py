@@ -84,13 +84,11 @@ def compare(
         write_gguf(source, plain)
         peer.quantize(plain, quantized, llm.peer_type)
         plain.unlink()
-        bandwidth = measure_bandwidth(threads)
-        setting = {
+        setting: dict[str, Any] = {
             "llama_cpp_weights": llm.peer_type,
             "llama_cpp_weight_bytes": quantized.stat().st_size,
-            "memory_gb_per_s": round(bandwidth / 1e9, 1),
         }
-        rows = []
+        rows, bandwidth = [], 0.0
         for work in works:
             log.info(f"Timing {work}.")
             time_peer = partial(peer.tokens_per_s, quantized, work, threads=threads)
@@ -98,15 +96,18 @@ def compare(
             best = max(trials, key=trials.__getitem__)
             turns = [(llm.tokens_per_s(work, n), time_peer(best) if n else trials[best]) for n in range(num_iters)]
             ours, theirs = map(median, zip(*turns, strict=True))
-            bytes_per_s = llm.bytes_per_step(work) * ours / work.num_streams
-            rows.append(
-                {
-                    "work": str(work),
-                    "nybble_tokens_per_s": ours,
-                    "llama_cpp_tokens_per_s": theirs,
-                    "ratio": ours / theirs,
-                    "bandwidth_percent": 100 * bytes_per_s / bandwidth if work.output_len else None,
-                    "llama_cpp_settings": best,
-                }
-            )
-    return llm, setting, rows
+            rows.append((work, ours, theirs, best))
+            bandwidth = max(bandwidth, measure_bandwidth(threads))  # on a shared host it comes and goes
+
+    def row(work: Work, ours: float, theirs: float, settings: str) -> dict[str, Any]:
+        bytes_per_s = llm.bytes_per_step(work) * ours / work.num_streams
+        return {
+            "work": str(work),
+            "nybble_tokens_per_s": ours,
+            "llama_cpp_tokens_per_s": theirs,
+            "ratio": ours / theirs,
+            "bandwidth_percent": 100 * bytes_per_s / bandwidth if work.output_len else None,
+            "llama_cpp_settings": settings,
+        }
+
+    return llm, setting | {"memory_gb_per_s": round(bandwidth / 1e9, 1)}, [row(*each) for each in rows]
