@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from nybble.engine.options import EngineOptions
-from nybble.engine.sizing import device_memory, plan_memory, step_bytes
+from nybble.engine.sizing import announce_context, device_memory, plan_memory, step_bytes
 from nybble.engine.startup import describe_draft, describe_target
 from nybble.errors import OptionError
 from nybble.models.parameters import Linear
@@ -27,7 +27,8 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
     specs, memory = [spec for each in blueprints for spec in each.cache_specs], device_memory(backend.device)
     weight_bytes = sum(each.model.loader.num_bytes for each in blueprints)
     try:
-        limits, problem = plan_memory([each.model for each in blueprints], specs, options, memory).limits, None
+        announce_context(plan := plan_memory([each.model for each in blueprints], specs, options, memory), options)
+        limits, problem = plan.limits, None
     except OptionError as error:
         limits, problem = None, str(error)
     return {

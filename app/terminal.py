@@ -64,7 +64,7 @@ class TerminalChat:
                     text += update.text
                     print(update.text, end="", flush=True)
         except KeyboardInterrupt:
-            engine.scheduler.clear()
+            engine.clear()
         print()
         self._turns = [*turns[num_dropped:], {"role": "assistant", "content": text}]
 

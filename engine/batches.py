@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from nybble.engine.block_pool import NULL_BLOCK
 from nybble.kernels.backend import Batch
+from nybble.kernels.memory import upload
 
 NARROWEST_TABLE = 32
+LONGEST_DECODED_RUN = 16  # tokens; room for a draft
 
 
 class Run(NamedTuple):
@@ -18,6 +21,9 @@ class Run(NamedTuple):
     start: int  # the position of the first
     block_table: "array[int]"
     rope_offset: int
+
+
+PADDING = Run((0,), 0, array("i", [NULL_BLOCK]), 0)
 
 
 class Shape(NamedTuple):
@@ -51,8 +57,32 @@ def lay_out(runs: Sequence[Run], block_size: int) -> tuple[Shape, Tensor, list[i
     return shape, torch.frombuffer(sum(sections, array("i")), dtype=torch.int32), first_rows
 
 
+def lay_out_padded(runs: Sequence[Run], block_size: int) -> tuple[Shape, Tensor, list[int]]:
+    """Each token as a sequence of its own, so that steps with and without drafts have the same few shapes.
+
+    A step writes all its keys before it attends, so a token still sees those before it.
+    """
+    first_rows = list(accumulate([len(run.token_ids) for run in runs], initial=0))
+    if (num_tokens := first_rows.pop()) > len(runs):
+        runs = [Run((token,), at, *run[2:]) for run in runs for at, token in enumerate(run.token_ids, run.start)]
+    shape, integers, _ = lay_out([*runs, *[PADDING] * (bucket_of(num_tokens) - num_tokens)], block_size)
+    return shape, integers, first_rows
+
+
+def bucket_of(num_tokens: int) -> int:
+    """Powers of two, and from 16 on the sizes half-way between."""
+    power = 1 << (num_tokens - 1).bit_length()
+    return 3 * power // 4 if 16 < num_tokens <= 3 * power // 4 else power
+
+
 def view_batch(shape: Shape, integers: Tensor) -> Batch:
     num_tokens, num_sequences, width, num_decodes, longest_chunk = shape
     sizes = [num_tokens] * 3 + [num_sequences + 1, num_sequences, num_sequences * width]
     token_ids, positions, slots, starts, lengths, tables = integers.split_with_sizes(sizes)
     return Batch(token_ids, positions, slots, starts, lengths, tables.view(-1, width), num_decodes, longest_chunk)
+
+
+def take_rows(hidden: Tensor, rows: list[int]) -> Tensor:
+    if rows == list(range(len(rows))):
+        return hidden[: len(rows)]
+    return hidden.index_select(0, upload(torch.tensor(rows), hidden.device))

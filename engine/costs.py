@@ -41,13 +41,18 @@ class LinearCost:
 class Costs:
     def __init__(self, fixed_tokens: float = 8) -> None:
         """`fixed_tokens` is a first guess at the batch whose arithmetic takes as long as reading the weights."""
+        self._fixed_tokens = fixed_tokens
+        self.forget()
+
+    def forget(self) -> None:
+        fixed_tokens = self._fixed_tokens
         self.decode = LinearCost(fixed_tokens)  # by tokens, in steps that only decode and check drafts
         self.prefill = LinearCost(fixed_tokens)
         self.draft_pass = LinearCost(fixed_tokens)  # by sequences
         self.move = LinearCost(assumed_fixed_size=4)  # by blocks
 
     def observe(self, plan: Plan, result: Result) -> None:
-        if plan.moves:
+        if plan.moves and result.move_s is not None:
             self.move.add(len(plan.moves), result.move_s)
         if not plan.chunks:
             return

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nybble.engine import sampler
-from nybble.engine.batches import Run
+from nybble.engine.batches import Run, take_rows
 from nybble.engine.forward import Forward
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk
@@ -23,15 +23,18 @@ class Drafter:
         drafts: list[list[int]] = [[] for _ in chunks]
         runs = [self._run(chunk.sequence.token_ids[chunk.start : chunk.end], chunk.start, chunk) for chunk in chunks]
         active = list(zip(chunks, drafts, strict=True))
+        widest = max(self._limits.vocab_size, self._model.config.vocab_size)
         while runs:
             hidden, first_rows = self._forward(runs)
             # Only one-token chunks have drafts, so a run's first row is also its last.
             rows = [row for row, (each, draft) in zip(first_rows, active, strict=True) if len(draft) < each.num_drafts]
             active = [(chunk, draft) for chunk, draft in active if len(draft) < chunk.num_drafts]
-            for part in logit_slices(len(rows), self._limits.vocab_size):
+            for part in logit_slices(len(rows), widest, hidden.device):
                 # The target's settings and noise: where the two models agree, so do their choices.
                 draws = [sampler.Draw(chunk.sequence, chunk.sequence.index, draft) for chunk, draft in active[part]]
-                token_ids = sampler.pick(self._model.backend, self._logits(hidden[rows[part]]), draws).tolist()
+                token_ids = sampler.pick(
+                    self._model.backend, self._logits(take_rows(hidden, rows[part])), draws
+                ).tolist()
                 for (_, draft), token_id in zip(active[part], token_ids, strict=True):
                     draft.append(token_id)
             runs = [self._run(draft[-1:], chunk.end + len(draft) - 1, chunk) for chunk, draft in active]

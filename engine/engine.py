@@ -10,17 +10,17 @@ from typing import Any
 
 from nybble.engine.costs import Costs
 from nybble.engine.drafter import Drafter
-from nybble.engine.forward import Forward
-from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import EngineInfo
+from nybble.engine.loading import load
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
 from nybble.engine.proposer import ModelProposer, NgramProposer, Proposer
+from nybble.engine.rehearsal import compile_decode_steps
 from nybble.engine.request import Request, Sequence
-from nybble.engine.runner import Runner
+from nybble.engine.runner import Launch, Runner
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.scheduler import Scheduler
-from nybble.engine.sizing import device_memory, format_bytes, plan_memory
+from nybble.engine.sizing import format_bytes
 from nybble.engine.startup import NGRAM, check_same_tokens, describe_draft, describe_target
 from nybble.engine.text_stream import TextStream
 from nybble.engine.totals import Totals
@@ -48,21 +48,16 @@ class Engine:
         if draft := describe_draft(options, backend):
             check_same_tokens(target, self.tokenizer, draft, options.trust_remote_code)
         blueprints = [target, draft] if draft else [target]
-        self._models = [each.model for each in blueprints]
-        specs = [spec for each in blueprints for spec in each.cache_specs]
-        self.memory = plan_memory(self._models, specs, options, device_memory(backend.device))
+        self.memory, cache, self._forwards = load(blueprints, options)
         limits = self.memory.limits
-        cache = KvCache(backend, limits)
-        layers = [cache.add_layers(each.cache_specs) for each in blueprints]
-        for each, caches in zip(self._models, layers, strict=True):
-            each.loader.load()
-            each.attach(caches, limits.max_model_len)
-        costs = Costs(FIXED_COST_TOKENS[backend.device.type])
+        self._costs = costs = Costs(FIXED_COST_TOKENS[backend.device.type])
         self.scheduler = Scheduler(limits, costs, options.preemption_mode, _proposer(options, costs))
-        forwards = [Forward(each, limits.block_size, options.enforce_eager) for each in self._models]
-        self.runner = Runner(forwards[0], cache, limits, Drafter(forwards[1], limits) if draft else None)
+        self.runner = Runner(self._forwards[0], cache, limits, Drafter(self._forwards[1], limits) if draft else None)
+        self._is_on_gpu = backend.device.type == "cuda"
+        self._overlaps = self._is_on_gpu if options.async_scheduling is None else options.async_scheduling
+        self._ahead: Launch | None = None  # the next step, if it is already under way
         self.options, self._end_token_ids = options, generation.end_token_ids
-        self._weight_bytes = sum(each.loader.num_bytes for each in self._models)
+        self._weight_bytes = sum(each.model.loader.num_bytes for each in blueprints)
         self._seeds = random.Random(options.seed)
         stored = target.checkpoint.format.name if target.checkpoint.format else "plain"
         self.info = EngineInfo(limits, generation.sampling, self.tokenizer is not None, options.quantization or stored)
@@ -73,9 +68,18 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> list[Update]:
-        plan = self.scheduler.plan()
-        result = self.runner.run(plan)
-        return self.scheduler.commit(plan, result)
+        launch, self._ahead = self._ahead or self.runner.launch(self.scheduler.plan()), None
+        if self._overlaps and (plan := self.scheduler.plan_ahead(launch.plan)):
+            self._ahead = self.runner.launch(plan, after=launch)
+        updates = self.scheduler.commit(launch.plan, self.runner.wait(launch))
+        if not self.scheduler.running:
+            self._ahead = None
+        return updates
+
+    def clear(self) -> None:
+        """Forget every request and every cached block."""
+        self._ahead = None
+        self.scheduler.clear()
 
     def new_request(
         self, request_id: int, prompt: Items[int], params: SamplingParams, cache_salt: str | None = None
@@ -113,8 +117,14 @@ class Engine:
         self.scheduler.add(self.new_request(0, [0] * num_tokens, params))
         while self.has_work:
             self.step()
-        self.scheduler.clear()
+        self.clear()
         self.scheduler.totals = Totals()
+        self._costs.forget()  # first steps are slow, and on a GPU they compile
+        if self._is_on_gpu:
+            log.info("Compiling the kernels of each batch size. Later starts find them in Triton's cache.")
+            with self.runner.model.backend.stepping():
+                for forward in self._forwards:
+                    compile_decode_steps(forward, self.info.limits, self.options.speculative_model is not None)
 
     def stats(self) -> dict[str, Any]:
         scheduler, limits = self.scheduler, self.info.limits

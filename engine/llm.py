@@ -116,7 +116,7 @@ class LLM:
                 while self._engine.has_work:
                     yield from self._engine.step()
             except BaseException:  # Ctrl-C can land in the middle of a step, so no block can be trusted
-                self._engine.scheduler.clear()
+                self._engine.clear()
                 raise
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], str | None]:

@@ -19,6 +19,7 @@ MEMORY_FILES = (
 class Memory:
     total_bytes: int
     free_bytes: int
+    is_the_hosts: bool = True  # and so other programs live in it too
 
 
 def host_memory(root: Path = Path("/")) -> Memory:

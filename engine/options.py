@@ -53,6 +53,10 @@ class EngineOptions:
     )
     deterministic: bool = option(False, "On a GPU, make results independent of the batch, at some cost.")
     enforce_eager: bool = option(False, "Run every step op by op, and never replay a recorded one.")
+    async_scheduling: bool | None = option(None, "Plan the next step while this one runs. Default: on a GPU.")
+    attention_backend: str = option(
+        "triton", "On a GPU, whose attention kernel runs.", ("triton", "flash-attn", "flashinfer")
+    )
     threads: int | None = option(None, "CPU threads. Default: the cores that this process may use.", least=1)
     seed: int | None = option(None, "Seeds the requests that bring no seed of their own.")
     trust_remote_code: bool = option(False, "Let a checkpoint's own tokenizer code run.")
@@ -87,6 +91,8 @@ class EngineOptions:
             )
         if self.num_speculative_tokens and not self.speculative_model:
             raise OptionError("--num-speculative-tokens needs --speculative-model: ngram, or a draft model.")
+        if self.async_scheduling and self.speculative_model:
+            raise OptionError("--async-scheduling cannot go with --speculative-model: a draft needs the last token.")
         if self.preemption_mode == "swap" and self.swap_space == 0:
             raise OptionError("--preemption-mode swap needs a --swap-space above 0.")
         if self.preemption_mode == "recompute" and self.swap_space:

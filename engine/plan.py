@@ -46,6 +46,6 @@ class Outcome:
 @dataclass(slots=True)
 class Result:
     outcomes: list[Outcome]  # in the order of the plan's chunks
-    move_s: float = 0.0
+    move_s: float | None = 0.0  # None while the moves are still under way
     draft_s: float = 0.0
     model_s: float = 0.0  # the forward pass and the sampler

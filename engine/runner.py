@@ -1,91 +1,116 @@
 """Carries out a plan. This is the only part of the loop that has tensors."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from nybble.engine import sampler
-from nybble.engine.batches import Run
+from nybble.engine.batches import Run, take_rows
 from nybble.engine.drafter import Drafter
 from nybble.engine.forward import Forward
 from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk, Outcome, Plan, Result
-from nybble.engine.sampler import Draw
+from nybble.engine.sampler import Choosing, Draw, Ratings
 from nybble.engine.sizing import logit_slices
 
 
 @dataclass
 class Launch:
+    """A step that the device may still be running."""
+
     plan: Plan
     result: Result
-    started_s: float
-    hidden: Tensor | None = None
-    first_rows: Items[int] = ()  # of each chunk in `hidden`
+    move_s: Callable[[], float | None] | None = None
+    started_s: float = 0.0
+    draws: list[Draw] = field(default_factory=list)
+    owners: list[Outcome] = field(default_factory=list)  # of each draw
+    choosing: list[Choosing] = field(default_factory=list)  # for each slice of the draws
 
 
 class Runner:
     def __init__(self, forward: Forward, cache: KvCache, limits: Limits, drafter: Drafter | None = None) -> None:
         self.forward, self.cache, self._limits, self._drafter = forward, cache, limits, drafter
-        self.model = forward.model
+        self.model, self._finished_s = forward.model, 0.0
 
     def run(self, plan: Plan) -> Result:
-        with self.model.backend.stepping(), torch.no_grad():
-            return self.wait(self.launch(plan))
+        return self.wait(self.launch(plan))
 
-    def launch(self, plan: Plan) -> Launch:
-        result, start_s = Result([Outcome([], chunk.draft) for chunk in plan.chunks]), time.perf_counter()
-        if plan.moves:
-            self.cache.move(plan.moves)
-            result.move_s = time.perf_counter() - start_s
-        if not plan.chunks:
-            return Launch(plan, result, time.perf_counter())
-        if self._drafter:
-            for outcome, draft in zip(result.outcomes, self._drafter.draft(plan.chunks), strict=True):
-                outcome.draft = draft
-            result.draft_s = time.perf_counter() - start_s - result.move_s
-        started_s = time.perf_counter()
-        runs = [_run(chunk, outcome.draft) for chunk, outcome in zip(plan.chunks, result.outcomes, strict=True)]
-        return Launch(plan, result, started_s, *self.forward(runs))
+    def launch(self, plan: Plan, after: Launch | None = None) -> Launch:
+        """A plan that was made ahead takes its tokens from the step `after` which it comes, on the device."""
+        launch = Launch(plan, Result([Outcome([], chunk.draft) for chunk in plan.chunks]))
+        with self.model.backend.stepping(), torch.no_grad():
+            if plan.moves:
+                launch.move_s = self.cache.move(plan.moves)
+            if plan.chunks:
+                self.cache.before_writing(plan.chunks)
+                if after:
+                    self._start_after(launch, after)
+                else:
+                    self._start(launch)
+        return launch
 
     def wait(self, launch: Launch) -> Result:
-        if launch.hidden is None:
-            return launch.result
-        rows: list[int] = []
-        draws: list[Draw] = []
-        owners: list[Outcome] = []
-        for chunk, outcome, first in zip(launch.plan.chunks, launch.result.outcomes, launch.first_rows, strict=True):
+        chosen = [choices for part in launch.choosing for choices in part.finish()]
+        for outcome, choices in zip(launch.owners, chosen, strict=True):
+            outcome.choices += choices
+        started_s, self._finished_s = max(launch.started_s, self._finished_s), time.perf_counter()
+        if launch.plan.chunks:
+            launch.result.model_s = self._finished_s - started_s
+        if launch.move_s:
+            launch.result.move_s = launch.move_s()
+        return launch.result
+
+    def _start(self, launch: Launch) -> None:
+        chunks, outcomes, start_s = launch.plan.chunks, launch.result.outcomes, time.perf_counter()
+        if self._drafter:
+            for outcome, draft in zip(outcomes, self._drafter.draft(chunks), strict=True):
+                outcome.draft = draft
+            launch.result.draft_s = time.perf_counter() - start_s
+        launch.started_s, rows = time.perf_counter(), []
+        hidden, first_rows = self.forward(
+            [_run(chunk, each.draft) for chunk, each in zip(chunks, outcomes, strict=True)]
+        )
+        for chunk, outcome, first in zip(chunks, outcomes, first_rows, strict=True):
             if chunk.scored:
-                outcome.scores = list(self._score(chunk, launch.hidden[first + chunk.scored.start - chunk.start :]))
+                outcome.scores = list(self._score(chunk, hidden[first + chunk.scored.start - chunk.start :]))
             for sample in chunk.draws:
                 for num_drafts in range(len(outcome.draft) + 1):
                     rows.append(first + chunk.end - chunk.start - 1 + num_drafts)
-                    draws.append(Draw(chunk.sequence, sample, outcome.draft[:num_drafts]))
-                    owners.append(outcome)
-        hidden = launch.hidden if rows == list(range(len(launch.hidden))) else launch.hidden[rows]
-        for part in logit_slices(len(rows), self._limits.vocab_size):
-            chosen = sampler.choose(self.model.backend, self.forward.logits(hidden[part]), draws[part])
-            for outcome, choices in zip(owners[part], chosen, strict=True):
-                outcome.choices += choices
-        launch.result.model_s = time.perf_counter() - launch.started_s
-        return launch.result
+                    launch.draws.append(Draw(chunk.sequence, sample, outcome.draft[:num_drafts]))
+                    launch.owners.append(outcome)
+        self._choose(launch, take_rows(hidden, rows))
+
+    def _start_after(self, launch: Launch, before: Launch) -> None:
+        launch.started_s, launch.owners = time.perf_counter(), launch.result.outcomes
+        parts = [part.token_ids for part in before.choosing]
+        chosen, runs = torch.cat(parts) if len(parts) > 1 else parts[0], []
+        row_of = {draw.sequence: row for row, draw in enumerate(before.draws)}
+        for chunk in launch.plan.chunks:
+            row = row_of[sequence := chunk.sequence]
+            runs.append(Run((row,), chunk.start, sequence.block_table, sequence.rope_offset))
+            launch.draws.append(Draw(sequence, sequence.index, (), (chosen, row)))
+        self._choose(launch, self.forward(runs, chosen)[0])
+
+    def _choose(self, launch: Launch, hidden: Tensor) -> None:
+        for part in logit_slices(len(launch.draws), self._limits.vocab_size, hidden.device):
+            launch.choosing.append(Choosing(self.model.backend, self.forward.logits(hidden[part]), launch.draws[part]))
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[object]:
         """How the model rates each next prompt token, or its logits. `hidden` starts at the first scored position."""
         request = chunk.sequence.request
         following = chunk.sequence.token_ids[chunk.scored.start + 1 : chunk.scored.stop + 1]
-        for part in logit_slices(len(chunk.scored), self._limits.vocab_size):
+        for part in logit_slices(len(chunk.scored), self._limits.vocab_size, hidden.device):
             logits = self.forward.logits(hidden[part])
             if request.keeps_logits:
                 yield from logits.to("cpu", copy=True)
             else:
                 token_ids = torch.tensor(following[part], device=logits.device)
                 num_top = [request.params.prompt_logprobs] * len(logits)
-                yield from sampler.rate(logits, self.model.backend.log_sum_exp(logits), token_ids, num_top)
+                yield from Ratings(logits, self.model.backend.log_sum_exp(logits), token_ids, num_top).choices()
 
 
 def _run(chunk: Chunk, draft: Items[int]) -> Run:

@@ -1,8 +1,11 @@
 """From logits to tokens. A row's result depends on that row alone."""
 
 import math
+from array import array
+from collections.abc import Iterable
 from collections.abc import Sequence as Items
 from hashlib import blake2b
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -13,69 +16,109 @@ from nybble.engine.request import Sequence
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.search import num_beam_candidates
 from nybble.kernels.backend import Backend, Sampling
+from nybble.kernels.memory import upload
+from nybble.kernels.streams import Download
 from nybble.kernels.weights import row_slices
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 HIGHEST_TEMPERATURE = 1e30  # it must stay finite in float32
+GREEDY = (0.0, 0.0, 1.0, 0.0)
 
 
 class Draw(NamedTuple):
-    """One token to choose: the one that follows the sequence and then `draft`."""
+    """One token to choose: the one that follows the sequence, then `draft`, and then `unseen`."""
 
     sequence: Sequence
     sample: int
     draft: Items[int] = ()
+    unseen: tuple[Tensor, int] | None = None  # a token that is still on the device: some step's choices, and its row
 
     @property
     def params(self) -> SamplingParams:
         return self.sequence.request.params
 
     @property
-    def noise_key(self) -> int:
+    def position(self) -> int:
+        return len(self.sequence.token_ids) + len(self.draft) + (self.unseen is not None)
+
+    @property
+    def noise_key(self) -> bytes:
         """A seeded answer is thus the same in any batch and after preemption, and a draft model shares the noise."""
-        place = self.sequence.request.seed, self.sample, len(self.sequence.token_ids) + len(self.draft)
-        return int.from_bytes(blake2b(b"%x %x %x" % place, digest_size=8).digest(), signed=True)
+        place = self.sequence.request.seed, self.sample, self.position
+        return blake2b(b"%x %x %x" % place, digest_size=8).digest()[::-1]
 
     @property
     def is_too_short_to_end(self) -> bool:
-        return self.sequence.num_generated + len(self.draft) < self.params.min_tokens
+        request = self.sequence.request
+        return self.position - request.num_prompt_tokens < request.params.min_tokens
 
 
-def choose(backend: Backend, logits: Tensor, draws: Items[Draw]) -> list[list[Choice]]:
-    """For each row its one token, or a beam's candidates."""
-    log_totals, token_ids = backend.log_sum_exp(logits), pick(backend, logits, draws)
-    chosen = rate(logits, log_totals, token_ids, [draw.params.logprobs for draw in draws])
-    return [
-        _beam_candidates(logits[row] - log_totals[row], draw, choice) if draw.params.use_beam_search else [choice]
-        for row, (draw, choice) in enumerate(zip(draws, chosen, strict=True))
-    ]
+class Ratings:
+    """These tokens' logprobs, with their rank and the likeliest tokens where `num_top` is not None."""
+
+    def __init__(self, logits: Tensor, log_totals: Tensor, token_ids: Tensor, num_top: Items[int | None]) -> None:
+        def logprobs(values: Tensor) -> Tensor:
+            return (values - log_totals[:, None]).clamp_min_(LOWEST_LOGPROB)
+
+        own = logits.gather(1, token_ids[:, None])
+        parts = [token_ids, logprobs(own)[:, 0]]
+        if counts := [count for count in num_top if count is not None]:
+            slices = row_slices(*logits.shape) if logits.is_cpu else [slice(None)]
+            ranks = torch.cat([(logits[rows] > own[rows]).count_nonzero(1) for rows in slices]) + 1
+            values, ids = logits.topk(min(max(counts), logits.shape[1]))
+            parts += [ranks, ids, logprobs(values)]
+        self._parts, self._num_top = Download(parts), num_top
+
+    def choices(self) -> list[Choice]:
+        token_ids, logprobs, *details = self._parts.lists()
+        choices = list(map(Choice, token_ids, logprobs))
+        if not details:
+            return choices
+        return [
+            choice if count is None else choice._replace(rank=rank, top=list(zip(ids, values, strict=True))[:count])
+            for choice, count, rank, ids, values in zip(choices, self._num_top, *details, strict=True)
+        ]
+
+
+class Choosing:
+    """Queues all the work on these logits, with no word from the device. Only `finish` waits for it."""
+
+    def __init__(self, backend: Backend, logits: Tensor, draws: Items[Draw]) -> None:
+        settings, log_totals = [draw.sequence.request.params for draw in draws], backend.log_sum_exp(logits)
+        self.token_ids = pick(backend, logits, draws)
+        self._ratings = Ratings(logits, log_totals, self.token_ids, [params.logprobs for params in settings])
+        self._beams = {
+            row: _beam_candidates(logits[row] - log_totals[row], draws[row])
+            for row, params in enumerate(settings)
+            if params.use_beam_search
+        }
+
+    def finish(self) -> list[list[Choice]]:
+        """For each row its one token, or a beam's candidates."""
+        chosen = [[choice] for choice in self._ratings.choices()]
+        for row, (ratings, scores) in self._beams.items():
+            if not math.isnan(chosen[row][0].logprob):
+                pairs = zip(ratings.choices(), *scores.lists(), strict=True)
+                chosen[row] = [each._replace(logprob=score) for each, score in pairs if score > -math.inf] or chosen[
+                    row
+                ]
+        return chosen
 
 
 def pick(backend: Backend, logits: Tensor, draws: Items[Draw]) -> Tensor:
     """The token of each row."""
-    settings = logits.new_tensor([_settings(draw.params, logits.shape[1]) for draw in draws])
-    keys = logits.new_tensor([draw.noise_key for draw in draws], dtype=torch.int64)
-    return backend.draw(adjusted(logits, draws), Sampling(settings, keys))
-
-
-def rate(logits: Tensor, log_totals: Tensor, token_ids: Tensor, num_top: Items[int | None]) -> list[Choice]:
-    """These tokens' logprobs, with their rank and the likeliest tokens where `num_top` is not None."""
-
-    def logprobs(values: Tensor) -> Tensor:
-        return (values - log_totals[:, None]).clamp_min_(LOWEST_LOGPROB)
-
-    own = logits.gather(1, token_ids[:, None])
-    choices = list(map(Choice, token_ids.tolist(), logprobs(own)[:, 0].tolist()))
-    if all(count is None for count in num_top):
-        return choices
-    num_likelier = [(logits[rows] > own[rows]).count_nonzero(1) for rows in row_slices(*logits.shape)]
-    ranks = (torch.cat(num_likelier) + 1).tolist()
-    values, ids = logits.topk(min(max(count or 0 for count in num_top), logits.shape[1]))
-    tops = zip(ids.tolist(), logprobs(values).tolist(), strict=True)
-    return [
-        choice if count is None else choice._replace(rank=rank, top=list(zip(*top, strict=True))[:count])
-        for choice, count, rank, top in zip(choices, num_top, ranks, tops, strict=True)
-    ]
+    vocab_size, split = logits.shape[1], 16 * len(draws)
+    rows = [_settings(draw.sequence.request.params, vocab_size) for draw in draws]
+    keys = [draw.noise_key if row is not GREEDY else bytes(8) for draw, row in zip(draws, rows, strict=True)]
+    packed = bytearray().join([array("f", chain.from_iterable(rows)), *keys])
+    both = upload(torch.frombuffer(packed, dtype=torch.uint8), logits.device)
+    sampling = Sampling(
+        settings=both[:split].view(torch.float32).view(-1, 4),
+        keys=both[split:].view(torch.int64),
+        has_top_k=any(row[1] for row in rows),
+        has_top_p=any(row[2] < 1 for row in rows),
+    )
+    return backend.draw(adjusted(logits, draws), sampling)
 
 
 def adjusted(logits: Tensor, draws: Items[Draw]) -> Tensor:
@@ -83,49 +126,50 @@ def adjusted(logits: Tensor, draws: Items[Draw]) -> Tensor:
     if rows := [row for row, draw in enumerate(draws) if _needs_adjusting(draw)]:
         logits = logits.clone()
         for row in rows:
-            _adjust(logits, row, draws[row])
+            _adjust(logits[row], draws[row])
     return logits
 
 
 def _settings(params: SamplingParams, vocab_size: int) -> tuple[float, float, float, float]:
-    temperature = 0 if params.is_greedy else min(params.temperature, HIGHEST_TEMPERATURE)
-    return temperature, params.top_k if 0 < params.top_k < vocab_size else 0, params.top_p, params.min_p
+    if params.is_greedy:
+        return GREEDY
+    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+    return min(params.temperature, HIGHEST_TEMPERATURE), top_k, params.top_p, params.min_p
 
 
-def _beam_candidates(logprobs: Tensor, draw: Draw, best: Choice) -> list[Choice]:
+def _beam_candidates(logprobs: Tensor, draw: Draw) -> tuple[Ratings, Download]:
     """As in transformers, penalties apply to the logprobs, and count towards a beam's score."""
-    if math.isnan(best.logprob):
-        return [best]
     count = min(num_beam_candidates(draw.sequence.request), len(logprobs))
-    values, token_ids = adjusted(logprobs[None], [draw])[0].topk(count)
-    rated = rate(logprobs.expand(count, -1), logprobs.new_zeros(count), token_ids, [draw.params.logprobs] * count)
-    pairs = zip(rated, values.tolist(), strict=True)
-    return [choice._replace(logprob=score) for choice, score in pairs if score > -math.inf] or [best]
+    scores, token_ids = adjusted(logprobs[None], [draw])[0].topk(count)
+    ratings = Ratings(logprobs.expand(count, -1), logprobs.new_zeros(count), token_ids, [draw.params.logprobs] * count)
+    return ratings, Download([scores])
 
 
 def _needs_adjusting(draw: Draw) -> bool:
-    params = draw.params
+    params = draw.sequence.request.params
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    return bool(has_penalty or params.logit_bias or draw.is_too_short_to_end)
+    return bool(has_penalty or params.logit_bias or (params.min_tokens and draw.is_too_short_to_end))
 
 
-def _adjust(logits: Tensor, index: int, draw: Draw) -> None:
-    """Counts come from the tokens themselves, so no state can go stale."""
+def _adjust(logits: Tensor, draw: Draw) -> None:
+    """Counts come from the tokens themselves, so no state can go stale. A token that recurs is set twice, alike."""
     sequence, request, params = draw.sequence, draw.sequence.request, draw.params
 
-    def tensor(token_ids: Items[int]) -> Tensor:
-        return torch.tensor(token_ids, dtype=torch.long, device=logits.device)
+    def tensor(values: Iterable[float], dtype: torch.dtype = torch.long) -> Tensor:
+        return upload(torch.tensor(list(values), dtype=dtype), logits.device)
+
+    def tokens_from(start: int) -> Tensor:
+        known = tensor([*sequence.token_ids[start:], *draw.draft])
+        return known if draw.unseen is None else torch.cat([known, draw.unseen[0].narrow(0, draw.unseen[1], 1)])
 
     if params.logit_bias:
-        logits[index, tensor(list(params.logit_bias))] += logits.new_tensor(list(params.logit_bias.values()))
+        logits[tensor(params.logit_bias)] += tensor(params.logit_bias.values(), logits.dtype)
     if (penalty := params.repetition_penalty) != 1:
-        seen = tensor([*sequence.token_ids, *draw.draft])
-        values = logits[index, seen]
-        logits[index, seen] = torch.where(values > 0, values / penalty, values * penalty)
+        values = logits[seen := tokens_from(0)]
+        logits[seen] = torch.where(values < 0, values * penalty, values / penalty)
     if params.frequency_penalty or params.presence_penalty:
-        written, counts = tensor([*sequence.token_ids[request.num_prompt_tokens :], *draw.draft]).unique(
-            return_counts=True
-        )
-        logits[index, written] -= counts * params.frequency_penalty + params.presence_penalty
+        written = tokens_from(request.num_prompt_tokens)
+        counts = torch.zeros_like(logits).index_add_(0, written, logits.new_ones(len(written)))
+        logits[written] -= counts[written] * params.frequency_penalty + params.presence_penalty
     if draw.is_too_short_to_end:
-        logits[index, tensor(list(request.end_token_ids))] = -math.inf
+        logits.index_fill_(0, tensor(request.end_token_ids), -math.inf)

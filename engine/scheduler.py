@@ -68,6 +68,33 @@ class Scheduler:
         moves, self.cache.moves = self.cache.moves, []
         return Plan(moves, self._chunks)
 
+    def plan_ahead(self, before: Plan) -> Plan | None:
+        """The step after one that is not yet committed, if it can only be one more token for each stream.
+
+        A sequence that turns out to have ended wastes a row. All else needs to know the tokens, and waits for them.
+        """
+        size, switch, num_live, chunks = self.limits.block_size, self.limits.rope_switch, 0, []
+        if self._proposer or (self.waiting and self._could_admit()):
+            return None
+        for chunk in before.chunks:
+            sequence, end = chunk.sequence, chunk.end
+            if not (request := sequence.request).sequences:
+                continue
+            if not (request.is_lone and chunk.draws) or end == switch:
+                return None
+            num_live += 1
+            if end + 1 < request.num_prompt_tokens + request.max_tokens:
+                chunks.append(Chunk(sequence, end, end + 1, (0,)))
+        starting_blocks = [chunk for chunk in chunks if not chunk.start % size]
+        if not chunks or num_live < len(self.running) or len(starting_blocks) > self.cache.pool.num_free:
+            return None
+        for chunk in starting_blocks:
+            self.cache.reserve(chunk.sequence, chunk.end)
+        for chunk in chunks:
+            chunk.sequence.num_computed = chunk.end
+        self.totals.peak_used_blocks = max(self.totals.peak_used_blocks, self.cache.pool.num_used)
+        return Plan([], chunks)
+
     def commit(self, plan: Plan, result: Result) -> list[Update]:
         self.totals.num_steps += 1
         self._costs.observe(plan, result)
@@ -165,10 +192,19 @@ class Scheduler:
         self._budget -= end - chunk.start
         sequence.num_computed = end
 
+    def _seats_and_spare_blocks(self) -> tuple[int, int]:
+        """The seats that are taken. A few blocks stay free, or a newcomer would be preempted at once."""
+        pool = self.cache.pool
+        return sum([request.params.width for request in self.running.values()]), pool.num_free - pool.num_blocks // 100
+
+    def _could_admit(self) -> bool:
+        request, (num_seqs, spare) = next(iter(self.waiting.values())), self._seats_and_spare_blocks()
+        return (
+            num_seqs + request.params.width <= self.limits.max_num_seqs and self.cache.blocks_to_start(request) <= spare
+        )
+
     def _admit(self) -> None:
-        pool, num_seqs = self.cache.pool, sum([request.params.width for request in self.running.values()])
-        # A little stays free for the running requests, or the newcomer would be preempted at once.
-        spare = pool.num_free - pool.num_blocks // 100
+        pool, (num_seqs, spare) = self.cache.pool, self._seats_and_spare_blocks()
         while self.waiting and self._budget:
             request = next(iter(self.waiting.values()))
             if (num_seqs := num_seqs + request.params.width) > self.limits.max_num_seqs:

@@ -1,4 +1,4 @@
-"""Divides memory among the weights, a step's temporaries and the KV cache, before any of them is allocated."""
+"""Divides memory among the weights, a step's temporaries and the KV cache, before the cache is allocated."""
 
 import logging
 import warnings
@@ -9,14 +9,14 @@ import torch
 
 from nybble.engine.limits import Limits, window_blocks
 from nybble.engine.machine import Memory, host_memory
-from nybble.engine.options import EngineOptions
+from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
 from nybble.errors import OptionError
 from nybble.kernels.backend import CacheSpec
 from nybble.models.decoder import Decoder
 
 log = logging.getLogger(__name__)
 
-LOGITS_PER_SLICE = 2**22
+LOGITS_PER_SLICE = {"cpu": 2**22, "cuda": 2**24}  # each slice reads the head again
 SAMPLER_COPIES = 8  # of a slice of logits, at the sampler's peak
 DEFAULT_BATCH = {"cpu": (64, 256), "cuda": (256, 2048)}  # sequences, tokens
 DEFAULT_GPU_SHARE = 0.9
@@ -30,6 +30,7 @@ class MemoryPlan:
     weight_bytes: int
     step_bytes: int  # the temporaries of the largest step, and the rope table
     block_bytes: int
+    wanted_context: int
 
     @property
     def cache_bytes(self) -> int:
@@ -40,10 +41,19 @@ class MemoryPlan:
         return self.limits.num_host_blocks * self.block_bytes
 
 
-def logit_slices(num_rows: int, vocab_size: int) -> Iterator[slice]:
+def rows_per_slice(vocab_size: int, device: torch.device) -> int:
+    most = max(LOGITS_PER_SLICE[_kind(device)] // vocab_size, 1)
+    return most if device.type == "cpu" else 1 << (most.bit_length() - 1)  # whole tiles
+
+
+def logit_slices(num_rows: int, vocab_size: int, device: torch.device) -> Iterator[slice]:
     """The head runs on this many rows at a time, so a long prompt's logits are never in memory at once."""
-    size = max(LOGITS_PER_SLICE // vocab_size, 1)
+    size = rows_per_slice(vocab_size, device)
     return (slice(start, min(start + size, num_rows)) for start in range(0, num_rows, size))
+
+
+def _kind(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "cuda"
 
 
 def format_bytes(num_bytes: float) -> str:
@@ -55,8 +65,10 @@ def device_memory(device: torch.device) -> Memory:
     if device.type == "cpu":
         return host_memory()
     torch.cuda.empty_cache()
+    if getattr(torch.cuda.get_device_properties(device), "is_integrated", False):
+        return host_memory()  # as on a Jetson, where the driver would count the file cache as taken
     free, total = torch.cuda.mem_get_info(device)
-    return Memory(total, free)
+    return Memory(total, free, is_the_hosts=False)
 
 
 def batch_limits(options: EngineOptions, device: torch.device) -> tuple[int, int]:
@@ -70,12 +82,17 @@ def step_bytes(model: Decoder, options: EngineOptions) -> int:
     config, (_, num_tokens) = model.config, batch_limits(options, model.backend.device)
     per_token = 4 * config.mlp_size + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
     rope = 2 * len(config.rope.frequencies) * (options.max_model_len or config.rope.context_length)
-    logits = min(LOGITS_PER_SLICE, num_tokens * config.vocab_size) * SAMPLER_COPIES
-    return 4 * (num_tokens * per_token + logits + rope) + GPU_SLACK_BYTES * (model.backend.device.type == "cuda")
+    logits = min(LOGITS_PER_SLICE[_kind(model.backend.device)], num_tokens * config.vocab_size) * SAMPLER_COPIES
+    activations = num_tokens * per_token * model.backend.dtype.itemsize
+    return activations + 4 * (logits + rope) + GPU_SLACK_BYTES * (model.backend.device.type == "cuda")
 
 
 def plan_memory(
-    models: Sequence[Decoder], specs: Sequence[CacheSpec], options: EngineOptions, memory: Memory
+    models: Sequence[Decoder],
+    specs: Sequence[CacheSpec],
+    options: EngineOptions,
+    memory: Memory,
+    measured_step_bytes: int | None = None,
 ) -> MemoryPlan:
     """`models` are the target and any draft model, not yet loaded, and `specs` all their layers'."""
     target, block_size = models[0], options.block_size
@@ -84,7 +101,7 @@ def plan_memory(
     window = max(windows) if all(windows) and max(windows) < context else None
     context_blocks = min(-(-context // block_size), window_blocks(window or context + 1, block_size))
     num_seqs, num_tokens = batch_limits(options, target.backend.device)
-    weights, step = sum(model.loader.num_bytes for model in models), step_bytes(target, options)
+    weights, step = sum(model.loader.num_bytes for model in models), measured_step_bytes or step_bytes(target, options)
     block_bytes = block_size * sum(spec.bytes_per_token for spec in specs)
     spare = memory.free_bytes - weights - step
     if spare < block_bytes:
@@ -95,11 +112,12 @@ def plan_memory(
         )
     if options.num_blocks or options.kv_cache_memory is not None:
         cache_bytes = (options.num_blocks or 0) * block_bytes or int(options.kv_cache_memory or 0)
-    elif options.gpu_memory_utilization or target.backend.device.type == "cuda":
-        share = options.gpu_memory_utilization or DEFAULT_GPU_SHARE
-        cache_bytes = min(int(share * memory.total_bytes) - weights - step, spare)
-    else:  # other programs live here too: take a quarter, or what one full context needs
-        cache_bytes = max(spare // 4, min(context_blocks * block_bytes, spare * 3 // 4), block_bytes)
+    elif options.gpu_memory_utilization:
+        cache_bytes = min(int(options.gpu_memory_utilization * memory.total_bytes) - weights - step, spare)
+    else:  # leave room for other programs, but less if one full context needs it
+        usual = spare // 4 if memory.is_the_hosts else int(DEFAULT_GPU_SHARE * memory.free_bytes) - weights - step
+        cache_bytes = max(usual, min(context_blocks * block_bytes, spare * 3 // 4), block_bytes)
+    if memory.is_the_hosts and all(getattr(options, name) is None for name in MEMORY_OPTIONS):
         cache_bytes = min(cache_bytes, num_seqs * -(-context // block_size) * block_bytes)
     if not block_bytes <= cache_bytes <= spare:
         raise OptionError(
@@ -108,9 +126,10 @@ def plan_memory(
             "Change --kv-cache-memory, --num-blocks or --gpu-memory-utilization."
         )
     num_blocks = cache_bytes // block_bytes
-    if num_blocks < context_blocks:
-        context = _lowered_context(context, num_blocks * block_size, options)
-    host_spare = spare - cache_bytes if target.backend.device.type == "cpu" else host_memory().free_bytes
+    wanted_context, context = context, context if num_blocks >= context_blocks else num_blocks * block_size
+    host_spare = spare - cache_bytes if memory.is_the_hosts else host_memory().free_bytes
+    if target.backend.device.type == "cuda":
+        host_spare //= 2  # torch may round pinned memory up to a power of two
     limits = Limits(
         vocab_size=target.config.vocab_size,
         max_model_len=context,
@@ -122,7 +141,7 @@ def plan_memory(
         window=window,
         rope_switch=target.config.rope.switch(context),
     )
-    return MemoryPlan(limits, weights, step, block_bytes)
+    return MemoryPlan(limits, weights, step, block_bytes, wanted_context)
 
 
 def _wanted_context(model: Decoder, options: EngineOptions) -> int:
@@ -132,13 +151,14 @@ def _wanted_context(model: Decoder, options: EngineOptions) -> int:
     return options.max_model_len or longest
 
 
-def _lowered_context(wanted: int, fitting: int, options: EngineOptions) -> int:
+def announce_context(plan: MemoryPlan, options: EngineOptions) -> None:
+    if (fitting := plan.limits.max_model_len) == (wanted := plan.wanted_context):
+        return
     message = f"The KV cache holds {fitting} tokens, so the context is lowered to that from {wanted}."
     if options.max_model_len:
         warnings.warn(f"{message} Raise --kv-cache-memory for more.", stacklevel=2)
     else:
         log.info(message)
-    return fitting
 
 
 def _swap_bytes(options: EngineOptions, cache_bytes: int, free_bytes: int) -> int:

@@ -28,7 +28,9 @@ class Blueprint:
 def describe_target(model: str | os.PathLike[str], options: EngineOptions, download_weights: bool = True) -> Blueprint:
     checkpoint = Checkpoint(open_source(model, download_weights))
     config, threads = config_of(checkpoint), options.threads or usable_cores()
-    backend = select_backend(options.backend, options.dtype, config.stored_dtype, threads, options.deterministic)
+    backend = select_backend(
+        options.backend, options.dtype, config.stored_dtype, threads, options.deterministic, options.attention_backend
+    )
     return _blueprint(checkpoint, describe_model(checkpoint, config, backend, options.quantization, threads), options)
 
 

@@ -5,7 +5,7 @@ Activations are flat [tokens, width] tensors with contiguous rows, in the back e
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -25,6 +25,9 @@ CACHE_STORAGE = {
     "float32": torch.float32,
 }
 HEAT = 128  # tokens that race together; see `Backend.draw`
+
+# Activations in a form that only the back end's next op need understand. A plain tensor is always one.
+Handoff = Any
 
 
 @dataclass(frozen=True)
@@ -84,12 +87,18 @@ class Sampling:
 
     settings: Tensor  # [rows, 4] float32: temperature (0 for greedy), top_k (0 for all), top_p, min_p
     keys: Tensor  # [rows] int64: a row's noise follows from its key alone
+    has_top_k: bool = True  # False where the host knows that no row has
+    has_top_p: bool = True
 
 
 @dataclass(frozen=True)
 class KernelChoice:
     name: str  # for people: which kernel will multiply the weight
     num_bytes: int  # of the packed weight, without its bias
+
+
+class CaptureError(Exception):
+    """A step could not be recorded, and has not run."""
 
 
 class Recording(Protocol):
@@ -104,9 +113,11 @@ class Recorder(Protocol):
     """A back end that can replay a step with no Python in it."""
 
     most_recorded_tokens: int
+    most_recordings: int
+    pads_steps: bool  # recordings are dear, so only a few sizes of decode step get one
 
     def record(self, step: Callable[[], Tensor]) -> Recording:
-        """Runs `step`, which may use only this back end's ops, views and uninitialized tensors."""
+        """Runs `step`, which may use only this back end's ops, views and uninitialized tensors. It has run before."""
 
 
 class Backend(Protocol):
@@ -131,28 +142,43 @@ class Backend(Protocol):
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         """Uninitialized blocks. Raises OptionError for a shape or type that the attention kernel cannot read."""
 
+    def copy_blocks(
+        self, sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Sequence[tuple[int, int]]
+    ) -> None:
+        """From each source to its target, in any order. Either side may be in pinned memory on the host."""
+
     def embed(self, token_ids: Tensor, weight: Any) -> Tensor:
         """Rows of a packed weight of any type, so that a tied head and embedding share one copy."""
 
     def linear(self, x: Tensor, weight: Any, out: Tensor | None = None) -> Tensor:
         """x @ W.T + bias, without building W. `out` may be some columns of a wider tensor, and may be float32."""
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """Add x to the float32 residual, in place if there is one. Returns its RMS norm times gain, and itself."""
+    def project(self, x: Handoff, weight: Any) -> Handoff:
+        """`linear`, for `add_norm`, `rope_write` or `gated_silu` to finish."""
 
-    def rope_write(self, qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
+    def add_norm(
+        self, x: Handoff, residual: Tensor | None, gain: Tensor, eps: float, for_weight: Any = None
+    ) -> tuple[Handoff, Tensor]:
+        """Add x to the float32 residual, in place if there is one. Returns its RMS norm times gain, and itself.
+
+        Here and below, a result `for_weight` is only for `project` with that weight. Any other is a plain tensor.
+        """
+
+    def rope_write(self, qkv: Handoff, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
         """Transform the queries and keys of [tokens, (heads + 2 kv_heads) * head_dim], and store keys and values.
 
         Returns the queries, [tokens, heads, head_dim].
         """
 
-    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, for_weight: Any = None
+    ) -> Handoff:
         """Causal attention over the cache, which holds this chunk too. Returns [tokens, heads * head_dim].
 
         With a window, a token sees that many positions, its own included.
         """
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def gated_silu(self, gate_up: Handoff, for_weight: Any = None) -> Handoff:
         """silu(first half of each row) * second half."""
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Allocation of what lives as long as the model: packed weights and the KV cache."""
+"""Allocation of what lives as long as the model, and copies from one memory to another."""
 
 import math
 import mmap
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -43,3 +44,19 @@ def allocate_cache(
         return allocate((num_blocks, spec.num_kv_heads, block_size), torch.float32, device)
 
     return LayerCache(spec, block_size, codes(transpose_keys), codes(transpose_values), scales(), scales())
+
+
+def pinned(host: Tensor, device: torch.device) -> Tensor:
+    """A card copies from pageable memory only once it has caught up. torch keeps pinned memory until it is copied."""
+    return host.pin_memory() if device.type == "cuda" else host
+
+
+def upload(host: Tensor, device: torch.device) -> Tensor:
+    return host if device.type == "cpu" else pinned(host, device).to(device, non_blocking=True)
+
+
+def copy_blocks(sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> None:
+    from_blocks, to_blocks = torch.tensor(pairs).unbind(1)
+    from_blocks, to_blocks = from_blocks.to(sources[0].device), to_blocks.to(targets[0].device)
+    for source, target in zip(sources, targets, strict=True):
+        target.index_copy_(0, to_blocks, source.index_select(0, from_blocks).to(target.device))

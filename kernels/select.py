@@ -12,11 +12,18 @@ from nybble.kernels.reference.backend import ReferenceBackend
 
 
 def select_backend(
-    name: str, dtype: str, stored_dtype: torch.dtype, threads: int, deterministic: bool = False
+    name: str,
+    dtype: str,
+    stored_dtype: torch.dtype,
+    threads: int,
+    deterministic: bool = False,
+    attention_backend: str = "triton",
 ) -> Backend:
     """`stored_dtype` is the checkpoint's; the other arguments are the options of those names."""
-    if name == "triton":
-        return _triton(dtype, stored_dtype, deterministic)
+    if attention_backend != "triton" and name not in ("auto", "triton"):
+        raise OptionError(f"--attention-backend {attention_backend} needs the triton back end, not {name}.")
+    if name == "triton" or attention_backend != "triton":
+        return _triton(dtype, stored_dtype, deterministic, attention_backend)
     if name == "cpu":
         return _cpu(dtype, threads)
     has_gpu = torch.cuda.is_available()
@@ -31,14 +38,14 @@ def select_backend(
     return ReferenceBackend(torch.float32 if dtype == "auto" else getattr(torch, dtype), device, threads)
 
 
-def _triton(dtype: str, stored_dtype: torch.dtype, deterministic: bool) -> Backend:
+def _triton(dtype: str, stored_dtype: torch.dtype, deterministic: bool, provider: str = "triton") -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise OptionError("The triton back end needs the triton package: pip install triton, or use --backend cpu.")
     from nybble.kernels.triton.backend import TritonBackend
 
     # bfloat16 has float32's range, so a model that was not stored in float16 cannot overflow in it.
     automatic = torch.float16 if stored_dtype == torch.float16 else torch.bfloat16
-    return TritonBackend(automatic if dtype == "auto" else getattr(torch, dtype), deterministic=deterministic)
+    return TritonBackend(automatic if dtype == "auto" else getattr(torch, dtype), None, deterministic, provider)
 
 
 def _cpu(dtype: str, threads: int) -> Backend:

@@ -1,10 +1,11 @@
 """The layers that the families share. They know neither how a weight is stored nor where a token is cached."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from nybble.kernels.backend import Batch, HeadTransform, LayerCache
+from nybble.kernels.backend import Batch, Handoff, HeadTransform, LayerCache
 from nybble.models.balancing import balance
 from nybble.models.config import ModelConfig
 from nybble.models.loader import Loader
@@ -26,9 +27,9 @@ class RmsNorm:
     def __init__(self, loader: Loader, name: str, config: ModelConfig) -> None:
         self.backend, self.gain, self.eps = loader.backend, loader.vector(name, config.hidden_size), config.norm_eps
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Handoff, residual: Tensor | None, for_weight: Any = None) -> tuple[Handoff, Tensor]:
         """The norm of x + residual, and that sum."""
-        return self.backend.add_norm(x, residual, self.gain.values, self.eps)
+        return self.backend.add_norm(x, residual, self.gain.values, self.eps, for_weight)
 
 
 class Attention:
@@ -58,9 +59,10 @@ class Attention:
             rope_table if self.spec.rope else None, query_gain, key_gain, self.config.norm_eps
         )
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries = self.backend.rope_write(self.qkv_proj(x), self.transform, self.cache, batch)
-        return self.o_proj(self.backend.attention(queries, self.cache, batch, self.scale, self.spec.window))
+    def __call__(self, x: Handoff, batch: Batch) -> Handoff:
+        queries = self.backend.rope_write(self.qkv_proj.project(x), self.transform, self.cache, batch)
+        x = self.backend.attention(queries, self.cache, batch, self.scale, self.spec.window, self.o_proj.whole)
+        return self.o_proj.project(x)
 
 
 class GatedMlp:
@@ -69,8 +71,8 @@ class GatedMlp:
         self.gate_up_proj = loader.fused(name, "gate_up_proj", parts, config.hidden_size, bias)
         self.down_proj = loader.linear(f"{name}.down_proj", config.hidden_size, config.mlp_size, bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.backend.gated_silu(self.gate_up_proj(x)))
+    def __call__(self, x: Handoff) -> Handoff:
+        return self.down_proj.project(self.backend.gated_silu(self.gate_up_proj.project(x), self.down_proj.whole))
 
 
 class DecoderLayer:
@@ -83,7 +85,7 @@ class DecoderLayer:
         balance(self.mlp.gate_up_proj, self.post_attention_layernorm.gain)
         balance(self.mlp.down_proj, self.mlp.gate_up_proj)
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, residual = self.input_layernorm(x, residual)
-        x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual)
+    def __call__(self, x: Handoff, residual: Tensor | None, batch: Batch) -> tuple[Handoff, Tensor]:
+        x, residual = self.input_layernorm(x, residual, self.self_attn.qkv_proj.whole)
+        x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual, self.mlp.gate_up_proj.whole)
         return self.mlp(x), residual

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nybble.kernels.backend import Backend
+from nybble.kernels.backend import Backend, Handoff
 from nybble.kernels.weights import Weight, WeightSpec, can_stack, stack
 from nybble.quant.convert import ConvertedWeight
 from nybble.quant.formats.base import StoredWeight
@@ -62,6 +62,18 @@ class Linear:
         for outputs, packed in self._runs:
             self._backend.linear(x, packed, out[:, outputs])
         return out
+
+    @property
+    def whole(self) -> Any:
+        """The packed weight, if there is only one. The op before can then make its inputs for it."""
+        return self._runs[0][1] if len(self._runs) == 1 else None
+
+    def project(self, x: Handoff) -> Handoff:
+        return self._backend.project(x, self._runs[0][1]) if len(self._runs) == 1 else self(x)
+
+    def adopt(self, packed: Any) -> None:
+        """Takes the place of `load`."""
+        self._runs = [(slice(self.out_features), packed)]
 
     def rows(self, token_ids: Tensor) -> Tensor:
         """The weight as an embedding."""

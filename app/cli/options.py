@@ -38,7 +38,8 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parameter(field: Field) -> inspect.Parameter:
-    names = f"{flag(field.name)}/{flag('no_' + field.name)}" if field.default is True else flag(field.name)
+    has_opposite = field.default is True or field.type == bool | None
+    names = f"{flag(field.name)}/{flag('no_' + field.name)}" if has_opposite else flag(field.name)
     choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
     option = typer.Option(names, help=field.metadata["help"] + choices, rich_help_panel="Engine options")
     kind = str | None if field.name == "kv_cache_memory" else field.type  # a size may have a unit

@@ -14,7 +14,7 @@ from nybble.kernels.cpu.calls import Native, address, describe_cache
 from nybble.kernels.cpu.library import ISAS, choose_isa
 from nybble.kernels.cpu.packing import Layout, PackedWeight
 from nybble.kernels.cpu.recording import Recording, Slabs
-from nybble.kernels.memory import CPU, allocate_cache
+from nybble.kernels.memory import CPU, allocate_cache, copy_blocks
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, WeightSpec
 
@@ -42,6 +42,8 @@ class CpuBackend:
     device = CPU
     dtype = torch.float32
     most_recorded_tokens = 64  # in a larger step, Python's share is too small to matter
+    most_recordings = 256
+    pads_steps = False
 
     def __init__(self, threads: int, round_inputs: bool = True, isa: str | None = None) -> None:
         """With `round_inputs`, integer and table weights multiply activations rounded to int8, with a scale per 32."""
@@ -73,6 +75,8 @@ class CpuBackend:
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         return allocate_cache(spec, num_blocks, block_size, CPU, transpose_keys=True)
 
+    copy_blocks = staticmethod(copy_blocks)
+
     def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
         token_ids = token_ids.int().contiguous()
         num_tokens = token_ids.shape[0]
@@ -93,7 +97,11 @@ class CpuBackend:
         self._run(calls.LINEAR, call)
         return out
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    project = linear
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, for_weight: object = None
+    ) -> tuple[Tensor, Tensor]:
         num_tokens, width = x.shape
         x_stride, out, first = _row_stride(x, num_tokens, width), x.new_empty(num_tokens, width), residual is None
         if residual is None:
@@ -122,7 +130,15 @@ class CpuBackend:
         self._run(calls.ROPE_WRITE, call)
         return queries
 
-    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        for_weight: object = None,
+    ) -> Tensor:
         num_tokens, num_heads, head_dim = queries.shape
         if queries.dtype is not torch.float32 or head_dim != cache.spec.head_dim or not queries.is_contiguous():
             raise ValueError(f"Expected queries as rope_write returns them, not {queries.dtype} {list(queries.shape)}.")
@@ -136,7 +152,7 @@ class CpuBackend:
         self._run(calls.ATTENTION, call)
         return out
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def gated_silu(self, gate_up: Tensor, for_weight: object = None) -> Tensor:
         num_tokens, both = gate_up.shape
         stride, out = _row_stride(gate_up, num_tokens, both), gate_up.new_empty(num_tokens, both // 2)
         call = calls.GATED_SILU_CALL.pack(num_tokens, both // 2, gate_up.data_ptr(), stride, out.data_ptr())

@@ -7,6 +7,7 @@ from torch.nn import functional
 from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, HeadTransform, LayerCache
 
 SMALLEST_PEAK = 1e-12  # keeps the scale of an all-zero head above zero
+MOST_SCORES = 2**23  # at a time, so that a deep chunk takes no more memory than a shallow one
 
 
 def _transform(heads: Tensor, gain: Tensor | None, transform: HeadTransform, positions: Tensor) -> Tensor:
@@ -54,11 +55,12 @@ def attention(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, wi
         positions = torch.arange(max(first - reach + 1, 0), length, device=queries.device)
         keys = _fetch(cache.keys, cache.key_scales, cache, table, positions)
         values = _fetch(cache.values, cache.value_scales, cache, table, positions)
-        distance = torch.arange(first, length, device=queries.device)[:, None] - positions
-        visible = (distance >= 0) & (distance < reach)
-        chunk = queries[start:end].float().transpose(0, 1)
-        attended = functional.scaled_dot_product_attention(
-            chunk[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
-        )
-        out[start:end] = attended[0].transpose(0, 1)
+        step = max(MOST_SCORES // (len(positions) * queries.shape[1]), 1)
+        for rows in (slice(at, min(at + step, end)) for at in range(start, end, step)):
+            distance = torch.arange(rows.start, rows.stop, device=queries.device)[:, None] + first - start - positions
+            chunk, visible = queries[rows].float().transpose(0, 1), (distance >= 0) & (distance < reach)
+            attended = functional.scaled_dot_product_attention(
+                chunk[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
+            )
+            out[rows] = attended[0].transpose(0, 1)
     return out.flatten(1)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble.kernels.backend import CacheSpec, KernelChoice, LayerCache
-from nybble.kernels.memory import CPU, allocate_cache
+from nybble.kernels.backend import Batch, CacheSpec, KernelChoice, LayerCache
+from nybble.kernels.memory import CPU, allocate_cache, copy_blocks
 from nybble.kernels.reference import attention, linear, sampling
 from nybble.kernels.reference.linear import PackedWeight
 from nybble.kernels.threads import torch_threads
@@ -37,20 +37,36 @@ class ReferenceBackend:
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         return allocate_cache(spec, num_blocks, block_size, self.device)
 
+    copy_blocks = staticmethod(copy_blocks)
+
     def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
         return weight.rows(token_ids).to(self.dtype)
 
     def linear(self, x: Tensor, weight: PackedWeight, out: Tensor | None = None) -> Tensor:
         return linear.linear(x, weight, x.new_empty(len(x), weight.spec.out_features) if out is None else out)
 
-    def add_norm(self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    project = linear
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, for_weight: object = None
+    ) -> tuple[Tensor, Tensor]:
         residual = x.to(torch.float32, copy=True) if residual is None else residual.add_(x)
         return functional.rms_norm(residual, gain.shape, gain, eps).to(self.dtype), residual
 
     rope_write = staticmethod(attention.rope_write)
-    attention = staticmethod(attention.attention)
 
-    def gated_silu(self, gate_up: Tensor) -> Tensor:
+    def attention(
+        self,
+        queries: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        for_weight: object = None,
+    ) -> Tensor:
+        return attention.attention(queries, cache, batch, scale, window)
+
+    def gated_silu(self, gate_up: Tensor, for_weight: object = None) -> Tensor:
         gate, up = gate_up.float().chunk(2, 1)
         return (functional.silu(gate) * up).to(self.dtype)
 

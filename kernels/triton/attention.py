@@ -12,11 +12,14 @@ from torch import Tensor
 
 from nybble.kernels.backend import Batch, LayerCache
 from nybble.kernels.triton.cache import describe_heads
-from nybble.kernels.triton.card import Card
+from nybble.kernels.triton.card import Isa
+from nybble.kernels.triton.handoff import Form, Inputs, source_columns
+from nybble.kernels.triton.launch import await_inputs, chained_options
 from nybble.kernels.triton.softmax import attend
-from nybble.kernels.triton.tiles import decode_span, decode_tile, launch_options, prefill_tile
+from nybble.kernels.triton.tiles import decode_span, decode_tile, prefill_tile
 
 SPANS_PER_MERGE = tl.constexpr(16)
+PLAIN = Form()
 
 
 @triton.jit
@@ -28,9 +31,10 @@ def _first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 def decode_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, out: tl.tensor,
     log_sums: tl.tensor, table_stride: int, span: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr,
-    DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one span of one sequence and KV head. `out` is [sequences, heads, spans, dim]."""
+    await_inputs(ISA)
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1) % H.num_kv_heads, tl.program_id(2)
     length = tl.load(lengths + sequence)
     first = _first_visible(length - 1, WINDOW)
@@ -43,7 +47,7 @@ def decode_kernel(
     query = tl.load(queries + head[:, None] * H.dim + dims, inside, other=0.0).to(DTYPE)
     attended, log_sum = attend(
         query, None, cache, block_tables + sequence * table_stride, kv_head, tl.maximum(start, first),
-        tl.minimum(start + span, length), scale, H, WINDOW, KEYS, NATIVE_FP8,
+        tl.minimum(start + span, length), scale, H, WINDOW, KEYS, ISA,
     )  # fmt: skip
     part = head * tl.num_programs(2) + split
     tl.store(out + part[:, None] * H.dim + dims, attended, inside)
@@ -53,36 +57,44 @@ def decode_kernel(
 
 @triton.jit(do_not_specialize=["lengths", "span", "num_spans"])
 def merge_spans_kernel(
-    partial: tl.tensor, log_sums: tl.tensor, lengths: tl.tensor, out: tl.tensor, span: int, num_spans: int,
-    H: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr,
+    partial: tl.tensor, log_sums: tl.tensor, lengths: tl.tensor, order: tl.tensor, out: tl.tensor, span: int,
+    num_spans: int, H: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one head of one sequence. It folds the spans in a fixed order, each weighted by its softmax sum."""
-    head, dims = tl.program_id(0).to(tl.int64), tl.arange(0, H.padded_dim)
-    length = tl.load(lengths + head // (H.num_kv_heads * H.queries_per_key))
+    """One program: a head's worth of one sequence's columns. It folds the spans in order, each by its softmax sum."""
+    await_inputs(ISA)
+    sequence, dims = tl.program_id(0).to(tl.int64), tl.arange(0, H.padded_dim)
+    columns, is_own = tl.program_id(1) * H.dim + dims, dims < H.dim
+    sources, inside = source_columns(order, columns, WIDTH)
+    if order is None:
+        head = tl.program_id(1) + tl.arange(0, 1)
+    else:
+        head, dims = tl.maximum(sources, 0) // H.dim, sources % H.dim
+    first_part = (sequence * (H.num_kv_heads * H.queries_per_key) + head[None, :]) * num_spans
+    length = tl.load(lengths + sequence)
     num_live = tl.cdiv(length - _first_visible(length - 1, WINDOW) // KEYS * KEYS, span)
-    peak, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
+    peak, total = tl.full(head.shape, float("-inf"), tl.float32), tl.zeros(head.shape, tl.float32)
     acc = tl.zeros(dims.shape, tl.float32)
     for first in range(0, num_live, SPANS_PER_MERGE):
-        split = first + tl.arange(0, SPANS_PER_MERGE)
-        part, live = head * num_spans + split, split < num_live
+        split = first + tl.arange(0, SPANS_PER_MERGE)[:, None]
+        part, live = first_part + split, split < num_live
         log_sum = tl.load(log_sums + part, live, other=float("-inf"))
-        inside = live[:, None] & (dims[None, :] < H.dim)
-        attended = tl.load(partial + part[:, None] * H.dim + dims[None, :], inside, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(log_sum))
-        weight, shrink = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
-        acc = acc * shrink + tl.sum(attended * weight[:, None], 0)
-        total = total * shrink + tl.sum(weight)
+        attended = tl.load(partial + part * H.dim + dims[None, :], live & (inside & is_own)[None, :], other=0.0)
+        new_peak = tl.maximum(peak, tl.max(log_sum, 0))
+        weight, shrink = tl.exp2(log_sum - new_peak[None, :]), tl.exp2(peak - new_peak)
+        acc = acc * shrink + tl.sum(attended * weight, 0)
+        total = total * shrink + tl.sum(weight, 0)
         peak = new_peak
-    tl.store(out + head * H.dim + dims, acc / total, dims < H.dim)
+    tl.store(out + sequence * WIDTH + columns, acc / total, is_own & (columns < WIDTH))
 
 
 @triton.jit(do_not_specialize=["block_tables", "lengths", "chunk_starts", "table_stride", "first_sequence"])
 def prefill_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, chunk_starts: tl.tensor,
     out: tl.tensor, table_stride: int, first_sequence: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr,
-    DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some rows of one chunk and KV head. A row is a token and one of that head's query heads."""
+    await_inputs(ISA)
     kv_head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
     first_row = (tl.num_programs(1) - 1 - tl.program_id(1)) * ROWS  # the rows with the most keys start first
     chunk_start = tl.load(chunk_starts + sequence)
@@ -101,7 +113,7 @@ def prefill_kernel(
     end = num_computed + tl.minimum((first_row + ROWS - 1) // H.queries_per_key + 1, chunk)
     attended, _ = attend(
         query, num_computed + token, cache, block_tables + sequence * table_stride, kv_head, start, end, scale, H,
-        WINDOW, KEYS, NATIVE_FP8,
+        WINDOW, KEYS, ISA,
     )  # fmt: skip
     tl.store(out + offsets, attended, (rows[:, None] < chunk * H.queries_per_key) & (dims < H.dim))
 
@@ -119,11 +131,11 @@ def _operands(queries: Tensor, cache: LayerCache, batch: Batch) -> tuple:
 
 
 def _decode(
-    queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, card: Card
-) -> None:
+    queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, isa: Isa, form: Form
+) -> Tensor | Inputs:
     num_sequences, (_, num_heads, head_dim) = batch.num_decodes, queries.shape
     heads, dtype = describe_heads(cache, num_heads), _dot_dtype(queries, cache)
-    tile = decode_tile(num_sequences, heads.padded_dim, dtype.primitive_bitwidth // 8)
+    tile = decode_tile(num_sequences, heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
     # The grid follows from shapes, never from lengths, so that a captured step can be replayed.
     num_positions = batch.block_tables.shape[1] * cache.block_size
     if window:
@@ -136,33 +148,40 @@ def _decode(
         log_sums = out.new_empty(num_sequences, num_heads, num_spans, dtype=torch.float32)
     decode_kernel[num_sequences, heads.num_kv_heads * -(-heads.queries_per_key // tile.rows), num_spans](
         *_operands(queries, cache, batch), partial, log_sums, batch.block_tables.stride(0), span, scale, heads, window,
-        dtype, tile.rows, tile.keys, card.has_fp8 and heads.cache_dtype == "fp8",
-        **launch_options(tile.warps, tile.stages),
+        dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
-    if num_spans > 1:
-        merge_spans_kernel[(num_sequences * num_heads,)](
-            partial, log_sums, batch.lengths, out, span, num_spans, heads, window, tile.keys, **launch_options(warps=1)
-        )
+    if num_spans == 1:
+        return out
+    if form.order is not None:
+        out = out.new_empty(num_sequences, len(form.order))
+    merge_spans_kernel[num_sequences, -(-out.shape[1] // head_dim)](
+        partial, log_sums, batch.lengths, form.order, out, span, num_spans, heads, out.shape[1], window, tile.keys,
+        **chained_options(isa, warps=1 if form.order is None else 4),
+    )  # fmt: skip
+    # No program here sees a whole row, so a W8A8 weight gets floats. That is more exact, and saves a launch.
+    return form.finished(Inputs(out))
 
 
 def _prefill(
-    queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, card: Card
+    queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, isa: Isa
 ) -> None:
     heads, dtype = describe_heads(cache, queries.shape[1]), _dot_dtype(queries, cache)
-    tile = prefill_tile(heads.padded_dim, dtype.primitive_bitwidth // 8)
+    tile = prefill_tile(heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
     num_row_tiles = -(-batch.longest_chunk * heads.queries_per_key // tile.rows)
     prefill_kernel[heads.num_kv_heads, num_row_tiles, len(batch.lengths) - batch.num_decodes](
         *_operands(queries, cache, batch), batch.chunk_starts, out, batch.block_tables.stride(0), batch.num_decodes,
-        scale, heads, window, dtype, tile.rows, tile.keys, card.has_fp8 and heads.cache_dtype == "fp8",
-        **launch_options(tile.warps, tile.stages),
+        scale, heads, window, dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
 
 
-def attention(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, card: Card) -> Tensor:
-    """queries: contiguous [tokens, heads, head_dim]. Returns [tokens, heads * head_dim]."""
-    out, scale = torch.empty_like(queries), scale * math.log2(math.e)
-    if batch.num_decodes > 0:
-        _decode(queries, cache, batch, out, scale, window or 0, card)
-    if batch.num_decodes < len(batch.lengths):
-        _prefill(queries, cache, batch, out, scale, window or 0, card)
-    return out.flatten(1)
+def attention(
+    queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, isa: Isa, form: Form = PLAIN
+) -> Tensor | Inputs:
+    """queries: contiguous [tokens, heads, head_dim]. Returns [tokens, heads * head_dim], in `form` if that is free."""
+    out, scale = torch.empty_like(queries).flatten(1), scale * math.log2(math.e)
+    if batch.num_decodes == len(batch.lengths):
+        return _decode(queries, cache, batch, out, scale, window or 0, isa, form)
+    if batch.num_decodes:
+        _decode(queries, cache, batch, out, scale, window or 0, isa, PLAIN)
+    _prefill(queries, cache, batch, out, scale, window or 0, isa)
+    return out

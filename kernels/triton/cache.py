@@ -14,8 +14,11 @@ from torch import Tensor
 from nybble.errors import OptionError
 from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, CacheSpec, HeadTransform, LayerCache
 from nybble.kernels.memory import allocate_cache
+from nybble.kernels.triton.card import Isa
 from nybble.kernels.triton.eight_bit import encode_rows
-from nybble.kernels.triton.tiles import launch_options, rope_rows
+from nybble.kernels.triton.handoff import load_sum, strides_of
+from nybble.kernels.triton.launch import await_inputs, chained_options
+from nybble.kernels.triton.tiles import rope_rows
 
 LARGEST_HEAD = 256
 
@@ -52,19 +55,19 @@ def new_cache(spec: CacheSpec, num_blocks: int, block_size: int, device: torch.d
 
 @triton.jit
 def _load_transformed(
-    heads: tl.tensor, gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor, eps: float, H: tl.constexpr,
-    ROTARY_DIM: tl.constexpr,
+    heads: tl.tensor, gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor, eps: float, split_stride: int,
+    SPLITS: tl.constexpr, H: tl.constexpr, ROTARY_DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[rows, padded_dim] in float32, from a pointer to each row's head and one to its position."""
     HALF: tl.constexpr = ROTARY_DIM // 2
     dims = tl.arange(0, H.padded_dim)[None, :]
-    x = tl.load(heads[:, None] + dims, dims < H.dim, other=0.0).to(tl.float32)
+    x = load_sum(heads[:, None] + dims, dims < H.dim, split_stride, SPLITS)
     if gain is not None:
         norm = tl.rsqrt(tl.sum(x * x, 1) / H.dim + eps)[:, None]
         x = x * norm * tl.load(gain + dims, dims < H.dim, other=0.0)
     if rope_table is not None:
         turns, partner_dims = dims < ROTARY_DIM, (dims + HALF) % ROTARY_DIM
-        partner = tl.load(heads[:, None] + partner_dims, turns, other=0.0).to(tl.float32)
+        partner = load_sum(heads[:, None] + partner_dims, turns, split_stride, SPLITS)
         if gain is not None:
             partner = partner * norm * tl.load(gain + partner_dims)
         angles = rope_table + tl.load(positions).to(tl.int64)[:, None] * ROTARY_DIM + dims % HALF
@@ -91,36 +94,48 @@ def _store_heads(
 def rope_write_kernel(
     qkv: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor,
     slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor,
-    value_scales: tl.tensor, num_tokens: int, qkv_stride: int, eps: float, H: tl.constexpr, ROTARY_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
+    value_scales: tl.tensor, num_tokens: int, eps: float, qkv_stride: int, split_stride: int, SPLITS: tl.constexpr,
+    H: tl.constexpr, ROTARY_DIM: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is a token and a KV head. The grid's second axis runs over its query heads, then its key and value."""
+    await_inputs(ISA)
     rows, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     live, kv_head = rows < num_tokens * H.num_kv_heads, rows % H.num_kv_heads
     token = tl.minimum(rows // H.num_kv_heads, num_tokens - 1)
-    token_start = qkv + token.to(tl.int64) * qkv_stride
+    token_start, position = qkv + token.to(tl.int64) * qkv_stride, positions + token
     if part < H.queries_per_key:
         query_heads = token_start + (kv_head * H.queries_per_key + part) * H.dim
-        query = _load_transformed(query_heads, query_gain, rope_table, positions + token, eps, H, ROTARY_DIM)
+        query = _load_transformed(
+            query_heads, query_gain, rope_table, position, eps, split_stride, SPLITS, H, ROTARY_DIM
+        )
         dims = tl.arange(0, H.padded_dim)[None, :]
         offsets = (rows.to(tl.int64) * H.queries_per_key + part)[:, None] * H.dim + dims
         tl.store(queries + offsets, query, live[:, None] & (dims < H.dim))
     else:
         key_heads, slot = token_start + (H.num_kv_heads * H.queries_per_key + kv_head) * H.dim, tl.load(slots + token)
-        key = _load_transformed(key_heads, key_gain, rope_table, positions + token, eps, H, ROTARY_DIM)
-        value = _load_transformed(key_heads + H.num_kv_heads * H.dim, None, None, None, eps, H, 0)
+        key = _load_transformed(key_heads, key_gain, rope_table, position, eps, split_stride, SPLITS, H, ROTARY_DIM)
+        value = _load_transformed(key_heads + H.num_kv_heads * H.dim, None, None, None, eps, split_stride, SPLITS, H, 0)
         _store_heads(key, keys, key_scales, slot, kv_head, live, H, False)
         _store_heads(value, values, value_scales, slot, kv_head, live, H, H.one_byte)
 
 
-def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch, tile_tokens: int) -> Tensor:
-    num_tokens, num_heads = len(qkv), qkv.shape[1] // cache.spec.head_dim - 2 * cache.spec.num_kv_heads
-    heads, queries = describe_heads(cache, num_heads), qkv.new_empty(num_tokens, num_heads, cache.spec.head_dim)
+def rope_write(
+    qkv: Tensor,
+    transform: HeadTransform,
+    cache: LayerCache,
+    batch: Batch,
+    tile_tokens: int,
+    dtype: torch.dtype,
+    isa: Isa,
+) -> Tensor:
+    spec, (num_tokens, width) = cache.spec, qkv.shape[-2:]
+    num_heads = width // spec.head_dim - 2 * spec.num_kv_heads
+    heads, queries = describe_heads(cache, num_heads), qkv.new_empty(num_tokens, num_heads, spec.head_dim, dtype=dtype)
     rotary_dim = 0 if transform.rope_table is None else transform.rope_table.shape[1]
     rows = rope_rows(tile_tokens, heads.padded_dim)
     rope_write_kernel[-(-num_tokens * heads.num_kv_heads // rows), heads.queries_per_key + 1](
         qkv, transform.query_gain, transform.key_gain, transform.rope_table, batch.positions, batch.slots, queries,
-        cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, qkv.stride(0), transform.eps, heads,
-        rotary_dim, rows, **launch_options(),
+        cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, transform.eps, *strides_of(qkv),
+        heads, rotary_dim, rows, **chained_options(isa),
     )  # fmt: skip
     return queries

@@ -10,7 +10,7 @@ SHIFTED_FP8_UNIT = 256.0  # what `decode_fp8` divides by on a card without FP8
 
 
 @triton.jit
-def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """E4M3 bytes as float16, exactly. Without NATIVE the result is divided by 256, and is finite for every byte.
 
     A shift by 7 lines exponent and mantissa up with float16's, whose bias is 8 higher. prmt extends two bytes' signs,
@@ -18,6 +18,8 @@ def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """
     if NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    elif not PTX:
+        values = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
     else:
         values = tl.inline_asm_elementwise(
             """{ .reg .b32 t; prmt.b32 t, $2, 0, 0x9180; shl.b32 t, t, 7; and.b32 $0, t, 0xbf80bf80;
@@ -28,13 +30,16 @@ def decode_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_int8(codes: tl.tensor) -> tl.tensor:
+def decode_int8(codes: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Signed bytes as float16, without the slow conversion instruction: 0x6400 | (code + 128) is 1152 + code."""
-    biased = tl.inline_asm_elementwise(
-        """{ .reg .b32 t; xor.b32 t, $2, 0x80808080;
-        prmt.b32 $0, t, 0x64646464, 0x4140; prmt.b32 $1, t, 0x64646464, 0x4342; }""",
-        "=&r,=&r,r", [codes], dtype=tl.float16, is_pure=True, pack=4,
-    )  # fmt: skip
+    if PTX:
+        biased = tl.inline_asm_elementwise(
+            """{ .reg .b32 t; xor.b32 t, $2, 0x80808080;
+            prmt.b32 $0, t, 0x64646464, 0x4140; prmt.b32 $1, t, 0x64646464, 0x4342; }""",
+            "=&r,=&r,r", [codes], dtype=tl.float16, is_pure=True, pack=4,
+        )  # fmt: skip
+    else:
+        biased = (codes.to(tl.int16) + 0x6480).to(tl.float16, bitcast=True)
     return biased - 1152.0
 
 

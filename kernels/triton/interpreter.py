@@ -1,7 +1,7 @@
 """Repairs Triton's CPU interpreter, so that it computes what a card would.
 
 As shipped it treats bfloat16 as integers, misrounds casts to it, and refuses inline PTX. On Triton 3.6 it also lets
-NaN through `maximum`, and fails on a loop bound that is known only at run time.
+NaN through `maximum`, and fails on a loop bound that is known only at run time. Nor has it graphs.
 """
 
 import functools
@@ -19,6 +19,25 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 
 # The interpreter keeps these as raw unsigned integers.
 RAW_FLOATS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
+
+
+class LaunchList:
+    """What a graph is to a card: a replay repeats each launch with its grid, scalars and tensors, and nothing else."""
+
+    def __init__(self, step: Callable[[], torch.Tensor]) -> None:
+        self.launches: list[tuple[GridExecutor, tuple, dict]] = []
+        launch = GridExecutor.__call__
+        GridExecutor.__call__ = lambda executor, *args, **kwargs: self.launches.append((executor, args, kwargs))
+        try:
+            self.result = step()
+        finally:
+            GridExecutor.__call__ = launch
+        self.replay()
+
+    def replay(self) -> torch.Tensor:
+        for executor, args, kwargs in self.launches:
+            executor(*args, **kwargs)
+        return self.result
 
 
 def _widen(x: TensorHandle) -> TensorHandle:

@@ -5,14 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.kernels.triton.card import Card
+from nybble.kernels.triton.card import Isa
 from nybble.kernels.triton.dot import dot, finish_dot
-from nybble.kernels.triton.linear_inputs import reorder_columns, round_to_eight_bits
+from nybble.kernels.triton.handoff import Inputs, sum_splits
+from nybble.kernels.triton.launch import await_inputs, chained_options
 from nybble.kernels.triton.packing import PackedWeight
-from nybble.kernels.triton.tiles import launch_options, linear_tile
+from nybble.kernels.triton.tiles import LinearTile
 from nybble.kernels.triton.unpacking import load_scales, unpack_slab
-
-SUM_COLUMNS = 1024
 
 
 @triton.jit
@@ -34,10 +33,11 @@ def _add_eight_bit_product(
 def linear_kernel(
     x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int, W: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, SCALE_FIRST: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, SCALE_FIRST: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a tile of tokens by outputs, over one split of the slabs. `out` is [splits * tokens, outputs]."""
-    if W.eight_bit_inputs and W.kind == "fp8":
+    await_inputs(ISA)
+    if x_scales is not None and W.kind == "fp8":
         x, words = x.to(tl.pointer_type(tl.float8e4nv)), words.to(tl.pointer_type(tl.float8e4nv))
     DTYPE: tl.constexpr = x.dtype.element_ty
     SLABS: tl.constexpr = (W.num_slabs + SPLITS - 1) // SPLITS
@@ -60,12 +60,12 @@ def linear_kernel(
             inputs = tl.load(x)
         else:
             inputs = tl.load(x, mask=(first + slab) * W.slab + columns < W.width, other=0.0)
-        if W.eight_bit_inputs:
+        if x_scales is not None:
             acc = _add_eight_bit_product(acc, rows, groups, inputs, W)
         elif SCALE_FIRST or W.kind == "dense":
-            acc = finish_dot(dot(unpack_slab(rows, groups, W, DTYPE, not W.scale_per_row), inputs, acc))
+            acc = finish_dot(dot(unpack_slab(rows, groups, W, DTYPE, not W.scale_per_row), inputs, acc, W.ptx), W.ptx)
         else:
-            acc += dot(unpack_slab(rows, groups, W, DTYPE, False), inputs) * load_scales(groups)[:, None]
+            acc += dot(unpack_slab(rows, groups, W, DTYPE, False), inputs, None, W.ptx) * load_scales(groups)[:, None]
         x += W.slab
         rows += W.num_rows * W.num_words
         if W.kind != "dense":
@@ -82,40 +82,22 @@ def linear_kernel(
     tl.store(out, result, mask=(tokens[None, :] < num_tokens) & (outputs[:, None] < W.num_rows))
 
 
-@triton.jit
-def sum_splits_kernel(
-    partial: tl.tensor,
-    out: tl.tensor,
-    out_stride: int,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Adds in a fixed order. Atomics would give another rounding on every run."""
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(partial + (split * tl.num_programs(0) + token) * WIDTH + columns, columns < WIDTH, other=0.0)
-    tl.store(out + token * out_stride + columns, total, columns < WIDTH)
-
-
-def linear(x: Tensor, weight: PackedWeight, out: Tensor, card: Card, tile_tokens: int) -> Tensor:
-    """Write x @ W.T + bias to `out`. x: [tokens, inputs]; out: [tokens, outputs]; rows of both are contiguous."""
-    layout, (num_tokens, num_outputs), x_scales = weight.layout, out.shape, None
-    if num_tokens == 0:
-        return out
-    if weight.column_order is not None:
-        x = reorder_columns(x, weight.column_order)
-    if layout.eight_bit_inputs:
-        x, x_scales = round_to_eight_bits(x, fp8=layout.kind == "fp8")
-    tile = linear_tile(layout, tile_tokens, x.itemsize, card)
-    partial = out if tile.splits == 1 else out.new_empty(tile.splits * num_tokens, num_outputs, dtype=torch.float32)
-    linear_kernel[-(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), tile.splits](
-        x, x_scales, weight.words, weight.groups, weight.factors, weight.bias, partial, num_tokens,
-        x.stride(0), partial.stride(0), layout, tile.tokens, tile.outputs, tile.splits, tile.scale_first,
-        **launch_options(tile.warps, tile.stages),
-    )  # fmt: skip
+def linear(
+    inputs: Inputs, weight: PackedWeight, out: Tensor | None, tile: LinearTile, dtype: torch.dtype, isa: Isa
+) -> Tensor:
+    """x @ W.T + bias. With no `out`, the splits' sums are left apart. Each row must be contiguous."""
+    x, num_tokens, num_outputs = inputs.values, len(inputs.values), weight.layout.num_rows
     if tile.splits > 1:
-        grid = num_tokens, -(-num_outputs // SUM_COLUMNS)
-        sum_splits_kernel[grid](partial, out, out.stride(0), num_outputs, tile.splits, SUM_COLUMNS, **launch_options())
+        sums = x.new_empty(tile.splits, num_tokens, num_outputs, dtype=torch.float32)
+    else:
+        sums = x.new_empty(num_tokens, num_outputs, dtype=dtype) if out is None else out
+    linear_kernel[-(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), tile.splits](
+        x, inputs.scales, weight.words, weight.groups, weight.factors, weight.bias, sums, num_tokens, x.stride(0),
+        sums.stride(-2), weight.layout, tile.tokens, tile.outputs, tile.splits, tile.scale_first,
+        **chained_options(isa, tile.warps, tile.stages),
+    )  # fmt: skip
+    if out is None:
+        return sums
+    if tile.splits > 1:
+        sum_splits(sums, out)
     return out

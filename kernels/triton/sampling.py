@@ -1,6 +1,7 @@
 """From a row of logits to a token, with no sort and no word from the host. `Backend.draw` says what is drawn.
 
-One program takes one row, so no sum's order follows the batch.
+One program takes one tile of one row, so that a single row still fills the card and no sum's order follows the batch.
+The floors of top-k and top-p are found six bits at a time: positive floats are ordered as their bits are.
 """
 
 import torch
@@ -10,88 +11,136 @@ from torch import Tensor
 
 from nybble.kernels import backend
 from nybble.kernels.backend import Sampling
-from nybble.kernels.triton.tiles import launch_options
+from nybble.kernels.triton.launch import launch_options
 
 HEAT = tl.constexpr(backend.HEAT)
-TILE_HEATS = tl.constexpr(32)
+TILE = tl.constexpr(2048)
+ROUNDS, ROUND_BITS, WAYS = tl.constexpr(5), tl.constexpr(6), tl.constexpr(64)  # a weight's top two bits are zero
+TOP_K, TOP_P = tl.constexpr(0), tl.constexpr(1)
 ONE_BITS = tl.constexpr(0x3F800000)
-NUM_WARPS = 8
 
 
 @triton.jit
-def tile_tokens(first: tl.tensor) -> tl.tensor:
-    return first + tl.arange(0, TILE_HEATS)[:, None] * HEAT + tl.arange(0, HEAT)[None, :]
-
-
-@triton.jit
-def weigh(row: tl.tensor, tokens: tl.tensor, peak: tl.tensor, temperature: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.exp((tl.load(row + tokens, tokens < WIDTH, other=float("-inf")) - peak) / temperature)
-
-
-@triton.jit
-def first_largest(values: tl.tensor, indices: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _first_largest(values: tl.tensor, indices: tl.tensor) -> tl.tuple:
     """Of values that are not NaN."""
     peak = tl.max(values)
     return peak, tl.min(tl.where(values == peak, indices, 2**31 - 1))
 
 
 @triton.jit
-def likeliest(row: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    peaks, owners = tl.full((TILE_HEATS, HEAT), float("-inf"), tl.float32), tl.zeros((TILE_HEATS, HEAT), tl.int32)
-    for first in range(0, WIDTH, TILE_HEATS * HEAT):
-        tokens = tile_tokens(first)
-        logits = tl.load(row + tokens, tokens < WIDTH, other=float("-inf"))
-        peaks, owners = tl.where(logits > peaks, logits, peaks), tl.where(logits > peaks, tokens, owners)
-    return first_largest(peaks, owners)
+def _of_tiles(values: tl.tensor, row: tl.tensor, other: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
+    tiles = tl.arange(0, triton.next_power_of_2(TILES))
+    return tl.load(values + row * TILES + tiles, tiles < TILES, other=other)
 
 
 @triton.jit
-def log_sum_exp_kernel(logits: tl.tensor, out: tl.tensor, stride: int, WIDTH: tl.constexpr) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * stride
-    peak, _ = likeliest(row, WIDTH)
-    sums = tl.zeros((TILE_HEATS, HEAT), tl.float32)
-    for first in range(0, WIDTH, TILE_HEATS * HEAT):
-        sums += weigh(row, tile_tokens(first), peak, 1.0, WIDTH)
-    tl.store(out + tl.program_id(0), peak + tl.log(tl.sum(sums)))
+def summarize_kernel(
+    logits: tl.tensor, peaks: tl.tensor, owners: tl.tensor, totals: tl.tensor, stride: int, WIDTH: tl.constexpr
+) -> None:
+    """A tile's largest logit, the first token that has it, and the sum of exp(logit - largest)."""
+    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(logits + row * stride + tokens, tokens < WIDTH, other=float("-inf"))
+    peak, owner = _first_largest(tl.where(values == values, values, float("-inf")), tokens)
+    at = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(peaks + at, peak)
+    tl.store(owners + at, owner)
+    tl.store(totals + at, tl.sum(tl.exp(values - tl.where(peak == float("-inf"), 0.0, peak))))
+
+
+def _summarize(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    grid = len(logits), -(-logits.shape[1] // TILE.value)
+    summary = logits.new_empty(grid), logits.new_empty(grid, dtype=torch.int32), logits.new_empty(grid)
+    summarize_kernel[grid](logits, *summary, logits.stride(0), logits.shape[1], **launch_options())
+    return summary
+
+
+@triton.jit
+def log_sum_exp_kernel(peaks: tl.tensor, totals: tl.tensor, out: tl.tensor, TILES: tl.constexpr) -> None:
+    row = tl.program_id(0)
+    each = _of_tiles(peaks, row, float("-inf"), TILES)
+    peak = tl.max(each)
+    tl.store(out + row, peak + tl.log(tl.sum(_of_tiles(totals, row, 0.0, TILES) * tl.exp(each - peak))))
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
-    out = logits.new_empty(len(logits))
-    log_sum_exp_kernel[(len(logits),)](logits, out, logits.stride(0), logits.shape[1], **launch_options(NUM_WARPS))
+    (peaks, _, totals), out = _summarize(logits), logits.new_empty(len(logits))
+    log_sum_exp_kernel[(len(logits),)](peaks, totals, out, peaks.shape[1], **launch_options(warps=1))
     return out
 
 
 @triton.jit
-def measure(
-    row: tl.tensor, peak: tl.tensor, temperature: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr,
-    COUNTING: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The number, or the sum, of the weights from `floor` up."""
-    sums = tl.zeros((TILE_HEATS, HEAT), tl.float32)
-    for first in range(0, WIDTH, TILE_HEATS * HEAT):
-        weights = weigh(row, tile_tokens(first), peak, temperature, WIDTH)
-        sums += tl.where(weights >= floor, 1.0 if COUNTING else weights, 0.0)
-    return tl.sum(sums)
+def _weigh(
+    logits: tl.tensor, tokens: tl.tensor, peak: tl.tensor, temperature: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    weights = tl.exp((tl.load(logits + tokens, tokens < WIDTH, other=float("-inf")) - peak) / temperature)
+    return tl.where(weights >= floor, weights, 0.0)
 
 
 @triton.jit
-def highest_floor(
-    row: tl.tensor, peak: tl.tensor, temperature: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr,
-    COUNTING: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Up to 1, whose measure reaches `wanted`. Positive floats are ordered as their bits are."""
-    low, high = tl.full((), 0, tl.int32), tl.full((), ONE_BITS, tl.int32)
-    while low < high:
-        middle = (low + high + 1) // 2
-        reaches = measure(row, peak, temperature, middle.to(tl.float32, bitcast=True), WIDTH, COUNTING) >= wanted
-        low, high = tl.where(reaches, middle, low), tl.where(reaches, high, middle - 1)
-    return low.to(tl.float32, bitcast=True)
+def _floor_bits(
+    search: tl.tuple,
+    settings: tl.tensor,
+    row: tl.tensor,
+    num_rounds: tl.tensor,
+    KIND: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """As far as so many rounds have found them: the highest floor above which there is still enough."""
+    bits_before, measures = search
+    first, wanted = (2 * row + KIND) * ROUNDS, tl.load(settings + 1 + KIND)
+    tiles, ways = tl.arange(0, triton.next_power_of_2(TILES)), tl.arange(0, WAYS)
+    if KIND == TOP_P:  # the first round's first way has every token
+        wanted *= tl.sum(tl.load(measures + (first * TILES + tiles) * WAYS, tiles < TILES, other=0.0))
+    last = first + num_rounds - 1
+    found = tl.load(
+        measures + (last * TILES + tiles[:, None]) * WAYS + ways[None, :], tiles[:, None] < TILES, other=0.0
+    )
+    way = tl.max(tl.where(tl.sum(found, 0) >= wanted, ways, 0))
+    return tl.load(bits_before + last) + (way << ROUND_BITS * (ROUNDS - num_rounds))
 
 
 @triton.jit
-def race(weights: tl.tensor, key: tl.tensor, noise_indices: tl.tensor) -> tl.tensor:
+def _floor(search: tl.tuple, settings: tl.tensor, row: tl.tensor, KIND: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
+    bits = tl.full((), 0, tl.int32)
+    if _is_asked_for(settings, KIND):
+        bits = tl.minimum(_floor_bits(search, settings, row, ROUNDS, KIND, TILES), ONE_BITS)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _is_asked_for(settings: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    return (tl.load(settings) > 0) & (tl.load(settings + 1) > 0 if KIND == TOP_K else tl.load(settings + 2) < 1)
+
+
+@triton.jit(do_not_specialize=["num_rounds"])
+def search_kernel(
+    logits: tl.tensor, settings: tl.tensor, peaks: tl.tensor, search: tl.tuple, stride: int, num_rounds: int,
+    WIDTH: tl.constexpr, TILES: tl.constexpr, KIND: tl.constexpr,
+) -> None:  # fmt: skip
+    """After so many rounds, the next: the number or the weight of a tile's tokens above each way to go on."""
+    row, tile, ways = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, WAYS)
+    settings += 4 * row
+    if _is_asked_for(settings, KIND):
+        peak, bits = tl.max(_of_tiles(peaks, row, float("-inf"), TILES)), tl.full((), 0, tl.int32)
+        floor = _floor(search, settings, row, TOP_K, TILES) if KIND == TOP_P else 0.0
+        if num_rounds > 0:
+            bits = _floor_bits(search, settings, row, num_rounds, KIND, TILES)
+        floors = (bits + (ways << ROUND_BITS * (ROUNDS - 1 - num_rounds))).to(tl.float32, bitcast=True)
+        sums, temperature = tl.zeros((WAYS, HEAT), tl.float32), tl.load(settings)
+        for first in range(tile * TILE, tl.minimum((tile + 1) * TILE, WIDTH), HEAT):
+            weights = _weigh(logits + row * stride, first + tl.arange(0, HEAT), peak, temperature, floor, WIDTH)[
+                None, :
+            ]
+            sums += tl.where(weights >= floors[:, None], 1.0 if KIND == TOP_K else weights, 0.0)
+        at = (2 * row + KIND) * ROUNDS + num_rounds
+        tl.store(search[0] + at, bits, tile == 0)
+        tl.store(search[1] + (at * TILES + tile) * WAYS + ways, tl.sum(sums, 1))
+
+
+@triton.jit
+def _race(weights: tl.tensor, key: tl.tensor, noise_indices: tl.tensor) -> tl.tensor:
     """Each weight over its exponential noise."""
-    bits = key + (noise_indices + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    bits = key.to(tl.uint64, bitcast=True) + (noise_indices + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
     uniform = tl.minimum(((bits >> 32).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
@@ -100,39 +149,47 @@ def race(weights: tl.tensor, key: tl.tensor, noise_indices: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def draw_kernel(
-    logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, token_ids: tl.tensor, stride: int, WIDTH: tl.constexpr
-) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    row, settings = logits + index * stride, settings + 4 * index
-    temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    peak, token_id = likeliest(row, WIDTH)
+def heats_kernel(
+    logits: tl.tensor, settings: tl.tensor, keys: tl.tensor, peaks: tl.tensor, search: tl.tuple, scores: tl.tensor,
+    owners: tl.tensor, stride: int, WIDTH: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each tile's best heat and its score, and that heat's winner, which takes the place of the likeliest token."""
+    row, tile, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, HEAT)
+    logits, settings, at = logits + row * stride, settings + 4 * row, row * TILES + tile
+    score, temperature = tl.load(peaks + at), tl.load(settings)
     if temperature > 0:
-        floor = tl.full((), 0.0, tl.float32)
-        if top_k > 0:
-            floor = highest_floor(row, peak, temperature, top_k, WIDTH, True)
-        if top_p < 1:
-            wanted = top_p * measure(row, peak, temperature, floor, WIDTH, False)
-            floor = tl.maximum(floor, highest_floor(row, peak, temperature, wanted, WIDTH, False))
-        floor, key = tl.maximum(floor, tl.load(settings + 3)), tl.load(keys + index).to(tl.uint64, bitcast=True)
+        peak, key = tl.max(_of_tiles(peaks, row, float("-inf"), TILES)), tl.load(keys + row)
+        floor = tl.maximum(_floor(search, settings, row, TOP_K, TILES), _floor(search, settings, row, TOP_P, TILES))
+        floor, heats = tl.maximum(floor, tl.load(settings + 3)), tile * (TILE // HEAT) + tl.arange(0, TILE // HEAT)
+        weights = _weigh(logits, heats[:, None] * HEAT + lanes[None, :], peak, temperature, floor, WIDTH)
+        score, heat = _first_largest(_race(tl.sum(weights, 1), key, heats + HEAT), heats)
+        runners = heat * HEAT + lanes
+        _, winner = _first_largest(_race(_weigh(logits, runners, peak, temperature, floor, WIDTH), key, lanes), runners)
+        tl.store(owners + at, winner)
+    tl.store(scores + at, score)
 
-        best, leaders = tl.zeros((TILE_HEATS,), tl.float32), tl.zeros((TILE_HEATS,), tl.int32)
-        for first in range(0, WIDTH, TILE_HEATS * HEAT):
-            weights, heats = weigh(row, tile_tokens(first), peak, temperature, WIDTH), tl.arange(0, TILE_HEATS)
-            heats += first // HEAT
-            scores = race(tl.sum(tl.where(weights >= floor, weights, 0.0), 1), key, heats + HEAT)
-            best, leaders = tl.where(scores > best, scores, best), tl.where(scores > best, heats, leaders)
-        _, heat = first_largest(best, leaders)
-        lanes = tl.arange(0, HEAT)
-        runners = weigh(row, heat * HEAT + lanes, peak, temperature, WIDTH)
-        _, token_id = first_largest(race(tl.where(runners >= floor, runners, 0.0), key, lanes), heat * HEAT + lanes)
-    tl.store(token_ids + index, token_id)
+
+@triton.jit
+def final_kernel(scores: tl.tensor, owners: tl.tensor, token_ids: tl.tensor, TILES: tl.constexpr) -> None:
+    row = tl.program_id(0)
+    _, token_id = _first_largest(_of_tiles(scores, row, float("-inf"), TILES), _of_tiles(owners, row, 2**31 - 1, TILES))
+    tl.store(token_ids + row, token_id)
 
 
 def draw(logits: Tensor, sampling: Sampling) -> Tensor:
-    token_ids = logits.new_empty(len(logits), dtype=torch.int64)
-    draw_kernel[(len(logits),)](
-        logits, sampling.settings, sampling.keys, token_ids, logits.stride(0), logits.shape[1],
-        **launch_options(NUM_WARPS),
+    peaks, owners, scores = _summarize(logits)  # the totals are not needed, and their memory is
+    (num_rows, num_tiles), stride, width = peaks.shape, logits.stride(0), logits.shape[1]
+    rounds = num_rows, 2, ROUNDS.value
+    search = owners.new_empty(rounds), logits.new_empty(*rounds, num_tiles, WAYS.value)
+    for kind, is_needed in enumerate((sampling.has_top_k, sampling.has_top_p)):
+        for num_rounds in range(ROUNDS.value * is_needed):
+            search_kernel[num_rows, num_tiles](
+                logits, sampling.settings, peaks, search, stride, num_rounds, width, num_tiles, kind, **launch_options()
+            )
+    heats_kernel[num_rows, num_tiles](
+        logits, sampling.settings, sampling.keys, peaks, search, scores, owners, stride, width, num_tiles,
+        **launch_options(),
     )  # fmt: skip
+    token_ids = logits.new_empty(num_rows, dtype=torch.int64)
+    final_kernel[(num_rows,)](scores, owners, token_ids, num_tiles, **launch_options(warps=1))
     return token_ids

@@ -5,54 +5,63 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nybble.kernels.triton.tiles import launch_options, row_warps
-
-SILU_COLUMNS = 1024
+from nybble.kernels.triton.card import Isa
+from nybble.kernels.triton.handoff import Form, Inputs, load_sum, source_columns, store_inputs, strides_of
+from nybble.kernels.triton.launch import await_inputs, chained_options
+from nybble.kernels.triton.tiles import row_warps
 
 
 @triton.jit
 def add_norm_kernel(
-    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, out: tl.tensor, x_stride: int, residual_stride: int, eps: float,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ADD: tl.constexpr,
+    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, order: tl.tensor, out: tl.tuple, residual_stride: int,
+    eps: float, stride: int, split_stride: int, SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, ADD: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    residual += token * residual_stride + columns
-    total = tl.load(x + token * x_stride + columns, inside, other=0.0).to(tl.float32)
+    sources, inside = source_columns(order, columns, OUT_WIDTH)
+    residual += token * residual_stride + sources
+    total = load_sum(x + token * stride + sources, inside, split_stride, SPLITS)
     if ADD:
         total += tl.load(residual, inside, other=0.0)
     tl.store(residual, total, inside)
     normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(out + token * WIDTH + columns, normed * tl.load(gain + columns, inside, other=0.0), inside)
+    store_inputs(normed * tl.load(gain + sources, inside, other=0.0), out, token, columns, OUT_WIDTH)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    num_tokens, width = x.shape
-    total = x.new_empty(x.shape, dtype=torch.float32) if residual is None else residual
-    out, columns = x.new_empty(x.shape, dtype=dtype), triton.next_power_of_2(width)
+def add_norm(
+    x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, form: Form, dtype: torch.dtype, isa: Isa
+) -> tuple[Tensor | Inputs, Tensor]:
+    num_tokens, width = x.shape[-2:]
+    total = x.new_empty(num_tokens, width, dtype=torch.float32) if residual is None else residual
+    out = form.empty(x, num_tokens, width, dtype)
+    columns = triton.next_power_of_2(out_width := out.values.shape[1])
     add_norm_kernel[(num_tokens,)](
-        x, total, gain, out, x.stride(0), total.stride(0), eps, width, columns, residual is not None,
-        **launch_options(row_warps(columns)),
+        x, total, gain, form.order, (*out,), total.stride(0), eps, *strides_of(x), width, out_width, columns,
+        residual is not None, **chained_options(isa, row_warps(columns)),
     )  # fmt: skip
-    return out, total
+    return form.finished(out), total
 
 
 @triton.jit
 def gated_silu_kernel(
-    gate_up: tl.tensor, out: tl.tensor, stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    gate_up: tl.tensor, order: tl.tensor, out: tl.tuple, stride: int, split_stride: int, SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = columns < WIDTH
-    gate_up += token * stride + columns
-    gate = tl.load(gate_up, inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + WIDTH, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    sources, inside = source_columns(order, columns, OUT_WIDTH)
+    gate_up += token * stride + sources
+    gate, up = load_sum(gate_up, inside, split_stride, SPLITS), load_sum(gate_up + WIDTH, inside, split_stride, SPLITS)
+    store_inputs(gate * tl.sigmoid(gate) * up, out, token, columns, OUT_WIDTH)
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
-    num_tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(num_tokens, width)
-    gated_silu_kernel[num_tokens, -(-width // SILU_COLUMNS)](
-        gate_up, out, gate_up.stride(0), width, SILU_COLUMNS, **launch_options()
-    )
-    return out
+def gated_silu(gate_up: Tensor, form: Form, dtype: torch.dtype, isa: Isa) -> Tensor | Inputs:
+    num_tokens, width = gate_up.shape[-2], gate_up.shape[-1] // 2
+    out = form.empty(gate_up, num_tokens, width, dtype)
+    columns = form.program_columns(out_width := out.values.shape[1])
+    gated_silu_kernel[num_tokens, -(-out_width // columns)](
+        gate_up, form.order, (*out,), *strides_of(gate_up), width, out_width, columns,
+        **chained_options(isa, row_warps(columns)),
+    )  # fmt: skip
+    return form.finished(out)

@@ -10,11 +10,11 @@ FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
 
 
 @triton.jit
-def _decode(codes: tl.tensor, H: tl.constexpr, NATIVE_FP8: tl.constexpr) -> tl.tensor:
+def _decode(codes: tl.tensor, H: tl.constexpr, ISA: tl.constexpr) -> tl.tensor:
     if H.cache_dtype == "fp8":
-        codes = decode_fp8(codes, NATIVE_FP8)
+        codes = decode_fp8(codes, ISA.fp8, ISA.ptx)
     elif H.cache_dtype == "int8":
-        codes = decode_int8(codes)
+        codes = decode_int8(codes, ISA.ptx)
     return codes
 
 
@@ -27,14 +27,14 @@ def _load_head(pointers: tl.tensor, dims: tl.tensor, H: tl.constexpr) -> tl.tens
 def attend(
     query: tl.tensor, own_position: tl.tensor, cache: tl.tuple, block_table: tl.tensor, kv_head: tl.tensor,
     start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
+    ISA: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Attention of [rows, padded_dim] queries over positions start to end, and the log2 of each row's softmax sum.
 
     `scale` includes log2(e). Rows with an `own_position` each see only up to it; without, they see the whole range.
     Whole tiles are read, so slots outside the range are too. They may hold NaN, which a weight of zero would not hide.
     """
-    UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not NATIVE_FP8 else 1.0
+    UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not ISA.fp8 else 1.0
     # A value's scale goes onto its probability. The boost undoes most of that, which would underflow in float16.
     BOOST: tl.constexpr = 256.0 if H.cache_dtype == "fp8" else 64.0 if H.one_byte else 1.0
     keys, values, key_scales, value_scales = cache
@@ -51,8 +51,8 @@ def attend(
         head_block = block.to(tl.int64) * H.num_kv_heads + kv_head
         slot = head_block * H.block_size + within
 
-        key = _decode(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, NATIVE_FP8)
-        score = dot(query, key.to(query.dtype))
+        key = _decode(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
+        score = dot(query, key.to(query.dtype), None, ISA.ptx)
         score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
         if own_position is None:
             visible = live[None, :]
@@ -67,13 +67,13 @@ def attend(
 
         if H.one_byte:
             offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims[None, :] * H.block_size
-            value = _decode(_load_head(values + offsets, dims[None, :], H), H, NATIVE_FP8)
-            if NATIVE_FP8:  # only the hardware cast makes NaN of a byte, and `maximum` drops it
+            value = _decode(_load_head(values + offsets, dims[None, :], H), H, ISA)
+            if ISA.fp8 and H.cache_dtype == "fp8":  # only the hardware cast makes NaN of a byte, and `maximum` drops it
                 value = tl.maximum(value, tl.full((), -FP8_LIMIT, tl.float16))
             weight *= tl.where(live, tl.load(value_scales + slot) * BOOST, 0.0)[None, :]
         else:
             inside = live[:, None] & (dims[None, :] < H.dim)
             value = tl.load(values + slot[:, None] * H.dim + dims[None, :], inside, other=0.0)
-        acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None]))
+        acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None], ISA.ptx), ISA.ptx)
         peak = new_peak
     return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)

@@ -1,16 +1,17 @@
 """Which tile each launch uses. It follows from shapes and the card alone, so start-up never autotunes.
 
 The 16-bit tiles are those that were fastest on an H100 for prototypes of these loops, at Llama-3.1-8B's shape. The
-rules that shrink them, for wider types and for cards with less shared memory, only make them fit.
+rules that shrink them, for wider types, for less shared memory and for AMD, only make them fit.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from nybble.kernels.layout import round_up
-from nybble.kernels.triton.card import Card
+from nybble.kernels.triton.card import Card, Isa
 from nybble.kernels.triton.packing import Layout
 
+REGIMES = (8, 16, 64, 128, 512, 2048)  # the most tokens in each
 FEWEST_SLABS_PER_SPLIT = 4
 # Bounds the partial results of decode attention, however long the block tables are.
 MOST_SPANS_PER_SEQUENCE, MOST_SPANS = 128, 2048
@@ -24,6 +25,9 @@ class LinearTile(NamedTuple):
     splits: int = 1  # of the inputs, each summed by a program of its own
     scale_first: bool = True  # scale the weights, rather than each slab's product
 
+    def __str__(self) -> str:
+        return f"{self.tokens} by {self.outputs}, {self.warps} warps, {self.stages} stages, split {self.splits}"
+
 
 class AttentionTile(NamedTuple):
     rows: int  # pairs of a token and a query head
@@ -32,9 +36,20 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-def launch_options(warps: int = 4, stages: int = 3) -> dict[str, int]:
-    """Fused multiply-add is asked for by name: Triton 3.9 warns if it is not, and 3.10 turns it off."""
-    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+# By outputs, inputs and regime: what an H100 measured for Llama-3.1-8B's INT4 layers, where the rules choose otherwise.
+H100_INT4_TILES = {
+    (6144, 4096, 8): LinearTile(8, 128, 4, 5, 4, scale_first=False),
+    (6144, 4096, 16): LinearTile(16, 64, 4, 3, 4, scale_first=False),
+    (28672, 4096, 16): LinearTile(16, 128, 4, 5, scale_first=False),
+    (4096, 14336, 16): LinearTile(16, 64, 4, 3, 8, scale_first=False),
+    (4096, 4096, 64): LinearTile(64, 64, 4, 4, 4),
+    (4096, 14336, 64): LinearTile(64, 64, 4, 4, 4),
+}
+
+
+def regime_of(num_tokens: int) -> int:
+    """Steps of one regime can share a tile."""
+    return next((most for most in REGIMES if num_tokens <= most), REGIMES[-1])
 
 
 def _count_splits(layout: Layout, num_tiles: int, most_programs: float, most_splits: int) -> int:
@@ -55,10 +70,17 @@ def linear_tile(layout: Layout, num_tokens: int, input_bytes: int, card: Card) -
         group_bytes = 4 * layout.slab // layout.group
         return tile.outputs * (layout.slab * layout.bits // 8 + group_bytes) + tile.tokens * layout.slab * input_bytes
 
+    if (card.target, layout.kind, layout.bits, layout.group, input_bytes) == ("sm_90", "integer", 4, 128, 2) and (
+        measured := H100_INT4_TILES.get((layout.num_rows, layout.width, regime_of(num_tokens)))
+    ):
+        return measured
     # These keep each slab's product beside the running sum, and the largest tile has registers for only one of them.
-    two_accumulators = layout.eight_bit_inputs and (layout.kind == "fp8" or not layout.scale_per_row)
-    if input_bytes == 4:
+    two_accumulators = input_bytes == 1 and (layout.kind == "fp8" or not layout.scale_per_row)
+    if input_bytes == 4 or (card.is_amd and num_tokens <= 16):
         tile = LinearTile(16, 64, 4, 2, _count_splits(layout, count_tiles(16, 64), 2 * card.num_multiprocessors, 8))
+    elif card.is_amd:
+        splits = _count_splits(layout, count_tiles(64, 64), 2 * card.num_multiprocessors, 4) if num_tokens <= 128 else 1
+        tile = LinearTile(64, 64, 256 // card.isa.warp_size, 2, splits)
     elif num_tokens <= 16:
         splits = _count_splits(layout, count_tiles(16, 128), 3.4 * card.num_multiprocessors, 8)
         tile = LinearTile(round_up(num_tokens, 8), 128, 4, 3, splits, scale_first=layout.group < layout.slab)
@@ -77,12 +99,17 @@ def _fit_attention(tile: AttentionTile, head_dim: int, operand_bytes: int) -> At
     return AttentionTile(max(tile.rows // shrink, 16), max(tile.keys // shrink, 16), tile.warps, tile.stages)
 
 
-def decode_tile(num_sequences: int, head_dim: int, operand_bytes: int) -> AttentionTile:
+def decode_tile(num_sequences: int, head_dim: int, operand_bytes: int, isa: Isa) -> AttentionTile:
+    if not isa.ptx:  # RDNA, with its narrow warps, has no registers for a second stage
+        tile = AttentionTile(16, 32, 2, 2) if isa.warp_size == 64 else AttentionTile(16, 32, 4, 1)
+        return _fit_attention(tile, head_dim, operand_bytes)
     tile = AttentionTile(16, 64, 4, 2) if num_sequences <= 4 or operand_bytes == 4 else AttentionTile(16, 64, 2, 3)
     return _fit_attention(tile, head_dim, operand_bytes)
 
 
-def prefill_tile(head_dim: int, operand_bytes: int) -> AttentionTile:
+def prefill_tile(head_dim: int, operand_bytes: int, isa: Isa) -> AttentionTile:
+    if not isa.ptx:
+        return _fit_attention(AttentionTile(64, 32, 256 // isa.warp_size, 1), head_dim, operand_bytes)
     tile = AttentionTile(64, 32, 4, 2) if operand_bytes == 4 else AttentionTile(128, 64, 8, 3)
     return _fit_attention(tile, head_dim, operand_bytes)
 
@@ -101,4 +128,4 @@ def row_warps(num_columns: int) -> int:
 
 def rope_rows(num_tokens: int, head_dim: int) -> int:
     """A decode step has so few heads to turn that only small programs spread them over the card."""
-    return (512 if num_tokens <= 16 else 4096) // head_dim
+    return (512 if num_tokens <= 128 else 4096) // head_dim

@@ -2,6 +2,7 @@
 
 Field i of word j holds column i * words + j, so each field comes out as a run of whole columns. Putting runs side by
 side then only renames registers. The PTX works on two words at once, a pairing that the compiler does not find.
+AMD's cards take the plain forms beside it.
 A tile must be built from loads and constants alone: an `arange` or a scalar sends it through shared memory.
 """
 
@@ -46,12 +47,24 @@ def _load_nibble_words(rows: tl.tensor, W: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _biased_nibbles(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+def _above_128(words: tl.tensor) -> tl.tensor:
+    return (words & 0x0F | 0x4300).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _biased_nibbles(words: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
     """float16: 1024 + q, 64 + q, 1024 + q, 64 + q. bfloat16: 128 + q four times. lop3 0xea is (a & b) | c.
 
     The lowest bit of 1024 (0x6400) is worth 1, as is bit 4 of 64 (0x5400), so float16's odd nibbles need no shift.
     """
-    if DTYPE.is_fp16():
+    if not PTX and DTYPE.is_fp16():
+        runs = (
+            _as_float16(words & 0x0F | 0x6400), _as_float16(words & 0xF0 | 0x5400),
+            _as_float16(words >> 8 & 0x0F | 0x6400), _as_float16(words >> 8 & 0xF0 | 0x5400),
+        )  # fmt: skip
+    elif not PTX:
+        runs = _above_128(words), _above_128(words >> 4), _above_128(words >> 8), _above_128(words >> 12)
+    elif DTYPE.is_fp16():
         runs = tl.inline_asm_elementwise(
             """{ .reg .b32 t; shr.u32 t, $4, 8;
             lop3.b32 $0, $4, 0x000f000f, 0x64006400, 0xea; lop3.b32 $1, $4, 0x00f000f0, 0x54005400, 0xea;
@@ -72,13 +85,17 @@ def _biased_nibbles(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _biased_bytes(words: tl.tensor) -> tl.tuple:
+def _biased_bytes(words: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     """1024 + q twice, in float16: bfloat16 has too few bits."""
-    return tl.inline_asm_elementwise(
-        """{ .reg .b32 t; shr.u32 t, $2, 8;
-        lop3.b32 $0, $2, 0x00ff00ff, 0x64006400, 0xea; lop3.b32 $1, t, 0x00ff00ff, 0x64006400, 0xea; }""",
-        "=&r,=&r,r", [words], dtype=(tl.float16, tl.float16), is_pure=True, pack=2,
-    )  # fmt: skip
+    if PTX:
+        runs = tl.inline_asm_elementwise(
+            """{ .reg .b32 t; shr.u32 t, $2, 8;
+            lop3.b32 $0, $2, 0x00ff00ff, 0x64006400, 0xea; lop3.b32 $1, t, 0x00ff00ff, 0x64006400, 0xea; }""",
+            "=&r,=&r,r", [words], dtype=(tl.float16, tl.float16), is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        runs = _as_float16(words & 0xFF | 0x6400), _as_float16(words >> 8 & 0xFF | 0x6400)
+    return runs
 
 
 @triton.jit
@@ -105,6 +122,20 @@ def _looked_up_nibbles(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -
         dtype=(tl.int16, tl.int16, tl.int16, tl.int16), is_pure=True, pack=2,
     )  # fmt: skip
     return a.to(DTYPE, bitcast=True), b.to(DTYPE, bitcast=True), c.to(DTYPE, bitcast=True), d.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _table_byte(nibbles: tl.tensor, FIRST: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    lower = tl.where(nibbles & 4 == 0, W.table[FIRST], W.table[FIRST + 1])
+    upper = tl.where(nibbles & 4 == 0, W.table[FIRST + 2], W.table[FIRST + 3])
+    return tl.where(nibbles & 8 == 0, lower, upper) >> (nibbles & 3) * 8 & 0xFF
+
+
+@triton.jit
+def _look_up(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The level of each word's lowest nibble."""
+    nibbles = words.to(tl.int32)
+    return (_table_byte(nibbles, 0, W) | _table_byte(nibbles, 4, W) << 8).to(tl.int16).to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -154,11 +185,11 @@ def unpack_slab(
     if W.kind == "dense":
         tile = _load_words(rows, 0, W.slab)
     elif W.kind == "fp8":
-        tile = _finish_run(decode_fp8(_load_words(rows, 0, W.slab), W.native_fp8), groups, 0, 0, W, DTYPE, SCALE)
+        tile = _finish_run(decode_fp8(_load_words(rows, 0, W.slab), W.native_fp8, W.ptx), groups, 0, 0, W, DTYPE, SCALE)
     elif W.eight_bit_inputs:
-        tile = _finish_run(decode_int8(_load_words(rows, 0, W.slab)), groups, 0, 0, W, DTYPE, SCALE)
+        tile = _finish_run(decode_int8(_load_words(rows, 0, W.slab), W.ptx), groups, 0, 0, W, DTYPE, SCALE)
     elif W.bits == 8:
-        a, b = _biased_bytes(_load_words(rows, 0, W.slab // 2))
+        a, b = _biased_bytes(_load_words(rows, 0, W.slab // 2), W.ptx)
         tile = _two_runs(
             _finish_run(a, groups, 0, 1024, W, DTYPE, SCALE), _finish_run(b, groups, 1, 1024, W, DTYPE, SCALE)
         )
@@ -166,7 +197,13 @@ def unpack_slab(
         EVEN: tl.constexpr = 0 if W.kind == "table" else 128 if DTYPE.is_bf16() else 1024
         ODD: tl.constexpr = 64 if EVEN == 1024 else EVEN
         words = _load_nibble_words(rows, W)
-        a, b, c, d = _looked_up_nibbles(words, W, HALF) if W.kind == "table" else _biased_nibbles(words, HALF)
+        if W.kind != "table":
+            a, b, c, d = _biased_nibbles(words, HALF, W.ptx)
+        elif W.ptx:
+            a, b, c, d = _looked_up_nibbles(words, W, HALF)
+        else:
+            a, b = _look_up(words, W, HALF), _look_up(words >> 4, W, HALF)
+            c, d = _look_up(words >> 8, W, HALF), _look_up(words >> 12, W, HALF)
         tile = _four_runs(
             _finish_run(a, groups, 0, EVEN, W, DTYPE, SCALE),
             _finish_run(b, groups, 1, ODD, W, DTYPE, SCALE),

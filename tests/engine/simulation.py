@@ -59,8 +59,9 @@ class SloppyProposer:
 
 
 class Simulation:
-    def __init__(self, limits, mode="recompute", proposer=None, prefix_caching=True):
-        self.limits, self.prefix_caching = limits, prefix_caching
+    def __init__(self, limits, mode="recompute", proposer=None, prefix_caching=True, overlaps=False):
+        self.limits, self.prefix_caching, self.overlaps = limits, prefix_caching, overlaps
+        self.ahead, self.num_ahead = None, 0
         self.scheduler = Scheduler(limits, Costs(), mode, proposer)
         self.device, self.host = {}, {}  # block: {offset: state}
         self.requests, self.outputs, self.ended, self.plans = [], [], [], []
@@ -82,10 +83,11 @@ class Simulation:
         return request
 
     def step(self, between=lambda: None):
-        plan = self.scheduler.plan()
-        self.plans.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in plan.chunks])
-        self.check_plan(plan)
-        result = self.run(plan)
+        (plan, result), self.ahead = self.ahead or self.run(self.scheduler.plan(), {}), None
+        if self.overlaps and (following := self.scheduler.plan_ahead(plan)):
+            pairs = zip(plan.chunks, result.outcomes, strict=True)
+            chosen = {chunk.sequence: [each.token_id for each in outcome.choices] for chunk, outcome in pairs}
+            self.ahead, self.num_ahead = self.run(following, chosen), self.num_ahead + 1
         between()
         for update in self.scheduler.commit(plan, result):
             assert update.request_id not in self.ended
@@ -100,15 +102,19 @@ class Simulation:
             self.step()
         raise AssertionError("the scheduler makes no progress")
 
-    def run(self, plan):
+    def run(self, plan, unseen):
+        self.plans.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in plan.chunks])
+        self.check_plan(plan)
         for kind, source, target in plan.moves:
             content = (self.host if kind == "swap in" else self.device)[source]
             (self.host if kind == "swap out" else self.device)[target] = dict(content)
-        return Result([self.forward(chunk) for chunk in plan.chunks], model_s=1e-3)
+        return plan, Result(
+            [self.forward(chunk, unseen.get(chunk.sequence, [])) for chunk in plan.chunks], model_s=1e-3
+        )
 
-    def forward(self, chunk):
+    def forward(self, chunk, unseen):
         sequence, size = chunk.sequence, self.limits.block_size
-        states = chain([*sequence.token_ids[: chunk.end], *chunk.draft], sequence.rope_offset)
+        states = chain([*sequence.token_ids[: chunk.end], *unseen, *chunk.draft], sequence.rope_offset)
         for position in range(max(chunk.start - (self.limits.window or chunk.start + 1) + 1, 0), len(states)):
             block = self.device.setdefault(sequence.block_table[position // size], {})
             if position >= chunk.start:

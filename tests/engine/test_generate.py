@@ -87,7 +87,7 @@ def test_no_prefix_hit_when_it_is_off_or_the_salt_differs(tiny, llm):
 
 
 def test_logits_match_whatever_the_chunks(tiny, monkeypatch):
-    monkeypatch.setattr("nybble.engine.sizing.LOGITS_PER_SLICE", 1000)
+    monkeypatch.setattr("nybble.engine.sizing.LOGITS_PER_SLICE", {"cpu": 1000})
     llm, prompt = LLM(tiny, **EXACT, max_num_batched_tokens=11, max_model_len=50), random_tokens(50)
     for _ in range(2):
         assert relative_error(llm.logits(prompt), oracle_logits(tiny, prompt)) < 1e-5
@@ -219,12 +219,12 @@ def test_non_finite_logits_fail_only_their_own_request(folder, expected):
 
 
 def test_an_interrupted_call_leaves_the_engine_usable(tiny, expected, monkeypatch):
-    def interrupt(plan):
+    def interrupt(launch):
         raise KeyboardInterrupt
 
     llm = LLM(tiny, **EXACT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.runner, "run", interrupt)
+        patch.setattr(llm._engine.runner, "wait", interrupt)
         llm.generate(PROMPTS, GREEDY)
     assert llm.stats()["num_used_blocks"] == 0
     assert tokens_of(llm.generate(PROMPTS, GREEDY)) == expected

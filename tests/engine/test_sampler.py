@@ -76,7 +76,8 @@ def test_penalties_count_the_right_tokens():
 
 
 def test_noise_is_exponential_and_unrelated_between_positions_and_tokens():
-    keys = torch.tensor([draws_of(1, [0] * length)[0].noise_key for length in range(1, 9)])
+    packed = bytearray().join(draws_of(1, [0] * length)[0].noise_key for length in range(1, 9))
+    keys = torch.frombuffer(packed, dtype=torch.int64)
     noise = exponential_noise(keys, 50000)
     assert noise.min() > 0 and noise.isfinite().all()
     uniform = (-noise).exp()

@@ -24,7 +24,8 @@ def random_simulation(rng):
         rope_switch=rng.choice([None, None, 14]),
     )
     proposer = rng.choice([None, SloppyProposer()])
-    return Simulation(limits, rng.choice(["swap", "recompute", "auto"]), proposer, prefix_caching=rng.random() < 0.8)
+    mode = rng.choice(["swap", "recompute", "auto"])
+    return Simulation(limits, mode, proposer, prefix_caching=rng.random() < 0.8, overlaps=rng.random() < 0.7)
 
 
 def random_request(rng, stems):
@@ -62,7 +63,7 @@ def run_workload(seed):
         if request.id not in aborted:
             assert outputs == expected_outputs(simulation.limits, request, prompt)
             assert [choice.token_id for choice in request.scores] == list(range(request.num_to_score))
-    return asdict(simulation.scheduler.totals) | {"aborted": len(aborted)}
+    return asdict(simulation.scheduler.totals) | {"aborted": len(aborted), "ahead": simulation.num_ahead}
 
 
 def expected_outputs(limits, request, prompt):
@@ -82,6 +83,13 @@ def test_no_block_leaks_none_is_written_while_shared_and_every_request_ends(seed
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    for event in ("aborted", "num_preemptions", "num_swapped_blocks", "num_cached_tokens", "num_accepted_tokens"):
+    for event in (
+        "aborted",
+        "ahead",
+        "num_preemptions",
+        "num_swapped_blocks",
+        "num_cached_tokens",
+        "num_accepted_tokens",
+    ):
         assert reached[event] > 50
     assert reached["num_draft_tokens"] > reached["num_accepted_tokens"] + 50

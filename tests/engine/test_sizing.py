@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import psutil
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nybble import LLM, OptionError, SamplingParams
-from nybble.engine import sizing
+from nybble.engine import forward, loading, sizing
 from nybble.engine.machine import Memory, host_memory, usable_cores
-from tests.tiny import EXACT, edit_json, random_tokens, write_tiny
+from tests.tiny import EXACT, edit_json, oracle_greedy, random_tokens, tokens_of, write_tiny
 
 MB = 10**6
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 16 * 4  # tokens, layers, keys and values, heads, their size, float32
@@ -43,6 +46,43 @@ def test_the_cache_is_fitted_to_free_memory(folder, monkeypatch):
     monkeypatch.setattr(sizing, "host_memory", lambda: Memory(100 * MB, MB))
     with pytest.raises(OptionError, match=r"only 1\.0 MB of memory is free"):
         LLM(folder, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("free", "cache"), [(10_000, 9_000 - 500), (6_000, 5_400 - 500)], ids=["alone", "beside-others"]
+)
+def test_on_a_card_the_cache_gets_what_a_rehearsal_leaves(tiny, monkeypatch, free, cache):
+    steps, lay_out = [], forward.lay_out
+    monkeypatch.setattr(
+        forward, "lay_out", lambda runs, size: steps.append([len(run[0]) for run in runs]) or lay_out(runs, size)
+    )
+    monkeypatch.setattr(loading, "is_rehearsed", lambda device: True)
+    monkeypatch.setattr(loading, "device_memory", lambda device: Memory(10_000 * MB, free * MB, is_the_hosts=False))
+    monkeypatch.setattr(loading, "peak_bytes", lambda work, device: work() or 500 * MB)
+    llm = LLM(tiny, **EXACT, max_num_seqs=3, max_num_batched_tokens=300, preemption_mode="recompute")
+    assert steps == [[1, 1, 256, 42]]
+    assert (cache - 160) * MB < llm.stats()["kv_cache_bytes"] < cache * MB
+    assert tokens_of(llm.generate([5, 6], SamplingParams(temperature=0, max_tokens=5))) == oracle_greedy(
+        tiny, [[5, 6]], 5
+    )
+
+
+def test_a_rehearsal_counts_torchs_peak_and_what_the_driver_took(monkeypatch):
+    card = SimpleNamespace(reserved=100, peak=100, free=1000)
+    answers = {"memory_reserved": lambda: card.reserved, "max_memory_reserved": lambda: card.peak}
+    answers |= {
+        "mem_get_info": lambda: (card.free, 2000),
+        "get_device_properties": lambda: SimpleNamespace(is_integrated=0),
+    }
+    for name in ("reset_peak_memory_stats", "synchronize", "empty_cache", *answers):
+        monkeypatch.setattr(torch.cuda, name, lambda *device, name=name: answers.get(name, list)())
+    assert loading.peak_bytes(lambda: vars(card).update(reserved=300, peak=600, free=770), torch.device("cuda")) == 530
+
+
+def test_a_jetson_has_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(is_integrated=1))
+    monkeypatch.setattr(sizing, "host_memory", lambda: Memory(800, 500))
+    assert sizing.device_memory(torch.device("cuda")) == Memory(800, 500, is_the_hosts=True)
 
 
 def test_cache_pages_are_touched_only_when_used(tiny):
@@ -89,6 +129,7 @@ def test_a_default_gives_way_to_an_explicit_value(tiny, options, limits):
         ({"num_speculative_tokens": 3}, "needs --speculative-model"),
         ({"preemption_mode": "swap", "swap_space": 0}, "above 0"),
         ({"swap_space": 99999}, "is free"),
+        ({"async_scheduling": True, "speculative_model": "ngram"}, "a draft needs the last token"),
         ({"deterministic": True}, "reference back end cannot"),
     ],
     ids=str,

@@ -9,7 +9,7 @@ from nybble.kernels.reference.backend import ReferenceBackend
 def triton_backend(dtype, interpreted_as):
     triton = pytest.importorskip("triton")
     from nybble.kernels.triton.backend import TritonBackend
-    from tests.kernels.triton.cards import CARDS
+    from nybble.kernels.triton.card import CARDS
 
     return TritonBackend(dtype, CARDS[interpreted_as] if triton.knobs.runtime.interpret else None)
 

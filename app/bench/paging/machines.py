@@ -90,7 +90,7 @@ class Real:
         self.engine, self.scheduler = engine, engine.scheduler
 
     def reset(self) -> None:
-        self.scheduler.clear()
+        self.engine.clear()
         self.scheduler.totals = Totals()
 
     def add(self, request_id: int, prompt: list[int], params: SamplingParams) -> None:

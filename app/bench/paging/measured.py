@@ -82,7 +82,7 @@ def swap(model: str, options: EngineOptions, traces: Traces, seed: int) -> Itera
         moves = [Move("swap out", each, each) for each in blocks] + [Move("swap in", each, each) for each in blocks]
 
         def recompute(engine: Engine = engine) -> None:
-            engine.scheduler.clear()
+            engine.clear()
             engine.scheduler.add(engine.new_request(0, item.prompt, SamplingParams(max_tokens=1)))
             while engine.has_work:
                 engine.step()

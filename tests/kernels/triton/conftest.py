@@ -12,15 +12,18 @@ triton = pytest.importorskip("triton")
 def backend_as():
     """Makes a back end that takes another card's paths, on the interpreter or on a real card that can run them."""
     from nybble.kernels.triton.backend import TritonBackend
-    from nybble.kernels.triton.card import find_card
-    from tests.kernels.triton.cards import CARDS
+    from nybble.kernels.triton.card import CARDS, find_card
 
     def make(target, dtype=torch.float16):
         card, real = CARDS[target], find_card()
         if triton.knobs.runtime.interpret:
             return TritonBackend(dtype, card)
+        if real.is_amd and not card.is_amd:
+            pytest.skip(f"{real.name} runs no PTX")
         if card.has_fp8 and not real.has_fp8:
             pytest.skip(f"{real.name} has no FP8 type")
+        if card.isa.chained and not real.isa.chained:
+            card = replace(card, target="sm_89")
         shared_bytes = min(card.shared_bytes, real.shared_bytes)
         return TritonBackend(dtype, replace(card, shared_bytes=shared_bytes, device=real.device))
 

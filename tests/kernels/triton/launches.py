@@ -9,39 +9,36 @@ import torch
 
 from nybble.kernels.backend import CacheSpec, HeadTransform, Sampling
 from nybble.kernels.triton.backend import TritonBackend
-from nybble.kernels.triton.packing import PackedWeight, allocate_tensors, choose_layout
+from nybble.kernels.triton.card import CARDS
+from nybble.kernels.triton.offline import META, blank_weight, compile_for
 from nybble.models.families import config_of, describe_model
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.source import open_source
 from tests.kernels.cases import make_batch
-from tests.kernels.triton.cards import CARDS
-from tests.kernels.triton.standin import compile_for
-
-META = torch.device("meta")
 
 
 def meta_backend(target, dtype):
     return TritonBackend(dtype, replace(CARDS[target], device=META))
 
 
-def meta_weight(backend, spec):
-    layout = choose_layout(spec, backend.dtype, backend.card)
-    if spec.kind == "table":
-        layout = layout._replace(table=tuple(range(-(2**31), 2**31, 2**29 + 12345)))
-    return PackedWeight(layout, None, **allocate_tensors(layout, META, backend.dtype))
+def assert_sound(launches, card):
+    """What must hold for every launch, whatever its shape."""
+    assert launches
+    for launch in launches:
+        assert not launch.faults(card.shared_bytes), (card.name, launch)
 
 
 def linear(target, dtype, spec, num_tokens):
     backend = meta_backend(target, dtype)
     with compile_for(backend.card) as launches:
-        backend.linear(torch.empty(num_tokens, spec.in_features, dtype=dtype, device=META), meta_weight(backend, spec))
+        backend.linear(torch.empty(num_tokens, spec.in_features, dtype=dtype, device=META), blank_weight(spec, backend))
     return launches
 
 
 def embed(target, dtype, spec):
     backend = meta_backend(target, dtype)
     with compile_for(backend.card) as launches:
-        backend.embed(torch.empty(5, dtype=torch.int32, device=META), meta_weight(backend, spec))
+        backend.embed(torch.empty(5, dtype=torch.int32, device=META), blank_weight(spec, backend))
     return launches
 
 
@@ -62,6 +59,20 @@ def attention(
     return launches
 
 
+def handoffs(target, dtype, spec):
+    """Each op that makes a weight's inputs, from split sums."""
+    backend = meta_backend(target, dtype)
+    weight, width = blank_weight(spec, backend), spec.in_features
+    cache = backend.new_cache(CacheSpec(8, 128, "fp8"), 64, 16)
+    batch, sums = make_batch([(999, 1000)], [[1] * 64], 16, META), torch.empty(4, 1, 2 * width, device=META)
+    with compile_for(backend.card) as launches:
+        backend.add_norm(sums[..., :width], sums[0, :, :width], sums[0, 0, :width], 1e-5, weight)
+        backend.gated_silu(sums, weight)
+        queries = torch.empty(1, width // 128, 128, dtype=dtype, device=META)
+        backend.project(backend.attention(queries, cache, batch, 0.1, None, weight), weight)
+    return launches
+
+
 def small_ops(target, dtype, width):
     backend = meta_backend(target, dtype)
     x, gain = torch.empty(3, 2 * width, dtype=dtype, device=META), torch.empty(width, device=META)
@@ -70,6 +81,7 @@ def small_ops(target, dtype, width):
         logits, keys = torch.empty(3, 16 * width, device=META), torch.empty(3, dtype=torch.int64, device=META)
         backend.log_sum_exp(logits)
         backend.draw(logits, Sampling(torch.empty(3, 4, device=META), keys))
+        backend.copy_blocks([x], [x], [(0, 1)])
     return launches
 
 

@@ -53,6 +53,8 @@ def test_a_block_past_two_gib_answers_as_the_first_does(backend_as, chunk):
     far, near = (attend_last(backend, cache, [block], qkv, chunk) for block in (last, 0))
     assert cache.keys[last].storage_offset() == 2**31 and torch.equal(cache.keys[last], cache.keys[0])
     assert torch.equal(far, near)
+    backend.copy_blocks([cache.values], [cache.values], [(last, 1)])
+    assert torch.equal(cache.values[1], cache.values[0])
 
 
 @pytest.mark.parametrize("cache_dtype", ["fp8", "int8"])

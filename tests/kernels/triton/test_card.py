@@ -5,6 +5,7 @@ import torch
 import triton
 
 from nybble.errors import OptionError
+from nybble.kernels.select import select_backend
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.card import Card
 
@@ -13,9 +14,9 @@ from nybble.kernels.triton.card import Card
 def pretend_gpu(monkeypatch):
     monkeypatch.setattr(triton.knobs, "runtime", SimpleNamespace(interpret=False))
 
-    def install(name, major, minor):
+    def install(name, major, minor, **more):
         properties = SimpleNamespace(
-            name=name, major=major, minor=minor, multi_processor_count=82, shared_memory_per_block_optin=101376
+            name=name, major=major, minor=minor, multi_processor_count=82, shared_memory_per_block_optin=101376, **more
         )
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
@@ -27,14 +28,14 @@ def pretend_gpu(monkeypatch):
 def test_the_current_card_is_described(pretend_gpu):
     pretend_gpu("RTX 3090", 8, 6)
     backend = TritonBackend(torch.float16)
-    assert backend.card == Card("RTX 3090", 86, 82, 101376, torch.device("cuda", 1))
+    assert backend.card == Card("RTX 3090", "sm_86", 82, 101376, torch.device("cuda", 1))
     assert not backend.card.has_fp8
     assert backend.describe().endswith("on RTX 3090, sm_86")
 
 
 def test_no_gpu_is_refused(pretend_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(OptionError, match=r"needs an NVIDIA GPU.*--backend cpu"):
+    with pytest.raises(OptionError, match=r"needs a GPU.*--backend cpu"):
         TritonBackend(torch.float16)
 
 
@@ -44,8 +45,16 @@ def test_a_card_before_ampere_is_refused(pretend_gpu):
         TritonBackend(torch.float16)
 
 
-def test_an_amd_card_is_refused(pretend_gpu, monkeypatch):
-    pretend_gpu("MI300X", 9, 4)
+def test_an_amd_card_takes_no_ptx_and_no_fp8_type(pretend_gpu, monkeypatch):
+    pretend_gpu("MI300X", 9, 4, gcnArchName="gfx942:sramecc+:xnack-")
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    with pytest.raises(OptionError, match=r"AMD.*--backend reference"):
-        TritonBackend(torch.float16)
+    card = TritonBackend(torch.float16).card
+    assert (card.target, card.shared_bytes, card.isa) == ("gfx942", 65536, (False, False, False, 64))
+
+
+def test_a_card_with_no_matrix_cores_gets_the_reference_back_end_and_the_reason(pretend_gpu, monkeypatch):
+    pretend_gpu("RX 6800", 10, 3, gcnArchName="gfx1030")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.warns(UserWarning, match="slow reference back end.*RX 6800 is gfx1030"):
+        backend = select_backend("auto", "auto", torch.float16, 1)
+    assert (backend.name, backend.device.type) == ("reference", "cuda")

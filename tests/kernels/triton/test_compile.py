@@ -6,12 +6,14 @@ import pytest
 import torch
 import triton
 
+from nybble.kernels.triton.card import CARDS
+from nybble.kernels.triton.machine_code import TENSOR_CORES, leaves_dot_running, parse_sass
 from nybble.kernels.weights import WeightSpec
 from tests.kernels.triton import launches
-from tests.kernels.triton.cards import CARDS
-from tests.kernels.triton.standin import TENSOR_CORES, assert_sound, leaves_dot_running, parse
+from tests.kernels.triton.launches import assert_sound
 
 AMPERE_AND_HOPPER = ("sm_80", "sm_90")
+AMD = ("gfx942", "gfx1100")
 TIGHTEST_AND_HOPPER = ("sm_86", "sm_90")  # no card has less shared memory than the first
 
 
@@ -48,7 +50,7 @@ MORE_WEIGHTS = {
     "odd-w8a8": weight("fp8", 8, n=37, k=203, eight_bit_inputs=True),
 }
 ATTENTION = {
-    "other-cards": {"targets": ("sm_86", "sm_89", "sm_120")},
+    "other-cards": {"targets": ("sm_86", "sm_89", "sm_120", *AMD)},
     "one-sequence": {"chunk_sizes": [1], "dtype": torch.float16},
     "float32-queries": {"dtype": torch.float32},
     "float32-head-64": {"dtype": torch.float32, "cache_dtype": "float32", "head_dim": 64},
@@ -129,6 +131,23 @@ def test_prefill_from_a_float_cache_waits_for_its_last_dot(compile_on):
         assert_lean_loop(named(compiled, "prefill_kernel"))
 
 
+def test_amd_decodes_on_matrix_cores_with_no_spills(compile_on):
+    for call in ((launches.linear, torch.float16, INT4, 1), (launches.attention, torch.float16, [1] * 16)):
+        for target, compiled in compile_on(AMD, *call).items():
+            assert not [launch for launch in compiled if launch.faults(CARDS[target].shared_bytes, may_spill=False)]
+            assert any(launch.count(TENSOR_CORES) for launch in compiled)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [weight("integer", 4, 128, k=4096, reordered=True), weight("integer", 8, k=4096, eight_bit_inputs=True)],
+    ids=str,
+)
+def test_the_op_before_reorders_or_rounds_a_weights_inputs(compile_on, spec):
+    for target, compiled in compile_on(("sm_90", "gfx942"), launches.handoffs, torch.float16, spec).items():
+        assert not [launch for launch in compiled if launch.faults(CARDS[target].shared_bytes, may_spill=False)]
+
+
 @pytest.mark.parametrize(("pending", "running"), [("0x0", False), ("0x1", True)])
 def test_a_running_dot_is_recognised(pending, running):
     sass = f"""
@@ -136,7 +155,7 @@ def test_a_running_dot_is_recognised(pending, running):
         /*0110*/  WARPGROUP.DEPBAR.LE gsb0, {pending} ;
         /*0120*/  @P0 BRA 0x100 ;
     """
-    assert leaves_dot_running(parse(sass)) == running
+    assert leaves_dot_running(parse_sass(sass)) == running
 
 
 @pytest.mark.slow
@@ -147,7 +166,7 @@ def test_every_weight(compile_on, name):
         *((TIGHTEST_AND_HOPPER, launches.linear, torch.bfloat16, spec, num_tokens) for num_tokens in (1, 64, 4096)),
         (TIGHTEST_AND_HOPPER, launches.linear, torch.float32, spec, 16),
         (TIGHTEST_AND_HOPPER, launches.embed, torch.bfloat16, spec),
-        (("sm_89", "sm_120"), launches.linear, torch.float16, spec, 16),
+        (("sm_89", "sm_120", *AMD), launches.linear, torch.float16, spec, 16),
     ):
         for target, compiled in compile_on(*call).items():
             assert_sound(compiled, CARDS[target])
@@ -166,4 +185,4 @@ def test_every_attention(compile_on, name):
 def test_small_ops_on_every_card(compile_on, width):
     for target, compiled in compile_on(CARDS, launches.small_ops, torch.bfloat16, width).items():
         assert_sound(compiled, CARDS[target])
-        assert [launch.spill_bytes for launch in compiled] == [0] * 4
+        assert not any(launch.spill_bytes for launch in compiled)

@@ -113,3 +113,12 @@ def test_offsets_pass_32_bits(backend_as):
     large.words[:, -1:], large.groups[:, -1:], large.factors[-1:] = small.words, small.groups, small.factors
     got = backend.embed(torch.full((16,), num_rows - 1, dtype=torch.int32, device=backend.device), large)
     assert worst_row_error(got, matrix.expand(16, -1)) < ROUNDING[backend.dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("kind", "bits"), [("integer", 3), ("integer", 4), ("integer", 8), ("fp8", 8), ("table", 4)])
+def test_amds_plain_unpacking(backend_as, kind, bits, dtype):
+    backend = backend_as("gfx942", dtype)
+    weight, matrix = random_weight(kind, 40, 256, bits=bits, group=64)
+    x = activations(backend, 3, 256)
+    assert worst_row_error(backend.linear(x, backend.pack(weight)), x.double().cpu() @ matrix.T) < ROUNDING[dtype]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from nybble import LLM, SamplingParams
+from nybble.kernels.triton.card import CARDS
 from tests.kernels.triton import launches
-from tests.kernels.triton.cards import CARDS
-from tests.kernels.triton.standin import assert_sound
+from tests.kernels.triton.launches import assert_sound
 from tests.tiny import EXACT, oracle_greedy, random_tokens, relative_error, tokens_of, write_tiny
 
 SMALL_STEPS = {"max_num_batched_tokens": 24, "num_blocks": 16}
@@ -33,7 +33,7 @@ def test_greedy_tokens_of_a_mixed_batch_equal_transformers(llama):
     assert tokens_of(results) == oracle_greedy(llama, prompts, 3)
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx1100"])
 def test_chunked_prefill_from_the_fp8_cache_matches_the_reference(llama, backend_as, monkeypatch, target):
     card = backend_as(target).card
     monkeypatch.setattr("nybble.kernels.triton.backend.find_card", lambda: card)

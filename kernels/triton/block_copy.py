@@ -1,0 +1,40 @@
+"""Copies blocks in every layer's tensors with one launch. A card reads and writes pinned host memory in place."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.kernels.memory import upload
+from nybble.kernels.triton.launch import launch_options
+
+WORDS = tl.constexpr(1024)
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def copy_blocks_kernel(table: tl.tensor, num_pairs: int, WORD: tl.constexpr) -> None:
+    """`table` has each tensor's source, target and words in a block, and then each pair of blocks."""
+    entry, pairs = table + 3 * tl.program_id(1), table + 3 * tl.num_programs(1)
+    source, target = tl.load(entry).to(tl.pointer_type(WORD)), tl.load(entry + 1).to(tl.pointer_type(WORD))
+    size = tl.load(entry + 2)
+    for pair in range(tl.program_id(0), num_pairs, tl.num_programs(0)):
+        from_block, to_block = source + tl.load(pairs + 2 * pair) * size, target + tl.load(pairs + 2 * pair + 1) * size
+        for first in range(0, size, WORDS):
+            words = first + tl.arange(0, WORDS)
+            tl.store(to_block + words, tl.load(from_block + words, words < size), words < size)
+
+
+def copy_blocks(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Sequence[tuple[int, int]], device: torch.device
+) -> None:
+    sizes = [each.stride(0) * each.itemsize for each in sources]
+    word, word_bytes = (tl.int8, 1) if any(size % 8 for size in sizes) else (tl.int64, 8)
+    entries = [
+        (a.data_ptr(), b.data_ptr(), size // word_bytes) for a, b, size in zip(sources, targets, sizes, strict=True)
+    ]
+    table = upload(torch.tensor([value for each in (*entries, *pairs) for value in each]), device)
+    # A program for each tensor fills the link to the host, and leaves the card to the step that runs beside it.
+    num_lanes = len(pairs) if sources[0].device == targets[0].device else 1
+    copy_blocks_kernel[num_lanes, len(sources)](table, len(pairs), word, **launch_options(stages=1))

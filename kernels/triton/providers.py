@@ -1,0 +1,148 @@
+"""FlashAttention and FlashInfer in place of our attention kernel. They read the blocks that `rope_write` fills."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.errors import OptionError
+from nybble.kernels.backend import CACHE_STORAGE, Batch, CacheSpec, HeadTransform, LayerCache
+from nybble.kernels.triton import attention
+from nybble.kernels.triton.cache import new_cache, rope_write
+from nybble.kernels.triton.card import Card
+
+MOST_ERROR = {torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of any token, against our kernel
+
+
+class Provider:
+    name: str
+    package: str
+    can_be_captured = True
+    block_multiple = 1
+
+    def __init__(self, dtype: torch.dtype, card: Card) -> None:
+        self._dtype, self._card = dtype, card
+        self._trusted: set[tuple] = set()
+        if dtype not in MOST_ERROR:
+            raise self._refusal("needs 16-bit activations. Change --dtype")
+        try:
+            self._module: Any = importlib.import_module(self.name.replace("-", "_"))
+        except (ImportError, OSError, RuntimeError) as error:
+            raise self._refusal(f"cannot be imported ({error}). Run pip install {self.package}") from None
+
+    def check_cache(self, spec: CacheSpec, block_size: int) -> None:
+        if CACHE_STORAGE[spec.dtype] != self._dtype:  # neither takes a scale for each token
+            wanted = str(self._dtype).removeprefix("torch.")
+            raise self._refusal(f"cannot read a KV cache of {spec.dtype} here. Give --kv-cache-dtype {wanted}")
+        if block_size % self.block_multiple:
+            raise self._refusal(f"cannot read blocks of {block_size} tokens. Give --block-size {self.block_multiple}")
+
+    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        """The first call with each shape of layer comes at start-up, and is not captured."""
+        if (layer := (queries.shape[1], cache.spec, cache.block_size, scale, window)) not in self._trusted:
+            self._compare(*layer, queries.device)
+            self._trusted.add(layer)
+        return self._attend(queries, cache, batch, scale, window).flatten(1)
+
+    def _attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        raise NotImplementedError
+
+    def _refusal(self, problem: str) -> OptionError:
+        return OptionError(f"--attention-backend {self.name} {problem}, or leave the option out.")
+
+    def _compare(
+        self, num_heads: int, spec: CacheSpec, size: int, scale: float, window: int | None, device: torch.device
+    ) -> None:
+        """Decodes alone and beside a chunk, in blocks that are out of order, and past the window."""
+        length, generator = size + 37 + (window or 0), torch.Generator().manual_seed(0)
+        table = list(range(-(-length // size), 0, -1))
+        cache = zeroed(new_cache(spec, len(table) + 1, size, device))
+        qkv = torch.randn(length, (num_heads + 2 * spec.num_kv_heads) * spec.head_dim, generator=generator)
+        whole = _batch([range(length)], table, size, device)
+        queries = rope_write(
+            qkv.to(device, self._dtype), HeadTransform(), cache, whole, length, self._dtype, self._card.isa
+        )
+        decodes = [range(length - 1, length), range(4, 5)]
+        for chunks in (decodes, [*decodes, range(length - 30, length - 2)]):
+            batch = _batch(chunks, table, size, device)
+            own = queries.index_select(0, batch.positions)
+            expected = attention.attention(own, cache, batch, scale, window, self._card.isa)
+            assert isinstance(expected, Tensor)
+            try:
+                got = self._attend(own, cache, batch, scale, window).flatten(1).float()
+            except Exception as problem:  # each package has its own ways to refuse a card or a shape
+                raise self._refusal(f"failed on this card and model: {problem}. Try another version") from problem
+            error = float(((got - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max())
+            if not error < MOST_ERROR[self._dtype]:
+                raise self._refusal(f"differs from the Triton kernel by {error:.1%}. Try another version")
+
+
+class FlashAttention(Provider):
+    name, package = "flash-attn", "flash-attn"
+    block_multiple = 256
+
+    def _attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        keys, values = cache.keys.transpose(1, 2), cache.values.transpose(1, 2)  # it takes any strides but the last
+        # Its function for decoding reads the lengths on the host in newer versions. This one splits the keys as well.
+        return self._module.flash_attn_varlen_func(
+            queries, keys, values, batch.chunk_starts, _starts(batch.lengths), batch.longest_chunk,
+            batch.block_tables.shape[1] * cache.block_size, softmax_scale=scale, causal=True,
+            window_size=(window - 1, 0) if window else (-1, -1), block_table=batch.block_tables,
+        )  # fmt: skip
+
+
+class FlashInfer(Provider):
+    name, package = "flashinfer", "flashinfer-python"
+    can_be_captured = False  # it plans each step on the host
+
+    def __init__(self, dtype: torch.dtype, card: Card) -> None:
+        super().__init__(dtype, card)
+        self._wrappers: dict[tuple, Any] = {}
+        self._planned: dict[tuple, Batch] = {}
+
+    def _attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+        spec, size = cache.spec, cache.block_size
+        if (layer := (queries.shape[1], spec, scale, window)) not in self._wrappers:
+            # Twice what splitting the keys takes: float32 tiles of 128 rows, two for each multiprocessor.
+            num_rows = 4 * self._card.num_multiprocessors * queries.shape[1] // spec.num_kv_heads * 128
+            workspace = torch.zeros(
+                max(4 * num_rows * (spec.head_dim + 1), 2**27), dtype=torch.uint8, device=queries.device
+            )
+            self._wrappers[layer] = self._module.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND")
+        if self._planned.get(layer) is not batch:
+            num_blocks = (batch.lengths + size - 1) // size
+            is_used = torch.arange(batch.block_tables.shape[1], device=queries.device) < num_blocks[:, None]
+            self._wrappers[layer].plan(
+                batch.chunk_starts, _starts(num_blocks), batch.block_tables[is_used], (batch.lengths - 1) % size + 1,
+                queries.shape[1], spec.num_kv_heads, spec.head_dim, size, causal=True, sm_scale=scale,
+                window_left=window - 1 if window else -1, q_data_type=queries.dtype, kv_data_type=queries.dtype,
+            )  # fmt: skip
+            self._planned[layer] = batch
+        return self._wrappers[layer].run(queries, (cache.keys, cache.values))
+
+
+PROVIDERS: dict[str, type[Provider]] = {each.name: each for each in (FlashAttention, FlashInfer)}
+
+
+def zeroed(cache: LayerCache) -> LayerCache:
+    """Providers give unwritten slots a weight of zero, which would not hide a NaN."""
+    cache.keys.zero_()
+    cache.values.zero_()
+    return cache
+
+
+def _starts(sizes: Tensor) -> Tensor:
+    return torch.nn.functional.pad(sizes.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def _batch(chunks: list[range], table: list[int], block_size: int, device: torch.device) -> Batch:
+    def tensor(values: list) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    positions, sizes = [at for chunk in chunks for at in chunk], [len(chunk) for chunk in chunks]
+    slots = [table[at // block_size] * block_size + at % block_size for at in positions]
+    return Batch(
+        tensor([0] * len(positions)), tensor(positions), tensor(slots), _starts(tensor(sizes)),
+        tensor([chunk.stop for chunk in chunks]), tensor([table] * len(chunks)), sizes.count(1), max(sizes),
+    )  # fmt: skip

@@ -1,0 +1,109 @@
+"""The providers against mocks that keep each package's documented contract. Neither real package runs without a GPU."""
+
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nybble import LLM, OptionError, SamplingParams
+from tests.tiny import oracle_greedy, random_tokens, tokens_of, write_tiny
+
+OPTIONS = {"backend": "triton", "dtype": "float16", "kv_cache_dtype": "float16", "num_blocks": 4}
+BLOCK_SIZES = {"flash-attn": 256, "flashinfer": 16}
+
+
+def attend(q, pages_k, pages_v, length, scale, left):
+    """q: [tokens, heads, dim]; pages: [pages, slots, heads, dim]. The mask is aligned to the last key."""
+    k, v = (
+        each.flatten(0, 1)[:length].float().repeat_interleave(q.shape[1] // each.shape[2], 1)
+        for each in (pages_k, pages_v)
+    )
+    behind = (torch.arange(length - len(q), length)[:, None] - torch.arange(length)).to(q.device)
+    hidden = (behind < 0) | (behind > (left if left >= 0 else length))
+    scores = (torch.einsum("qhd,khd->hqk", q.float(), k) * scale).masked_fill(hidden, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(2), v).to(q.dtype)
+
+
+def varlen(q, k, v, starts_q, starts_k, most_q, most_k, *, softmax_scale, causal, window_size, block_table):
+    assert causal and k.shape[1] % 256 == 0 and k.stride(3) == 1 and starts_q.dtype == starts_k.dtype == torch.int32
+    assert starts_q.diff().max() <= most_q and starts_k.diff().max() <= most_k
+    rows = zip(pairwise(starts_q.tolist()), starts_k.diff().tolist(), block_table, strict=True)
+    return torch.cat(
+        [attend(q[a:b], k[table], v[table], n, softmax_scale, window_size[0]) for (a, b), n, table in rows]
+    )
+
+
+class PagedWrapper:
+    def __init__(self, workspace, layout):
+        assert layout == "HND" and workspace.dtype == torch.uint8
+
+    def plan(self, starts_q, starts_pages, pages, last_lengths, heads, kv_heads, dim, page_size, **options):
+        assert all(each.dtype == torch.int32 for each in (starts_q, starts_pages, pages, last_lengths))
+        assert options["causal"] and len(pages) == starts_pages[-1]
+        lengths, self.options = (starts_pages.diff() - 1) * page_size + last_lengths, options
+        self.rows = [
+            *zip(pairwise(starts_q.tolist()), lengths.tolist(), pages.split(starts_pages.diff().tolist()), strict=True)
+        ]
+
+    def run(self, q, cache):
+        (k, v), scale, left = (
+            (each.transpose(1, 2) for each in cache),
+            self.options["sm_scale"],
+            self.options["window_left"],
+        )
+        return torch.cat([attend(q[a:b], k[pages], v[pages], n, scale, left) for (a, b), n, pages in self.rows])
+
+
+@pytest.fixture
+def packages(monkeypatch):
+    flash = SimpleNamespace(flash_attn_varlen_func=varlen)
+    monkeypatch.setitem(sys.modules, "flash_attn", flash)
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=PagedWrapper))
+    return flash
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed")
+    oracle_greedy(write_tiny(folder, "mistral", tokenizer=False, num_hidden_layers=1, sliding_window=7), [[5]], 1)
+    return folder  # transformers has now looked for the real packages
+
+
+@pytest.mark.parametrize("name", BLOCK_SIZES)
+def test_answers_equal_transformers(windowed, packages, name):
+    prompts = [random_tokens(20), random_tokens(1, 1)]
+    llm = LLM(windowed, **OPTIONS, attention_backend=name, block_size=BLOCK_SIZES[name], enforce_eager=True)
+    assert tokens_of(llm.generate(prompts, SamplingParams(temperature=0, max_tokens=2))) == oracle_greedy(
+        windowed, prompts, 2
+    )
+
+
+def test_a_provider_that_is_wrong_is_refused(windowed, packages):
+    packages.flash_attn_varlen_func = lambda *args, **options: varlen(*args, **options | {"window_size": (7, 0)})
+    with pytest.raises(OptionError, match="flash-attn differs from the Triton kernel"):
+        LLM(windowed, **OPTIONS, attention_backend="flash-attn", block_size=256)._engine.warm_up()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_cache_dtype": "fp8"}, "cannot read a KV cache of fp8 here. Give --kv-cache-dtype float16"),
+        ({"kv_cache_dtype": "int8", "attention_backend": "flashinfer"}, "flashinfer cannot read a KV cache of int8"),
+        ({"block_size": 16}, "Give --block-size 256"),
+        ({"dtype": "float32"}, "needs 16-bit activations"),
+        ({"deterministic": True}, "cannot be --deterministic"),
+        ({"backend": "cpu"}, "needs the triton back end"),
+    ],
+    ids=str,
+)
+def test_what_a_provider_cannot_do_is_refused_by_name(windowed, packages, options, message):
+    with pytest.raises(OptionError, match=message):
+        LLM(windowed, **OPTIONS | {"attention_backend": "flash-attn", "block_size": 256} | options)
+
+
+def test_a_missing_package_is_named(windowed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    with pytest.raises(OptionError, match="pip install flashinfer-python"):
+        LLM(windowed, **OPTIONS, attention_backend="flashinfer")
