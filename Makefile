@@ -9,7 +9,7 @@ EMULATION := tests/kernels/emulation
 EMULATED_PYTEST := $(BIN)/python -m pytest -p tests.kernels.emulation.plugin
 OP_TESTS := $(wildcard tests/kernels/test_*.py) tests/kernels/cpu/test_invariance.py tests/kernels/cpu/test_numbers.py
 
-.PHONY: run test test-slow oracles emulated sanitized quality lint format dev clean
+.PHONY: run test test-slow oracles emulated sanitized gpu-matrix quality lint format dev clean
 
 run: $(VENV)/.installed
 	$(BIN)/nybble serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -34,6 +34,11 @@ emulated: dev build/driver-neon build/driver-avx512
 sanitized: dev build/sanitized.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		NYBBLE_CPU_LIBRARY=build/sanitized.so $(BIN)/pytest tests/kernels -k cpu --capture=sys $(ARGS)
+
+# Every launch of real steps, compiled for every card, on the installed Triton and on the oldest that nybble takes.
+gpu-matrix: $(VENV)/.installed $(VENV)/.oldest-triton
+	$(BIN)/nybble bench gpu --compile-only --out build/gpu-matrix $(ARGS)
+	PYTHONPATH=$(abspath $(VENV))/oldest-triton $(BIN)/nybble bench gpu --compile-only --out build/gpu-matrix-oldest $(ARGS)
 
 # The real-model figures of docs/quantizing.md: hours on two cores. WIKITEXT is a folder with WikiText-2's raw files.
 quality: $(VENV)/.installed
@@ -81,4 +86,8 @@ build/sanitized.so: $(C_SOURCES)
 # Apart and without their dependencies: two of them pin old libraries, and nybble must work with none of them.
 $(VENV)/.oracles: tests/oracles/requirements.txt | $(BIN)/python
 	BUILD_CUDA_EXT=0 $(INSTALL) --no-deps --upgrade --target $(VENV)/oracles --requirement $<
+	touch $@
+
+$(VENV)/.oldest-triton: | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $(VENV)/oldest-triton 'triton==3.6.*'
 	touch $@

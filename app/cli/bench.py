@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from nybble.app.cli.bench_gpu import gpu, kernels
 from nybble.app.cli.options import AsJson, OptionalModel, model_or_default, with_engine_options
 from nybble.app.cli.report import print_table
 from nybble.engine.options import EngineOptions
@@ -119,6 +120,10 @@ def paging(
         except OSError as error:
             raise OptionError(f"Cannot write plots to {out}: {error.strerror}. Choose another --out.") from None
     print(json.dumps(results, indent=2) if as_json else f"The plots are in {out}.")
+
+
+bench.command()(gpu)
+bench.command()(kernels)
 
 
 def _start(model: str, options: EngineOptions, against_transformers: bool) -> tuple["Engine", list["Contender"]]:

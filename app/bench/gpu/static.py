@@ -1,0 +1,43 @@
+"""What the machine code of every launch shows, for cards that need not be there."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+
+from nybble.app.bench.gpu.report import Row, Section
+from nybble.app.bench.gpu.shapes import SHAPES, WEIGHT_TYPES
+from nybble.engine.machine import usable_cores
+
+
+def static_checks(
+    targets: Sequence[str], shapes: Sequence[str], weights: Sequence[str], dtype: str
+) -> Iterator[Section]:
+    jobs = [(*job, dtype) for job in product(targets, shapes, weights)]
+    # Triton picks its mode when it is imported, so the compilers are fresh processes.
+    with ProcessPoolExecutor(min(usable_cores(), len(jobs)), multiprocessing.get_context("spawn")) as pool:
+        for (target, shape, weight, _), rows in zip(jobs, pool.map(_compile, jobs), strict=True):
+            yield Section(f"Compiled for {target}: {SHAPES[shape].name}'s shape in {weight}, {dtype}", rows)
+
+
+def _compile(job: tuple[str, str, str, str]) -> list[Row]:
+    os.environ.pop("TRITON_INTERPRET", None)
+    from nybble.app.bench.gpu.steps import compile_steps
+    from nybble.kernels.triton.card import CARDS
+
+    target, shape, weight, dtype = job
+    return [
+        {
+            "kernel": each.kernel.removesuffix("_kernel"),
+            "first_in": step,
+            "threads": each.threads,
+            "registers": each.registers,
+            "spill_bytes": each.spill_bytes,
+            "shared_bytes": each.shared_bytes,
+            "loop_instructions": each.count() or None,
+            "fault": ", ".join(each.faults(CARDS[target].shared_bytes, may_spill=step.startswith("prefill"))) or None,
+        }
+        for step, launches in compile_steps(target, SHAPES[shape], WEIGHT_TYPES[weight], dtype).items()
+        for each in launches
+    ]

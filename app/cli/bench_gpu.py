@@ -1,0 +1,74 @@
+import importlib.util
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nybble.errors import OptionError
+
+Out = Annotated[Path, typer.Option(help="The folder for report.md and report.json.")]
+DTYPES = ("float16", "bfloat16", "float32")
+
+
+def gpu(
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="With no GPU: check every launch's machine code.")
+    ] = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="With no GPU: run a tiny shape in the interpreter.")] = False,
+    target: Annotated[
+        list[str] | None, typer.Option(help="Compile for this card, such as sm_90. Default: all.")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(help="Compile this model, 1b or 8b. Default: both.")] = None,
+    weights: Annotated[list[str] | None, typer.Option(help="Compile this type of weight. Default: int4.")] = None,
+    dtype: Annotated[str, typer.Option(help="The type of activations.")] = "float16",
+    out: Out = Path("gpu-report"),
+) -> None:
+    """Check the Triton kernels, graphs and overlap on this GPU, and time them."""
+    if compile_only and smoke:
+        raise OptionError("Give --compile-only or --smoke, and not both.")
+    if (target or shape or weights) and not compile_only:
+        raise OptionError("--target, --shape and --weights choose what --compile-only compiles. Add that option.")
+    _need_triton()
+    _check("--dtype", [dtype], DTYPES)
+    if smoke:
+        os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    from nybble.app.bench.gpu.report import publish
+    from nybble.app.bench.gpu.shapes import FULL, SHAPES, SMOKE, WEIGHT_TYPES
+    from nybble.app.bench.gpu.static import static_checks
+    from nybble.app.bench.gpu.suite import gpu_sections
+    from nybble.kernels.triton.card import CARDS
+
+    if not compile_only:
+        publish(gpu_sections(SMOKE if smoke else FULL, dtype), out)
+        return
+    targets, shapes = _check("--target", target or [*CARDS], CARDS), _check("--shape", shape or [*SHAPES], SHAPES)
+    publish(static_checks(targets, shapes, _check("--weights", weights or ["int4"], WEIGHT_TYPES), dtype), out)
+
+
+def kernels(
+    model: Annotated[str | None, typer.Argument(help="Its layers' shapes are used. Default: Llama-3.1-8B's.")] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Find the fastest tiles for this GPU, and keep them.")] = False,
+    quantization: Annotated[str | None, typer.Option(help="As the model will be served.")] = None,
+    dtype: Annotated[str, typer.Option(help="As the model will be served.")] = "auto",
+    out: Out = Path("kernels-report"),
+) -> None:
+    """Time the linear kernels on this GPU beside torch's."""
+    _need_triton()
+    _check("--dtype", [dtype], ("auto", *DTYPES))
+    from nybble.app.bench.gpu.report import publish
+    from nybble.app.bench.gpu.suite import kernel_sections
+
+    publish(kernel_sections(model, quantization, dtype, tune), out)
+
+
+def _need_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise OptionError("This command needs the triton package: pip install triton.")
+
+
+def _check(flag: str, given: list[str], known: Collection[str]) -> list[str]:
+    if unknown := [each for each in given if each not in known]:
+        raise OptionError(f"{flag} must be one of {', '.join(known)}, not {unknown[0]!r}.")
+    return list(dict.fromkeys(given))

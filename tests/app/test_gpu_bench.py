@@ -1,0 +1,67 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nybble.app.bench.gpu.report import Section, publish
+from nybble.errors import EngineError, OptionError
+from tests.app.test_commands import invoke
+
+pytest.importorskip("triton")
+
+WITHOUT_WEB_PACKAGES = """
+import sys
+sys.modules.update(dict.fromkeys(["fastapi", "gradio", "pydantic", "starlette", "uvicorn"]))
+from nybble.app.cli.main import main
+main()
+"""
+
+
+def report_of(tmp_path, *options):
+    command = [sys.executable, "-c", WITHOUT_WEB_PACKAGES, "bench", "gpu", *options, "--out", tmp_path]
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment | {"HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    sections = json.loads((tmp_path / "report.json").read_text())["sections"]
+    assert all(f"## {each['title']}\n" in (tmp_path / "report.md").read_text() for each in sections)
+    return [each["rows"] for each in sections]
+
+
+def test_the_smoke_run_checks_everything_and_gives_no_speed(tmp_path):
+    [machine], kernels, engine, linear, steps = report_of(tmp_path, "--smoke")
+    assert "interpreter" in machine["kernels"] and len(kernels) > 30 and len(engine) == 4
+    assert not any(row["fault"] for row in kernels + engine)
+    assert {row["nybble_us"] for row in linear} == {row["tokens_per_s"] for row in steps} == {None}
+
+
+@pytest.mark.slow
+def test_compile_only_lists_every_kernel_of_a_step(tmp_path):
+    [rows] = report_of(tmp_path, "--compile-only", "--target", "sm_90", "--shape", "1b")
+    assert {"linear", "decode", "prefill", "add_norm", "search", "copy_blocks"} < {row["kernel"] for row in rows}
+    assert all(0 < row["registers"] <= 255 for row in rows)
+
+
+def test_a_failed_check_is_reported_and_is_an_error(tmp_path):
+    with pytest.raises(EngineError, match=r"1 of the checks failed.*'Kernels': norm differs"):
+        publish(
+            [Section("Kernels", [{"check": "rope", "fault": None}, {"check": "norm", "fault": "differs"}])], tmp_path
+        )
+    assert "| norm | differs |" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gpu --smoke --compile-only", "not both"),
+        ("gpu --target sm_90", "Add that option"),
+        ("gpu --compile-only --target sm_75", "one of sm_80.*not 'sm_75'"),
+        ("kernels --quantization int4", "needs a model"),
+        *[(each, "needs a GPU.*--compile-only") for each in ("gpu", "kernels --tune") if not torch.cuda.is_available()],
+    ],
+)
+def test_mistakes_are_named(arguments, message):
+    with pytest.raises(OptionError, match=message):
+        invoke("bench", *arguments.split())
