@@ -2,8 +2,8 @@
 
 python benchmarks/step_overhead.py [--model NAME] [--streams 64]
 
-The engine, the tokenizer and Triton's dispatch are real. The driver is a stand-in that runs nothing, so the CUDA calls
-themselves are not counted: two copies up, one graph, a dozen launches and the copies down.
+The engine and the tokenizer are real. The driver is a stand-in that runs nothing, so the CUDA calls
+themselves are not counted: two copies up, two graphs and two copies down.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -26,26 +27,34 @@ from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.card import CARDS
 from nybble.kernels.triton.offline import compile_for
 
-NUM_STEPS = 300
+NUM_STEPS, NUM_TOKEN_IDS = 300, 8000
 
 
 class IdleBackend(TritonBackend):
-    def record(self, step: Callable[[], Tensor]) -> SimpleNamespace:
+    def record(self, step: Callable[[], Any]) -> SimpleNamespace:
         result = step()
-        return SimpleNamespace(result=result, replay=lambda: result)
+
+        def replay() -> Any:
+            if isinstance(result, tuple):  # the sampler's: new tokens keep the tokenizer's work real
+                result[1].random_(NUM_TOKEN_IDS)
+            return result
+
+        return SimpleNamespace(result=result, replay=replay)
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return sampling.log_sum_exp(logits).zero_()
 
     def draw(self, logits: Tensor, settings: Sampling) -> Tensor:
-        return sampling.draw(logits, settings).random_(logits.shape[1])
+        return sampling.draw(logits, settings).random_(NUM_TOKEN_IDS)
 
 
 def step_ms(engine: Engine, num_streams: int, **settings: float) -> float:
     engine.clear()
     params, times = SamplingParams(max_tokens=2 * NUM_STEPS, ignore_eos=True, **settings), []
     for index in range(num_streams):
-        engine.scheduler.add(engine.new_request(index, random.choices(range(1000), k=1024), params))
+        engine.scheduler.add(engine.new_request(index, random.choices(range(1000), k=1024 + index), params))
+    while engine.scheduler.waiting:
+        engine.step()
     for _ in range(NUM_STEPS):
         start_s = time.perf_counter()
         engine.step()

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -39,7 +40,9 @@ class Shape(NamedTuple):
 def lay_out(runs: Sequence[Run], block_size: int) -> tuple[Shape, Tensor, list[int]]:
     """The batch's shape, its integers in one buffer, and each run's first row. Runs of one token go first."""
     sizes = [len(run.token_ids) for run in runs]
-    width = max(1 << (max([len(run.block_table) for run in runs]) - 1).bit_length(), NARROWEST_TABLE)
+    if max(sizes) == 1:
+        return *_lay_out_decodes(runs, block_size), list(range(len(runs)))
+    width = _table_width(runs)
     padding = array("i", [NULL_BLOCK]) * width
     token_ids, positions, slots, starts, lengths, tables = sections = [array("i") for _ in range(6)]
     first_rows = [0] * len(runs)
@@ -65,8 +68,28 @@ def lay_out_padded(runs: Sequence[Run], block_size: int) -> tuple[Shape, Tensor,
     first_rows = list(accumulate([len(run.token_ids) for run in runs], initial=0))
     if (num_tokens := first_rows.pop()) > len(runs):
         runs = [Run((token,), at, *run[2:]) for run in runs for at, token in enumerate(run.token_ids, run.start)]
-    shape, integers, _ = lay_out([*runs, *[PADDING] * (bucket_of(num_tokens) - num_tokens)], block_size)
+    shape, integers = _lay_out_decodes([*runs, *[PADDING] * (bucket_of(num_tokens) - num_tokens)], block_size)
     return shape, integers, first_rows
+
+
+def _lay_out_decodes(runs: Sequence[Run], block_size: int) -> tuple[Shape, Tensor]:
+    """What `lay_out` comes to for runs of one token, several times as quickly."""
+    count, width = len(runs), _table_width(runs)
+    token_ids, starts, tables, rope_offsets = zip(*runs, strict=True)
+    integers = array("i", [tokens[0] for tokens in token_ids])
+    integers.extend(map(add, starts, rope_offsets))
+    integers.extend([table[at // block_size] * block_size + at % block_size for _, at, table, _ in runs])
+    integers.extend(range(count + 1))
+    integers.extend([start + 1 for start in starts])
+    first = len(integers)
+    integers += array("i", [NULL_BLOCK]) * (count * width)
+    for at, table in zip(range(first, len(integers), width), tables, strict=True):
+        integers[at : at + len(table)] = table
+    return Shape(count, count, width, count, 1), torch.frombuffer(integers, dtype=torch.int32)
+
+
+def _table_width(runs: Sequence[Run]) -> int:
+    return max(1 << (max([len(run.block_table) for run in runs]) - 1).bit_length(), NARROWEST_TABLE)
 
 
 def bucket_of(num_tokens: int) -> int:

@@ -106,7 +106,9 @@ class Engine:
         text = None
         if self.tokenizer:
             decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-            text = TextStream(decode, prompt, params.stop_strings, params.include_stop_str_in_output)
+            text = TextStream(
+                decode, prompt, params.stop_strings, params.include_stop_str_in_output, self.tokenizer.is_byte_level
+            )
         request.sequences.append(Sequence(request, list(prompt), text))
         return request
 

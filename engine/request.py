@@ -28,6 +28,7 @@ class Request:
     num_to_score: int = 0
     scores: list[Any] = field(default_factory=list)  # a Choice for each, or its logits if `keeps_logits`
     keeps_logits: bool = False
+    row_settings: Any = None  # the sampler's, kept from step to step
     has_forked: bool = False
     is_lone: bool = False  # past its prompt, with one sequence for good
     has_output: bool = False

@@ -96,8 +96,10 @@ class Runner:
         self._choose(launch, self.forward(runs, chosen)[0])
 
     def _choose(self, launch: Launch, hidden: Tensor) -> None:
-        for part in logit_slices(len(launch.draws), self._limits.vocab_size, hidden.device):
-            launch.choosing.append(Choosing(self.model.backend, self.forward.logits(hidden[part]), launch.draws[part]))
+        parts = list(logit_slices(len(launch.draws), self._limits.vocab_size, hidden.device))
+        hidden = hidden.clone() if len(parts) > 1 else hidden  # replaying one slice may overwrite the others
+        for part in parts:
+            launch.choosing.append(self.forward.choose(hidden[part], launch.draws[part]))
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[object]:
         """How the model rates each next prompt token, or its logits. `hidden` starts at the first scored position."""

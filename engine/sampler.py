@@ -1,18 +1,17 @@
 """From logits to tokens. A row's result depends on that row alone."""
 
 import math
-from array import array
 from collections.abc import Iterable
 from collections.abc import Sequence as Items
 from hashlib import blake2b
-from itertools import chain
+from struct import Struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nybble.engine.outputs import Choice
-from nybble.engine.request import Sequence
+from nybble.engine.request import Request, Sequence
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.search import num_beam_candidates
 from nybble.kernels.backend import Backend, Sampling
@@ -22,7 +21,17 @@ from nybble.kernels.weights import row_slices
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 HIGHEST_TEMPERATURE = 1e30  # it must stay finite in float32
-GREEDY = (0.0, 0.0, 1.0, 0.0)
+ROW, NO_KEY = Struct("4f"), bytes(8)
+
+
+class RowSettings(NamedTuple):
+    packed: bytes
+    is_random: bool = False
+    has_top_k: bool = False
+    has_top_p: bool = False
+
+
+GREEDY = RowSettings(ROW.pack(0, 0, 1, 0))
 
 
 class Draw(NamedTuple):
@@ -83,9 +92,8 @@ class Ratings:
 class Choosing:
     """Queues all the work on these logits, with no word from the device. Only `finish` waits for it."""
 
-    def __init__(self, backend: Backend, logits: Tensor, draws: Items[Draw]) -> None:
-        settings, log_totals = [draw.sequence.request.params for draw in draws], backend.log_sum_exp(logits)
-        self.token_ids = pick(backend, logits, draws)
+    def __init__(self, logits: Tensor, log_totals: Tensor, token_ids: Tensor, draws: Items[Draw]) -> None:
+        self.token_ids, settings = token_ids, [draw.sequence.request.params for draw in draws]
         self._ratings = Ratings(logits, log_totals, self.token_ids, [params.logprobs for params in settings])
         self._beams = {
             row: _beam_candidates(logits[row] - log_totals[row], draws[row])
@@ -105,36 +113,48 @@ class Choosing:
         return chosen
 
 
+class Settings:
+    """Each row's settings and then each row's noise key, in one buffer. Rows past the draws are greedy."""
+
+    def __init__(self, draws: Items[Draw], vocab_size: int, num_rows: int) -> None:
+        rows = [_settings(draw.sequence.request, vocab_size) for draw in draws]
+        keys = [draw.noise_key if row.is_random else NO_KEY for draw, row in zip(draws, rows, strict=True)]
+        num_padded, distinct = num_rows - len(draws), set(rows)
+        parts = [*[row.packed for row in rows], GREEDY.packed * num_padded, *keys, NO_KEY * num_padded]
+        self.packed = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+        self.has_top_k, self.has_top_p = any(row.has_top_k for row in distinct), any(row.has_top_p for row in distinct)
+
+    def view(self, buffer: Tensor) -> Sampling:
+        """Of `packed`, on the device."""
+        settings, keys = buffer.split_with_sizes([2 * len(buffer) // 3, len(buffer) // 3])
+        return Sampling(
+            settings.view(torch.float32).view(-1, 4), keys.view(torch.int64), self.has_top_k, self.has_top_p
+        )
+
+
 def pick(backend: Backend, logits: Tensor, draws: Items[Draw]) -> Tensor:
     """The token of each row."""
-    vocab_size, split = logits.shape[1], 16 * len(draws)
-    rows = [_settings(draw.sequence.request.params, vocab_size) for draw in draws]
-    keys = [draw.noise_key if row is not GREEDY else bytes(8) for draw, row in zip(draws, rows, strict=True)]
-    packed = bytearray().join([array("f", chain.from_iterable(rows)), *keys])
-    both = upload(torch.frombuffer(packed, dtype=torch.uint8), logits.device)
-    sampling = Sampling(
-        settings=both[:split].view(torch.float32).view(-1, 4),
-        keys=both[split:].view(torch.int64),
-        has_top_k=any(row[1] for row in rows),
-        has_top_p=any(row[2] < 1 for row in rows),
-    )
-    return backend.draw(adjusted(logits, draws), sampling)
+    settings = Settings(draws, logits.shape[1], len(draws))
+    return backend.draw(adjusted(logits, draws), settings.view(upload(settings.packed, logits.device)))
 
 
 def adjusted(logits: Tensor, draws: Items[Draw]) -> Tensor:
     """With biases, penalties and `min_tokens`: a copy, if any row has them."""
-    if rows := [row for row, draw in enumerate(draws) if _needs_adjusting(draw)]:
+    if rows := [row for row, draw in enumerate(draws) if needs_adjusting(draw)]:
         logits = logits.clone()
         for row in rows:
             _adjust(logits[row], draws[row])
     return logits
 
 
-def _settings(params: SamplingParams, vocab_size: int) -> tuple[float, float, float, float]:
-    if params.is_greedy:
-        return GREEDY
-    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
-    return min(params.temperature, HIGHEST_TEMPERATURE), top_k, params.top_p, params.min_p
+def _settings(request: Request, vocab_size: int) -> RowSettings:
+    if request.row_settings is None:
+        params, request.row_settings = request.params, GREEDY
+        if not params.is_greedy:
+            top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+            packed = ROW.pack(min(params.temperature, HIGHEST_TEMPERATURE), top_k, params.top_p, params.min_p)
+            request.row_settings = RowSettings(packed, True, top_k > 0, params.top_p < 1)
+    return request.row_settings
 
 
 def _beam_candidates(logprobs: Tensor, draw: Draw) -> tuple[Ratings, Download]:
@@ -145,7 +165,7 @@ def _beam_candidates(logprobs: Tensor, draw: Draw) -> tuple[Ratings, Download]:
     return ratings, Download([scores])
 
 
-def _needs_adjusting(draw: Draw) -> bool:
+def needs_adjusting(draw: Draw) -> bool:
     params = draw.sequence.request.params
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     return bool(has_penalty or params.logit_bias or (params.min_tokens and draw.is_too_short_to_end))

@@ -11,8 +11,15 @@ class TextStream:
     """Every field is immutable, so a shallow copy is a fork."""
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str], keep_stop: bool
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        keep_stop: bool,
+        is_context_free: bool = False,
     ) -> None:
+        """`is_context_free`: a token of whole characters reads the same wherever it stands."""
+        self._is_context_free = is_context_free
         self._decode, self._stops, self._keep_stop = decode, stops, keep_stop
         self._ready = self._held = ""
         self._is_cut = False  # the tokens so far end inside a character
@@ -25,6 +32,11 @@ class TextStream:
 
     def append(self, token_id: int, may_stop: bool) -> str | None:
         """Returns the stop string that this token completed, if any."""
+        if self._is_context_free and not self._is_cut:
+            text = self._decode(alone := (token_id,))
+            if text and REPLACEMENT not in text:
+                self._window, self._num_context, self._num_shown = alone, 1, len(text)
+                return self._screen(text, may_stop)
         self._window += (token_id,)
         text = self._decode(self._window)
         is_full = len(self._window) > LONGEST_WINDOW

@@ -102,9 +102,9 @@ class CaptureError(Exception):
 
 
 class Recording(Protocol):
-    result: Tensor  # of the run that was recorded
+    result: Any  # the tensors of the run that was recorded
 
-    def replay(self) -> Tensor:
+    def replay(self) -> Any:
         """Run it again, on whatever its input tensors hold now. The result lasts until the back end's next replay."""
 
 
@@ -116,7 +116,7 @@ class Recorder(Protocol):
     most_recordings: int
     pads_steps: bool  # recordings are dear, so only a few sizes of decode step get one
 
-    def record(self, step: Callable[[], Tensor]) -> Recording:
+    def record(self, step: Callable[[], Any]) -> Recording:
         """Runs `step`, which may use only this back end's ops, views and uninitialized tensors. It has run before."""
 
 

@@ -29,7 +29,9 @@ class Tokenizer:
         self.inner, self._chat_template = inner, chat_template
         # The Rust tokenizer itself is several times quicker, and never tidies spaces.
         self._decoder = getattr(inner, "backend_tokenizer", inner)
+        self.is_byte_level = type(getattr(self._decoder, "decoder", None)).__name__ == "ByteLevel"
         self._token_bytes: dict[int, bytes] = {}
+        self._lone_texts: dict[tuple[int, bool], str] = {}
 
     @property
     def has_chat_template(self) -> bool:
@@ -55,7 +57,11 @@ class Tokenizer:
         return token_ids[1:] if doubled else token_ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        if len(token_ids) != 1:
+            return self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        if (key := (token_ids[0], skip_special_tokens)) not in self._lone_texts:  # a stream asks after every token
+            self._lone_texts[key] = self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
+        return self._lone_texts[key]
 
     def token_bytes(self, token_id: int) -> bytes:
         """Exact, also for a token that is only a part of a character. Remembered: logprobs ask very often."""

@@ -28,7 +28,7 @@ DETERMINISTIC_TILE_TOKENS = 64  # between decoding and prefill, and tolerable fo
 class TritonBackend:
     name = "triton"
     most_recorded_tokens = 512  # a larger step keeps the card busy for as long as Python takes to launch it
-    most_recordings = 64
+    most_recordings = 96
     pads_steps = True
 
     def __init__(

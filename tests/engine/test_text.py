@@ -1,5 +1,7 @@
 """Incremental text, stop strings, and where an answer ends."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +10,19 @@ from tokenizers import Tokenizer, decoders, models
 from nybble import LLM, CheckpointError, RequestError, SamplingParams
 from nybble.engine.text_stream import TextStream
 from tests.tiny import EXACT, edit_json, oracle_greedy, tokens_of
+
+
+@pytest.mark.parametrize("is_context_free", [False, True])
+def test_random_byte_level_tokens_stream_as_they_decode_whole(is_context_free):
+    rng, pieces = random.Random(0), [b"", b"a", b" b", "é".encode(), b"\xc3", b"\xa9", b"x\xf0\x9f", b"\xa6", b"\x99y"]
+    for _ in range(300):
+        token_ids = rng.choices(range(len(pieces)), k=12)
+        text = TextStream(
+            lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), [1], [], False, is_context_free
+        )
+        for token_id in [*token_ids, 1]:
+            text.append(token_id, may_stop=True)
+        assert text.take() == b"".join(pieces[i] for i in [*token_ids, 1]).decode(errors="replace")
 
 
 def stream(pieces, stops=(), keep_stop=False):

@@ -15,7 +15,6 @@ from nybble import LLM, SamplingParams
 from nybble.app.bench.gpu.shapes import LLAMA_8B, WEIGHT_TYPES
 from nybble.app.bench.gpu.steps import blank_forward
 from nybble.engine.batches import Run
-from nybble.engine.sampler import Choosing
 from nybble.kernels.backend import CaptureError
 from nybble.kernels.triton.graphs import Graphs
 from tests.engine.test_sampler import draws_of
@@ -74,11 +73,12 @@ def test_two_batches_of_one_bucket_make_the_same_launches_and_read_nothing_back(
 
 @interpreted
 def test_sampling_reads_nothing_back_until_it_is_finished(launches_of):
-    backend, chosen = meta_backend("sm_90", torch.float16), torch.empty(2, dtype=torch.long, device="meta")
+    forward = blank_forward(meta_backend("sm_90", torch.float16), replace(LLAMA_8B, num_layers=1))
+    chosen = torch.empty(2, dtype=torch.long, device="meta")
     penalties = {"repetition_penalty": 2, "presence_penalty": 1, "logit_bias": {3: 1}, "min_tokens": 5, "ends": [1]}
     draws = [each._replace(unseen=(chosen, 1)) for each in draws_of(1, top_k=9, top_p=0.9, logprobs=3, **penalties)]
     draws += draws_of(1, use_beam_search=True, n=2)
-    assert launches_of(lambda: Choosing(backend, torch.empty(2, 128256, device="meta"), draws))
+    assert launches_of(lambda: forward.choose(torch.empty(2, 4096, dtype=torch.float16, device="meta"), draws))
 
 
 def test_replays_of_padded_steps_with_drafts_equal_transformers(one_layer):
@@ -86,6 +86,16 @@ def test_replays_of_padded_steps_with_drafts_equal_transformers(one_layer):
     llm = LLM(one_layer, **TRITON, speculative_model=one_layer, num_speculative_tokens=1)
     assert tokens_of(llm.generate(prompts, params)) == oracle_greedy(one_layer, prompts, 6, eos_token_id=None)
     assert llm.stats()["num_replayed_steps"] > 0 and llm.stats()["num_accepted_tokens"] > 0
+
+
+def test_replays_of_the_sampler_read_each_steps_own_settings(one_layer):
+    """Rows come and go within a bucket of four, with the next step always launched ahead."""
+    settings = [{"top_p": 0.9, "temperature": 2}, {"temperature": 0}, {"top_k": 9}, {"presence_penalty": 2}]
+    params = [
+        SamplingParams(max_tokens=9 - 2 * at, seed=at, ignore_eos=True, **each) for at, each in enumerate(settings)
+    ]
+    got = LLM(one_layer, **TRITON, async_scheduling=True).generate([[5], [6], [7], [8]], params)
+    assert tokens_of(got) == tokens_of(LLM(one_layer, **EXACT).generate([[5], [6], [7], [8]], params))
 
 
 def test_a_failed_capture_warns_once_and_the_answer_is_right(one_layer, monkeypatch):
