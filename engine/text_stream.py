@@ -22,6 +22,7 @@ class TextStream:
         self._is_context_free = is_context_free
         self._decode, self._stops, self._keep_stop = decode, stops, keep_stop
         self._ready = self._held = ""
+        self._window: tuple[int, ...]
         self._is_cut = False  # the tokens so far end inside a character
         # A token's text depends on what precedes it, so each is decoded at the end of a short window.
         self._restart(())

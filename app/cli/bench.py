@@ -122,7 +122,7 @@ def paging(
     print(json.dumps(results, indent=2) if as_json else f"The plots are in {out}.")
 
 
-bench.command()(gpu)
+bench.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(gpu)
 bench.command()(kernels)
 
 

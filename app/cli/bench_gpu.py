@@ -1,6 +1,7 @@
+import argparse
 import importlib.util
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,24 +9,37 @@ import typer
 
 from nybble.errors import OptionError
 
-Out = Annotated[Path, typer.Option(help="The folder for report.md and report.json.")]
+OUT_HELP = "The folder for report.md and report.json."
 DTYPES = ("float16", "bfloat16", "float32")
 
 
-def gpu(
-    compile_only: Annotated[
-        bool, typer.Option("--compile-only", help="With no GPU: check every launch's machine code.")
-    ] = False,
-    smoke: Annotated[bool, typer.Option("--smoke", help="With no GPU: run a tiny shape in the interpreter.")] = False,
-    target: Annotated[
-        list[str] | None, typer.Option(help="Compile for this card, such as sm_90. Default: all.")
-    ] = None,
-    shape: Annotated[list[str] | None, typer.Option(help="Compile this model, 1b or 8b. Default: both.")] = None,
-    weights: Annotated[list[str] | None, typer.Option(help="Compile this type of weight. Default: int4.")] = None,
-    dtype: Annotated[str, typer.Option(help="The type of activations.")] = "float16",
-    out: Out = Path("gpu-report"),
-) -> None:
+def gpu(context: typer.Context) -> None:
     """Check the Triton kernels, graphs and overlap on this GPU, and time them."""
+    run_gpu(context.args)
+
+
+def run_gpu(arguments: Sequence[str]) -> None:
+    """Newer versions of typer parse with pydantic, which a bare GPU machine may lack."""
+    parser = argparse.ArgumentParser("nybble bench gpu", description=gpu.__doc__, allow_abbrev=False)
+    parser.add_argument("--compile-only", action="store_true", help="With no GPU: check every launch's machine code.")
+    parser.add_argument("--smoke", action="store_true", help="With no GPU: run a tiny shape in the interpreter.")
+    parser.add_argument("--target", action="append", help="Compile for this card, such as sm_90. Default: all.")
+    parser.add_argument("--shape", action="append", help="Compile this model, 1b or 8b. Default: both.")
+    parser.add_argument("--weights", action="append", help="Compile this type of weight. Default: int4.")
+    parser.add_argument("--dtype", default="float16", help="The type of activations. Default: float16.")
+    parser.add_argument("--out", type=Path, default="gpu-report", help=f"{OUT_HELP} Default: gpu-report.")
+    _gpu(**vars(parser.parse_args(arguments)))
+
+
+def _gpu(
+    compile_only: bool,
+    smoke: bool,
+    target: list[str] | None,
+    shape: list[str] | None,
+    weights: list[str] | None,
+    dtype: str,
+    out: Path,
+) -> None:
     if compile_only and smoke:
         raise OptionError("Give --compile-only or --smoke, and not both.")
     if (target or shape or weights) and not compile_only:
@@ -52,7 +66,7 @@ def kernels(
     tune: Annotated[bool, typer.Option("--tune", help="Find the fastest tiles for this GPU, and keep them.")] = False,
     quantization: Annotated[str | None, typer.Option(help="As the model will be served.")] = None,
     dtype: Annotated[str, typer.Option(help="As the model will be served.")] = "auto",
-    out: Out = Path("kernels-report"),
+    out: Annotated[Path, typer.Option(help=OUT_HELP)] = Path("kernels-report"),
 ) -> None:
     """Time the linear kernels on this GPU beside torch's."""
     _need_triton()

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from nybble.app.cli.bench import bench
+from nybble.app.cli.bench_gpu import run_gpu
 from nybble.app.cli.chat import chat
 from nybble.app.cli.evaluate import evaluate
 from nybble.app.cli.inspect import inspect
@@ -38,7 +39,10 @@ def nybble(
 def main() -> None:
     set_up_console()
     try:
-        app(prog_name="nybble")
+        if sys.argv[1:3] == ["bench", "gpu"]:
+            run_gpu(sys.argv[3:])
+        else:
+            app(prog_name="nybble")
     except NybbleError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
