@@ -42,6 +42,7 @@ class Layout(NamedTuple):
     reordered: bool
     eight_bit_inputs: bool  # and the card multiplies in 8 bits
     native_fp8: bool
+    via_float16: bool  # bytes decode to float16, and are converted again for bfloat16 inputs
     ptx: bool
     table: tuple[int, ...] = ()  # eight int32: the low bytes of the sixteen 16-bit levels, then the high bytes
 
@@ -81,6 +82,7 @@ def choose_layout(spec: WeightSpec, dtype: torch.dtype, card: Card) -> Layout:
         reordered=spec.reordered or widened,
         eight_bit_inputs=eight_bit_inputs,
         native_fp8=spec.kind == "fp8" and card.has_fp8,
+        via_float16=bits == 8 and dtype == torch.bfloat16,
         ptx=card.isa.ptx,
     )
 

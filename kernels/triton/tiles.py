@@ -85,7 +85,10 @@ def linear_tile(layout: Layout, num_tokens: int, input_bytes: int, card: Card) -
         splits = _count_splits(layout, count_tiles(16, 128), 3.4 * card.num_multiprocessors, 8)
         tile = LinearTile(round_up(num_tokens, 8), 128, 4, 3, splits, scale_first=layout.group < layout.slab)
     elif num_tokens <= 128:
-        tile = LinearTile(64, 128, 4, 4, _count_splits(layout, count_tiles(64, 128), 2 * card.num_multiprocessors, 4))
+        width = 64 if layout.via_float16 and input_bytes == 2 and card.capability == 90 else 128  # or it would spill
+        tile = LinearTile(
+            64, width, 4, 4, _count_splits(layout, count_tiles(64, width), 2 * card.num_multiprocessors, 4)
+        )
     elif card.capability == 90 and not two_accumulators and count_tiles(256, 128) >= card.num_multiprocessors:
         tile = LinearTile(256, 128, 8, 3)
     else:

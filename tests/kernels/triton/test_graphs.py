@@ -14,6 +14,7 @@ from triton.runtime.interpreter import GridExecutor
 from nybble import LLM, SamplingParams
 from nybble.app.bench.gpu.shapes import LLAMA_8B, WEIGHT_TYPES
 from nybble.app.bench.gpu.steps import blank_forward
+from nybble.engine import loading
 from nybble.engine.batches import Run
 from nybble.kernels.backend import CaptureError
 from nybble.kernels.triton.graphs import Graphs
@@ -96,6 +97,18 @@ def test_replays_of_the_sampler_read_each_steps_own_settings(one_layer):
     ]
     got = LLM(one_layer, **TRITON, async_scheduling=True).generate([[5], [6], [7], [8]], params)
     assert tokens_of(got) == tokens_of(LLM(one_layer, **EXACT).generate([[5], [6], [7], [8]], params))
+
+
+def test_a_start_as_on_a_card_rehearses_captures_and_warms_up(one_layer, monkeypatch):
+    monkeypatch.setattr(loading, "is_rehearsed", lambda device: True)
+    monkeypatch.setattr(loading, "peak_bytes", lambda work, device: work() or 0)
+    llm = LLM(one_layer, **TRITON, max_num_seqs=2, max_num_batched_tokens=2, max_model_len=8, async_scheduling=True)
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+    assert tokens_of(llm.generate([5, 6], params)) == oracle_greedy(one_layer, [[5, 6]], 3, eos_token_id=None)
+    assert llm.stats()["num_replayed_steps"] == 1, "the largest step was captured at start-up"
+    llm._engine._is_on_gpu = True
+    llm._engine.warm_up()
+    assert tokens_of(llm.generate([5, 6], params)) == oracle_greedy(one_layer, [[5, 6]], 3, eos_token_id=None)
 
 
 def test_a_failed_capture_warns_once_and_the_answer_is_right(one_layer, monkeypatch):
