@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nybble.app.cli.bench_gpu import gpu, kernels
+from nybble.app.cli.bench_serve import serve
 from nybble.app.cli.options import AsJson, OptionalModel, model_or_default, with_engine_options
 from nybble.app.cli.report import print_table
 from nybble.engine.options import EngineOptions
@@ -124,6 +125,7 @@ def paging(
 
 bench.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(gpu)
 bench.command()(kernels)
+bench.command()(serve)
 
 
 def _start(model: str, options: EngineOptions, against_transformers: bool) -> tuple["Engine", list["Contender"]]:

@@ -1,0 +1,101 @@
+"""Checks the server, warms it up, and sends the requests of one rate on their schedule."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from time import perf_counter, process_time
+
+from tqdm import tqdm
+
+from nybble.app.bench.paging.traces import poisson_arrivals
+from nybble.app.bench.serve.client import CANNOT_CONNECT, TIMED_OUT, list_models, open_session, send
+from nybble.app.bench.serve.outcome import Failure, Outcome
+from nybble.app.bench.serve.target import Target
+from nybble.app.bench.serve.workload import Request
+from nybble.errors import EngineError, NybbleError, OptionError
+
+MOST_NAMED_MODELS = 5
+
+
+@dataclass(frozen=True)
+class Run:
+    rate: float
+    outcomes: list[Outcome]
+    client_cpu_s: float = 0.0
+
+
+async def prepare(target: Target, warmups: list[Request]) -> tuple[Target, list[str]]:
+    """The target with its model chosen, and notes for the report. Raises if the server cannot be measured."""
+    async with open_session(target) as session:
+        try:
+            models = await list_models(session, target)
+        except Failure as failure:
+            if failure.cause == CANNOT_CONNECT:
+                raise EngineError(
+                    f"Cannot reach {target.url}: {failure.detail}. Start the server, or check its address."
+                ) from None
+            if target.model is None:
+                advice = "Check the URL, or name the model with --model."
+                raise _refusal(target, "/v1/models", failure, advice) from None
+            models = []  # a server need not list its models, nor let every key read the list
+        if target.model is None:
+            if not models:
+                raise OptionError(f"{target.url}/v1/models lists no model. Name one with --model.")
+            target = replace(target, model=models[0])
+        # Only a request can tell whether an unlisted name is wrong: it may be an alias.
+        notes = []
+        if models and target.model not in models:
+            names = ", ".join(models[:MOST_NAMED_MODELS]) + ", and more" * (len(models) > MOST_NAMED_MODELS)
+            notes.append(f"--model {target.model} is not in the server's list: {target.quote(names)}.")
+        for request in warmups:
+            if refused := (await send(session, target, request)).failure:
+                raise _refusal(target, target.endpoint, refused, " ".join(notes))
+    return target, notes
+
+
+async def run_load(target: Target, requests: list[Request], rate: float, max_concurrency: int | None, seed: int) -> Run:
+    _allow_more_open_files()
+    slots = asyncio.Semaphore(max_concurrency or len(requests))
+
+    async def one(request: Request) -> Outcome:
+        arrived_s = perf_counter()
+        async with slots:  # the clock and the time-out start inside
+            outcome = await send(session, target, request)
+        outcome.slot_wait_s = outcome.sent_s - arrived_s
+        bar.update()
+        return outcome
+
+    with tqdm(total=len(requests), desc=f"Rate {rate:g}", unit="request", leave=False, disable=None) as bar:
+        async with open_session(target) as session, asyncio.TaskGroup() as group:
+            start_s, start_cpu_s, tasks = perf_counter(), process_time(), []
+            for request, arrival_s in zip(requests, poisson_arrivals(len(requests), rate, seed), strict=True):
+                # Yielding for a request that is already due would send only one for each turn of a busy loop.
+                if (early_s := start_s + arrival_s - perf_counter()) > 0:
+                    await asyncio.sleep(early_s)
+                tasks.append(group.create_task(one(request)))
+    return Run(rate, [task.result() for task in tasks], process_time() - start_cpu_s)
+
+
+def _refusal(target: Target, route: str, failure: Failure, advice: str) -> NybbleError:
+    if failure.status in (401, 403):
+        problem = "refused the API key" if target.api_key else "needs an API key"
+        return OptionError(f"{target.url} {problem} ({failure}). Check --api-key or NYBBLE_API_KEY.")
+    if failure.cause == TIMED_OUT and route == target.endpoint:
+        advice = "Raise --timeout if the server is that slow."
+    elif "ignore_eos" in failure.detail:
+        advice = "Try --no-ignore-eos."
+    kind = OptionError if failure.status and failure.status < 500 else EngineError
+    return kind(f"A request to {target.url}{route} failed ({failure}). {advice}".rstrip())
+
+
+def _allow_more_open_files() -> None:
+    """Each request in flight holds a socket, and the usual soft limit is 1,024 files, or 256 on macOS."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in (hard, max(soft, 10240)):  # macOS may refuse its own hard limit
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return

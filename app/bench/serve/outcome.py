@@ -1,0 +1,80 @@
+"""What happened to one request, read from the events of its stream."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from nybble.app.bench.serve.events import Event
+
+CONTENT_FIELDS = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call")
+FAILED_FINISH_REASONS = ("error", "abort")
+
+
+class Failure(Exception):
+    """Failures are grouped by `cause`. `detail` is the server's or the system's own words."""
+
+    def __init__(self, cause: str, detail: str = "", status: int | None = None) -> None:
+        super().__init__(f"{cause}: {detail}" if detail else cause)
+        self.cause, self.detail, self.status = cause, detail, status
+
+
+@dataclass
+class Outcome:
+    """Times are readings of one monotonic clock."""
+
+    num_asked_tokens: int
+    sent_s: float
+    closed_s: float = 0.0
+    slot_wait_s: float = 0.0
+    chunk_times_s: list[float] = field(default_factory=list)  # of the chunks with content
+    finished_s: float | None = None  # when the finish reason came
+    # From `usage`, and None where the server gave none.
+    num_prompt_tokens: int | None = None
+    num_output_tokens: int | None = None
+    num_cached_tokens: int | None = None
+    failure: Failure | None = None
+
+    def read(self, event: Event, now_s: float) -> None:
+        """Raises Failure."""
+        if event.name == "error":
+            raise Failure("error event", error_message(event.data))
+        if event.name == "ping":
+            return
+        try:
+            self._read_chunk(json.loads(event.data), event.data, now_s)
+        except (ValueError, TypeError, AttributeError):
+            raise Failure("malformed event", event.data) from None
+
+    def _read_chunk(self, chunk: dict[str, Any], text: str, now_s: float) -> None:
+        if chunk.get("error") or chunk.get("object") == "error":
+            raise Failure("error event", error_message(text))
+        if usage := chunk.get("usage"):  # it may come with every chunk, as a running total
+            self.num_prompt_tokens = _count(usage.get("prompt_tokens"))
+            self.num_output_tokens = _count(usage.get("completion_tokens"))
+            self.num_cached_tokens = _count((usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+        for choice in chunk.get("choices") or ():
+            delta, reason = choice.get("delta") or {}, choice.get("finish_reason")
+            if reason in FAILED_FINISH_REASONS:
+                raise Failure(f"finish reason {reason}")
+            has_content = choice.get("text") or any(delta.get(name) for name in CONTENT_FIELDS)
+            # A bare finish reason after text is usually sent with that text, and would add a gap of zero.
+            if has_content or (reason and not self.chunk_times_s):
+                self.chunk_times_s.append(now_s)
+            if reason and self.finished_s is None:
+                self.finished_s = now_s
+
+
+def error_message(text: str) -> str:
+    """The message in any of the usual shapes of error body, or else the body itself."""
+    try:
+        found = json.loads(text)
+    except ValueError:
+        return text
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict) and found.get(key):
+            found = found[key]
+    return found if isinstance(found, str) else text
+
+
+def _count(value: object) -> int | None:
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**63 else None

@@ -1,0 +1,156 @@
+"""`nybble bench serve`."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nybble.app.bench.serve.target import COMPLETIONS, Target, server_url
+from nybble.app.cli.options import AsJson
+from nybble.app.cli.report import print_table
+from nybble.errors import EngineError, OptionError
+
+if TYPE_CHECKING:
+    from nybble.app.bench.serve.figures import Figures
+
+PLOT_SUFFIXES = (".svg", ".png", ".pdf")
+MOST_WARMUP_TOKENS = 16
+
+
+def serve(
+    url: Annotated[str | None, typer.Argument(help="The server. Default: http://127.0.0.1:8000.")] = None,
+    base_url: Annotated[str | None, typer.Option(help="The same as URL.")] = None,
+    host: Annotated[str | None, typer.Option(help="Instead of a URL. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Instead of a URL. Default: 8000.")] = None,
+    model: Annotated[str | None, typer.Option(help="Its name in the API. Default: the first in /v1/models.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="NYBBLE_API_KEY", help="Sent as a bearer token.")] = None,
+    endpoint: Annotated[str, typer.Option(help="/v1/completions or /v1/chat/completions.")] = COMPLETIONS,
+    num_prompts: Annotated[
+        int | None, typer.Option(min=1, help="Requests at each rate. Default: 100, or all of a trace file.")
+    ] = None,
+    input_len: Annotated[
+        int | None,
+        typer.Option("--input-len", "--random-input-len", min=1, help="Tokens in a prompt, roughly. Default: 128."),
+    ] = None,
+    output_len: Annotated[
+        int | None,
+        typer.Option("--output-len", "--random-output-len", min=1, help="Tokens to generate for each. Default: 64."),
+    ] = None,
+    trace: Annotated[
+        str | None, typer.Option(help="Mixed lengths: sharegpt, alpaca, or JSON lines with input_len, output_len.")
+    ] = None,
+    request_rate: Annotated[
+        list[float] | None,
+        typer.Option(help="Poisson arrivals per second; repeat it for a sweep. Default: inf, all at once."),
+    ] = None,
+    max_concurrency: Annotated[int | None, typer.Option(min=1, help="Requests in flight. Default: no limit.")] = None,
+    seed: Annotated[int, typer.Option(help="For the lengths, the arrivals and the prompts' words.")] = 0,
+    temperature: Annotated[float, typer.Option(help="Sent with every request.")] = 0.0,
+    ignore_eos: Annotated[bool, typer.Option(help="Ask the server for answers of the full length.")] = True,
+    num_warmups: Annotated[int, typer.Option(min=1, help="Short requests sent first, and not counted.")] = 1,
+    timeout: Annotated[float, typer.Option(help="Seconds that one request may take.")] = 600.0,
+    out: Annotated[Path, typer.Option(help="The plot: an .svg, .png or .pdf file.")] = Path("serve-plot.svg"),
+    as_json: AsJson = False,
+) -> None:
+    """Load any OpenAI-compatible server, and report its latency and throughput."""
+    import asyncio
+
+    from nybble.app.bench.serve.figures import summarize
+    from nybble.app.bench.serve.load import prepare, run_load
+    from nybble.app.bench.serve.workload import Prompts, choose_lengths
+
+    rates = request_rate or [math.inf]
+    _check_numbers(rates, temperature, timeout)
+    target = Target(server_url(url, base_url, host, port), endpoint, model, api_key, temperature, ignore_eos, timeout)
+    workload, lengths = choose_lengths(trace, input_len, output_len, num_prompts, seed)
+    _check_out(out)
+
+    prompts = Prompts(num_warmups + len(rates) * len(lengths), seed)
+    num_in, num_new = min(lengths)  # the shortest, so that one overlong line of a trace does not stop the test
+    warmups = prompts.requests([(num_in, min(num_new, MOST_WARMUP_TOKENS))] * num_warmups)
+    target, notes = asyncio.run(prepare(target, warmups))
+    setting: dict[str, object] = {"url": target.url + endpoint, "model": target.model, "lengths": workload}
+    setting |= {"num_prompts": len(lengths), "max_concurrency": max_concurrency}
+    setting |= {"temperature": temperature, "ignore_eos": ignore_eos, "seed": seed}
+    if not as_json:
+        print_table(None, [(_label(key), value) for key, value in setting.items() if value is not None])
+        _print_notes(notes)
+
+    results = []
+    for rate in rates:
+        run = asyncio.run(run_load(target, prompts.requests(lengths), rate, max_concurrency, seed))
+        results.append(summarize(run, ignore_eos))
+        if not as_json:
+            _print_figures(results[-1], shows_wait=max_concurrency is not None)
+    if as_json:
+        print(json.dumps(setting | {"notes": notes, "results": [each.as_json() for each in results]}, indent=2))
+    if any(each.totals["completed"] for each in results):
+        _draw(results, f"{target.model} at {setting['url']}: {len(lengths)} requests, {workload}", out)
+        print(f"The plot is in {out}.", file=sys.stderr if as_json else sys.stdout)
+    if lost := next((each for each in results if not each.totals["completed"]), None):
+        cause = ": ".join(filter(None, (lost.failures[0]["cause"], lost.failures[0]["example"])))
+        raise EngineError(f"Every request failed at rate {lost.rate:g}. The commonest cause was {cause}.")
+
+
+def _check_numbers(rates: list[float], temperature: float, timeout_s: float) -> None:
+    if not all(rate > 0 for rate in rates):
+        raise OptionError("--request-rate must be above 0. Give inf to send all requests at once.")
+    if not 0 <= temperature < math.inf:
+        raise OptionError("--temperature must be a finite number, 0 or above.")
+    if not 0 < timeout_s < math.inf:
+        raise OptionError("--timeout must be a finite number of seconds, above 0.")
+
+
+def _check_out(out: Path) -> None:
+    """Before the test, which may take an hour."""
+    if out.suffix.lower() not in PLOT_SUFFIXES:
+        raise OptionError(f"--out {out} must be a file that ends in one of {', '.join(PLOT_SUFFIXES)}.")
+    nearest = next(each for each in (out, *out.parents) if os.access(each, os.F_OK))
+    if nearest.is_dir() == (nearest == out) or not os.access(nearest, os.W_OK):
+        raise OptionError(f"Cannot write the plot to {out}. Choose another --out.")
+
+
+def _draw(results: list["Figures"], title: str, out: Path) -> None:
+    from nybble.app.bench.serve.plots import draw
+
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        draw(results, title, out)
+    except OSError as error:
+        raise OptionError(f"Cannot write the plot to {out}: {error.strerror}. Choose another --out.") from None
+
+
+def _print_figures(result: "Figures", shows_wait: bool) -> None:
+    from nybble.app.bench.serve.figures import LATENCIES, STATISTICS, statistics
+
+    if result.totals["completed"]:
+        totals = [(_label(key), _number(value)) for key, value in result.totals.items()]
+        print_table(None, totals, f"Request rate {result.rate:g}")
+        found = {label: statistics(result.samples_ms[name]) for name, label in LATENCIES.items()}
+        if shows_wait:
+            found["wait for a slot (not latency), ms"] = statistics(result.slot_waits_ms)
+        rows = [[label, *map(_number, each.values())] for label, each in found.items() if each]
+        print_table(["", *STATISTICS], rows)
+    if result.failures:
+        causes = [list(each.values()) for each in result.failures]
+        print_table(list(result.failures[0]), causes, f"Failures at rate {result.rate:g}")
+    _print_notes(result.notes)
+
+
+def _print_notes(notes: list[str]) -> None:
+    for note in notes:
+        print(f"Note: {note}")
+
+
+def _label(key: str) -> str:
+    return key.replace("_per_s", "/s").replace("duration_s", "duration, s").replace("_", " ")
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "not reported"
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.{3 if value < 10 else 1}f}"
