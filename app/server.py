@@ -1,21 +1,31 @@
-"""`nybble serve`: takes the port, starts the engine, and runs the API and the page."""
+"""`nybble serve`: takes the port, starts the engine, and runs the API and the page until a signal ends them."""
 
+from __future__ import annotations
+
+import asyncio
 import errno
 import ipaddress
 import logging
 import os
+import resource
 import socket
 import warnings
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from nybble.app.client import EngineClient
-from nybble.engine.options import EngineOptions
+from nybble.app.hosting.appliance import Appliance
+from nybble.app.hosting.catalog import Catalog
+from nybble.app.hosting.served import ServedModel
 from nybble.errors import OptionError
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 log = logging.getLogger(__name__)
 
-GRACE_S = 3  # for open streams, once asked to stop
+UNREAD_TIMEOUT_MS = 60_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,33 +33,61 @@ class ServerOptions:
     host: str
     port: int
     api_key: str | None
-    served_model_name: str
-    chat_template: str | None  # the template itself
+    open_router_routes: bool
+    allowed_hosts: Sequence[str]
+    allowed_origins: Sequence[str]
+    max_queued_requests: int
+    engine_timeout_s: float
+    shutdown_timeout_s: float
+    idle_unload_s: float | None
     ui: bool
 
 
-def serve(model: str, engine: EngineOptions, options: ServerOptions) -> None:
+def serve(catalog: Catalog, options: ServerOptions) -> None:
     # The port comes first: to find it taken after a long download would be cruel.
     listener = _listen(options.host, options.port)
-    with listener, closing(EngineClient(model, engine, options.chat_template)) as client:
+    with listener, closing(Appliance(catalog, options.engine_timeout_s, options.idle_unload_s)) as appliance:
+        _allow_many_connections()
+        host, port = listener.getsockname()[:2]
+        is_loopback = ipaddress.ip_address(host).is_loopback
+        if not options.api_key and not is_loopback:
+            warnings.warn(
+                f"THIS SERVER IS OPEN: anyone who can reach {host}, port {port}, can use it. Set --api-key.",
+                stacklevel=1,
+            )
+        # The web packages take seconds to import, which the engine spends loading.
+        from nybble.app.api.web_server import WebServer
+
+        async def start() -> None:
+            _announce(await appliance.start(), f"[{host}]:{port}" if ":" in host else f"{host}:{port}", options)
+
+        app = _create_app(appliance, options, is_loopback)
+        asyncio.run(WebServer(app, appliance, options.shutdown_timeout_s).run_with(start(), listener))
+
+
+def _create_app(appliance: Appliance, options: ServerOptions, is_loopback: bool) -> FastAPI:
+    from starlette.middleware.cors import CORSMiddleware
+
+    from nybble.app.api.guards import LimitBody, RefuseStrangers, RequireKey
+    from nybble.app.api.routes import RENDER_PATHS, create_api
+
+    app = create_api(appliance, options.max_queued_requests)
+    if options.ui:
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-        # These imports take seconds, which the engine spends loading.
-        import uvicorn
+        from nybble.app.ui.page import mount_page
 
-        from nybble.app.api.auth import RequireKey
-        from nybble.app.api.routes import create_api
-
-        if options.ui:
-            from nybble.app.ui.page import mount_page
-        client.wait_until_ready()
-        app = create_api(client, options.served_model_name)
-        if options.ui:
-            mount_page(app, client, options.served_model_name)
-        if options.api_key:
-            app.add_middleware(RequireKey, key=options.api_key)
-        _announce(listener, client, options)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_S)
-        uvicorn.Server(config).run([listener])
+        mount_page(app, appliance, may_manage=is_loopback or bool(options.api_key))
+    # The last one added is the first to see a request. A browser's preflight carries no key.
+    app.add_middleware(LimitBody)
+    if options.api_key:
+        open_paths = ["/health", *(["/v1/models", *RENDER_PATHS] if options.open_router_routes else [])]
+        app.add_middleware(RequireKey, key=options.api_key, open_paths=open_paths)
+    if origins := options.allowed_origins:
+        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **everything)  # type: ignore[arg-type]
+    own_names = [] if is_loopback else [name := socket.gethostname(), f"{name.partition('.')[0]}.local"]
+    app.add_middleware(RefuseStrangers, hosts=[options.host, *own_names, *options.allowed_hosts], origins=origins)
+    return app
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -57,7 +95,9 @@ def _listen(host: str, port: int) -> socket.socket:
         # localhost often lists ::1 first. Clients of a name try each address, and many others know only 127.0.0.1.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        with socket.create_server(address, family=family) as listener:
+        with socket.create_server(address, family=family, backlog=2048) as listener:
+            with suppress(AttributeError, OSError):  # Linux then drops a connection that takes nothing more
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_TIMEOUT_MS)
             # asyncio turns Nagle's delay off only on sockets that name their protocol.
             return socket.socket(family, kind, protocol, listener.detach())
     except (OSError, UnicodeError) as error:
@@ -68,15 +108,20 @@ def _listen(host: str, port: int) -> socket.socket:
         raise OptionError(f"Cannot listen on {host}, port {port}: {error}. Check --host and --port.") from None
 
 
-def _announce(listener: socket.socket, client: EngineClient, options: ServerOptions) -> None:
-    host, port = listener.getsockname()[:2]
-    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
-        warnings.warn(f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=1)
-    if defaults := client.info.sampling_defaults:
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 files would be reached before the queue is full."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 10240)), hard))
+
+
+def _announce(model: ServedModel, address: str, options: ServerOptions) -> None:
+    if defaults := model.info.sampling_defaults:
         log.info("The model's sampling defaults: %s.", ", ".join(f"{key} {value}" for key, value in defaults.items()))
-    if not (client.has_tokenizer and client.tokenizer.has_chat_template):
+    if model.can_chat:
+        log.info("%s", model.dialect)
+    else:
         warnings.warn(
             "The model has no chat template, so only completions will work. See --chat-template.", stacklevel=1
         )
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    log.info("Ready. %sAPI: %s/v1", f"Chat: {url}  " * options.ui, url)
+    log.info("Ready with %s. %sAPI: http://%s/v1", model.name, f"Chat: http://{address}  " * options.ui, address)

@@ -60,7 +60,7 @@ class TerminalChat:
             while engine.has_work:
                 for update in engine.step():
                     if update.error:
-                        raise EngineError(update.error)
+                        raise update.error
                     text += update.text
                     print(update.text, end="", flush=True)
         except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 NULL_BLOCK = 0  # stands in a table where there is no block; real blocks count from 1
+FREE, USED, SHARED, CACHED = range(4)
 
 
 class BlockPool:
@@ -22,6 +23,14 @@ class BlockPool:
     @property
     def num_evictable(self) -> int:
         return len(self._evictable)
+
+    def states(self) -> bytes:
+        """FREE, USED, SHARED or CACHED for each block."""
+        counts = self.ref_counts
+        touched = (
+            CACHED if each in self._evictable else min(counts[each], SHARED) for each in range(1, self._num_touched + 1)
+        )
+        return bytes(touched).ljust(self.num_blocks, bytes([FREE]))
 
     def allocate(self) -> int:
         """An empty block before an untouched one, whose pages cost nothing yet, and a cached one last."""

@@ -5,11 +5,13 @@ import os
 import random
 from collections.abc import Sequence as Items
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from nybble.engine.costs import Costs
 from nybble.engine.drafter import Drafter
+from nybble.engine.grammar import Grammars, Guide
+from nybble.engine.grammar_trial import check_grammar
 from nybble.engine.limits import EngineInfo
 from nybble.engine.loading import load
 from nybble.engine.options import EngineOptions
@@ -26,7 +28,7 @@ from nybble.engine.text_stream import TextStream
 from nybble.engine.totals import Totals
 from nybble.errors import CheckpointError, RequestError
 from nybble.models.generation_config import read_generation_config
-from nybble.models.tokenizer import load_tokenizer
+from nybble.models.tokenizer import NO_TOKENIZER, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -56,16 +58,23 @@ class Engine:
         self._is_on_gpu = backend.device.type == "cuda"
         self._overlaps = self._is_on_gpu if options.async_scheduling is None else options.async_scheduling
         self._ahead: Launch | None = None  # the next step, if it is already under way
-        self.options, self._end_token_ids = options, generation.end_token_ids
+        self.options = options
         self._weight_bytes = sum(each.model.loader.num_bytes for each in blueprints)
         self._seeds = random.Random(options.seed)
         stored = target.checkpoint.format.name if target.checkpoint.format else "plain"
-        self.info = EngineInfo(limits, generation.sampling, self.tokenizer is not None, options.quantization or stored)
+        weights, has_tokenizer = options.quantization or stored, self.tokenizer is not None
+        self.info = EngineInfo(limits, generation.sampling, has_tokenizer, weights, generation.end_token_ids)
         log.info(self._summary())
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        if self.tokenizer is None:
+            raise RequestError(NO_TOKENIZER, "structured_outputs")
+        return Grammars(self.tokenizer, self.info.limits.vocab_size, self.info.end_token_ids)
 
     def step(self) -> list[Update]:
         launch, self._ahead = self._ahead or self.runner.launch(self.scheduler.plan()), None
@@ -82,13 +91,25 @@ class Engine:
         self.scheduler.clear()
 
     def new_request(
-        self, request_id: int, prompt: Items[int], params: SamplingParams, cache_salt: str | None = None
+        self,
+        request_id: int,
+        prompt: Items[int],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        guide: Guide | None = None,
+        shown_token_ids: frozenset[int] = frozenset(),
     ) -> Request:
-        """Raises RequestError for one that cannot run. Nothing changes until the scheduler is given it."""
+        """Raises RequestError for one that cannot run. Nothing changes until the scheduler is given it.
+
+        `guide`: its grammar, if already compiled. `shown_token_ids`: special tokens that stay in its text.
+        """
         if not isinstance(cache_salt, str | None):
             raise RequestError(f"cache_salt must be text, not {cache_salt!r}.", "cache_salt")
         params = replace(params)  # checks the fields again, and the caller may go on to change its own
         max_tokens = self.info.check(prompt, params)
+        if params.structured_outputs and not guide:
+            check_grammar(lark := params.structured_outputs.lark(), "structured_outputs")
+            guide = self.grammars.guide(lark)
         is_private = not self.options.enable_prefix_caching
         request = Request(
             id=request_id,
@@ -96,7 +117,7 @@ class Engine:
             num_prompt_tokens=len(prompt),
             max_tokens=max_tokens,
             end_token_ids=frozenset(params.stop_token_ids or ()).union(
-                () if params.ignore_eos else self._end_token_ids
+                () if params.ignore_eos else self.info.end_token_ids
             ),
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             salt=os.urandom(16) if is_private else (cache_salt or "").encode(errors="surrogatepass"),
@@ -106,10 +127,12 @@ class Engine:
         text = None
         if self.tokenizer:
             decode = partial(self.tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+            if shown_token_ids and params.skip_special_tokens:
+                decode = partial(self.tokenizer.decode_showing, shown_token_ids)
             text = TextStream(
                 decode, prompt, params.stop_strings, params.include_stop_str_in_output, self.tokenizer.is_byte_level
             )
-        request.sequences.append(Sequence(request, list(prompt), text))
+        request.sequences.append(Sequence(request, list(prompt), text, guide))
         return request
 
     def warm_up(self) -> None:

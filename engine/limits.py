@@ -32,9 +32,9 @@ class Limits:
                 "prompt",
                 "context_length_exceeded",
             )
-        self._check_token_ids("prompt", (min(prompt), max(prompt)))
-        self._check_token_ids("stop_token_ids", params.stop_token_ids or ())
-        self._check_token_ids("logit_bias", params.logit_bias or ())
+        self.check_token_ids("prompt", (min(prompt), max(prompt)))
+        self.check_token_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_token_ids("logit_bias", params.logit_bias or ())
         width, width_name = params.width, "best_of" if params.best_of else "n"
         if width > self.max_num_seqs:
             raise RequestError(
@@ -52,7 +52,7 @@ class Limits:
             )
         return min(wanted, fitting)
 
-    def _check_token_ids(self, name: str, token_ids: Iterable[int]) -> None:
+    def check_token_ids(self, name: str, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:
             if not 0 <= token_id < self.vocab_size:
                 raise RequestError(
@@ -82,6 +82,7 @@ class EngineInfo:
     sampling_defaults: dict[str, Any]
     has_tokenizer: bool
     weights: str  # their format or conversion, for people
+    end_token_ids: frozenset[int]
 
     def sampling_params(self, **settings: Any) -> SamplingParams:
         """The model's defaults fill what is not given. They are for sampling, so beams do without."""
@@ -90,6 +91,8 @@ class EngineInfo:
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
         if params.stop and not self.has_tokenizer:
             raise RequestError("stop needs a tokenizer, and this model has none. Use stop_token_ids.", "stop")
+        if params.structured_outputs and not self.has_tokenizer:
+            raise RequestError("Structured output needs a tokenizer, and this model has none.", "structured_outputs")
         return self.limits.check(prompt, params)
 
 

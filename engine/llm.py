@@ -20,7 +20,8 @@ from nybble.engine.request import Request
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.scheduler import NOT_FINITE
 from nybble.errors import EngineError, RequestError
-from nybble.models.tokenizer import NO_TOKENIZER, Message, Tokenizer
+from nybble.models.messages import Message
+from nybble.models.tokenizer import NO_TOKENIZER, Tokenizer
 
 # Text, token ids, or vLLM's form: {"prompt": …} or {"prompt_token_ids": …}, with an optional "cache_salt".
 Prompt = str | Sequence[int] | Mapping[str, Any]

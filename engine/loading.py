@@ -70,6 +70,6 @@ def _attach(
     layers = [cache.add_layers(each.cache_specs) for each in blueprints]  # this may be refused, so it comes first
     for each, caches in zip(blueprints, layers, strict=True):
         if must_load:
-            each.model.loader.load()
+            each.model.loader.load(int(options.weights_cache_size))
         each.model.attach(caches, limits.max_model_len)
     return cache, [Forward(each.model, limits.block_size, options.enforce_eager) for each in blueprints]

@@ -8,6 +8,7 @@ from typing import Any, Self, get_args
 from nybble.errors import OptionError
 
 MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory", "num_blocks")
+SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size")
 SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -25,6 +26,9 @@ class EngineOptions:
     dtype: str = option("auto", "The type of activations.", ("auto", "float32", "float16", "bfloat16"))
     quantization: str | None = option(
         None, "Convert a plain checkpoint while loading. Default: as stored.", ("int4", "int8", "fp8", "nf4")
+    )
+    weights_cache_size: int | str = option(
+        "20GB", "Disk space for converted weights, which make the next start quicker. 0 keeps none.", least=0
     )
     kv_cache_dtype: str = option("fp8", "The type of the KV cache.", ("fp8", "int8", "float16", "bfloat16", "float32"))
     max_model_len: int | None = option(
@@ -72,8 +76,9 @@ class EngineOptions:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        if isinstance(self.kv_cache_memory, float):  # 2e9
-            object.__setattr__(self, "kv_cache_memory", str(self.kv_cache_memory))
+        for name in SIZE_OPTIONS:
+            if isinstance(size := getattr(self, name), str | float):  # 2GB, 2e9
+                object.__setattr__(self, name, parse_size(str(size), flag(name)))
         for each in fields(self):
             _check_field(each.name, getattr(self, each.name), each.type, **each.metadata)
         if len(given := [flag(name) for name in MEMORY_OPTIONS if getattr(self, name) is not None]) > 1:
@@ -82,8 +87,6 @@ class EngineOptions:
             raise OptionError(
                 f"--gpu-memory-utilization is a share between 0 and 1, not {self.gpu_memory_utilization}."
             )
-        if isinstance(self.kv_cache_memory, str):
-            object.__setattr__(self, "kv_cache_memory", parse_size(self.kv_cache_memory, "--kv-cache-memory"))
         if (self.max_num_seqs or 0) > (self.max_num_batched_tokens or math.inf):
             raise OptionError(
                 f"--max-num-seqs {self.max_num_seqs} needs a token for each sequence in a step, but "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nybble.engine.sampling_params import SamplingParams
-from nybble.errors import EngineError
+from nybble.errors import NybbleError
 
 
 class Choice(NamedTuple):
@@ -30,7 +30,7 @@ class Update:
     is_last: bool = False  # of the whole request
     num_cached_tokens: int = 0
     prompt_choices: Sequence[Choice] | None = None  # for each prompt token after the first, in the first update
-    error: str | None = None
+    error: NybbleError | None = None
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Collector:
 
     def add(self, update: Update) -> None:
         if update.error:
-            raise EngineError(update.error)
+            raise update.error
         self.result.num_cached_tokens = update.num_cached_tokens
         if update.prompt_choices is not None:
             self.result.prompt_logprobs = [None, *map(self._logprobs, update.prompt_choices)]

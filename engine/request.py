@@ -7,6 +7,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
+from nybble.engine.grammar import Guide
 from nybble.engine.outputs import Choice, Update
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.text_stream import TextStream
@@ -52,6 +53,7 @@ class Sequence:
     request: Request
     token_ids: list[int]
     text: TextStream | None
+    guide: Guide | None = None
     index: int = 0  # which of the request's samples this is
     num_computed: int = 0
     cumulative_logprob: float = 0.0
@@ -76,6 +78,7 @@ class Sequence:
         child = copy.copy(self)
         child.token_ids, child.unsent, child.text = self.token_ids[:], self.unsent[:], copy.copy(self.text)
         child.block_table, child.block_keys = array("i"), self.block_keys[:]
+        child.guide = self.guide and self.guide.copy()
         return child
 
     def append(self, choice: Choice) -> None:
@@ -84,10 +87,14 @@ class Sequence:
         self.unsent.append(choice)
         self.cumulative_logprob += choice.logprob
         num_generated = len(self.token_ids) - request.num_prompt_tokens
+        if self.guide and token_id not in request.end_token_ids:
+            self.guide.advance(token_id)
         if token_id in request.end_token_ids:
             self.finish("stop", token_id if token_id in (request.params.stop_token_ids or ()) else None)
         elif self.text and (stop := self.text.append(token_id, num_generated > request.params.min_tokens)):
             self.finish("stop", stop)
+        elif self.guide and self.guide.is_complete:
+            self.finish("stop")
         elif num_generated >= request.max_tokens:
             self.finish("length")
 

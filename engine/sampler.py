@@ -7,6 +7,7 @@ from hashlib import blake2b
 from struct import Struct
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from nybble.kernels.weights import row_slices
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 HIGHEST_TEMPERATURE = 1e30  # it must stay finite in float32
+LAST_RESORT = -1e9  # the logit of an end that comes too early, since a grammar may leave nothing else
 ROW, NO_KEY = Struct("4f"), bytes(8)
 
 
@@ -139,7 +141,7 @@ def pick(backend: Backend, logits: Tensor, draws: Items[Draw]) -> Tensor:
 
 
 def adjusted(logits: Tensor, draws: Items[Draw]) -> Tensor:
-    """With biases, penalties and `min_tokens`: a copy, if any row has them."""
+    """With biases, penalties, `min_tokens` and grammars: a copy, if any row has them."""
     if rows := [row for row, draw in enumerate(draws) if needs_adjusting(draw)]:
         logits = logits.clone()
         for row in rows:
@@ -168,7 +170,8 @@ def _beam_candidates(logprobs: Tensor, draw: Draw) -> tuple[Ratings, Download]:
 def needs_adjusting(draw: Draw) -> bool:
     params = draw.sequence.request.params
     has_penalty = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    return bool(has_penalty or params.logit_bias or (params.min_tokens and draw.is_too_short_to_end))
+    is_limited = draw.sequence.guide or (params.min_tokens and draw.is_too_short_to_end)
+    return bool(has_penalty or params.logit_bias or is_limited)
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:
@@ -192,4 +195,7 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         counts = torch.zeros_like(logits).index_add_(0, written, logits.new_ones(len(written)))
         logits[written] -= counts[written] * params.frequency_penalty + params.presence_penalty
     if draw.is_too_short_to_end:
-        logits.index_fill_(0, tensor(request.end_token_ids), -math.inf)
+        logits.index_fill_(0, tensor(request.end_token_ids), LAST_RESORT if sequence.guide else -math.inf)
+    if sequence.guide and (allowed := sequence.guide.allowed_after(draw.draft)):
+        bits = numpy.unpackbits(numpy.frombuffer(allowed, numpy.uint8), count=len(logits), bitorder="little")
+        logits.masked_fill_(upload(torch.from_numpy(bits == 0), logits.device), -math.inf)

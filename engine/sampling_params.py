@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
+from nybble.engine.structured import StructuredOutputsParams
 from nybble.errors import RequestError
 
 GREEDY_BELOW = 1e-5  # a lower temperature could overflow the logits, and would choose the same token
@@ -56,6 +57,7 @@ class SamplingParams:
     length_penalty: float = 1.0
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     @property
     def width(self) -> int:
@@ -95,6 +97,8 @@ class SamplingParams:
                 _token_id("logit_bias", key): _number("logit_bias", bias, Real, -100, 100)
                 for key, bias in self.logit_bias.items()
             }
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.of(self.structured_outputs)
         self._check_combination()
 
     def _check_combination(self) -> None:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 
 from nybble.engine.cache_manager import CacheManager
 from nybble.engine.costs import Costs
+from nybble.engine.grammar_trial import refusal
 from nybble.engine.limits import Limits
 from nybble.engine.outputs import Choice, Update
 from nybble.engine.plan import Chunk, Outcome, Plan, Result
@@ -15,6 +16,7 @@ from nybble.engine.proposer import Proposer
 from nybble.engine.request import Request, Sequence
 from nybble.engine.search import Step, advance_beams, advance_samples
 from nybble.engine.totals import Totals
+from nybble.errors import EngineError, NybbleError
 
 NOT_FINITE = (
     "The model produced non-finite values (NaN or infinity). If it runs in float16, its activations may have "
@@ -80,7 +82,7 @@ class Scheduler:
             sequence, end = chunk.sequence, chunk.end
             if not (request := sequence.request).sequences:
                 continue
-            if not (request.is_lone and chunk.draws) or end == switch:
+            if not (request.is_lone and chunk.draws) or end == switch or sequence.guide:
                 return None
             num_live += 1
             if end + 1 < request.num_prompt_tokens + request.max_tokens:
@@ -105,10 +107,10 @@ class Scheduler:
             request = sequence.request
             if not request.sequences:  # aborted since the plan
                 continue
-            if _is_not_finite(request, outcome):
+            if error := _fault(sequence, outcome):
                 self.abort(request.id)
                 steps.pop(request, None)
-                updates.append(Update(request.id, 0, (), "", is_last=True, error=NOT_FINITE))
+                updates.append(Update(request.id, 0, (), "", is_last=True, error=error))
                 continue
             if outcome.scores:
                 request.scores += outcome.scores
@@ -296,7 +298,9 @@ class Scheduler:
                     request.was_preempted |= sequence.num_generated > 0
 
 
-def _is_not_finite(request: Request, outcome: Outcome) -> bool:
-    """One bad value in a sequence's cache spoils every row after it, so the last row tells."""
-    rated = outcome.choices or (() if request.keeps_logits else outcome.scores)
-    return bool(rated) and math.isnan(rated[-1].logprob)
+def _fault(sequence: Sequence, outcome: Outcome) -> NybbleError | None:
+    if sequence.guide and (reason := sequence.guide.error):
+        return refusal(reason, "structured_outputs")
+    # One bad value in a sequence's cache spoils every row after it, so the last row tells.
+    rated = outcome.choices or (() if sequence.request.keeps_logits else outcome.scores)
+    return EngineError(NOT_FINITE) if rated and math.isnan(rated[-1].logprob) else None

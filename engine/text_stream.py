@@ -71,12 +71,12 @@ class TextStream:
             self._ready += text[:start] + stop * self._keep_stop
             self._held, self._is_cut = "", False
             return stop
-        start = min(_partial_match(text, stop) for stop in self._stops)
+        start = min(partial_match(text, stop) for stop in self._stops)
         self._ready, self._held = self._ready + text[:start], text[start:]
         return None
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` starts that may still grow into `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -17,7 +17,7 @@ from nybble.kernels.weights import row_slices
 from nybble.models.config import ModelConfig
 from nybble.models.parameters import Linear, Vector
 from nybble.quant.checkpoint.checkpoint import Checkpoint
-from nybble.quant.convert import HEAD_CONVERSION, ConvertedWeight
+from nybble.quant.convert import HEAD_CONVERSION, ConvertedWeight, attach_cache
 from nybble.quant.formats.base import FLOATS, Module, StoredWeight
 from nybble.quant.formats.dense import claim_dense
 
@@ -40,6 +40,7 @@ class Loader:
         self._threads = min(threads, MOST_CONVERTING_THREADS)
         self.parameters: list[Linear | Vector] = []
         self._unwanted_biases: list[Module] = []
+        self._converted: list[ConvertedWeight] = []
 
     @property
     def num_bytes(self) -> int:
@@ -91,7 +92,8 @@ class Loader:
             others = f" (nor are {len(left) - 1} other tensors)" if len(left) > 1 else ""
             raise store.contradiction(store.tensors[left[0]], f"is no part of the model in config.json{others}")
 
-    def load(self) -> None:
+    def load(self, most_cached_bytes: int = 0) -> None:
+        """`most_cached_bytes` is the disk space for converted weights, of this model and others."""
         for module in self._unwanted_biases:
             if (bias := module.claim("bias", None)).read().any():
                 raise module.store.contradiction(bias, "is not all 0, though config.json gives this layer no bias")
@@ -99,11 +101,16 @@ class Loader:
         bar = tqdm(total=self.num_bytes, desc="Loading", unit="B", unit_scale=True, delay=1, mininterval=refresh_s)
         # On thousands of small ops torch's threads mostly wait for each other, and on a busy machine for very long.
         with bar, torch_threads(1):
+            cache = self._quantization and attach_cache(
+                self._converted, self.checkpoint, self._quantization, most_cached_bytes
+            )
             # Largest first: its temporaries then come while little else is in memory.
             for parameter in sorted(self.parameters, key=lambda parameter: -parameter.num_bytes):
                 expected = parameter.num_bytes
                 parameter.load()
                 bar.update(expected)
+        if cache:
+            cache.report()
 
     def _add(self, linear: Linear) -> Linear:
         self.parameters.append(linear)
@@ -113,7 +120,10 @@ class Loader:
         return module.has(*WEIGHT_SUFFIXES)
 
     def _open(self, module: Module, conversion: str | None) -> StoredWeight | ConvertedWeight:
-        return ConvertedWeight(module, conversion, self._threads) if conversion else self.checkpoint.open_weight(module)
+        if not conversion:
+            return self.checkpoint.open_weight(module)
+        self._converted.append(weight := ConvertedWeight(module, conversion, self._threads))
+        return weight
 
     def _bias(self, modules: list[Module], wanted: bool) -> Vector | None:
         if not wanted:  # some tools save a bias of zeros for a layer that has none

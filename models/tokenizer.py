@@ -3,12 +3,13 @@
 import json
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from nybble.errors import CheckpointError, RequestError
+from nybble.models.messages import Message, plain_message
 from nybble.quant.checkpoint.source import Source
 
 SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -21,8 +22,6 @@ BYTE_OF_CHARACTER = {chr(byte): byte for byte in VISIBLE_BYTES} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(VISIBLE_BYTES)))
 }
 
-Message = Mapping[str, Any]
-
 
 class Tokenizer:
     def __init__(self, inner: Any, chat_template: str | None = None) -> None:
@@ -30,12 +29,20 @@ class Tokenizer:
         # The Rust tokenizer itself is several times quicker, and never tidies spaces.
         self._decoder = getattr(inner, "backend_tokenizer", inner)
         self.is_byte_level = type(getattr(self._decoder, "decoder", None)).__name__ == "ByteLevel"
+        added = getattr(inner, "added_tokens_decoder", {})
+        self.special_tokens: dict[int, str] = {key: each.content for key, each in added.items() if each.special}
         self._token_bytes: dict[int, bytes] = {}
         self._lone_texts: dict[tuple[int, bool], str] = {}
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._chat_template or self.inner.chat_template)
+
+    @property
+    def chat_template_text(self) -> str:
+        """Some models have one template for chat and another for tools. The second is meant."""
+        template = self._chat_template or self.inner.chat_template or ""
+        return template.get("tool_use") or template.get("default", "") if isinstance(template, dict) else template
 
     def require_chat_template(self) -> None:
         if not self.has_chat_template:
@@ -63,6 +70,10 @@ class Tokenizer:
             self._lone_texts[key] = self._decoder.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
         return self._lone_texts[key]
 
+    def decode_showing(self, shown: Container[int], token_ids: Sequence[int]) -> str:
+        """Skips the special tokens but these."""
+        return self.decode([each for each in token_ids if each in shown or each not in self.special_tokens], False)
+
     def token_bytes(self, token_id: int) -> bytes:
         """Exact, also for a token that is only a part of a character. Remembered: logprobs ask very often."""
         if token_id not in self._token_bytes:
@@ -79,38 +90,24 @@ class Tokenizer:
         return (piece.replace("\u2581", " ") if piece.startswith("\u2581") else text).encode()
 
     def encode_chat(self, messages: Sequence[Message], **options: Any) -> list[int]:
-        """The template writes every special token itself. transformers runs it in Jinja's sandbox."""
+        """The template writes every special token itself."""
+        return self.encode(self.render_chat(messages, **options), add_special_tokens=False, param="messages")
+
+    def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
+        """transformers runs the template in Jinja's sandbox."""
         if not options.get("chat_template"):
             self.require_chat_template()
             options["chat_template"] = self._chat_template
         if isinstance(messages, str | Mapping) or not messages:
             raise RequestError("messages must be a list with at least one message.", "messages")
-        conversation = [_plain_message(message) for message in messages]
+        conversation = [plain_message(message) for message in messages]
         opens_turn = options.pop("add_generation_prompt", True) and not options.get("continue_final_message")
         try:
-            text = self.inner.apply_chat_template(
+            return self.inner.apply_chat_template(
                 conversation, add_generation_prompt=opens_turn, tokenize=False, **options
             )
         except Exception as error:  # a template may raise anything
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
-        return self.encode(text, add_special_tokens=False, param="messages")
-
-
-def _plain_message(message: Message) -> dict[str, Any]:
-    """Templates expect text where clients may send a list of parts, or null."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("Each message must be an object with a role and its content.", "messages")
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-                kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-                raise RequestError(f"This model takes only text, not a content part of type {kind!r}.", "messages")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError("A message's content must be text, or a list of text parts.", "messages")
-    role = "system" if message["role"] == "developer" else message["role"]
-    return {**{key: value for key, value in message.items() if value is not None}, "role": role, "content": content}
 
 
 def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str | None = None) -> Tokenizer | None:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from nybble.kernels.memory import allocate
 from nybble.kernels.weights import Kind, QuantizedWeight, Weight, WeightSpec, row_slices
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.weights_cache import SMALLEST_KEPT_BYTES, WeightsCache
 from nybble.quant.formats.base import Module, StoredWeight
 from nybble.quant.formats.dense import claim_dense
 from nybble.quant.methods.fp8 import round_to_fp8
@@ -50,6 +52,7 @@ class ConvertedWeight:
         )
         # Each gives what the matrix is multiplied by before it is rounded: [N, 1] or [K].
         self.rescalings: list[Callable[[], Tensor]] = []
+        self.cache: WeightsCache | None = None
 
     def column_energy(self) -> Tensor:
         """[K]: each column's share of a row's squares, summed over rows. Rows have their own scales, so count alike."""
@@ -58,7 +61,9 @@ class ConvertedWeight:
             squares = self._read_rows(rows).square_()
             return squares.div_(squares.sum(1, keepdim=True).clamp_min_(1e-30)).sum(0)
 
-        return torch.stack(self._for_each_slice(shares)).sum(0)
+        energy = torch.empty(self.spec.in_features)
+        self._fill("energy", [energy], lambda: energy.copy_(torch.stack(self._for_each_slice(shares)).sum(0)))
+        return energy
 
     def read(self) -> Weight:
         n, k = self.spec.out_features, self.spec.in_features
@@ -75,8 +80,14 @@ class ConvertedWeight:
             for field, whole in fields.items():
                 whole[rows] = getattr(part, field)
 
-        self._for_each_slice(fill)
+        self._fill("weight", [*fields.values()], lambda: self._for_each_slice(fill), self.spec.bits == 4)
         return replace(sample, **fields)  # type: ignore[return-value]
+
+    def _fill(self, what: str, tensors: list[Tensor], compute: Callable[[], object], has_nibbles: bool = False) -> None:
+        if self.cache:
+            self.cache.fill(f"{self._module.name}.{what}", tensors, compute, has_nibbles)
+        else:
+            compute()
 
     def _read_rows(self, rows: slice) -> Tensor:
         values = self._tensor.read(rows).float()
@@ -87,6 +98,25 @@ class ConvertedWeight:
     def _for_each_slice(self, function: Callable[[slice], Any]) -> list[Any]:
         with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(function, row_slices(self.spec.out_features, self.spec.in_features)))
+
+
+def attach_cache(
+    weights: Sequence[ConvertedWeight], checkpoint: Checkpoint, name: str, most_bytes: int
+) -> WeightsCache | None:
+    """`name` is the conversion's. None where a cache is turned off, or would save no time."""
+    specs = [each.spec for each in weights]
+    # The codes, a scale and a zero point per group, and the columns' energy.
+    num_bytes = sum(s.out_features * (s.in_features * s.bits // 8 + 5 * s.num_groups) + 4 * s.in_features for s in specs)
+    if not most_bytes or num_bytes < SMALLEST_KEPT_BYTES:
+        return None
+    # What the rounding makes of a fixed matrix, so that improving it outdates the cache with no version to raise.
+    trial = torch.arange(16 * 320).float().square().sin().view(16, 320) ** 3
+    results = [CONVERSIONS[each].encode(trial.clone()).dequantize() for each in (name, HEAD_CONVERSION)]
+    rounding = torch.stack(results).numpy().tobytes()
+    weights_cache = WeightsCache(checkpoint, name, rounding, num_bytes, most_bytes)
+    for each in weights:
+        each.cache = weights_cache
+    return weights_cache
 
 
 def balance_columns(weights: Sequence[StoredWeight | ConvertedWeight]) -> Callable[[], Tensor] | None:

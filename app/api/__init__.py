@@ -1,1 +1,1 @@
-"""The OpenAI-compatible API."""
+"""The HTTP API: OpenAI's and Anthropic's shapes, and the guards before them."""

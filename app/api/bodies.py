@@ -1,92 +1,146 @@
-"""Request bodies. Clients send fields that we do not know, and nulls: both count as absent."""
+"""Request bodies in OpenAI's shapes. Clients send fields that we do not know, and nulls: both count as absent."""
 
+import json
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
 from nybble.engine.sampling_params import MOST_LOGPROBS, SamplingParams
+from nybble.engine.structured import StructuredOutputsParams
 from nybble.errors import RequestError
 
+T = TypeVar("T")
+Json = dict[str, Any]
+Many = Annotated[list[T], Field(fail_fast=True)]  # or a million bad items would get a million complaints
+
+MOST_SEQUENCES = 1024  # prompts times n
+MOST_STOPS, LONGEST_STOP = 64, 1024
+MOST_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+MOST_TOOLS, MOST_SCHEMA_BYTES = 512, 256 * 2**10
 # Ignoring one of these would give an answer that only looks right.
 UNSUPPORTED = (
-    "tools",
     "functions",
     "suffix",
     "audio",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
     "guided_grammar",
     "grammar",
     "json_schema",
     "regex",
+    "ebnf",
     "allowed_token_ids",
     "bad_words",
     "truncate_prompt_tokens",
     "chat_template",
+    "prompt_embeds",
 )
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+class Lenient(BaseModel, extra="allow"):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
+
+    def refuse(self, *names: str, advice: str = "") -> None:
+        for name in filter((self.model_extra or {}).get, names):
+            raise RequestError(f"This server does not support {name}.{advice}", name, "unsupported_parameter")
 
 
-class Body(BaseModel, extra="allow"):
+class Named(Lenient):
     model: str | None = None
+
+
+class StreamOptions(Lenient):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Json = {}
+
+    def form(self) -> Json | None:
+        schema = self.json_schema.get("schema", (self.model_extra or {}).get("schema"))  # the second is llama.cpp's
+        if schema is None and self.type == "json_schema":
+            raise RequestError("A response_format of type json_schema needs json_schema.schema.", "response_format")
+        if self.type == "text":
+            return None
+        return {"json_object": True} if schema is None else {"json": schema}
+
+
+class Body(Named):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    n: int | None = None
-    best_of: int | None = None
+    n: int | None = Field(None, le=MOST_SEQUENCES)
+    best_of: int | None = Field(None, le=MOST_SEQUENCES)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[int] | None = Field(None, max_length=MOST_LISTED_TOKENS)
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Json | None = Field(None, max_length=MOST_LISTED_TOKENS)
     prompt_logprobs: int | None = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
-        return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
+    response_format: ResponseFormat | None = None
+    structured_outputs: Json | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = None
 
     def settings(self) -> dict[str, Any]:
-        """The fields of SamplingParams that the client gave."""
-        extra = self.model_extra or {}
-        refused = [name for name in UNSUPPORTED if extra.get(name)]
-        if extra.get("tool_choice") == "none":
-            refused = [name for name in refused if name != "tools"]
-        if (form := extra.get("response_format")) and not (isinstance(form, dict) and form.get("type") == "text"):
-            refused.append("response_format")
-        if refused:
-            raise RequestError(f"This server does not support {refused[0]}.", refused[0], "unsupported_parameter")
+        """The fields of SamplingParams that the client gave, but for the answer's form."""
+        self.refuse(*UNSUPPORTED)
         given = {each.name: getattr(self, each.name) for each in fields(SamplingParams)}
         if self.max_completion_tokens is not None:
             given["max_tokens"] = self.max_completion_tokens
         # An empty stop string would match at once. Clients that send one mean none.
-        given["stop"] = [each for each in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if each]
+        stops = [each for each in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if each]
+        if len(stops) > MOST_STOPS or max(map(len, stops), default=0) > LONGEST_STOP:
+            raise RequestError(f"stop takes up to {MOST_STOPS} texts, each of up to {LONGEST_STOP} characters.", "stop")
+        given |= {"stop": stops, "structured_outputs": None}
         return {name: value for name, value in given.items() if value is not None}
+
+    def form(self) -> tuple[str, StructuredOutputsParams | None]:
+        """What the answer must look like, after the name of the field that says so."""
+        forms = {
+            "response_format": self.response_format and self.response_format.form(),
+            "structured_outputs": self.structured_outputs or None,
+            **{f"guided_{key}": {key: value} for key in ("json", "regex", "choice")
+               if (value := getattr(self, f"guided_{key}")) is not None},
+        }  # fmt: skip
+        names = [name for name, form in forms.items() if form is not None]
+        if len(names) > 1:
+            raise RequestError(f"{names[0]} and {names[1]} each give the answer a form. Send only one.", names[1])
+        for name in names:
+            check_schema_size(forms[name], name)
+            try:
+                form = StructuredOutputsParams.of(forms[name])
+                form.rule()
+            except RequestError as error:
+                raise RequestError(str(error), name) from None
+            if form.grammar is not None:
+                message = "This server does not take a grammar. Give a JSON schema, a regex or choices."
+                raise RequestError(message, name, "unsupported_parameter")
+            return name, form
+        return "", None
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -94,9 +148,12 @@ class CompletionBody(Body):
     def prompts(self) -> list[Any]:
         if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
             return [self.prompt]
+        if len(self.prompt) * max(self.best_of or 1, self.n or 1) > MOST_SEQUENCES:
+            raise RequestError(f"A request may have up to {MOST_SEQUENCES} prompts times n. Split it.", "prompt")
         return self.prompt
 
     def settings(self) -> dict[str, Any]:
+        self.refuse("tools", advice=" Tools need a chat.")
         given = super().settings()
         if self.echo and self.logprobs is not None:
             given["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
@@ -104,22 +161,48 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: Many[Json] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] = {}
+    tools: Many[Json] = Field([], max_length=MOST_TOOLS)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def template_options(self) -> dict[str, Any]:
-        if taken := {"chat_template", "tokenize", "conversation", "messages", "self"} & set(self.chat_template_kwargs):
-            raise RequestError(f"chat_template_kwargs cannot set {taken.pop()}.", "chat_template_kwargs")
+        ours = {"chat_template", "tokenize", "conversation", "messages", "tools", "self"}
+        if taken := [key for key in self.chat_template_kwargs if key in ours or key.startswith("return_")]:
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
         continues = self.continue_final_message or self.messages[-1].get("prefix") is True
-        options = {"add_generation_prompt": self.add_generation_prompt, "continue_final_message": continues}
+        options: Json = {"add_generation_prompt": self.add_generation_prompt, "continue_final_message": continues}
+        if effort := self.reasoning_effort:
+            options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return options | self.chat_template_kwargs
 
     def settings(self) -> dict[str, Any]:
+        self.refuse("echo", advice=" In a chat, ask for prompt_logprobs.")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         logprobs = (self.top_logprobs or 0) if self.logprobs else None
         return {"max_tokens": None, **super().settings(), "logprobs": logprobs}
+
+
+class TokenizeBody(Named):
+    """Give `prompt`, or `messages` with any other fields of a chat."""
+
+    prompt: str | None = None
+    messages: Many[Json] | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Named):
+    tokens: Many[StrictInt]
+
+
+def check_schema_size(schema: object, param: str) -> None:
+    if len(json.dumps(schema)) > MOST_SCHEMA_BYTES:
+        raise RequestError(f"A schema to enforce may take up to {MOST_SCHEMA_BYTES >> 10} KiB. Shorten {param}.", param)

@@ -1,45 +1,61 @@
-"""Every refusal in OpenAI's error shape."""
+"""Every refusal, in the error shape of the API that was called."""
 
 import json
-from typing import Any
+import logging
+import traceback
+from typing import Any, NamedTuple
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from nybble.errors import EngineError, RequestError
+from nybble.app.hosting.engine_process import UnavailableError
+from nybble.errors import NybbleError, RequestError
+
+log = logging.getLogger(__name__)
+
+STATUS_OF_CODE = {"model_not_found": 404, "request_timeout": 408, "request_too_large": 413, "rate_limit_exceeded": 429}
+RETRY_AFTER_S = {429: 1, 503: 5}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+class Refusal(NamedTuple):
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
 
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, RequestError):
+            return cls(STATUS_OF_CODE.get(error.code or "", 400), str(error), error.param, error.code)
+        if isinstance(error, NybbleError):
+            return cls(503 if isinstance(error, UnavailableError) else 500, str(error))
+        # Without the error's own text, which may quote a prompt.
+        log.error(
+            "A request failed with %s:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+        )
+        return cls(500, f"The server failed with {type(error).__name__}. Its log shows where.")
 
-def error_response(status: int, message: str, param: str | None = None, code: str | None = None) -> Response:
-    # Escaped to ASCII, since a message may quote text that is not valid Unicode.
-    return Response(json.dumps(error_body(status, message, param, code)), status, media_type="application/json")
+    def for_openai(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
+    def for_anthropic(self) -> dict[str, Any]:
+        # Claude Code shortens its history when it reads these words.
+        message = "prompt is too long: " * (self.code == "context_length_exceeded") + self.message
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
-def handle_errors(app: FastAPI) -> None:
-    @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> Response:
-        return error_response(404 if error.code == "model_not_found" else 400, str(error), error.param, error.code)
-
-    @app.exception_handler(EngineError)
-    async def unavailable(_: Request, error: EngineError) -> Response:
-        return error_response(503, str(error))
-
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        return error_response(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> Response:
-        first = error.errors()[0]
-        field = next((part for part in first["loc"][1:2] if isinstance(part, str)), None)
-        if field is None:
-            return error_response(400, "The body must be a JSON object, sent as Content-Type: application/json.")
-        if field == "prompt" and first["type"] != "missing":
-            return error_response(400, "prompt must be text, a list of token ids, or a list of either.", field)
-        return error_response(400, f"{field}: {first['msg']}.", field)
+    def response(self, path: str) -> Response:
+        body = self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+        headers = {"Retry-After": str(RETRY_AFTER_S[self.status])} if self.status in RETRY_AFTER_S else {}
+        # Escaped to ASCII, since a message may quote text that is not valid Unicode.
+        return Response(json.dumps(body), self.status, headers, "application/json")

@@ -1,88 +1,137 @@
-"""The routes. Those that tokenize are plain functions, so they run in a thread and no stream waits for them."""
+"""The routes, and their OpenAPI description."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
-from pathlib import PurePath
 from typing import Any
 
 from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from nybble.app.api.bodies import Body, ChatBody, CompletionBody
-from nybble.app.api.errors import error_response, handle_errors
-from nybble.app.api.replies import ChatReply, CompletionReply
-from nybble.app.api.transport import Answer
-from nybble.app.client import EngineClient
-from nybble.errors import EngineError, RequestError
+from nybble.app.api import tokens
+from nybble.app.api.bodies import DetokenizeBody, Json, Named, TokenizeBody
+from nybble.app.api.errors import Refusal
+from nybble.app.api.messages import MessagesBody
+from nybble.app.api.responses import ResponsesBody
+from nybble.app.api.service import REPLIES, Service
+from nybble.app.api.transport import Exchange, Handler, Outlet, Seats
+from nybble.app.hosting.appliance import Appliance
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.errors import NybbleError, RequestError
+
+SCHEMAS = "#/components/schemas/"
+RENDER_PATHS = [f"{path}/render" for path in REPLIES]
+TOKEN_ROUTES: dict[str, tuple[type[Named], Callable[..., Json]]] = {
+    "/tokenize": (TokenizeBody, tokens.tokenize),
+    "/detokenize": (DetokenizeBody, tokens.detokenize),
+    "/v1/messages/count_tokens": (MessagesBody, tokens.count_tokens),
+    "/v1/responses/input_tokens": (ResponsesBody, tokens.count_tokens),
+    **{f"{path}/render": (reply.BODY, tokens.render) for path, reply in REPLIES.items()},
+}
 
 
-def create_api(client: EngineClient, model_name: str) -> FastAPI:
+def create_api(appliance: Appliance, max_queued_requests: int) -> FastAPI:
     # The interactive docs would load their scripts from another host.
     app = FastAPI(title="nybble", version=version("nybble"), docs_url=None, redoc_url=None)
-    handle_errors(app)
+    service, seats = Service(appliance), Seats(max_queued_requests)
+
+    async def generate(path: str, body: Named, outlet: Outlet) -> None:
+        async with service.open(path, body) as reply:
+            if reply.is_streamed:
+                return await outlet.stream(reply)
+            await service.finish(reply)
+        return await outlet.json(reply.whole)
+
+    async def describe(path: str, body: Named, outlet: Outlet) -> None:
+        if path in RENDER_PATHS and appliance.entry_named(body.model) != appliance.entry:  # these may need no key
+            raise RequestError(f"Only the current model, {appliance.entry.name!r}, renders prompts.", "model")
+        await outlet.json(partial(TOKEN_ROUTES[path][1], await appliance.described(body.model), body))
+
+    def post(path: str, kind: type[Named], handler: Handler) -> None:
+        async def route() -> Response:  # FastAPI would parse the body in the event loop, and with no limits
+            return Exchange(service, seats, kind, handler)
+
+        body = {"required": True, "content": {"application/json": {"schema": {"$ref": SCHEMAS + kind.__name__}}}}
+        app.post(path, name=path.removeprefix("/v1")[1:].replace("/", "_"), openapi_extra={"requestBody": body})(route)
+
+    for path, reply in REPLIES.items():
+        post(path, reply.BODY, partial(generate, path))
+    for path, (kind, _) in TOKEN_ROUTES.items():
+        post(path, kind, partial(describe, path))
+    _add_reports(app, appliance)
+    _describe_bodies(app)
+    _handle_errors(app)
+    return app
+
+
+def _add_reports(app: FastAPI, appliance: Appliance) -> None:
     started = int(time.time())
 
-    def check_name(name: str | None) -> None:
-        if name and name not in (model_name, PurePath(model_name).name):
-            message = f"The model {name!r} is not served here. This server has {model_name!r}."
-            raise RequestError(message, "model", "model_not_found")
-
-    def settings_of(body: Body) -> dict[str, Any]:
-        check_name(body.model)
-        return body.settings()
-
-    def echo(prompt: str | list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        return client.tokenizer.decode(prompt, skip_special_tokens=False) if client.has_tokenizer else ""
-
-    @app.post("/v1/chat/completions")
-    def chat(body: ChatBody) -> Response:
-        settings = settings_of(body)
-        try:
-            prompt = client.tokenizer.encode_chat(body.messages, **body.template_options())
-            job = client.prepare(prompt, settings, body.cache_salt)
-        except RequestError as error:
-            error.param = "messages" if error.param == "prompt" else error.param
-            raise
-        return Answer(ChatReply(client, model_name, [job]), body)
-
-    @app.post("/v1/completions")
-    def complete(body: CompletionBody) -> Response:
-        settings, prompts = settings_of(body), body.prompts()
-        encoded = [
-            client.tokenizer.encode(each, body.add_special_tokens) if each and isinstance(each, str) else list(each)
-            for each in prompts
-        ]
-        jobs = [client.prepare(prompt, settings, body.cache_salt) for prompt in encoded]
-        echoes = [*map(echo, prompts)] if body.echo else None
-        return Answer(CompletionReply(client, model_name, jobs, echoes), body)
+    async def card(entry: ModelEntry) -> Json:
+        context = (await appliance.described()).context if entry == appliance.entry else None
+        return {"id": entry.name, "object": "model", "created": started, "owned_by": "nybble", "max_model_len": context}
 
     @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(model_name)]}
+    async def models() -> Json:
+        others = [each for each in appliance.catalog.entries() if each.name != appliance.entry.name]
+        return {"object": "list", "data": [await card(each) for each in (appliance.entry, *others)]}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        check_name(name)
-        card = {"id": model_name, "object": "model", "created": started, "owned_by": "nybble"}
-        return card | {"max_model_len": client.info.limits.max_model_len}
+    async def model(name: str) -> Json:
+        return await card(appliance.entry_named(name))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        return tokens.tokenizer_info(await appliance.described())
 
     @app.head("/health", include_in_schema=False)
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        if client.failure:
-            raise EngineError(client.failure)
-        return {"status": "ok"}
+    @app.get("/health", response_model=None)
+    async def health() -> Json | Response:
+        return Refusal(503, problem).response("/health") if (problem := appliance.problem) else {"status": "ok"}
 
     @app.get("/stats")
-    async def stats() -> dict[str, Any]:
-        return client.stats
+    async def stats() -> Json:
+        return appliance.stats()
 
-    @app.api_route("/v1/{rest:path}", methods=["GET", "POST"], include_in_schema=False)
-    async def unknown(request: Request) -> Response:  # or the page, which has every other path, would answer
-        routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
-        return error_response(404, f"There is no {request.method} {request.url.path}. This server has {routes}.")
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(appliance.metrics.exposition(appliance.stats()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    return app
+
+def _describe_bodies(app: FastAPI) -> None:
+    plain = app.openapi
+
+    def with_bodies() -> Json:
+        kinds: Any = [(kind, "validation") for kind in dict.fromkeys(kind for kind, _ in TOKEN_ROUTES.values())]
+        spec, schemas = plain(), models_json_schema(kinds, ref_template=SCHEMAS + "{model}")[1]["$defs"]
+        spec.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        return spec
+
+    app.openapi = with_bodies  # type: ignore[method-assign]
+
+
+def _handle_errors(app: FastAPI) -> None:
+    known = {route.path: route.methods for route in app.router.routes if hasattr(route, "methods")}  # type: ignore[attr-defined]
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
+        if not isinstance(error, HTTPException):
+            return Refusal.of(error).response(path)
+        listed = ", ".join(f"POST {each}" for each in REPLIES)
+        message = f"There is no {request.method} {path[:200]}. This server has {listed} and GET /v1/models."
+        response = Refusal(405 if path in known else error.status_code, message).response(path)
+        response.headers.update({"Allow": ", ".join(sorted(known[path]))} if path in known else {})
+        return response
+
+    async def unknown() -> Response:
+        raise HTTPException(404)
+
+    app.add_exception_handler(NybbleError, refuse)
+    app.add_exception_handler(HTTPException, refuse)
+    for path in ("/v1/{rest:path}", *known):  # or the page, which has every other path, would answer
+        app.add_api_route(path, unknown, methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False)

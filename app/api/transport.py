@@ -1,19 +1,25 @@
-"""Runs jobs for one HTTP request, for exactly as long as its client stays."""
+"""Runs one HTTP request, for exactly as long as its client stays and reads."""
 
 import asyncio
 import json
-from collections import defaultdict
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from nybble.app.api.bodies import Body
-from nybble.app.api.errors import error_body, error_response
-from nybble.app.api.replies import Json, Reply, merge
-from nybble.engine.outputs import Update
-from nybble.errors import EngineError
+from nybble.app.api.bodies import Named
+from nybble.app.api.errors import Refusal
+from nybble.app.api.parsing import parse_json, validate
+from nybble.app.api.reply import Reply
+from nybble.app.api.service import Service
+from nybble.errors import RequestError
 
+PATIENCE_S = 60  # with a client that sends or reads nothing
+KEEP_ALIVE_S = 10
+PIECE_BYTES = 2**16
+MOST_OPEN_BYTES = 256 * 2**20  # of all open requests' bodies
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -21,59 +27,143 @@ STREAM_HEADERS = [
 ]
 
 
-class Answer(Response):
+class Seats:
+    """Bounds the requests that are open, from their first byte to the last of their reply."""
+
+    def __init__(self, most_requests: int) -> None:
+        self._most_requests, self._num_requests, self._num_bytes = most_requests, 0, 0
+
+    @contextmanager
+    def take(self, data: bytearray) -> Iterator[Callable[[bytes], None]]:
+        """Gives the way to add to `data`, the body."""
+
+        def add(piece: bytes) -> None:
+            if self._num_bytes + len(piece) > MOST_OPEN_BYTES:
+                raise _full(f"{MOST_OPEN_BYTES >> 20} MiB of requests")
+            self._num_bytes += len(piece)
+            data.extend(piece)
+
+        if self._num_requests >= self._most_requests:
+            raise _full(f"{self._most_requests} requests (--max-queued-requests)")
+        self._num_requests += 1
+        try:
+            yield add
+        finally:
+            self._num_requests, self._num_bytes = self._num_requests - 1, self._num_bytes - len(data)
+
+
+class Outlet:
+    """Where a handler writes its reply."""
+
+    def __init__(self, service: Service, send: Send) -> None:
+        self._service, self._send, self.has_begun = service, send, False
+        self._is_quiet, self._is_writing = True, False
+
+    async def json(self, build: Callable[[], Any]) -> None:
+        data = await self._service.in_thread(lambda: _encoded(build()))
+        await self._begin([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))])
+        await self._write(data, False)
+
+    async def stream(self, reply: Reply) -> None:
+        await self._begin(STREAM_HEADERS)
+        keeping_alive, refusal = asyncio.create_task(self._keep_alive()), None
+        try:
+            async with aclosing(self._service.run(reply)) as turns:
+                async for events in turns:
+                    await self._write(events.encode())
+        except TimeoutError:
+            raise
+        except Exception as error:
+            refusal = Refusal.of(error)
+        finally:
+            keeping_alive.cancel()
+        await self._write(reply.closing(refusal).encode(), False)
+
+    async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self.has_begun = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes, has_more: bool = True) -> None:
+        """In pieces, since uvicorn buffers whatever it is given, and makes only the next call wait."""
+        self._is_quiet, self._is_writing = self._is_quiet and not data, True
+        for start in range(0, len(data), PIECE_BYTES):
+            is_last = not has_more and start + PIECE_BYTES >= len(data)
+            async with asyncio.timeout(PATIENCE_S):
+                piece = data[start : start + PIECE_BYTES]
+                await self._send({"type": "http.response.body", "body": piece, "more_body": not is_last})
+        self._is_writing = False
+
+    async def _keep_alive(self) -> None:
+        """Proxies close a silent connection, and a queue or a long prompt can take minutes."""
+        while True:
+            self._is_quiet = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._is_quiet and not self._is_writing:
+                await self._send({"type": "http.response.body", "body": b": waiting\n\n", "more_body": True})
+
+
+Handler = Callable[[Any, Outlet], Awaitable[None]]
+
+
+class Exchange(Response):
     """A failed write would show a disconnect too late: a queued or unstreamed request writes nothing."""
 
-    def __init__(self, reply: Reply, body: Body) -> None:
+    def __init__(self, service: Service, seats: Seats, kind: type[Named], handler: Handler) -> None:
         super().__init__()
-        self._reply, self._body = reply, body
+        self._service, self._seats, self._kind, self._handler = service, seats, kind, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.ensure_future(self._stream(send) if self._body.stream else self._whole(scope, receive, send))
-        watch = asyncio.ensure_future(_disconnect(receive))
+        outlet, data = Outlet(self._service, send), bytearray()
         try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-            if work.done():
-                work.result()
-        finally:
-            work.cancel()
-            watch.cancel()
+            with self._seats.take(data) as add:
+                if await _read(receive, add):
+                    await _until_disconnect(receive, self._answer(data, outlet))
+        except Exception as error:
+            if outlet.has_begun:  # only a reader that has stalled gets here, and uvicorn then hangs up
+                return
+            refusal = Refusal.of(error)
+            self._service.appliance.metrics.refused.labels(refusal.status).inc()
+            await refusal.response(scope["path"])(scope, receive, send)
 
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
-        gathered: dict[tuple[int, int], list[Update]] = defaultdict(list)
-        try:
-            async with aclosing(reply.client.generate(reply.jobs)) as updates:
-                async for job, update in updates:
-                    reply.count(job, update)
-                    gathered[job, update.index].append(update)
-        except EngineError as error:
-            response: Response = error_response(503 if reply.client.failure else 500, str(error))
-        else:
-            choices = [reply.choice(job, merge(gathered[job, index]), False) for job, index in sorted(gathered)]
-            response = JSONResponse(reply.whole(choices))
-        await response(scope, receive, send)
+    async def _answer(self, data: bytearray, outlet: Outlet) -> None:
+        def parse() -> Named:
+            return validate(self._kind, parse_json(bytes(data)))
 
-    async def _stream(self, send: Send) -> None:
-        async def emit(event: Json) -> None:
-            data = f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-
-        reply, options = self._reply, self._body.stream_options
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        try:
-            async with aclosing(reply.client.generate(reply.jobs)) as updates:
-                async for job, update in updates:
-                    reply.count(job, update)
-                    usage = {"usage": reply.usage()} if options.continuous_usage_stats else {}
-                    await emit(reply.chunk([reply.choice(job, update, True)]) | usage)
-            if options.include_usage:
-                await emit(reply.chunk([]) | {"usage": reply.usage()})
-        except EngineError as error:
-            await emit(error_body(500, str(error)))
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self._handler(await self._service.in_thread(parse) if len(data) > PIECE_BYTES else parse(), outlet)
 
 
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def _read(receive: Receive, add: Callable[[bytes], None]) -> bool:
+    """False if the client has left."""
+    try:
+        async with asyncio.timeout(PATIENCE_S):
+            while (message := await receive())["type"] == "http.request":
+                add(message.get("body", b""))
+                if not message.get("more_body"):
+                    return True
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {PATIENCE_S} s.", None, "request_timeout") from None
+    return False
+
+
+async def _until_disconnect(receive: Receive, answer: Awaitable[None]) -> None:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    work, watch = asyncio.ensure_future(answer), asyncio.ensure_future(disconnect())
+    try:
+        await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            work.result()
+    finally:
+        work.cancel()
+        watch.cancel()
+
+
+def _encoded(value: Any) -> bytes:
+    # A model can escape half of a surrogate pair within a tool's arguments. It goes back as the same escape.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
+def _full(what: str) -> RequestError:
+    return RequestError(f"The server already holds {what}. Try again shortly.", None, "rate_limit_exceeded")

@@ -52,7 +52,7 @@ class Nybble:
         while engine.has_work:
             updates = engine.step()
             if failed := next((update for update in updates if update.error), None):
-                raise EngineError(failed.error)
+                raise EngineError(str(failed.error))
             if unanswered:
                 unanswered -= {update.request_id for update in updates}
                 first_s = time.perf_counter()

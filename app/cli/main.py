@@ -1,30 +1,54 @@
+"""The entry point. `nybble --help` imports no command and not rich, which would triple its time."""
+
 import sys
-from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from nybble.app.cli.bench import bench
-from nybble.app.cli.bench_gpu import run_gpu
-from nybble.app.cli.chat import chat
-from nybble.app.cli.evaluate import evaluate
-from nybble.app.cli.inspect import inspect
-from nybble.app.cli.quantize import quantize
-from nybble.app.cli.serve import serve
 from nybble.app.console import set_up_console
 from nybble.errors import NybbleError
 
-app = typer.Typer(name="nybble", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(chat)
-app.command()(quantize)
-app.command("eval")(evaluate)
-app.command()(inspect)
-app.add_typer(bench, name="bench")
+SUMMARIES = {
+    "serve": "Serve a chat page and an OpenAI-compatible API.",
+    "chat": "Chat in the terminal.",
+    "batch": "Answer a file of requests in OpenAI's batch format.",
+    "quantize": "Write a quantized checkpoint, and report what it cost.",
+    "eval": "Measure a model's accuracy against its base.",
+    "inspect": "Show a checkpoint's format, kernels and memory.",
+    "doctor": "Check this machine, and name the fix for whatever is wrong.",
+    "bench": "Measure speed on this machine.",
+}
+
+
+class LazyCommands(TyperGroup):
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if not self.commands:
+            from nybble.app.cli.commands import commands
+
+            self.commands = typer.main.get_group(commands).commands
+        return super().get_command(ctx, cmd_name)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(SUMMARIES.items()))
+
+
+app = typer.Typer(
+    name="nybble",
+    cls=LazyCommands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog="Options also come from NYBBLE_* variables and a config file: see `nybble serve --help`.",
+)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"nybble {version('nybble')}")
         raise typer.Exit
 
@@ -40,6 +64,8 @@ def main() -> None:
     set_up_console()
     try:
         if sys.argv[1:3] == ["bench", "gpu"]:
+            from nybble.app.cli.bench_gpu import run_gpu
+
             run_gpu(sys.argv[3:])
         else:
             app(prog_name="nybble")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nybble.engine.options import EngineOptions, flag
+from nybble.engine.options import SIZE_OPTIONS, EngineOptions, flag
 from nybble.errors import OptionError
 
 DEFAULT_MODEL, DEFAULT_QUANTIZATION = "HuggingFaceTB/SmolLM2-360M-Instruct", "int8"
@@ -38,11 +38,11 @@ def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _parameter(field: Field) -> inspect.Parameter:
-    has_opposite = field.default is True or field.type == bool | None
+    has_opposite = field.type in (bool, bool | None)  # so that a flag can undo what the config file turned on
     names = f"{flag(field.name)}/{flag('no_' + field.name)}" if has_opposite else flag(field.name)
     choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
     option = typer.Option(names, help=field.metadata["help"] + choices, rich_help_panel="Engine options")
-    kind = str | None if field.name == "kv_cache_memory" else field.type  # a size may have a unit
+    kind = str | None if field.name in SIZE_OPTIONS else field.type  # a size may have a unit
     annotation = Annotated[kind, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
 

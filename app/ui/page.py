@@ -9,8 +9,8 @@ import gradio as gr
 from anyio import to_thread
 from fastapi import FastAPI
 
-from nybble.app.client import EngineClient
 from nybble.app.conversation import chat_params, dropped_note, fit_conversation
+from nybble.app.hosting.appliance import Appliance
 from nybble.errors import NybbleError
 
 REDRAW_S = 0.05  # each redraw sends the whole chat through Gradio
@@ -18,8 +18,8 @@ REDRAW_S = 0.05  # each redraw sends the whole chat through Gradio
 THEME = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
 
 
-def mount_page(app: FastAPI, client: EngineClient, model_name: str) -> None:
-    page = _build(client, model_name)
+def mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:
+    page = _build(appliance)
     gr.mount_gradio_app(app, page, "/", theme=THEME, footer_links=[], ssr_mode=False, enable_monitoring=False)
 
 
@@ -36,8 +36,23 @@ def plain_turns(history: list[dict[str, Any]], message: str) -> list[dict[str, s
     return turns
 
 
-def _build(client: EngineClient, model_name: str) -> gr.Blocks:
-    context, defaults, stats = client.info.limits.max_model_len, chat_params(client.info), client.stats
+def _build(appliance: Appliance) -> gr.Blocks:
+    async def describe() -> list[Any]:
+        model = await appliance.described()
+        context, defaults, stats = model.context, chat_params(model.info), appliance.stats()
+        heading = (
+            f"## nybble\n`{model.name}` · {model.info.weights} weights, {stats['weight_bytes'] / 1e6:,.0f} MB · "
+            f"{stats['backend']} back end · {stats['kv_cache_dtype']} cache · {context:,} tokens of context"
+        )
+        longest = gr.update(maximum=context, value=min(2048, context))
+        return [
+            heading,
+            defaults.temperature,
+            defaults.top_p,
+            max(defaults.top_k, 0),
+            defaults.repetition_penalty,
+            longest,
+        ]
 
     async def answer(message: str, history: list[dict[str, Any]], system: str, *values: Any) -> AsyncIterator[str]:
         if not message.strip():
@@ -45,36 +60,35 @@ def _build(client: EngineClient, model_name: str) -> gr.Blocks:
         settings = dict(zip(controls, values, strict=True))
         settings |= {name: int(settings[name]) for name in ("top_k", "max_tokens")}
         try:
-            turns = plain_turns(history, message)
-            prompt, num_dropped = await to_thread.run_sync(fit_conversation, client.tokenizer, system, turns, context)
-            job = client.prepare(prompt, settings)
-            if num_dropped:
-                gr.Info(dropped_note(num_dropped))
-            text, drawn_s = "", 0.0
-            async with aclosing(client.generate([job])) as updates:
-                async for _, update in updates:
-                    text += update.text
-                    if update.is_last or time.monotonic() - drawn_s > REDRAW_S:
-                        yield text
-                        drawn_s = time.monotonic()
+            async with appliance.use() as model:
+                turns = plain_turns(history, message)
+                prompt, dropped = await to_thread.run_sync(
+                    fit_conversation, model.tokenizer, system, turns, model.context
+                )
+                job = model.prepare(prompt, settings)
+                if dropped:
+                    gr.Info(dropped_note(dropped))
+                text, drawn_s = "", 0.0
+                async with aclosing(appliance.generate([job])) as news:
+                    async for updates in news:
+                        text += "".join(update.text for _, update in updates)
+                        if updates[-1][1].is_last or time.monotonic() - drawn_s > REDRAW_S:
+                            yield text
+                            drawn_s = time.monotonic()
         except NybbleError as error:
             raise gr.Error(str(error), print_exception=False) from None
 
     with gr.Blocks(title="nybble", analytics_enabled=False, fill_height=True) as page:
         with gr.Sidebar(position="right"):
             system_prompt = gr.Textbox(label="System prompt", lines=3, placeholder="The model's own, if it has one")
-            penalty, top_k = defaults.repetition_penalty, max(defaults.top_k, 0)
             controls = {
-                "temperature": gr.Slider(0, max(2, defaults.temperature), defaults.temperature, label="Temperature"),
-                "top_p": gr.Slider(0, 1, defaults.top_p, step=0.01, label="Top-p"),
-                "top_k": gr.Slider(0, max(200, top_k), top_k, step=1, label="Top-k", info="0 is no limit"),
-                "repetition_penalty": gr.Slider(min(1, penalty), max(2, penalty), penalty, label="Repetition penalty"),
-                "max_tokens": gr.Slider(1, context, min(2048, context), step=1, label="Longest answer"),
+                "temperature": gr.Slider(0, 2, 0.7, label="Temperature"),
+                "top_p": gr.Slider(0, 1, 0.9, step=0.01, label="Top-p"),
+                "top_k": gr.Slider(0, 200, 0, step=1, label="Top-k", info="0 is no limit"),
+                "repetition_penalty": gr.Slider(1, 2, 1, label="Repetition penalty"),
+                "max_tokens": gr.Slider(1, 2**20, 2048, step=1, label="Longest answer"),
             }
-        gr.Markdown(
-            f"## nybble\n`{model_name}` · {client.info.weights} weights, {stats['weight_bytes'] / 1e6:,.0f} MB · "
-            f"{stats['backend']} back end · {stats['kv_cache_dtype']} cache · {context:,} tokens of context"
-        )
+        page.load(describe, outputs=[gr.Markdown("## nybble"), *controls.values()], api_visibility="private")
         gr.ChatInterface(
             answer,
             chatbot=gr.Chatbot(show_label=False, scale=1, allow_tags=True, buttons=["copy"], feedback_options=None),

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from nybble.engine.llm import LLM
     from nybble.engine.outputs import CompletionOutput, RequestOutput
     from nybble.engine.sampling_params import SamplingParams
+    from nybble.engine.structured import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -20,6 +21,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 # Imported on first use: torch takes seconds, and `nybble --help` needs none of it.
@@ -28,6 +30,7 @@ _MODULES = {
     "CompletionOutput": "nybble.engine.outputs",
     "RequestOutput": "nybble.engine.outputs",
     "SamplingParams": "nybble.engine.sampling_params",
+    "StructuredOutputsParams": "nybble.engine.structured",
 }
 
 

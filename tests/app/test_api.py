@@ -9,9 +9,8 @@ import pytest
 import transformers
 
 from nybble import LLM, SamplingParams
-from nybble.app.api.replies import CompletionReply
-from nybble.app.client import Job
-from nybble.engine.outputs import Choice, Update
+from nybble.app.api.logprobs import Speller
+from nybble.engine.outputs import Choice
 from tests.app.serving import KEY, running_server, wait_for
 from tests.tiny import BOS, EXACT, oracle_greedy, oracle_logits
 
@@ -120,14 +119,7 @@ BAD_REQUESTS = [
     ("chat/completions", {"messages": []}, 400, "messages", "at least 1"),
     ("chat/completions", {"messages": [{"content": "a"}]}, 400, "messages", "role"),
     ("chat/completions", {"messages": [{"role": "user", "content": "refuse"}]}, 400, "messages", "Not that one"),
-    ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools", "does not support"),
-    (
-        "chat/completions",
-        {"messages": HELLO, "response_format": {"type": "json_object"}},
-        400,
-        "response_format",
-        "not",
-    ),
+    ("chat/completions", {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools", "Each tool must be"),
     ("chat/completions", {"messages": [{"role": "user", "content": "?" * 64000}]}, 400, "messages", "maximum context"),
     ("chat/completions", {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs", "20"),
     ("completions", {"prompt": "a", "bad_words": ["b"]}, 400, "bad_words", "does not support"),
@@ -168,9 +160,8 @@ def test_nulls_within_response_format_and_switches_within_template_kwargs(server
 def test_of_two_tokens_with_one_spelling_the_likelier_is_listed():
     """SentencePiece has both "A" and the byte 0x41, and harnesses compare a token with the largest entry."""
     client = SimpleNamespace(has_tokenizer=True, tokenizer=SimpleNamespace(token_bytes=lambda _: b"A"))
-    reply = CompletionReply(client, "tiny", [Job([5], SamplingParams(logprobs=2))], None)
-    update = Update(0, 0, [Choice(8, -3.0, 2, [(7, -1.0), (8, -3.0)])], "A")
-    assert reply.choice(0, update, False)["logprobs"]["top_logprobs"] == [{"A": -1.0}]
+    logprobs, _ = Speller(client).for_completion([], [Choice(8, -3.0, 2, [(7, -1.0), (8, -3.0)])], 0)
+    assert logprobs["top_logprobs"] == [{"A": -1.0}]
 
 
 def test_a_model_with_no_tokenizer_scores_token_ids(folder, tmp_path):

@@ -212,7 +212,7 @@ def test_non_finite_logits_fail_only_their_own_request(folder, expected):
     updates = []
     while engine.has_work:
         updates += engine.step()
-    assert [update.request_id for update in updates if "non-finite" in (update.error or "")] == [1, 2, 3]
+    assert [update.request_id for update in updates if "non-finite" in str(update.error)] == [1, 2, 3]
     assert [choice.token_id for update in updates for choice in update.choices] == expected[1]
     with pytest.raises(EngineError, match="non-finite"):
         LLM(folder, **EXACT).generate([poisoned])

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from nybble.app.bench.gpu.shapes import WEIGHT_TYPES, Scale, random_weight, size
 from nybble.engine.batches import Run, lay_out, view_batch
 from nybble.kernels.backend import Backend, Batch, CacheSpec, HeadTransform, Sampling
 from nybble.kernels.reference.backend import ReferenceBackend
-from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.weights import WeightSpec
+
+if TYPE_CHECKING:  # `nybble doctor` runs these checks where there is no Triton
+    from nybble.kernels.triton.backend import TritonBackend
 
 ROUNDING = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-3}
 ROUNDED_INPUTS = {"integer": 2e-2, "fp8": 6e-2}  # the reference does not round them
@@ -35,7 +38,7 @@ def compare(name: str, run: Callable[[], Tensor], expected: Tensor, most_error: 
 
 
 class KernelChecks:
-    def __init__(self, backend: TritonBackend, scale: Scale) -> None:
+    def __init__(self, backend: "TritonBackend", scale: Scale) -> None:
         self._backend, self._reference, self._scale = backend, ReferenceBackend(torch.float32, backend.device), scale
         self._rounding = ROUNDING[backend.dtype]
 

@@ -126,7 +126,7 @@ def time_engine(scale: Scale, dtype: str, bandwidth: float | None) -> Iterator[R
 def _run_steps(engine: Engine, count: int) -> int:
     updates = [update for _ in range(count) for update in engine.step()]
     if failed := next((update for update in updates if update.error), None):
-        raise EngineError(failed.error)
+        raise EngineError(str(failed.error))
     return len(updates)
 
 

@@ -11,7 +11,6 @@ from nybble.app.bench.paging.contiguous import RESERVATIONS, BuddyAllocator
 from nybble.app.bench.paging.machines import Machine
 from nybble.app.bench.paging.traces import Item, poisson_arrivals
 from nybble.engine.sampling_params import SamplingParams
-from nybble.errors import EngineError
 
 PAGED = "paged"
 POLICIES = (*RESERVATIONS, PAGED)
@@ -66,7 +65,7 @@ def replay(
         watch(is_queueing or bool(scheduler.waiting))
         for update in (each for each in updates if each.is_last):
             if update.error:
-                raise EngineError(update.error)
+                raise update.error
             latencies.append((now_s - arrivals[update.request_id]) / items[update.request_id].num_new_tokens)
             if policy != PAGED:
                 memory.release(*runs.pop(update.request_id))

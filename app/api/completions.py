@@ -1,0 +1,157 @@
+"""`/v1/completions` and `/v1/chat/completions`: replies that are a list of choices."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from nybble.app.api.bodies import Body, ChatBody, CompletionBody, Json
+from nybble.app.api.chatting import prepare_chat
+from nybble.app.api.errors import Refusal
+from nybble.app.api.logprobs import Speller
+from nybble.app.api.reply import Answer, Reply, new_id
+from nybble.app.chat.reader import Part
+from nybble.app.hosting.commands import Job
+from nybble.app.hosting.served import ServedModel
+from nybble.engine.outputs import Choice, Update
+
+
+@dataclass
+class Unsent:
+    """Of one choice."""
+
+    parts: list[Part] = field(default_factory=list)
+    tokens: list[Choice] = field(default_factory=list)
+    is_first: bool = True
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+
+class ChoicesReply(Reply):
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, model: ServedModel, body: Body, jobs: Sequence[Job], grammar_param: str) -> None:
+        super().__init__(model, jobs, body.stream, grammar_param)
+        self._options, self._shows_prompt_logprobs = body.stream_options, body.prompt_logprobs is not None
+        self.params, self.speller = jobs[0].params, Speller(model)
+        self.prompt_choices: dict[int, Sequence[Choice]] = {}
+        self._unsent = defaultdict[int, Unsent](Unsent)
+
+    def advance(self, job: int, update: Update) -> Iterator[Json]:
+        if update.prompt_choices is not None:
+            self.prompt_choices[job] = update.prompt_choices
+        unsent = self._unsent[index := job * self.params.n + update.index]
+        parts, unsent.finish_reason = self.read(index, update)
+        unsent.parts += parts
+        unsent.tokens += update.choices
+        unsent.stop_reason = update.stop_reason
+        if self.is_streamed:
+            usage = {"usage": self.usage()} if self._options.continuous_usage_stats else {}
+            yield self._object(self.CHUNK_OBJECT, [self._choice(index)]) | usage
+            self._unsent[index] = Unsent(is_first=False)
+
+    def closing(self, refusal: Refusal | None) -> str:
+        usage = [self._object(self.CHUNK_OBJECT, []) | {"usage": self.usage()}] * self._options.include_usage
+        return self.written([refusal.for_openai()] if refusal else usage) + "data: [DONE]\n\n"
+
+    def whole(self) -> Json:
+        return self._object(self.WHOLE_OBJECT, [*map(self._choice, sorted(self._unsent))]) | {"usage": self.usage()}
+
+    def usage(self) -> Json:
+        return {
+            "prompt_tokens": self.num_prompt_tokens,
+            "completion_tokens": self.num_generated,
+            "total_tokens": self.num_prompt_tokens + self.num_generated,
+            "prompt_tokens_details": {"cached_tokens": self.num_cached},
+        }
+
+    def read(self, index: int, update: Update) -> tuple[list[Part], str | None]:
+        return [Part("content", update.text)], update.finish_reason
+
+    def content(self, index: int, unsent: Unsent) -> Json:
+        raise NotImplementedError
+
+    def _object(self, kind: str, choices: list[Json]) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model.name, "choices": choices}
+
+    def _choice(self, index: int) -> Json:
+        content = self.content(index, unsent := self._unsent[index])
+        if unsent.is_first and self._shows_prompt_logprobs:
+            scores = self.prompt_choices[index // self.params.n]
+            content["prompt_logprobs"] = [None, *map(self.speller.by_token_id, scores)]
+        if not self.model.has_tokenizer:  # there is no text, so this is the answer
+            content["token_ids"] = [each.token_id for each in unsent.tokens]
+        return {"index": index, **content, "finish_reason": unsent.finish_reason, "stop_reason": unsent.stop_reason}
+
+
+class CompletionReply(ChoicesReply):
+    BODY, ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = CompletionBody, "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, model: ServedModel, body: CompletionBody) -> None:
+        param, form = body.form()
+        settings, prompts = body.settings() | {"structured_outputs": form}, body.prompts()
+        jobs = [model.prepare(prompt_tokens(model, body, each), settings, body.cache_salt) for each in prompts]
+        super().__init__(model, body, jobs, param)
+        self._echoes, self._offsets = [*map(self._echo, prompts)] if body.echo else None, Counter[int]()
+
+    def content(self, index: int, unsent: Unsent) -> Json:
+        job, text, logprobs = index // self.params.n, "".join([part.text for part in unsent.parts]), None
+        echo = self._echoes[job] if self._echoes and unsent.is_first else None
+        if self.params.logprobs is not None:
+            unrated, rated = ([], ()) if echo is None else (self.jobs[job].prompt[:1], self.prompt_choices[job])
+            logprobs, self._offsets[index] = self.speller.for_completion(
+                unrated, [*rated, *unsent.tokens], self._offsets[index]
+            )
+        return {"text": (echo or "") + text, "logprobs": logprobs}
+
+    def _echo(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.model.tokenizer.decode(prompt, skip_special_tokens=False) if self.model.has_tokenizer else ""
+
+
+class ChatReply(ChoicesReply):
+    BODY, ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = ChatBody, "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: ServedModel, body: ChatBody) -> None:
+        chat = prepare_chat(model, body)
+        super().__init__(model, body, [chat.job], chat.grammar_param)
+        self._answers, self._num_calls = [Answer(chat.expected) for _ in range(self.params.n)], Counter[int]()
+
+    def usage(self) -> Json:
+        num_reasoning = sum([each.num_reasoning_tokens for each in self._answers])
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": num_reasoning}}
+
+    def read(self, index: int, update: Update) -> tuple[list[Part], str | None]:
+        return self._answers[index].read(update), self._answers[index].finish_reason
+
+    def content(self, index: int, unsent: Unsent) -> Json:
+        # The role goes with the first token. Sent earlier, it would be taken for the time to first token.
+        message: Json = {"role": "assistant"} if unsent.is_first else {}
+        message["content"] = "".join([text for kind, text in unsent.parts if kind == "content"])
+        if reasoning := "".join([text for kind, text in unsent.parts if kind == "reasoning"]):
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}  # clients read one or the other
+        if calls := self._calls(index, unsent.parts):
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        logprobs = None if self.params.logprobs is None else {"content": self.speller.for_chat(unsent.tokens)}
+        return {"delta" if self.is_streamed else "message": message, "logprobs": logprobs}
+
+    def _calls(self, index: int, parts: list[Part]) -> list[Json]:
+        calls = defaultdict[int, Json](lambda: {"function": {"arguments": ""}})
+        for kind, text in parts:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                calls[self._num_calls[index]] = {"id": new_id("call_"), "type": "function", "function": function}
+                self._num_calls[index] += 1
+            elif kind == "arguments":
+                calls[self._num_calls[index] - 1]["function"]["arguments"] += text
+        return [{"index": position, **call} if self.is_streamed else call for position, call in calls.items()]
+
+
+def prompt_tokens(model: ServedModel, body: CompletionBody, prompt: str | list[int], most: int = 0) -> list[int]:
+    return (
+        model.encode(prompt, body.add_special_tokens, most)
+        if prompt and isinstance(prompt, str)
+        else [*map(int, prompt)]
+    )

@@ -1,0 +1,65 @@
+"""Log-probabilities in the three shapes that clients read."""
+
+from collections.abc import Sequence
+
+from nybble.app.api.bodies import Json
+from nybble.app.hosting.served import ServedModel
+from nybble.engine.outputs import Choice
+
+
+class Speller:
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+
+    def spell(self, token_id: int) -> str:
+        if not self._model.has_tokenizer:
+            return f"token_id:{token_id}"
+        data = self._model.tokenizer.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # a part of a character, as OpenAI writes it
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def for_chat(self, choices: Sequence[Choice]) -> list[Json]:
+        return [
+            {**self._rated(each.token_id, each.logprob), "top_logprobs": [self._rated(*pair) for pair in each.top]}
+            for each in choices
+        ]
+
+    def for_completion(self, unrated: Sequence[int], choices: Sequence[Choice], offset: int) -> tuple[Json, int]:
+        """Also gives the offset in the text after these tokens."""
+        tokens, offsets = [*map(self.spell, unrated), *(self.spell(each.token_id) for each in choices)], [offset]
+        for token in tokens:
+            offsets.append(offsets[-1] + _num_characters(token))
+        nothing = [None] * len(unrated)
+        return {
+            "tokens": tokens,
+            "token_logprobs": [*nothing, *(each.logprob for each in choices)],
+            "top_logprobs": [*nothing, *map(self._by_spelling, choices)],
+            "text_offset": offsets[:-1],
+        }, offsets[-1]
+
+    def by_token_id(self, choice: Choice) -> Json:
+        ranked = [(*pair, rank) for rank, pair in enumerate(choice.top, 1)]
+        return {
+            str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": self.spell(token_id)}
+            for token_id, logprob, rank in [(choice.token_id, choice.logprob, choice.rank), *ranked]
+        }
+
+    def _rated(self, token_id: int, logprob: float) -> Json:
+        data = list(self._model.tokenizer.token_bytes(token_id))
+        return {"token": self.spell(token_id), "logprob": logprob, "bytes": data}
+
+    def _by_spelling(self, choice: Choice) -> dict[str, float]:
+        """Two tokens may be spelled alike, and the likelier comes first."""
+        rated: dict[str, float] = {}
+        for token_id, logprob in [*choice.top, (choice.token_id, choice.logprob)]:
+            rated.setdefault(self.spell(token_id), logprob)
+        return rated
+
+
+def _num_characters(token: str) -> int:
+    """A character in pieces counts with its first byte."""
+    if not token.startswith("bytes:\\x"):
+        return len(token)
+    return sum(pair[:1] not in "89ab" for pair in token.split("\\x")[1:])

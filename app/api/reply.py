@@ -1,0 +1,74 @@
+"""What every kind of reply has. Streamed or whole, it is built from the same updates, so the two cannot differ."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from nybble.app.api.bodies import Json, Named
+from nybble.app.api.errors import Refusal
+from nybble.app.chat.reader import Expected, Part, Reader
+from nybble.app.hosting.commands import Job
+from nybble.app.hosting.served import ServedModel
+from nybble.engine.outputs import Update
+
+
+class Reply:
+    """A subclass is made from the model and a BODY. That tokenizes, so it is work for a thread."""
+
+    BODY: ClassVar[type[Named]]
+    ID_PREFIX: ClassVar[str]
+
+    def __init__(self, model: ServedModel, jobs: Sequence[Job], is_streamed: bool, grammar_param: str) -> None:
+        self.model, self.jobs, self.is_streamed, self.grammar_param = model, jobs, is_streamed, grammar_param
+        self.id, self.created = new_id(self.ID_PREFIX), int(time.time())
+        self.num_prompt_tokens, self.num_generated = sum(len(job.prompt) for job in jobs), 0
+        self._num_cached: dict[int, int] = {}
+
+    @property
+    def num_cached(self) -> int:
+        return sum(self._num_cached.values())
+
+    def feed(self, job: int, update: Update) -> str:
+        """The events of a stream. A whole reply only takes note."""
+        self.num_generated += len(update.choices)
+        self._num_cached[job] = update.num_cached_tokens
+        events = list(self.advance(job, update))
+        return self.written(events) if self.is_streamed else ""
+
+    def written(self, events: Iterable[Json]) -> str:
+        return "".join(f"data: {compact(event)}\n\n" for event in events)
+
+    def advance(self, job: int, update: Update) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def closing(self, refusal: Refusal | None) -> str:
+        """The end of a stream, as planned or not."""
+        raise NotImplementedError
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+
+class Answer:
+    """One sequence of a chat, read into its parts."""
+
+    def __init__(self, expected: Expected) -> None:
+        self._reader, self.num_reasoning_tokens = Reader(expected), 0
+        self.finish_reason: str | None = None
+
+    def read(self, update: Update) -> list[Part]:
+        reader, was_reasoning = self._reader, self._reader.is_reasoning
+        parts = reader.feed(update.text, update.finish_reason)
+        if was_reasoning or reader.is_reasoning or any(part.kind == "reasoning" for part in parts):
+            self.num_reasoning_tokens += len(update.choices)
+        self.finish_reason = reader.finish_reason(update.finish_reason)
+        return parts
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+compact = json.JSONEncoder(separators=(",", ":")).encode

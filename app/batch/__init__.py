@@ -1,0 +1,1 @@
+"""`nybble batch`: a file of requests in OpenAI's batch format."""

@@ -1,0 +1,90 @@
+"""Reads text that is still arriving. Each method is a generator that yields when it needs more."""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+from nybble.engine.text_stream import partial_match
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+SPACE, SCALAR = re.compile(r"\s*"), re.compile(r"[^\s,\]}]*")
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.text, self.position, self.has_ended = "", 0, False
+
+    @property
+    def rest(self) -> str:
+        return self.text[self.position :]
+
+    def next_character(self) -> Reading[str]:
+        """Without taking it. Empty at the end."""
+        while self.position == len(self.text) and not self.has_ended:
+            yield
+        return self.text[self.position : self.position + 1]
+
+    def run(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """The longest run of a class of characters."""
+        start = self.position
+        while True:
+            if found := pattern.match(self.text, self.position):
+                self.position = found.end()
+            if self.position < len(self.text) or self.has_ended:
+                return self.text[start : self.position]
+            yield
+
+    def sign(self) -> Reading[str]:
+        """Passes white space, and shows the character after it."""
+        yield from self.run(SPACE)
+        return (yield from self.next_character())
+
+    def take(self, markup: str) -> Reading[bool | None]:
+        """Takes it if it comes next, however it is spaced. None if the text ends within it, and then takes that."""
+        start = self.position
+        for count, wanted in enumerate("".join(markup.split())):
+            if (found := (yield from self.sign())) != wanted:
+                if count and not found:
+                    return None
+                self.position = start
+                return False
+            self.position += 1
+        return True
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str | None]:
+        """Passes on the text before the first marker, and takes both. At the end, what may begin one is left."""
+        while True:
+            rest = self.rest
+            if found := [(start, marker) for marker in markers if (start := rest.find(marker)) >= 0]:
+                start, marker = min(found)
+                sink(rest[:start])
+                self.position += start + len(marker)
+                return marker
+            start = min((partial_match(rest, marker) for marker in markers), default=len(rest))
+            sink(rest[:start])
+            self.position += start
+            if self.has_ended:
+                return None
+            yield
+
+    def json_value(self, sink: Sink) -> Reading[bool]:
+        """Passes on one value, by its brackets and quotes alone. False if the text ends first."""
+        if (yield from self.sign()) not in ("{", "[", '"'):
+            sink((yield from self.run(SCALAR)))
+            return bool(self.rest)
+        depth, is_quoted, is_escaped = 0, False, False
+        while (yield from self.next_character()):
+            start = self.position
+            for character in self.rest:
+                self.position += 1
+                if is_quoted:
+                    is_quoted, is_escaped = is_escaped or character != '"', not is_escaped and character == "\\"
+                else:
+                    is_quoted, depth = character == '"', depth + (character in "{[") - (character in "}]")
+                if not depth and not is_quoted:
+                    sink(self.text[start : self.position])
+                    return True
+            sink(self.text[start:])
+        return False

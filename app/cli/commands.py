@@ -1,0 +1,28 @@
+"""The commands under their names, and which of them read variables and the config file."""
+
+import typer
+
+from nybble.app.cli.batch import batch
+from nybble.app.cli.bench import bench
+from nybble.app.cli.bench_gpu import gpu
+from nybble.app.cli.bench_serve import serve as bench_serve
+from nybble.app.cli.chat import chat
+from nybble.app.cli.configured import Configured
+from nybble.app.cli.doctor import doctor
+from nybble.app.cli.evaluate import evaluate
+from nybble.app.cli.inspect import inspect
+from nybble.app.cli.quantize import quantize
+from nybble.app.cli.serve import serve
+
+commands = typer.Typer(add_completion=False)
+commands.command(cls=Configured)(serve)
+commands.command(cls=Configured)(chat)
+commands.command(cls=Configured)(batch)
+commands.command(cls=Configured)(quantize)
+commands.command("eval", cls=Configured)(evaluate)
+commands.command(cls=Configured)(inspect)
+commands.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(doctor)
+commands.add_typer(bench, name="bench")
+for each in bench.registered_commands:
+    if each.callback not in (gpu, bench_serve):  # one has its own parser, and the other's options are a client's
+        each.cls = Configured

@@ -1,0 +1,70 @@
+"""`nybble doctor`."""
+
+import json
+import shutil
+import textwrap
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from nybble.app.cli.configured import SETTINGS, describe, with_origins
+from nybble.app.cli.options import AsJson, model_or_default
+from nybble.engine.options import EngineOptions
+from nybble.errors import OptionError
+
+if TYPE_CHECKING:
+    from nybble.app.doctor.check import Finding, Setup
+
+COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failed": "red"}
+INDENT = 20
+
+
+def doctor(context: typer.Context, as_json: AsJson = False) -> None:
+    """Check this machine, and name the fix for whatever is wrong.
+
+    It takes the MODEL and the options of `nybble serve`, and checks what that command would run with them.
+    The exit status is 1 only if nybble cannot serve.
+    """
+    from nybble.app.doctor.examination import examine
+
+    setup, settings = _read_settings(context)
+    findings = {"settings": settings} | examine(setup)
+    can_serve = all(each.status != "failed" for each in findings.values())
+    backend = findings["backend"].facts.get("name")
+    if as_json:
+        checks = [{"name": name, **asdict(each)} for name, each in findings.items()]
+        print(json.dumps({"can_serve": can_serve, "backend": backend, "checks": checks}, indent=2))
+    else:
+        for name, each in findings.items():
+            _print_finding(name, each)
+        failed = ", ".join(name for name, each in findings.items() if each.status == "failed")
+        print(
+            f"\nnybble can serve, on the {backend} back end." if can_serve else f"\nnybble cannot serve. Fix: {failed}."
+        )
+    raise typer.Exit(0 if can_serve else 1)
+
+
+def _read_settings(context: typer.Context) -> tuple["Setup", "Finding"]:
+    """Through `serve`'s own parser. If they are wrong, the machine is checked with the defaults."""
+    from nybble.app.doctor.check import Finding, Setup
+
+    root: Any = context.find_root()
+    try:
+        given = root.command.commands["serve"].make_context("serve", list(context.args), parent=root).params
+        options = EngineOptions(**{each.name: given[each.name] for each in fields(EngineOptions)})
+    except OptionError as error:
+        problem = with_origins(str(error), context.meta.get(SETTINGS, []))
+        return Setup(*model_or_default(None, EngineOptions())), Finding("failed", "They are not valid.", problem)
+    setup = Setup(*model_or_default(given["model"], options), given["model"] is not None, given["ui"])
+    return setup, Finding("ok", describe(context.meta[SETTINGS]) or "None from a config file or a variable.")
+
+
+def _print_finding(name: str, finding: "Finding") -> None:
+    width = max(shutil.get_terminal_size((200, 0)).columns - INDENT, 40)  # a pipe has no edge to wrap at
+    texts = [finding.detail, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+    lines = [
+        line for each in texts for line in textwrap.wrap(each, width, break_long_words=False, break_on_hyphens=False)
+    ]
+    status = typer.style(f"{finding.status:9}", fg=COLOURS[finding.status])
+    typer.echo(f"{status}{name:{INDENT - 9}}" + f"\n{' ' * INDENT}".join(lines))

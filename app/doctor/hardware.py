@@ -1,0 +1,78 @@
+"""The CPU, the memory and the disk."""
+
+import os
+import platform
+import shutil
+from pathlib import Path
+
+from nybble.app.doctor.check import Finding, Setup
+from nybble.errors import OptionError
+from nybble.kernels.cpu.library import ISA_VARIABLE, ISAS, choose_isa, load_library, supported_isas
+
+FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512_vnni", "asimd", "asimddp")  # as Linux names them
+LEAST_MEMORY_BYTES = 1.5e9  # the default model, torch and the page
+LEAST_DISK_BYTES = 2e9
+
+
+def library_problem() -> str | None:
+    try:
+        load_library()
+    except OptionError as error:
+        return str(error)
+    return None
+
+
+def examine_cpu(setup: Setup) -> Finding:
+    from nybble.engine.machine import usable_cores
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    stated = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    features = [each for each in FEATURES if each in (stated.get("flags") or stated.get("Features", "")).split()]
+    name, cores = stated.get("model name") or platform.machine(), usable_cores()
+    facts = {"name": name, "cores": cores, "features": features}
+    detail = f"{name}, {cores} usable core{'s' * (cores > 1)}{': ' * bool(features)}{', '.join(features)}."
+    if problem := library_problem():
+        return Finding("warning", f"{detail} The CPU kernels cannot run.", problem, facts)
+    try:
+        isa, fastest = choose_isa(None), supported_isas()[-1]
+    except OptionError as error:
+        return Finding("warning", f"{detail} {error}", f"Unset {ISA_VARIABLE}.", facts)
+    detail, facts = f"{detail} The kernels use {ISAS[isa]}.", facts | {"isa": isa}
+    if isa != fastest:
+        return Finding("warning", detail, f"Unset {ISA_VARIABLE}, and they use {ISAS[fastest]}.", facts)
+    if isa == "portable":
+        fix = "They are several times faster with AVX2 or NEON. In a virtual machine, pass the host's CPU type through."
+        return Finding("warning", detail, fix, facts)
+    return Finding("ok", detail, facts=facts)
+
+
+def examine_memory(setup: Setup) -> Finding:
+    from nybble.engine.machine import host_memory
+
+    memory = host_memory()
+    detail = f"{memory.free_bytes / 1e9:.1f} GB free of {memory.total_bytes / 1e9:.1f} GB."
+    facts = {"free_bytes": memory.free_bytes, "total_bytes": memory.total_bytes}
+    if memory.free_bytes < LEAST_MEMORY_BYTES:
+        fix = "Close other programs or raise the container's limit. --no-ui and --quantization int4 need less."
+        return Finding("warning", detail, fix, facts)
+    return Finding("ok", detail, facts=facts)
+
+
+def examine_disk(setup: Setup) -> Finding:
+    from huggingface_hub import constants
+
+    from nybble.quant.checkpoint.cache_folder import cache_root
+
+    places = [
+        ("Downloads", Path(constants.HF_HUB_CACHE), "HF_HOME"),
+        ("Converted weights", cache_root(), "XDG_CACHE_HOME"),
+    ]
+    details, fixes = [], []
+    for what, folder, variable in places:
+        nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(each))
+        is_writable = nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+        free = shutil.disk_usage(nearest).free if is_writable else 0
+        details.append(f"{what}: {folder}, {f'{free / 1e9:.1f} GB free' if is_writable else 'not writable'}.")
+        if free < LEAST_DISK_BYTES:
+            fixes.append(f"{'Make room in' if is_writable else 'Allow writing to'} {folder}, or set {variable}.")
+    return Finding("warning" if fixes else "ok", " ".join(details), " ".join(fixes) or None)

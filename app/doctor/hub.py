@@ -1,0 +1,43 @@
+"""Whether models can be downloaded. Models on disk are served without the hub, so nothing here is a failure."""
+
+import os
+import re
+
+from nybble.app.doctor.check import Finding, Setup, sentence
+
+TIMEOUT_S = 4
+NETWORK_FIX = "Check the network, HTTPS_PROXY and HF_ENDPOINT. Folders and cached models are served without the hub."
+TLS_FIX = "Behind a proxy that has a certificate of its own, set SSL_CERT_FILE to a bundle that holds it."
+
+
+def examine_hub(setup: Setup) -> Finding:
+    import huggingface_hub as hub
+    from huggingface_hub import constants
+    from huggingface_hub.errors import HfHubHTTPError
+
+    from nybble.app.cli.options import DEFAULT_MODEL
+    from nybble.quant.checkpoint.hub import is_hub_name
+
+    if constants.HF_HUB_OFFLINE:
+        return Finding("skipped", "HF_HUB_OFFLINE is set, so only folders and cached models are served.")
+    endpoint = _without_password(constants.ENDPOINT)
+    is_folder = os.path.isdir(os.path.expanduser(setup.model))  # noqa: PTH111, PTH112
+    model = setup.model if is_hub_name(setup.model) and not is_folder else DEFAULT_MODEL
+    facts = {"endpoint": endpoint, "is_reachable": True}
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"), timeout=TIMEOUT_S)
+    except HfHubHTTPError as error:
+        detail = f"{endpoint} answers HTTP {(status := error.response.status_code)} for {model}."
+        if status in (401, 403, 404):
+            fix = "Check the name. For a gated or private model, log in with `hf auth login` or set HF_TOKEN."
+            return Finding("warning", detail, fix, facts)
+        return Finding("warning", detail, "Try again later, or set HF_ENDPOINT to a mirror.", {"endpoint": endpoint})
+    except Exception as error:
+        detail = f"{endpoint} cannot be reached: {_without_password(sentence(str(error) or type(error).__name__))}"
+        return Finding("warning", detail, TLS_FIX if "CERTIFICATE" in detail else NETWORK_FIX, {"endpoint": endpoint})
+    return Finding("ok", f"{endpoint} offers {model}.", facts=facts)
+
+
+def _without_password(text: str) -> str:
+    """People paste this report into bug trackers."""
+    return re.sub(r"://[^/@\s]*@", "://", text)

@@ -1,0 +1,1 @@
+"""Runs engines in child processes, and decides which model is loaded."""

@@ -1,0 +1,254 @@
+"""Keeps one model loaded: restarts its engine, unloads it when idle, and switches to another between requests."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import fields
+from typing import Any
+
+from nybble.app.hosting.catalog import Catalog, ModelEntry
+from nybble.app.hosting.commands import Job
+from nybble.app.hosting.engine_process import EngineProcess, UnavailableError
+from nybble.app.hosting.metrics import Metrics
+from nybble.app.hosting.served import ServedModel, tokenizer_of
+from nybble.engine.outputs import Update
+from nybble.engine.totals import Totals
+from nybble.errors import EngineError, NybbleError
+from nybble.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+STOPPING = "The server is shutting down."
+LONGEST_PAUSE_S = 30  # between tries to restart
+COUNTERS = [each.name for each in fields(Totals) if each.name.startswith("num_")]
+GAUGES = ["weight_bytes", "kv_cache_bytes", "num_used_blocks", "num_cached_blocks", "num_running", "num_waiting"]
+
+
+class Appliance:
+    """Its methods are for the event loop of the main thread."""
+
+    def __init__(self, catalog: Catalog, engine_timeout_s: float = 60, idle_unload_s: float | None = None) -> None:
+        """Starts loading the catalog's first model. The caller can do other work until it awaits `start`."""
+        self.catalog, self._timeout_s, self._idle_unload_s = catalog, engine_timeout_s, idle_unload_s
+        self.entry = catalog.first  # loaded now, or by the next request that names no other
+        self.model: ServedModel | None = None
+        self.state = "loading"  # or ready, unloaded, restarting, stopping
+        self.metrics, self.num_restarts, self.num_failed_restarts = Metrics(), 0, 0
+        self.engine: EngineProcess | None = EngineProcess(self.entry.source, self.entry.options)
+        self._failure: str | None = None
+        self._turn = asyncio.Lock()  # first come, first served, so a switch cannot starve
+        self._change: asyncio.Task[None] | None = None
+        self._num_running = self._num_open = 0  # the second also counts those that wait for their model
+        self._is_idle, self._has_started = asyncio.Event(), asyncio.Event()
+        self._is_idle.set()
+        self._last_used_s, self._is_stopping = 0.0, False
+        self._past_totals, self._last_stats = defaultdict[str, Counter[str]](Counter), dict[str, Any]()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> ServedModel:
+        """Raises what kept the first model from loading."""
+        try:
+            tokenizer = asyncio.ensure_future(asyncio.to_thread(tokenizer_of, self.entry))
+            tokenizer.add_done_callback(lambda done: done.cancelled() or done.exception())  # the engine says it too
+            model = await self._load(self.entry, tokenizer)
+        except NybbleError as error:
+            self._failure = str(error)
+            raise
+        finally:
+            self._has_started.set()
+        if self._idle_unload_s is not None:
+            self._spawn(self._unload_when_idle(self._idle_unload_s))
+        return model
+
+    @property
+    def problem(self) -> str | None:
+        """Why a request would not be served now. One that first has to load its model is served."""
+        if self._is_stopping:
+            return STOPPING
+        return self._failure or (None if self._has_started.is_set() else "The model is still loading.")
+
+    def entry_named(self, name: str | None) -> ModelEntry:
+        return self.entry if not name or name == self.entry.name else self.catalog.find(name)
+
+    async def described(self, name: str | None = None) -> ServedModel:
+        """For work that needs no weights. Another model than the current one has to be loaded all the same."""
+        await self._has_started.wait()
+        if self.model and self.model.entry == self.entry_named(name):
+            return self.model
+        async with self.use(name) as model:
+            return model
+
+    @asynccontextmanager
+    async def use(self, wanted: str | ModelEntry | None = None) -> AsyncIterator[ServedModel]:
+        """Within it the model stays loaded. A load that fails raises, and the model before it is loaded again."""
+        entry = wanted if isinstance(wanted, ModelEntry) else self.entry_named(wanted)
+        if self._is_stopping or (self._failure and entry == self.entry):
+            raise UnavailableError(self.problem)
+        self._num_open += 1
+        try:
+            async with self._my_turn():
+                entry = entry if wanted else self.entry
+                if not (self.engine and entry == self.entry):
+                    await self._is_idle.wait()
+                    await self._make(self._switch(entry))
+                self._num_running += 1
+                self._is_idle.clear()
+            try:
+                assert self.model
+                yield self.model
+            finally:
+                self._num_running, self._last_used_s = self._num_running - 1, time.monotonic()
+                if not self._num_running:
+                    self._is_idle.set()
+        finally:
+            self._num_open -= 1
+
+    @asynccontextmanager
+    async def vacated(self) -> AsyncIterator[None]:
+        """Unloads the model once its requests have finished. New ones wait until the block ends, and load it again."""
+        async with self._my_turn():
+            await self._is_idle.wait()
+            await self._make(self._unload())
+            yield
+
+    async def generate(self, jobs: Sequence[Job]) -> AsyncGenerator[list[tuple[int, Update]], None]:
+        """`EngineProcess.generate`, measured. Only within `use`."""
+        if self.engine is None or self.state != "ready":
+            raise UnavailableError(self.problem or "The engine has stopped.")
+        with self.metrics.meter(self.entry.name, jobs) as meter:
+            async with aclosing(self.engine.generate(jobs)) as turns:
+                async for updates in turns:
+                    meter.count(updates)
+                    yield updates
+
+    def stats(self) -> dict[str, Any]:
+        """The engine's. The totals are of this model since the server started, whichever engine ran it."""
+        live = self.engine.stats if self.engine and self.state == "ready" else {}
+        past = self._past_totals[self.entry.name]
+        totals = {name: past[name] + live.get(name, 0) for name in COUNTERS}
+        own = {"model": self.entry.name, "state": self.state, "num_restarts": self.num_restarts}
+        return (live or self._last_stats | dict.fromkeys(GAUGES, 0)) | totals | own
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuses new requests, and gives the open ones this long."""
+        self._is_stopping, deadline_s = True, time.monotonic() + timeout_s
+        while self._num_open and time.monotonic() < deadline_s and self.state != "stopping":
+            await asyncio.sleep(0.05)
+        self.close()
+
+    def close(self) -> None:
+        self._is_stopping, self.state = True, "stopping"
+        if engine := self.engine:
+            engine.kill(STOPPING)
+            engine.wait_for_exit()
+
+    @asynccontextmanager
+    async def _my_turn(self) -> AsyncIterator[None]:
+        await self._has_started.wait()
+        async with self._turn:
+            if self._change and not self._change.done():  # whoever asked for it has left
+                await asyncio.wait([self._change])
+            yield
+
+    async def _make(self, change: Coroutine[None, None, None]) -> None:
+        """A change runs to its end, even if its caller is cancelled."""
+        self._change = self._spawn(change)
+        await asyncio.shield(self._change)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _switch(self, entry: ModelEntry) -> None:
+        previous, was_loaded, known = self.entry, self.state == "ready", self.model
+        tokenizer = asyncio.ensure_future(asyncio.to_thread(self._tokenizer, entry, known))
+        try:
+            await tokenizer  # many a fault shows here, while the model before still stands
+            await self._unload()
+            await self._load(entry, tokenizer)
+        except NybbleError as error:
+            if was_loaded and not self.engine:
+                try:
+                    await self._load(previous, asyncio.to_thread(self._tokenizer, previous, known))
+                except NybbleError as second:
+                    self._recover(str(second))
+            if self._is_stopping:
+                raise UnavailableError(STOPPING) from None
+            log.error("%s did not load. %s", entry.name, error)
+            raise EngineError(f"{entry.name} did not load. {error}") from None
+
+    @staticmethod
+    def _tokenizer(entry: ModelEntry, known: ServedModel | None) -> Tokenizer | None:
+        return known.tokenizer if known and known.entry == entry and known.has_tokenizer else tokenizer_of(entry)
+
+    async def _load(self, entry: ModelEntry, tokenizer: Any) -> ServedModel:
+        if self.state == "stopping":
+            raise UnavailableError(STOPPING)
+        self.state = "restarting" if self._failure else "loading"
+        self.engine = engine = self.engine or EngineProcess(entry.source, entry.options)
+        try:
+            ready = await engine.wait_until_ready(self._timeout_s, self._notice_failure)
+            model = await asyncio.to_thread(ServedModel, entry, ready, await tokenizer)
+            if engine.failure:
+                raise UnavailableError(engine.failure)
+        except BaseException:
+            await self._unload()
+            raise
+        self.entry, self.model, self.state, self._failure = entry, model, "ready", None
+        self._last_used_s = time.monotonic()
+        return model
+
+    async def _unload(self) -> None:
+        if engine := self._retire():
+            engine.kill("The model was unloaded.")
+            await asyncio.to_thread(engine.wait_for_exit)
+
+    def _retire(self) -> EngineProcess | None:
+        engine, self.engine = self.engine, None
+        if engine and self.state == "ready":
+            self._last_stats = engine.stats
+            self._past_totals[self.entry.name].update({name: engine.stats[name] for name in COUNTERS})
+        if self.state != "stopping":
+            self.state = "restarting" if self._failure else "unloaded"
+        return engine
+
+    def _notice_failure(self) -> None:
+        if self.state == "ready" and (engine := self._retire()):
+            self._recover(engine.failure or "", engine)
+
+    def _recover(self, reason: str, dying: EngineProcess | None = None) -> None:
+        if not self._is_stopping:
+            self._failure, self.state = f"{reason} It is being restarted.", "restarting"
+            self.num_restarts += 1
+            log.error("%s", self._failure)
+            self._spawn(self._restart(dying))
+
+    async def _restart(self, dying: EngineProcess | None) -> None:
+        self.num_failed_restarts = 0
+        if dying:
+            await asyncio.to_thread(dying.wait_for_exit)
+        while self._failure and not self._is_stopping:
+            async with self._my_turn():
+                with suppress(NybbleError):
+                    if self._failure:  # or a request has loaded another model meanwhile
+                        await self._make(self._switch(self.entry))
+                        log.info("The engine is running again.")
+                    return
+            self.num_failed_restarts += 1
+            await asyncio.sleep(min(self.num_failed_restarts**2, LONGEST_PAUSE_S))
+
+    async def _unload_when_idle(self, idle_s: float) -> None:
+        def is_due() -> bool:
+            return self.state == "ready" and not self._num_open and time.monotonic() - self._last_used_s >= idle_s
+
+        while True:
+            await asyncio.sleep(0.25)
+            if is_due():
+                async with self._my_turn():
+                    if is_due():
+                        await self._make(self._unload())
+                        log.info("Unloaded %s after %g s with no request.", self.entry.name, idle_s)

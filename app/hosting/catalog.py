@@ -1,0 +1,69 @@
+"""The models that a request may name."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+
+from nybble.engine.options import EngineOptions
+from nybble.errors import RequestError
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """What to load, and its name in the API."""
+
+    name: str
+    source: str  # a folder, or a Hugging Face name
+    options: EngineOptions
+    chat_template: str | None = None
+
+    def is_called(self, name: str) -> bool:
+        return name in (self.name, PurePath(self.name).name)
+
+
+class Catalog:
+    def __init__(self, first: ModelEntry, models_dir: Path | None = None, allowed: Sequence[str] = ()) -> None:
+        self.first, self.models_dir = first, models_dir
+        self._added = {source: self.entry(source, source) for source in allowed} | {first.name: first}
+
+    def entry(self, name: str, source: str, quantization: str | None = None) -> ModelEntry:
+        """With the server's options, less those that were chosen for its first model."""
+        options = replace(self.first.options, quantization=quantization, max_model_len=None)
+        if options.speculative_model != "ngram":
+            options = replace(options, speculative_model=None, num_speculative_tokens=None)
+        return ModelEntry(name, source, options)
+
+    def allow(self, entry: ModelEntry) -> None:
+        """From now on its name means this entry."""
+        self._added[entry.name] = entry
+
+    def entries(self) -> list[ModelEntry]:
+        taken = {os.path.realpath(each.source) for each in self._added.values()}
+        stored = [self.entry(name, str(folder)) for name, folder in self.folders().items()]
+        others = [
+            each for each in stored if each.name not in self._added and os.path.realpath(each.source) not in taken
+        ]
+        return [*self._added.values(), *others]
+
+    def find(self, name: str) -> ModelEntry:
+        """A name is looked up and never made into a path, so no request can reach another folder."""
+        if name in self._added:
+            return self._added[name]
+        if folder := self.folders().get(name):
+            same = (each for each in self._added.values() if os.path.realpath(each.source) == os.path.realpath(folder))
+            return next(same, None) or self.entry(name, str(folder))
+        entries = self.entries()
+        if found := next((each for each in entries if each.is_called(name)), None):
+            return found
+        names = ", ".join(repr(each.name) for each in entries)
+        message = f"The model {name[:200]!r} is not served here. This server has {names}."
+        raise RequestError(message, "model", "model_not_found")
+
+    def folders(self) -> dict[str, Path]:
+        """The checkpoints in the models folder, as `model` or `org/model`."""
+        if (root := self.models_dir) is None:
+            return {}
+        found = sorted(each.parent for pattern in ("*/config.json", "*/*/config.json") for each in root.glob(pattern))
+        named = {each.relative_to(root).as_posix(): each for each in found if each.parent not in found}
+        return {name: folder for name, folder in named.items() if "/." not in f"/{name}"}

@@ -1,0 +1,116 @@
+"""Prometheus metrics. Those that mean what vLLM's do have its names, so its dashboards work."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from nybble.app.hosting.commands import Job
+from nybble.engine.outputs import Update
+
+SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 2.5, 5)]
+TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
+HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From reaching the engine's queue to the first token.", SECONDS),
+    "inter_token_latency_seconds": ("Between one sequence's updates.", SECONDS),
+    "request_time_per_output_token_seconds": ("A sequence's mean time for each token after its first.", SECONDS),
+    "e2e_request_latency_seconds": ("From reaching the engine's queue to the last token.", SECONDS),
+    "request_prompt_tokens": ("Tokens in a prompt.", TOKENS),
+    "request_generation_tokens": ("Tokens in an answer.", TOKENS),
+}
+# name: the key in `stats()`, and what it is
+GAUGES = {
+    "vllm:num_requests_running": ("num_running", "Requests in the batch."),
+    "vllm:num_requests_waiting": ("num_waiting", "Requests that wait for a seat or for blocks."),
+    "vllm:kv_cache_usage_perc": ("used_share", "The share of KV blocks in use, from 0 to 1."),
+    "nybble:weight_bytes": ("weight_bytes", "Memory that the weights take. 0 while no model is loaded."),
+}
+COUNTERS = {
+    "vllm:prompt_tokens": ("num_prompt_tokens", "Prompt tokens."),
+    "vllm:generation_tokens": ("num_generated_tokens", "Generated tokens."),
+    "vllm:prefix_cache_queries": ("num_prompt_tokens", "Tokens looked up in the prefix cache."),
+    "vllm:prefix_cache_hits": ("num_cached_tokens", "Tokens found in the prefix cache."),
+    "vllm:num_preemptions": ("num_preemptions", "Preemptions."),
+    "vllm:spec_decode_num_draft_tokens": ("num_draft_tokens", "Draft tokens."),
+    "vllm:spec_decode_num_accepted_tokens": ("num_accepted_tokens", "Accepted draft tokens."),
+    "nybble:swapped_blocks": ("num_swapped_blocks", "Blocks swapped to host memory."),
+    "nybble:engine_restarts": ("num_restarts", "Times that the engine died or hung."),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._histograms = {
+            name: Histogram(f"vllm:{name}", about, ["model_name"], registry=registry, buckets=buckets)
+            for name, (about, buckets) in HISTOGRAMS.items()
+        }
+        labels = ["model_name", "finished_reason"]
+        self._finished = Counter("vllm:request_success", "Sequences that ended, by reason.", labels, registry=registry)
+        self.refused = Counter("nybble:refused_requests", "Requests refused, by status.", ["status"], registry=registry)
+
+    @contextmanager
+    def meter(self, model_name: str, jobs: Sequence[Job]) -> Iterator["Meter"]:
+        meter, reason = Meter(self._of_model(model_name), self._finished, model_name, jobs), "abort"
+        try:
+            yield meter
+        except Exception:
+            reason = "error"
+            raise
+        finally:
+            if meter.num_unfinished:
+                self._finished.labels(model_name, reason).inc(meter.num_unfinished)
+
+    def exposition(self, stats: Mapping[str, Any]) -> bytes:
+        self._of_model(stats["model"])  # so that each series is there before the first request
+        for reason in ("stop", "length"):
+            self._finished.labels(stats["model"], reason)
+        now: Any = SimpleNamespace(collect=lambda: _of_engine(stats))
+        return generate_latest(now) + generate_latest(self.registry)
+
+    def _of_model(self, model_name: str) -> dict[str, Histogram]:
+        return {name: histogram.labels(model_name) for name, histogram in self._histograms.items()}
+
+
+class Meter:
+    """Times one caller's jobs."""
+
+    def __init__(self, histograms: dict[str, Histogram], finished: Counter, name: str, jobs: Sequence[Job]) -> None:
+        self._histograms, self._finished, self._name, self._jobs = histograms, finished, name, jobs
+        self.num_unfinished, self._start_s = sum(job.params.n for job in jobs), time.monotonic()
+        self._seen: dict[tuple[int, int], tuple[float, float, int]] = {}  # first time, last time, tokens
+
+    def count(self, updates: Sequence[tuple[int, Update]]) -> None:
+        now_s, histograms = time.monotonic(), self._histograms
+        for job, update in updates:
+            first_s, last_s, num_tokens = self._seen.get(key := (job, update.index), (now_s, self._start_s, 0))
+            histograms["inter_token_latency_seconds" if num_tokens else "time_to_first_token_seconds"].observe(
+                now_s - last_s
+            )
+            self._seen[key] = first_s, now_s, (num_tokens := num_tokens + len(update.choices))
+            if update.finish_reason:
+                self.num_unfinished -= 1
+                self._finished.labels(self._name, update.finish_reason).inc()
+                histograms["e2e_request_latency_seconds"].observe(now_s - self._start_s)
+                histograms["request_prompt_tokens"].observe(len(self._jobs[job].prompt))
+                histograms["request_generation_tokens"].observe(num_tokens)
+                if num_tokens > 1:
+                    histograms["request_time_per_output_token_seconds"].observe((now_s - first_s) / (num_tokens - 1))
+
+
+def _of_engine(stats: Mapping[str, Any]) -> Iterator[Metric]:
+    values = {**stats, "used_share": stats["num_used_blocks"] / stats.get("num_blocks", 1)}
+    for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+        for name, (key, about) in table.items():
+            family = kind(name, about, labels=["model_name"])
+            family.add_metric([stats["model"]], values[key])
+            yield family
+    if "num_blocks" in stats:
+        labels = {"block_size": "block_size", "num_gpu_blocks": "num_blocks", "cache_dtype": "kv_cache_dtype"}
+        config = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.", labels=list(labels))
+        config.add_metric([str(stats[key]) for key in labels.values()], 1)
+        yield config

@@ -1,0 +1,59 @@
+"""What the web side knows of a model: enough to build requests that its engine will take."""
+
+from typing import Any
+
+from nybble.app.chat.probing import find_dialect
+from nybble.app.chat.syntax import Dialect
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.hosting.commands import Job, Ready
+from nybble.errors import RequestError
+from nybble.models.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
+from nybble.quant.checkpoint.source import open_source
+
+CHARACTERS_PER_TOKEN = 4
+SEAM_TOKENS = 64  # more than cutting a text can add
+
+
+def tokenizer_of(entry: ModelEntry) -> Tokenizer | None:
+    return load_tokenizer(open_source(entry.source), entry.options.trust_remote_code, entry.chat_template)
+
+
+class ServedModel:
+    """It outlives its engine, so tokenizing needs no loaded weights."""
+
+    def __init__(self, entry: ModelEntry, ready: Ready, tokenizer: Tokenizer | None) -> None:
+        self.entry, self.name, self._tokenizer = entry, entry.name, tokenizer
+        self.info, self.control_tokens = ready.info, ready.control_tokens
+        self.context = ready.info.limits.max_model_len
+        self.has_tokenizer = tokenizer is not None
+        self.can_chat = tokenizer is not None and tokenizer.has_chat_template
+        self.dialect = find_dialect(self.tokenizer, self.info.end_token_ids) if self.can_chat else Dialect()
+        special = tokenizer.special_tokens if tokenizer else {}
+        self.markup_token_ids = frozenset(key for key, text in special.items() if text in self.dialect.markup)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(NO_TOKENIZER, "prompt")
+        return self._tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool, most_tokens: int | None = None) -> list[int]:
+        """A text far beyond `most_tokens`, by default the context, is refused by its start: all would take seconds."""
+        most = most_tokens or self.context
+        length = CHARACTERS_PER_TOKEN * (most + SEAM_TOKENS)
+        while 2 * length < len(text):
+            if len(self.tokenizer.encode(text[:length], False)) > most + SEAM_TOKENS:
+                raise RequestError(
+                    f"This model's maximum context length is {self.context} tokens, and the prompt has more than "
+                    f"{most}, in {len(text):,} characters. Shorten it.",
+                    "prompt",
+                    "context_length_exceeded",
+                )
+            length *= 2
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def prepare(self, prompt: list[int], settings: dict[str, Any], cache_salt: str | None = None) -> Job:
+        """`settings` are fields of SamplingParams, and the model's defaults fill the gaps. Raises RequestError."""
+        params = self.info.sampling_params(**settings)
+        self.info.check(prompt, params)
+        return Job(prompt, params, cache_salt, params.structured_outputs.lark() if params.structured_outputs else None)

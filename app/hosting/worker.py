@@ -1,0 +1,121 @@
+"""The engine's own process. It takes commands from a socket and sends back each step's updates."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nybble.app.console import set_up_console
+from nybble.app.hosting.commands import HEARTBEAT_S, LENGTH, Abort, Add, Ready, Report, ShowBlocks, frame
+from nybble.engine.outputs import Update
+from nybble.errors import NybbleError, RequestError
+
+if TYPE_CHECKING:
+    from nybble.engine.engine import Engine
+    from nybble.engine.grammar import Guide
+
+PR_SET_PDEATHSIG = 1
+STACK_BYTES = 64 * 2**20  # llguidance recurses, and a grammar that passed its trial has had the main thread's 8 MiB
+
+
+class Compiled(NamedTuple):
+    add: Add
+
+
+class Worker:
+    def __init__(self, engine: Engine, link: socket.socket, commands: queue.SimpleQueue[Any]) -> None:
+        self._engine, self._link, self._commands = engine, link, commands
+        self._compiler = ThreadPoolExecutor(2)
+        self._guides: dict[int, Future[Guide]] = {}
+        self._updates: list[Update] = []
+        self._blocks: bytes | None = None
+
+    def run(self) -> None:
+        engine, commands = self._engine, self._commands
+        while True:
+            if not engine.has_work:
+                with suppress(queue.Empty):
+                    self._obey(commands.get(timeout=HEARTBEAT_S))
+            while not commands.empty():
+                self._obey(commands.get())
+            if engine.has_work:
+                self._updates += engine.step()
+            self._link.sendall(frame(Report(self._updates, engine.stats(), self._blocks)))
+            self._updates, self._blocks = [], None
+
+    def _obey(self, command: Add | Abort | Compiled | ShowBlocks) -> None:
+        match command:
+            case Add(request_id, job) if job.grammar is not None:
+                guide = self._compiler.submit(lambda: self._engine.grammars.guide(job.grammar or ""))
+                self._guides[request_id] = guide
+                guide.add_done_callback(lambda _: self._commands.put(Compiled(command)))
+            case Add():
+                self._add(command, None)
+            case Compiled(add) if add.request_id in self._guides:
+                self._add(add, self._guides.pop(add.request_id))
+            case Abort(request_id) if request_id in self._guides:
+                self._guides.pop(request_id).cancel()
+            case Abort(request_id):
+                self._engine.scheduler.abort(request_id)
+            case ShowBlocks():
+                self._blocks = self._engine.scheduler.cache.pool.states()
+
+    def _add(self, add: Add, compiled: Future[Guide] | None) -> None:
+        job = add.job
+        try:
+            guide = compiled.result() if compiled else None
+            request = self._engine.new_request(
+                add.request_id, job.prompt, job.params, job.cache_salt, guide, job.shown_token_ids
+            )
+            self._engine.scheduler.add(request)
+        except NybbleError as error:
+            self._updates.append(Update(add.request_id, 0, (), "", is_last=True, error=error))
+
+
+def main() -> None:
+    """Takes a model and its options. Sends Ready or the error that stopped loading, and from then on Reports."""
+    for each in (signal.SIGINT, signal.SIGTERM):  # they may reach the whole group, and the parent decides
+        signal.signal(each, signal.SIG_IGN)
+    if sys.platform == "linux":  # works even in a step that hangs with the interpreter's lock
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    set_up_console()
+    threading.stack_size(STACK_BYTES)
+    link, commands = socket.socket(fileno=int(sys.argv[1])), queue.SimpleQueue[Any]()
+    link.set_inheritable(False)
+    threading.Thread(target=_receive, args=(link, commands), daemon=True).start()
+    from nybble.engine.engine import Engine
+
+    try:
+        engine = Engine(*commands.get())
+        engine.warm_up()
+    except NybbleError as error:
+        link.sendall(frame(error))
+        return
+    ready = Ready(engine.info, engine.stats())
+    with suppress(RequestError):  # now, or it would hold up the streams; a request that needs it gets the reason
+        ready.control_tokens.update(engine.grammars.control_tokens)
+    with suppress(ConnectionError):
+        link.sendall(frame(ready))
+        Worker(engine, link, commands).run()
+
+
+def _receive(link: socket.socket, commands: queue.SimpleQueue[Any]) -> None:
+    try:
+        file = link.makefile("rb")
+        while True:
+            commands.put(pickle.loads(file.read(*LENGTH.unpack(file.read(LENGTH.size)))))
+    finally:  # the parent is gone, however it went, and loading or a step must not keep this process alive
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""A message as clients send it, in the form that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from nybble.errors import RequestError
+
+Message = Mapping[str, Any]
+
+
+def plain_message(message: Message) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("Each message must be an object with a role and its content.", "messages")
+    plain = {key: value for key, value in message.items() if value is not None}
+    plain["role"] = "system" if message["role"] == "developer" else message["role"]
+    plain["content"] = text_of(message.get("content"), "messages")
+    if isinstance(reasoning := plain.get("reasoning"), str):
+        plain.setdefault("reasoning_content", reasoning)
+    if calls := plain.pop("tool_calls", None):  # templates take even an empty list for a call
+        if not isinstance(calls, list):
+            raise RequestError("A message's tool_calls must be a list.", "messages")
+        plain["tool_calls"] = [*map(_plain_call, calls)]
+    return plain
+
+
+def text_of(content: object, param: str) -> str:
+    """Of text, a list of text parts, or null."""
+    if isinstance(content, str | None):
+        return content or ""
+    if not isinstance(content, list):
+        raise RequestError("A message's content must be text, or a list of text parts.", param)
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in content]
+    for part, text in zip(content, texts, strict=True):
+        if not isinstance(text, str):
+            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+            raise RequestError(f"This model takes only text, not a content part of type {kind!r}.", param)
+    return "\n".join(map(str, texts))
+
+
+def _plain_call(call: object) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError("Each tool call must have a function with a name.", "messages")
+    named = {"name": function["name"], "arguments": _arguments(function.get("arguments"))}
+    return {**{key: value for key, value in call.items() if value is not None}, "type": "function", "function": named}
+
+
+def _arguments(given: object) -> Mapping[str, Any]:
+    """As an object, or a template would quote them twice. A call that was cut short must not end the conversation."""
+    if isinstance(given, str):
+        try:
+            given = json.loads(given, strict=False) if given.strip() else None
+        except (ValueError, RecursionError):
+            return {"unparsed_arguments": given}
+    return given if isinstance(given, Mapping) else {} if given is None else {"unparsed_arguments": given}
