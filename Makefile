@@ -9,7 +9,7 @@ EMULATION := tests/kernels/emulation
 EMULATED_PYTEST := $(BIN)/python -m pytest -p tests.kernels.emulation.plugin
 OP_TESTS := $(wildcard tests/kernels/test_*.py) tests/kernels/cpu/test_invariance.py tests/kernels/cpu/test_numbers.py
 
-.PHONY: run test test-slow oracles emulated sanitized gpu-matrix quality lint format dev clean
+.PHONY: run test test-slow oracles clients emulated sanitized gpu-matrix quality lint format dev clean
 
 run: $(VENV)/.installed
 	$(BIN)/nybble serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -24,6 +24,10 @@ test-slow: dev
 # Our readers and writers against the packages that define the formats.
 oracles: dev $(VENV)/.oracles
 	PYTHONPATH=$(abspath $(VENV))/oracles $(BIN)/pytest tests/oracles $(ARGS)
+
+# Other people's programs against a running server, and the soak.
+clients: dev $(VENV)/.clients
+	CLIENTS_BIN=$(abspath $(VENV))/clients/bin $(BIN)/pytest tests/clients $(ARGS)
 
 # The op tests on NEON and AVX-512, from an x86 machine with AVX2. .ci/run names the packages that this needs.
 emulated: dev build/driver-neon build/driver-avx512
@@ -86,6 +90,12 @@ build/sanitized.so: $(C_SOURCES)
 # Apart and without their dependencies: two of them pin old libraries, and nybble must work with none of them.
 $(VENV)/.oracles: tests/oracles/requirements.txt | $(BIN)/python
 	BUILD_CUDA_EXT=0 $(INSTALL) --no-deps --upgrade --target $(VENV)/oracles --requirement $<
+	touch $@
+
+# In an environment of their own, as their users have them.
+$(VENV)/.clients: tests/clients/requirements.txt
+	$(PYTHON) -m venv $(VENV)/clients
+	$(VENV)/clients/bin/pip install --disable-pip-version-check --constraint constraints.txt --requirement $<
 	touch $@
 
 $(VENV)/.oldest-triton: | $(BIN)/python

@@ -26,7 +26,7 @@ def measure(folder: Path, kind: str) -> tuple[int, int, float]:
     from nybble import LLM
 
     idle_bytes, start_s = status_bytes("VmRSS"), time.perf_counter()
-    llm = LLM(folder, backend="cpu", quantization=kind if kind.startswith("int") else None)
+    llm = LLM(folder, backend="cpu", quantization=kind if kind.startswith("int") else None, weights_cache_size=0)
     seconds = time.perf_counter() - start_s
     llm.generate([1, 2, 3])
     return llm.stats()["weight_bytes"], status_bytes("VmHWM") - idle_bytes, seconds

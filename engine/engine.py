@@ -22,8 +22,7 @@ from nybble.engine.request import Request, Sequence
 from nybble.engine.runner import Launch, Runner
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.scheduler import Scheduler
-from nybble.engine.sizing import format_bytes
-from nybble.engine.startup import NGRAM, check_same_tokens, describe_draft, describe_target
+from nybble.engine.startup import NGRAM, check_same_tokens, describe_draft, describe_target, summarize
 from nybble.engine.text_stream import TextStream
 from nybble.engine.totals import Totals
 from nybble.errors import CheckpointError, RequestError
@@ -64,7 +63,7 @@ class Engine:
         stored = target.checkpoint.format.name if target.checkpoint.format else "plain"
         weights, has_tokenizer = options.quantization or stored, self.tokenizer is not None
         self.info = EngineInfo(limits, generation.sampling, has_tokenizer, weights, generation.end_token_ids)
-        log.info(self._summary())
+        log.info(summarize(blueprints, self.memory, options))
 
     @property
     def has_work(self) -> bool:
@@ -168,17 +167,6 @@ class Engine:
             **asdict(scheduler.totals),
             "num_replayed_steps": self.runner.forward.num_replays,
         }
-
-    def _summary(self) -> str:
-        weights = self.info.weights
-        backend, memory, limits = self.runner.model.backend, self.memory, self.memory.limits
-        swap = f", up to {format_bytes(memory.swap_bytes)} of swap" if memory.swap_bytes else ""
-        return (
-            f"Back end: {backend.name} ({backend.describe()}). Weights: {format_bytes(self._weight_bytes)}, {weights}. "
-            f"KV cache: {self.options.kv_cache_dtype}, {limits.num_blocks * limits.block_size:,} tokens in up to "
-            f"{format_bytes(memory.cache_bytes)}{swap}. A step: up to {format_bytes(memory.step_bytes)}. "
-            f"Context: {limits.max_model_len:,} tokens."
-        )
 
 
 def _proposer(options: EngineOptions, costs: Costs) -> Proposer | None:

@@ -89,7 +89,7 @@ def _add_reports(app: FastAPI, appliance: Appliance) -> None:
     async def tokenizer_info() -> Json:
         return tokens.tokenizer_info(await appliance.described())
 
-    @app.head("/health", include_in_schema=False)
+    @app.head("/health", include_in_schema=False, response_model=None)
     @app.get("/health", response_model=None)
     async def health() -> Json | Response:
         return Refusal(503, problem).response("/health") if (problem := appliance.problem) else {"status": "ok"}

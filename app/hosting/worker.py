@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nybble.app.console import set_up_console
 from nybble.app.hosting.commands import HEARTBEAT_S, LENGTH, Abort, Add, Ready, Report, ShowBlocks, frame
+from nybble.app.imports import quick_imports
 from nybble.engine.outputs import Update
 from nybble.errors import NybbleError, RequestError
+from nybble.models.tokenizer import import_transformers
 
 if TYPE_CHECKING:
     from nybble.engine.engine import Engine
@@ -92,8 +94,10 @@ def main() -> None:
     link, commands = socket.socket(fileno=int(sys.argv[1])), queue.SimpleQueue[Any]()
     link.set_inheritable(False)
     threading.Thread(target=_receive, args=(link, commands), daemon=True).start()
-    from nybble.engine.engine import Engine
+    with quick_imports():
+        from nybble.engine.engine import Engine
 
+        import_transformers()
     try:
         engine = Engine(*commands.get())
         engine.warm_up()

@@ -1,6 +1,8 @@
 """A real `nybble serve`, in a process of its own."""
 
+import json
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -9,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 KEY = "s3cret-key"
 NYBBLE = [sys.executable, "-m", "nybble"]
@@ -28,6 +32,30 @@ class Server:
     def wait_until_idle(self):
         wait_for(lambda: not any(self.stats()[key] for key in ("num_running", "num_waiting", "num_used_blocks")))
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [each for family in families for each in family.samples if each.name == name]
+        assert samples, name
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    def engine(self):
+        """The child that holds the model, if there is one."""
+        children = psutil.Process(self.process.pid).children()
+        return next((each for each in children if not is_gone(each) and "worker" in " ".join(each.cmdline())), None)
+
+    def send_without_waiting(self, body):
+        connection, data = socket.create_connection(("127.0.0.1", self.http.base_url.port)), json.dumps(body)
+        headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode())
+        return connection
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
 
 def wait_for(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
@@ -38,10 +66,11 @@ def wait_for(condition, timeout_s=120):
 
 
 @contextmanager
-def running_server(folder, log_folder, *flags):
+def running_server(folder, log_folder, *flags, defaults=EXACT_FLAGS):
     log = log_folder / "server.log"
+    command = [*NYBBLE, "serve", folder, "--port", "0", "--models-dir", log_folder / "models", *defaults, *flags]
     with log.open("w") as file:
-        process = subprocess.Popen([*NYBBLE, "serve", folder, "--port", "0", *EXACT_FLAGS, *flags], stderr=file)
+        process = subprocess.Popen(command, stdout=file, stderr=file)
 
     def announced():
         assert process.poll() is None, log.read_text()

@@ -1,12 +1,14 @@
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
+from typing import Literal
 
+import anthropic
 import openai
 import pytest
 import transformers
+from pydantic import BaseModel
 
 from nybble import LLM, SamplingParams
 from nybble.app.api.logprobs import Speller
@@ -100,6 +102,10 @@ def test_models_health_and_stats(client, server):
     assert server.stats().items() >= {"backend": "cpu", "num_blocks": 4000}.items()
 
 
+def of_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
 BAD_REQUESTS = [
     ("completions", {"prompt": [5] * 64000, "stream": True}, 400, "prompt", "This model's maximum context length is"),
     ("completions", {"prompt": [288]}, 400, "prompt", "out of range"),
@@ -124,6 +130,30 @@ BAD_REQUESTS = [
     ("chat/completions", {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs", "20"),
     ("completions", {"prompt": "a", "bad_words": ["b"]}, 400, "bad_words", "does not support"),
     ("completions", {"prompt": "a", "allowed_token_ids": [5]}, 400, "allowed_token_ids", "does not support"),
+    ("completions", {"prompt": "a", "stop_token_ids": [-1]}, 400, "stop_token_ids", "out of range"),
+    ("completions", {"prompt": "a", "stop": ["b"] * 65}, 400, "stop", "up to 64"),
+    ("completions", {"prompt": ["a"] * 1025}, 400, "prompt", "up to 1024"),
+    ("completions", {"prompt": "a", "x": json.loads("[" * 70 + "]" * 70)}, 400, "x", "nested"),
+    ("completions", {"prompt": "a", "guided_json": {"enum": ["a" * 2**18]}}, 400, "guided_json", "256 KiB"),
+    ("completions", {"prompt": "a", "guided_regex": "(", "stream": True}, 400, "guided_regex", "cannot be enforced"),
+    ("completions", {"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}, 400, "guided_choice", "only one"),
+    (
+        "chat/completions",
+        {"messages": HELLO, "response_format": of_schema({"type": "strng"})},
+        400,
+        "response_format",
+        "strng",
+    ),
+    ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice", "no tools"),
+    (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        400,
+        "messages",
+        "only text",
+    ),
+    ("responses", {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id", "stores nothing"),
+    ("responses", {"input": "?" * 64000, "stream": True}, 400, "input", "maximum context"),
     ("embeddings", {}, 404, None, "/v1/embeddings"),
 ]
 
@@ -181,21 +211,13 @@ def test_extreme_sampling_is_greedy(server, settings):
     assert first.json()["choices"] == second.json()["choices"]
 
 
-def send_without_waiting(server, body):
-    connection, data = socket.create_connection(("127.0.0.1", server.http.base_url.port)), json.dumps(body)
-    headers = f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\n"
-    headers += f"Content-Type: application/json\r\nContent-Length: {len(data)}"
-    connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode())
-    return connection
-
-
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_frees_its_blocks_running_or_queued(server, stream):
     before = server.stats()["num_generated_tokens"]
     with ExitStack() as connections:
-        connections.enter_context(send_without_waiting(server, ENDLESS | {"stream": stream, "n": 4}))
+        connections.enter_context(server.send_without_waiting(ENDLESS | {"stream": stream, "n": 4}))
         wait_for(lambda: server.stats()["num_running"] == 1)
-        with send_without_waiting(server, ENDLESS | {"stream": stream}):
+        with server.send_without_waiting(ENDLESS | {"stream": stream}):
             wait_for(lambda: server.stats()["num_waiting"] == 1)
         wait_for(lambda: server.stats()["num_waiting"] == 0)
         assert server.stats()["num_running"] == 1
@@ -203,11 +225,68 @@ def test_a_client_that_leaves_frees_its_blocks_running_or_queued(server, stream)
     assert server.stats()["num_generated_tokens"] - before < 15000
 
 
-def test_the_key_guards_every_route_but_health(server):
-    for key in ("", "Bearer wrong", "Basic ???"):
-        paths = ["/health", "/", "/config", "/stats", "/v1/models", "/gradio_api/info"]
-        codes = [server.http.get(path, headers={"Authorization": key}).status_code for path in paths]
-        assert codes == [200] + [401] * 5
-    assert server.http.post("/v1/completions", json={"prompt": "a"}, headers={"Authorization": ""}).status_code == 401
-    assert server.http.get("/stats", auth=("anyone", KEY)).status_code == 200
-    assert KEY not in server.log.read_text()
+def test_the_tokenizer_routes_agree_with_transformers(server, tokenizer):
+    def post(path, **body):
+        return server.http.post(path, json=body).json()
+
+    chat = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    plain = post("/tokenize", prompt="Hello 🦙", add_special_tokens=False)["tokens"]
+    assert plain == tokenizer.encode("Hello 🦙", add_special_tokens=False)
+    assert post("/detokenize", tokens=plain) == {"prompt": "Hello 🦙"}
+    assert post("/detokenize", tokens=[288])["error"]["param"] == "tokens"
+    assert post("/tokenize", messages=HELLO)["tokens"] == chat
+    assert post("/v1/chat/completions/render", messages=HELLO) == {"token_ids": chat}
+    assert post("/v1/responses/render", input="Hello") == {"token_ids": chat}
+    assert post("/v1/completions/render", prompt="Hello") == {"token_ids": tokenizer.encode("Hello")}
+    assert server.http.get("/tokenizer_info").json()["eos_token"] == "</s>"
+
+
+def test_every_chat_route_gives_the_same_answer(client, server):
+    settings, other = (
+        {"model": "tiny", "extra_body": {"temperature": 0}},
+        anthropic.Anthropic(base_url=server.url, api_key=KEY),
+    )
+    chat = client.chat.completions.create(messages=HELLO, max_tokens=20, **settings)
+    response = client.responses.create(input="Hello", max_output_tokens=20, **settings)
+    with other.messages.stream(messages=HELLO, max_tokens=20, **settings) as stream:
+        message = stream.get_final_message()
+    assert chat.choices[0].message.content == response.output_text == message.content[0].text
+    assert (response.status, message.stop_reason) == ("incomplete", "max_tokens")
+    counted = other.beta.messages.count_tokens(model="tiny", messages=HELLO)
+    assert {each.input_tokens for each in (response.usage, message.usage, counted)} == {chat.usage.prompt_tokens}
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refusal:
+        other.messages.create(model="tiny", messages=[{"role": "user", "content": "?" * 64000}], max_tokens=1)
+    assert refusal.value.body["type"] == "error"
+
+
+def test_the_clients_parse_helper_gets_its_type(client):
+    class Verdict(BaseModel):
+        is_guilty: bool
+        plea: Literal["none", "mercy"]
+
+    answer = client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Verdict, seed=0)
+    assert isinstance(answer.choices[0].message.parsed, Verdict)
+    assert isinstance(client.responses.parse(model="tiny", input="Hi", text_format=Verdict).output_parsed, Verdict)
+
+
+def test_a_format_is_enforced(client):
+    form = of_schema({"type": "string", "format": "email", "maxLength": 12})
+    [choice] = client.chat.completions.create(model="tiny", messages=HELLO, response_format=form, seed=0).choices
+    assert "@" in json.loads(choice.message.content)
+
+
+def test_max_tokens_beyond_the_context_is_lowered(client):
+    usage = client.completions.create(model="tiny", prompt="a", max_tokens=10**9, stop=["a", "e", "t"], seed=0).usage
+    assert 0 < usage.completion_tokens < 1000
+
+
+def test_metrics_count_what_was_served(client, server):
+    def counts():
+        names = ["prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"]
+        return [server.metric(f"vllm:{name}", model_name="tiny") for name in (*names, "request_success_total")]
+
+    server.wait_until_idle()
+    before = counts()
+    client.completions.create(model="tiny", prompt=[5, 6, 7], max_tokens=9, extra_body={"ignore_eos": True})
+    assert [after - each for after, each in zip(counts(), before, strict=True)] == [3, 9, 1, 1]
+    assert server.metric("vllm:kv_cache_usage_perc") == server.metric("vllm:num_requests_running") == 0

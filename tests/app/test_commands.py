@@ -1,5 +1,4 @@
 import json
-import signal
 import socket
 import subprocess
 
@@ -14,7 +13,7 @@ from nybble.app.conversation import fit_conversation
 from nybble.app.server import _listen
 from nybble.models.tokenizer import load_tokenizer
 from nybble.quant.checkpoint.source import open_source
-from tests.app.serving import EXACT_FLAGS, NYBBLE, running_server, wait_for
+from tests.app.serving import EXACT_FLAGS, NYBBLE, is_gone, running_server, wait_for
 from tests.quant.formats.test_readers import write_case
 from tests.tiny import EXACT, edit_json
 
@@ -58,34 +57,6 @@ def test_help_needs_no_torch():
     assert subprocess.run([NYBBLE[0], "-c", code]).returncode == 0
 
 
-def engine_process(server):
-    return max(psutil.Process(server.process.pid).children(), key=lambda child: child.memory_info().rss)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def test_a_dead_engine_fails_open_requests_and_health(folder, tmp_path):
-    edit_json(folder / "config.json", max_position_embeddings=60000)
-    with running_server(folder, tmp_path, "--no-ui") as server:
-        body = {"prompt": "a", "max_tokens": 50000, "ignore_eos": True, "stream": True}
-        with server.http.stream("POST", "/v1/completions", json=body) as reply:
-            next(lines := reply.iter_lines())
-            engine_process(server).kill()
-            *_, last, done = filter(None, lines)
-        assert "engine process stopped" in last and done == "data: [DONE]"
-        assert (
-            server.http.get("/health").status_code == server.http.post("/v1/completions", json=body).status_code == 503
-        )
-        server.process.send_signal(signal.SIGINT)
-        server.process.wait(30)
-        assert "Traceback" not in server.log.read_text()
-
-
 def test_with_no_template_completions_work_and_no_child_outlives_the_server(folder, tmp_path):
     (folder / "chat_template.jinja").unlink()
     with running_server(folder, tmp_path, "--no-ui", "--num-blocks", "4") as server:
@@ -94,6 +65,9 @@ def test_with_no_template_completions_work_and_no_child_outlives_the_server(fold
         chat = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "a"}]})
         assert chat.status_code == 400 and "--chat-template" in chat.text
         assert server.http.get("/").status_code == 404
+        clamped = server.http.post("/v1/completions", json={"prompt": [5] * 60, "max_tokens": 4096, "ignore_eos": True})
+        assert clamped.json()["usage"]["total_tokens"] == 64
+        server.engine().suspend()  # so that it cannot end by itself
         children = psutil.Process(server.process.pid).children()
     assert children and wait_for(lambda: all(map(is_gone, children)))
 

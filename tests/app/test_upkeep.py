@@ -1,0 +1,83 @@
+"""A server that is left alone: faults, signals, idle hours and other models."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.app.serving import is_gone, running_server, wait_for
+from tests.tiny import copy_of, edit_tensors, oracle_greedy, write_tiny
+
+ENDLESS = {"prompt": "a", "max_tokens": 50000, "ignore_eos": True, "stream": True}
+# Python runs this as each process starts. A signal then makes the engine raise, wherever in its step it is.
+FAULT = "import signal; signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)"
+
+
+@contextmanager
+def streaming(server, **body):
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | body) as reply:
+        next(lines := filter(None, reply.iter_lines()))
+        yield lines
+
+
+def greedy(server, model=None):
+    body = {"model": model, "prompt": [5, 6], "temperature": 0, "max_tokens": 8, "prompt_logprobs": 0}
+    return server.http.post("/v1/completions", json=body)
+
+
+def test_an_engine_that_raises_or_hangs_is_restarted_and_sigterm_drains(served_folder, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAULT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with running_server(served_folder, tmp_path, "--no-ui", "--engine-timeout", "4") as server:
+        answer = greedy(server).json()["choices"]
+        for fault, reason in [(signal.SIGUSR1, "exit code 1"), (signal.SIGSTOP, "no step in 4 s")]:
+            with streaming(server) as lines:
+                (engine := server.engine()).send_signal(fault)
+                *_, last, done = lines
+            assert reason in last and done == "data: [DONE]"
+            health, refused = server.http.get("/health"), greedy(server)
+            assert health.status_code == refused.status_code == 503 and reason in health.text
+            assert refused.headers["retry-after"]
+            wait_for(lambda: server.http.get("/health").status_code == 200)
+            assert is_gone(engine) and greedy(server).json()["choices"] == answer
+        assert server.metric("nybble:engine_restarts_total") == 2
+        assert server.metric("vllm:request_success_total", finished_reason="error") == 2
+        with streaming(server, max_tokens=300) as lines:
+            (engine := server.engine()).suspend()  # or the answer might end before the signal
+            server.process.terminate()
+            wait_for(lambda: server.http.get("/health").status_code == 503)
+            assert "shutting down" in greedy(server).text
+            engine.resume()
+            *chunks, last, _ = lines
+        assert len(chunks) == 298 and '"finish_reason":"length"' in last
+        assert server.process.wait(60) == 0 and is_gone(engine)
+
+
+def test_requests_switch_models_in_turn_and_an_idle_one_is_unloaded(served_folder, tmp_path):
+    other = write_tiny(tmp_path / "models" / "org" / "other", seed=1, tokenizer=False)
+    edit_tensors(copy_of(other, tmp_path / "models" / "broken"), lambda tensors: tensors.pop("lm_head.weight"))
+    [expected] = oracle_greedy(other, [[5, 6]], 8)
+    flags = ["--no-ui", "--served-model-name", "first", "--idle-unload", "1"]
+    with running_server(served_folder, tmp_path, *flags) as server, ThreadPoolExecutor(1) as pool:
+        with streaming(server):
+            listed = [each["id"] for each in server.http.get("/v1/models").json()["data"]]
+            assert listed == ["first", "broken", "org/other"]
+            for name in (str(other), "../models/broken", "org"):
+                assert greedy(server, name).status_code == 404
+            switching = pool.submit(greedy, server, "org/other")
+            with pytest.raises(TimeoutError):
+                switching.result(1)
+            assert server.stats().items() >= {"model": "first", "num_running": 1}.items()
+        assert switching.result().json()["choices"][0]["token_ids"] == expected
+        wait_for(lambda: server.engine() is None)
+        assert server.stats().items() >= {"state": "unloaded", "weight_bytes": 0}.items()
+        assert server.http.get("/health").status_code == 200
+        assert greedy(server).json()["choices"][0]["token_ids"] == expected
+        failed = greedy(server, "broken")
+        assert failed.status_code == 500 and "lm_head.weight" in failed.text
+        assert greedy(server).json()["model"] == "org/other"
+        with streaming(server, prompt=[5], max_tokens=250):
+            server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+    assert "Traceback" not in server.log.read_text()

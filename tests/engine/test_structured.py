@@ -1,0 +1,79 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from nybble import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from tests.tiny import EXACT, tokens_of
+
+WORD = {"type": "string", "maxLength": 6}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": WORD,
+        "tags": {"type": "array", "items": {"enum": ["aaaa", "bbbb"]}, "minItems": 4, "maxItems": 6},
+    },
+    "required": ["name", "tags"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny, **EXACT)
+
+
+def params(form, **settings):
+    return SamplingParams(
+        **{"max_tokens": 230, "seed": 0, **settings}, structured_outputs=StructuredOutputsParams(**form)
+    )
+
+
+@pytest.mark.parametrize(
+    ("form", "check"),
+    [
+        ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
+        ({"regex": r"\d{3}/[a-c]+é\.?"}, lambda text: re.fullmatch(r"\d{3}/[a-c]+é\.?", text, re.ASCII)),
+        ({"choice": ["yes", 'say "no"', "🦙\n"]}, ["yes", 'say "no"', "🦙\n"].__contains__),
+        ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.count("(") == text.count(")") == len(text) // 2),
+    ],
+)
+@pytest.mark.parametrize("settings", [{"n": 6}, {"n": 3, "use_beam_search": True}, {"min_tokens": 200, "top_k": 2}])
+def test_every_answer_has_its_form(llm, form, check, settings):
+    outputs = [each for each in llm.generate("Hi", params(form, **settings))[0].outputs if each.finish_reason == "stop"]
+    assert outputs and all(check(each.text) for each in outputs)
+
+
+def test_a_greedy_answer_is_the_best_allowed_token_each_time(llm):
+    [tokens] = tokens_of(llm.generate([[5, 6]], params({"regex": "[0-9]{12}"}, temperature=0)))
+    digits = llm.get_tokenizer().encode("0123456789", add_special_tokens=False)
+    assert tokens == [digits[row] for row in llm.logits([5, 6, *tokens])[1:-1, digits].argmax(1)]
+
+
+@pytest.mark.parametrize("options", [{"speculative_model": "ngram"}, {"speculative_model": None}, {"num_blocks": 16}])
+def test_drafts_and_preemption_do_not_change_a_guided_answer(llm, tiny, options):
+    options = options | {"speculative_model": str(tiny)} if None in options.values() else options
+    other, each = LLM(tiny, **EXACT, **options), [params({"json": SCHEMA}, seed=seed) for seed in range(4)]
+    prompts = ['["aaaa","bbbb","aaaa"]'] * 4
+    alone = [other.generate(prompts[0], one)[0] for one in each]
+    assert tokens_of(other.generate(prompts, each)) == tokens_of(alone) == tokens_of(llm.generate(prompts, each))
+    assert other.stats()["num_preemptions" if "num_blocks" in options else "num_accepted_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"json": {"type": "strng"}},
+        {"json": {"type": "string", "pattern": "(unclosed"}},
+        {"json": {"$ref": "#/nowhere"}},
+        {"json": {"type": "array", "uniqueItems": True}},
+        {"json": {"type": "integer", "minimum": 5, "maximum": 1}},
+        {"regex": "(" * 20000 + "a" + ")" * 20000},
+        {"regex": r"(a)\1"},
+        {"grammar": "start: missing"},
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(llm, form):
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        llm.generate("Hi", params(form))
