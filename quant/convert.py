@@ -62,12 +62,12 @@ class ConvertedWeight:
             return squares.div_(squares.sum(1, keepdim=True).clamp_min_(1e-30)).sum(0)
 
         energy = torch.empty(self.spec.in_features)
-        self._fill("energy", [energy], lambda: energy.copy_(torch.stack(self._for_each_slice(shares)).sum(0)))
+        self._fill("energy", [], [energy], lambda: energy.copy_(torch.stack(self._for_each_slice(shares)).sum(0)))
         return energy
 
     def read(self) -> Weight:
         n, k = self.spec.out_features, self.spec.in_features
-        factors = [rescaling().expand(n, k) for rescaling in self.rescalings]
+        factors = [rescaling() for rescaling in self.rescalings]
         sample = self.conversion.encode(torch.ones(1, k))
         row = {field: getattr(sample, field) for field in sample.ROW_FIELDS}
         fields: dict = {field: allocate((n, value.shape[1]), value.dtype) for field, value in row.items()}
@@ -75,19 +75,22 @@ class ConvertedWeight:
         def fill(rows: slice) -> None:
             values = self._read_rows(rows)
             for factor in factors:
-                values *= factor[rows]
+                values *= factor.expand(n, k)[rows]
             part = self.conversion.encode(values)
             for field, whole in fields.items():
                 whole[rows] = getattr(part, field)
 
-        self._fill("weight", [*fields.values()], lambda: self._for_each_slice(fill), self.spec.bits == 4)
+        self._fill("weight", factors, [*fields.values()], lambda: self._for_each_slice(fill))
         return replace(sample, **fields)  # type: ignore[return-value]
 
-    def _fill(self, what: str, tensors: list[Tensor], compute: Callable[[], object], has_nibbles: bool = False) -> None:
-        if self.cache:
-            self.cache.fill(f"{self._module.name}.{what}", tensors, compute, has_nibbles)
-        else:
+    def _fill(self, what: str, factors: list[Tensor], results: list[Tensor], compute: Callable[[], object]) -> None:
+        """`compute` writes the results, from the stored matrix and the factors, unless the cache has them."""
+        if not self.cache:
             compute()
+            return
+        recipe = b"".join([repr(self.spec).encode(), *(each.numpy().tobytes() for each in factors)])
+        has_nibbles = what == "weight" and self.spec.bits == 4
+        self.cache.fill(f"{self._module.name}.{what}", recipe, results, compute, has_nibbles)
 
     def _read_rows(self, rows: slice) -> Tensor:
         values = self._tensor.read(rows).float()
@@ -104,9 +107,7 @@ def attach_cache(
     weights: Sequence[ConvertedWeight], checkpoint: Checkpoint, name: str, most_bytes: int
 ) -> WeightsCache | None:
     """`name` is the conversion's. None where a cache is turned off, or would save no time."""
-    specs = [each.spec for each in weights]
-    # The codes, a scale and a zero point per group, and the columns' energy.
-    num_bytes = sum(s.out_features * (s.in_features * s.bits // 8 + 5 * s.num_groups) + 4 * s.in_features for s in specs)
+    num_bytes = sum(_cached_bytes(each.spec) for each in weights)
     if not most_bytes or num_bytes < SMALLEST_KEPT_BYTES:
         return None
     # What the rounding makes of a fixed matrix, so that improving it outdates the cache with no version to raise.
@@ -117,6 +118,11 @@ def attach_cache(
     for each in weights:
         each.cache = weights_cache
     return weights_cache
+
+
+def _cached_bytes(spec: WeightSpec) -> int:
+    """The codes, a scale and a zero point for each group, and the columns' energy."""
+    return spec.out_features * (spec.in_features * spec.bits // 8 + 5 * spec.num_groups) + 4 * spec.in_features
 
 
 def balance_columns(weights: Sequence[StoredWeight | ConvertedWeight]) -> Callable[[], Tensor] | None:

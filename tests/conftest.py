@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,21 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Tests keep out of the user's own folders and settings. Only downloaded models are shared.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
+_home = tempfile.TemporaryDirectory(prefix="nybble-tests-")
+for _kind in ("CACHE", "CONFIG", "DATA", "STATE"):
+    os.environ[f"XDG_{_kind}_HOME"] = str(Path(_home.name, _kind.lower()))
+os.environ.pop("NOTIFY_SOCKET", None)
+for _name in [each for each in os.environ if each.startswith("NYBBLE_") and not each.startswith("NYBBLE_CPU_")]:
+    del os.environ[_name]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    _home.cleanup()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,35 +26,43 @@ from nybble.quant.checkpoint.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # raise it when the layout changes, or which columns are balanced and how
+FORMAT_VERSION = 2  # raise it when a file's layout changes, or how the columns' energy is measured
 SMALLEST_KEPT_BYTES = 16 * 10**6  # less is converted in a tenth of a second
 
 
 class WeightsCache:
-    def __init__(self, checkpoint: Checkpoint, conversion: str, rounding: bytes, num_bytes: int, most_bytes: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, conversion: str, rounding: bytes, num_bytes: int, most_bytes: int
+    ) -> None:
         """`rounding` differs whenever the conversion's results would. `num_bytes` is about what will be kept."""
         source, self._num_bytes, self._most_bytes = checkpoint.source, num_bytes, most_bytes
         place = os.path.realpath(source.name) if Path(source.name).is_dir() else source.name
         label = re.sub(r"[^\w.-]+", "-", Path(place).name, flags=re.ASCII)[:80]
         self.folder = cache_root() / f"{label}-{conversion}-{hashlib.sha256(os.fsencode(place)).hexdigest()[:12]}"
-        files = {name: source.path(name).stat() for name in {each.file_name for each in checkpoint.store.tensors.values()}}
+        file_names = {each.file_name for each in checkpoint.store.tensors.values()}
+        files = {name: source.path(name).stat() for name in file_names}
         # Hashing the weights would take as long as converting them. ctime also catches a copy that keeps the mtime.
         states = {name: (each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in files.items()}
         arithmetic = torch.__version__, torch.backends.cpu.get_cpu_capability()  # they decide the order of sums
-        inputs = json.dumps([FORMAT_VERSION, conversion, arithmetic, checkpoint.config, states], sort_keys=True)
-        self._inputs = inputs.encode() + rounding
+        self._inputs = json.dumps([FORMAT_VERSION, arithmetic, states], sort_keys=True).encode()
+        self._inputs += hashlib.sha256(rounding).digest()
         self._counts: Counter[str] = Counter()
         self._refusal: Exception | None = None
         self._evicted: list[str] = []
         with suppress(OSError):
             os.utime(self.folder)  # those used longest ago are the first to go
 
-    def fill(self, name: str, tensors: Sequence[Tensor], compute: Callable[[], object], has_nibbles: bool = False) -> None:
-        """Reads the tensors, or has `compute` write them and keeps them. `has_nibbles`: the first is of 4-bit codes."""
+    def fill(
+        self, name: str, recipe: bytes, tensors: Sequence[Tensor], compute: Callable[[], object], has_nibbles: bool
+    ) -> None:
+        """Reads the tensors, or has `compute` write them and keeps them.
+
+        `recipe` is what else they depend on. With `has_nibbles`, the first holds 4-bit codes, one in each byte.
+        """
         first, *rest = (each.view(-1) for each in tensors)
         low, high = first[: len(first) // 2], first[len(first) // 2 :]
         is_packed = has_nibbles and len(low) == len(high)
-        stamp = hashlib.sha256(self._inputs + name.encode()).digest()
+        stamp = hashlib.sha256(self._inputs + name.encode() + recipe).digest()
         if self._read(self.folder / name, stamp, [low if is_packed else first, *rest]):
             if is_packed:
                 torch.bitwise_right_shift(low, 4, out=high)
@@ -67,14 +75,14 @@ class WeightsCache:
             try:
                 self._write(self.folder / name, stamp, [first, *rest])
             except (OSError, NoRoomError) as error:
-                self._refusal = error
+                self._refusal = error.with_traceback(None)  # its frames would keep the tensors alive
 
     def report(self) -> None:
         """Once loading is done. A start that found everything says nothing."""
         if count := self._counts["damaged"]:
-            warnings.warn(f"{count} of the files in {self.folder} could not be used, and were converted again.", stacklevel=2)
+            warnings.warn(f"Damaged files in {self.folder} were converted again: {count}.", stacklevel=2)
         if self._counts["outdated"]:
-            log.info("The converted weights of an earlier start were of other files or versions, and were not used.")
+            log.info("The model's files or the conversion have changed, so the weights were converted again.")
         if isinstance(self._refusal, OSError):
             warnings.warn(
                 f"The converted weights cannot be kept in {self.folder} ({self._refusal.strerror}), so each start "
@@ -84,7 +92,7 @@ class WeightsCache:
         elif self._refusal:
             log.info("The converted weights are not kept for the next start: %s.", self._refusal)
         elif self._counts["written"]:
-            removed = f" It replaces {', '.join(self._evicted)}." if self._evicted else ""
+            removed = f" Removed to make room: {', '.join(self._evicted)}." if self._evicted else ""
             log.info("The converted weights are kept for the next start in %s.%s", self.folder, removed)
 
     def _read(self, path: Path, stamp: bytes, tensors: list[Tensor]) -> bool:
