@@ -13,12 +13,16 @@ import warnings
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from nybble.app.hosting.appliance import Appliance
 from nybble.app.hosting.catalog import Catalog
 from nybble.app.hosting.served import ServedModel
+from nybble.app.imports import quick_imports
+from nybble.app.systemd import notify_ready
 from nybble.errors import OptionError
+from nybble.models.tokenizer import import_transformers
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -55,14 +59,33 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
                 f"THIS SERVER IS OPEN: anyone who can reach {host}, port {port}, can use it. Set --api-key.",
                 stacklevel=1,
             )
-        # The web packages take seconds to import, which the engine spends loading.
-        from nybble.app.api.web_server import WebServer
+        log.info("Loading %s.", catalog.first.name)
+        with quick_imports():  # the engine is loading meanwhile
+            from nybble.app.api.web_server import WebServer
+            from nybble.app.late_page import LatePage
+
+            app = _create_app(appliance, options, is_loopback)
+        page = LatePage(app) if options.ui else None
 
         async def start() -> None:
-            _announce(await appliance.start(), f"[{host}]:{port}" if ":" in host else f"{host}:{port}", options)
+            # The API's libraries first, and then the page's: two threads that import the same package may deadlock.
+            await asyncio.to_thread(quick_imports()(import_transformers))
+            mount = partial(_mount_page, appliance=appliance, may_manage=is_loopback or bool(options.api_key))
+            model, *_ = await asyncio.gather(appliance.start(), *([page.open(mount)] if page else []))
+            _announce(model, _address(host, port), options)
+            notify_ready()
 
-        app = _create_app(appliance, options, is_loopback)
         asyncio.run(WebServer(app, appliance, options.shutdown_timeout_s).run_with(start(), listener))
+
+
+def _mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    with quick_imports():
+        try:
+            from nybble.app.ui.page import mount_page
+        except ImportError as error:
+            raise OptionError(f"The page cannot start: {error}. Run `nybble doctor`, or serve with --no-ui.") from None
+        mount_page(app, appliance, may_manage=may_manage)
 
 
 def _create_app(appliance: Appliance, options: ServerOptions, is_loopback: bool) -> FastAPI:
@@ -72,11 +95,6 @@ def _create_app(appliance: Appliance, options: ServerOptions, is_loopback: bool)
     from nybble.app.api.routes import RENDER_PATHS, create_api
 
     app = create_api(appliance, options.max_queued_requests)
-    if options.ui:
-        os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-        from nybble.app.ui.page import mount_page
-
-        mount_page(app, appliance, may_manage=is_loopback or bool(options.api_key))
     # The last one added is the first to see a request. A browser's preflight carries no key.
     app.add_middleware(LimitBody)
     if options.api_key:
@@ -113,6 +131,12 @@ def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, 10240)), hard))
+
+
+def _address(host: str, port: int) -> str:
+    """One that a browser on this machine opens, which 0.0.0.0 is not."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _announce(model: ServedModel, address: str, options: ServerOptions) -> None:

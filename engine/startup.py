@@ -2,15 +2,18 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import EngineOptions
+from nybble.engine.sizing import MemoryPlan, format_bytes
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend, CacheSpec
 from nybble.kernels.select import select_backend
 from nybble.models.decoder import Decoder
 from nybble.models.families import config_of, describe_model
+from nybble.models.parameters import Linear
 from nybble.models.tokenizer import Tokenizer, load_tokenizer
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.source import open_source
@@ -57,6 +60,24 @@ def check_same_tokens(target: Blueprint, tokenizer: Tokenizer | None, draft: Blu
             f"The draft model {draft.checkpoint.source.name} has other tokens than {target.checkpoint.source.name}. "
             "Use a smaller model of the same family, or --speculative-model ngram."
         )
+
+
+def summarize(blueprints: Sequence[Blueprint], memory: MemoryPlan, options: EngineOptions) -> str:
+    """What was loaded, on which kernels, and what fits: a line each."""
+    target, limits = blueprints[0], memory.limits
+    backend, stored = target.model.backend, target.checkpoint.format
+    weights = f"converted to {options.quantization}" if options.quantization else stored.name if stored else "plain"
+    drafts = "".join(f" Draft model: {format_bytes(each.model.loader.num_bytes)}." for each in blueprints[1:])
+    linears = [each for each in target.model.loader.parameters if isinstance(each, Linear) and each.role != "embedding"]
+    kernels = dict.fromkeys(backend.choose_kernel(spec).name for each in linears for spec in each.specs)
+    swap = f", and up to {format_bytes(memory.swap_bytes)} of swap" if memory.swap_bytes else ""
+    return (
+        f"Weights: {format_bytes(target.model.loader.num_bytes)}, {weights}.{drafts} "
+        f"A step takes up to {format_bytes(memory.step_bytes)} more.\n"
+        f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}.\n"
+        f"Context: {limits.max_model_len:,} tokens. KV cache: {options.kv_cache_dtype}, "
+        f"{limits.num_blocks * limits.block_size:,} tokens in up to {format_bytes(memory.cache_bytes)}{swap}."
+    )
 
 
 def _blueprint(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Blueprint:

@@ -110,6 +110,13 @@ class Tokenizer:
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
 
 
+def import_transformers() -> Any:
+    """Gives AutoTokenizer. It takes seconds, so a caller may choose when to spend them."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer
+
+
 def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str | None = None) -> Tokenizer | None:
     """None for a checkpoint without tokenizer files."""
     settings = source.read_json("tokenizer_config.json") or {}
@@ -124,8 +131,7 @@ def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str |
         return None
     if trust_remote_code and code_files:
         vocabulary += [*code_files, *(each for each in source.listing() if each.endswith((".py", ".tiktoken", ".txt")))]
-    from transformers import AutoTokenizer
-
+    auto = import_transformers()
     # transformers gets clean copies: it would stumble on a byte-order mark, and might go to the network.
     with tempfile.TemporaryDirectory() as folder:
         for name in filter(source.has, {*SETTINGS_FILES, "chat_template.jinja", *vocabulary}):
@@ -143,7 +149,7 @@ def load_tokenizer(source: Source, trust_remote_code: bool, chat_template: str |
             else:
                 copy.write_text(source.read_text(name), encoding="utf-8")
         try:
-            return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), chat_template)
+            return Tokenizer(auto.from_pretrained(folder, trust_remote_code=trust_remote_code), chat_template)
         except Exception as error:
             if code_files and not trust_remote_code:
                 raise _needs_remote_code(source, code_files) from None

@@ -1,0 +1,41 @@
+"""Holds the page's place while Gradio is imported, so that the API need not wait for it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
+
+from nybble.app.api.errors import Refusal
+
+
+class LatePage:
+    def __init__(self, app: FastAPI) -> None:
+        """Takes every path that `app` has no route for. The page runs until `app` stops."""
+        self._page: FastAPI | None = None
+        self._is_settled, self._running = asyncio.Event(), AsyncExitStack()
+        outer = app.router.lifespan_context
+
+        @asynccontextmanager
+        async def lifespan(app: FastAPI) -> AsyncIterator[Any]:
+            async with outer(app) as state, self._running:
+                yield state
+
+        app.router.lifespan_context = lifespan
+        app.mount("/", self)
+
+    async def open(self, mount: Callable[[FastAPI], None]) -> None:
+        """`mount` runs in a thread, and puts the page on the app that it is given."""
+        try:
+            await asyncio.to_thread(mount, page := FastAPI(openapi_url=None))
+            await self._running.enter_async_context(page.router.lifespan_context(page))
+            self._page = page
+        finally:
+            self._is_settled.set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._is_settled.wait()
+        answer = self._page or Refusal(503, "The page did not start.").response(scope["path"])
+        await answer(scope, receive, send)
