@@ -12,9 +12,10 @@ from nybble.app.cli.doctor import doctor
 from nybble.app.cli.evaluate import evaluate
 from nybble.app.cli.inspect import inspect
 from nybble.app.cli.quantize import quantize
+from nybble.app.cli.sectioned import Sectioned
 from nybble.app.cli.serve import serve
 
-commands = typer.Typer(add_completion=False)
+commands = typer.Typer(add_completion=False, rich_markup_mode=None)
 commands.command(cls=Configured)(serve)
 commands.command(cls=Configured)(chat)
 commands.command(cls=Configured)(batch)
@@ -24,5 +25,5 @@ commands.command(cls=Configured)(inspect)
 commands.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(doctor)
 commands.add_typer(bench, name="bench")
 for each in bench.registered_commands:
-    if each.callback not in (gpu, bench_serve):  # one has its own parser, and the other's options are a client's
-        each.cls = Configured
+    # One has its own parser, and the other's options are a client's.
+    each.cls = Sectioned if each.callback in (gpu, bench_serve) else Configured

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from nybble.app.cli.configured import SETTINGS, describe, with_origins
-from nybble.app.cli.options import AsJson, model_or_default
+from nybble.app.cli.configured import CHOICE
+from nybble.app.cli.options import AsJson, model_or_default, read_chat_template
+from nybble.app.cli.serve_values import models_folder, source_of
 from nybble.engine.options import EngineOptions
 from nybble.errors import OptionError
 
@@ -49,15 +50,24 @@ def _read_settings(context: typer.Context) -> tuple["Setup", "Finding"]:
     """Through `serve`'s own parser. If they are wrong, the machine is checked with the defaults."""
     from nybble.app.doctor.check import Finding, Setup
 
+    def invalid(error: OptionError) -> tuple[Setup, Finding]:
+        setup = Setup(*model_or_default(None, EngineOptions()), models_folder(None))
+        return setup, Finding("failed", "They are not valid.", str(error))
+
     root: Any = context.find_root()
     try:
         given = root.command.commands["serve"].make_context("serve", list(context.args), parent=root).params
-        options = EngineOptions(**{each.name: given[each.name] for each in fields(EngineOptions)})
     except OptionError as error:
-        problem = with_origins(str(error), context.meta.get(SETTINGS, []))
-        return Setup(*model_or_default(None, EngineOptions())), Finding("failed", "They are not valid.", problem)
-    setup = Setup(*model_or_default(given["model"], options), given["model"] is not None, given["ui"])
-    return setup, Finding("ok", describe(context.meta[SETTINGS]) or "None from a config file or a variable.")
+        return invalid(error)
+    choice, folder = context.meta[CHOICE], models_folder(given["models_dir"])
+    try:
+        options = EngineOptions(**{each.name: given[each.name] for each in fields(EngineOptions)})
+        read_chat_template(given["chat_template"])
+    except OptionError as error:
+        return invalid(choice.explain(error))
+    model, options = model_or_default(given["model"], options)
+    setup = Setup(source_of(model, folder), options, folder, given["model"] is not None, given["ui"])
+    return setup, Finding("ok", choice.describe() or "None from a config file or a variable.")
 
 
 def _print_finding(name: str, finding: "Finding") -> None:

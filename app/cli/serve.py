@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +10,16 @@ from nybble.app.cli.options import (
     read_chat_template,
     with_engine_options,
 )
+from nybble.app.cli.serve_values import (
+    check_hosts,
+    check_key,
+    check_models_folder,
+    check_origins,
+    models_folder,
+    seconds_from,
+    source_of,
+)
 from nybble.engine.options import EngineOptions
-from nybble.errors import OptionError
 
 
 def _access(help: str, **more: Any) -> Any:
@@ -33,22 +40,34 @@ def serve(
     ui: Annotated[bool, typer.Option(help="Serve the chat page.")] = True,
     models_dir: Annotated[
         Path | None,
-        typer.Option(help="The models folder. Requests may name what is in it. Default: in your data folder."),
+        typer.Option(
+            help="The models folder. Requests may name what is in it. Default: in your data folder.",
+            callback=check_models_folder,
+        ),
     ] = None,
     allowed_models: Annotated[
         list[str] | None,
         _access("Another folder or Hugging Face name that requests may switch to. Repeat it for more."),
     ] = None,
-    api_key: Annotated[str | None, _access("Required on every route but /health.", envvar="NYBBLE_API_KEY")] = None,
+    api_key: Annotated[str | None, _access("Required on every route but /health.", callback=check_key)] = None,
     open_router_routes: Annotated[bool, _access("With a key, leave /v1/models and the render routes open.")] = False,
-    allowed_hosts: Annotated[list[str] | None, _access("More names that this server answers to, or *.")] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, _access("More names that this server answers to, or *.", callback=check_hosts)
+    ] = None,
     allowed_origins: Annotated[
-        list[str] | None, _access("Web pages that may call this server, such as http://localhost:3000, or *.")
+        list[str] | None,
+        _access("Web pages that may call this server, such as http://localhost:3000, or *.", callback=check_origins),
     ] = None,
     max_queued_requests: Annotated[int, _upkeep("Requests that may be open at once. More get 429.", min=1)] = 1024,
-    idle_unload: Annotated[float | None, _upkeep("Free the model after this many seconds with no request.")] = None,
-    engine_timeout: Annotated[float, _upkeep("Restart an engine whose step takes more seconds than this.")] = 60,
-    shutdown_timeout: Annotated[float, _upkeep("Seconds that open requests get after SIGTERM.")] = 30,
+    idle_unload: Annotated[
+        float | None, _upkeep("Free the model after this many seconds with no request.", callback=seconds_from(0))
+    ] = None,
+    engine_timeout: Annotated[
+        float, _upkeep("Restart an engine whose step takes more seconds than this.", callback=seconds_from(2))
+    ] = 60,
+    shutdown_timeout: Annotated[
+        float, _upkeep("Seconds that open requests get after SIGTERM.", callback=seconds_from(0))
+    ] = 30,
     *,
     options: EngineOptions,
 ) -> None:
@@ -56,60 +75,19 @@ def serve(
     from nybble.app import server
     from nybble.app.hosting.catalog import Catalog, ModelEntry
 
-    if api_key is not None and not api_key.strip():
-        raise OptionError("--api-key is empty, which would leave the server open. Give a key, or leave the option out.")
     web = server.ServerOptions(
         host=host,
         port=port,
         api_key=api_key,
         open_router_routes=open_router_routes,
-        allowed_hosts=[*map(_host, _listed(allowed_hosts))],
-        allowed_origins=[*map(_origin, _listed(allowed_origins))],
+        allowed_hosts=allowed_hosts or (),
+        allowed_origins=allowed_origins or (),
         max_queued_requests=max_queued_requests,
-        engine_timeout_s=_seconds("--engine-timeout", engine_timeout, 2),
-        shutdown_timeout_s=_seconds("--shutdown-timeout", shutdown_timeout, 0),
-        idle_unload_s=None if idle_unload is None else _seconds("--idle-unload", idle_unload, 0),
+        engine_timeout_s=engine_timeout,
+        shutdown_timeout_s=shutdown_timeout,
+        idle_unload_s=idle_unload,
         ui=ui,
     )
-    folder = _models_folder(models_dir)
-    model, options = model_or_default(model, options)
-    is_stored = not os.path.isdir(model) and os.path.isfile(folder / model / "config.json")  # noqa: PTH112, PTH113
-    source = str(folder / model) if is_stored else model
-    first = ModelEntry(served_model_name or model, source, options, read_chat_template(chat_template))
+    folder, (model, options) = models_folder(models_dir), model_or_default(model, options)
+    first = ModelEntry(served_model_name or model, source_of(model, folder), options, read_chat_template(chat_template))
     server.serve(Catalog(first, folder, allowed_models or ()), web)
-
-
-def _models_folder(given: Path | None) -> Path:
-    from platformdirs import user_data_path
-
-    folder = (given or user_data_path("nybble") / "models").expanduser().absolute()
-    if folder.exists() and not folder.is_dir():
-        raise OptionError(f"--models-dir must be a folder, and {folder} is a file.")
-    return folder
-
-
-def _seconds(flag: str, value: float, least: float) -> float:
-    if not value >= least:
-        raise OptionError(f"{flag} must be at least {least} seconds, not {value:g}.")
-    return value
-
-
-def _listed(values: list[str] | None) -> list[str]:
-    return [each.lower() for value in values or () for each in value.replace(",", " ").split()]
-
-
-def _host(name: str) -> str:
-    if name != "*" and set(name) & set(':/*["'):
-        raise OptionError(
-            f"--allowed-hosts takes names with no scheme, port or pattern, such as box.lan, not {name!r}."
-        )
-    return name
-
-
-def _origin(origin: str) -> str:
-    scheme, _, host = origin.removesuffix("/").partition("://")
-    if origin != "*" and (not host or not scheme[:1].isalpha() or set(host) & set("/*")):
-        raise OptionError(
-            f"--allowed-origins takes a scheme and a host, such as http://localhost:3000, not {origin!r}."
-        )
-    return origin.removesuffix("/")

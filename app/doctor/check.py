@@ -1,6 +1,7 @@
 """What is examined, and what one check found."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from nybble.engine.options import EngineOptions
@@ -16,6 +17,7 @@ class Setup:
 
     model: str
     options: EngineOptions
+    models_folder: Path
     is_model_chosen: bool = False  # else it is the default one, which nybble can serve without
     has_page: bool = True
     is_offline: bool = False

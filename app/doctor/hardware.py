@@ -66,6 +66,7 @@ def examine_disk(setup: Setup) -> Finding:
     places = [
         ("Downloads", Path(constants.HF_HUB_CACHE), "HF_HOME"),
         ("Converted weights", cache_root(), "XDG_CACHE_HOME"),
+        ("Models", setup.models_folder, "--models-dir"),
     ]
     details, fixes = [], []
     for what, folder, variable in places:

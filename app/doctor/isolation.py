@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from nybble.app.doctor.check import Finding, Setup, Status, sentence
+from nybble.app.imports import quick_imports
 
 STARTING_S = 60
 
@@ -92,7 +93,8 @@ def _serve(pipe: Connection, output: Path) -> None:
         probe, setup = pipe.recv()
         os.truncate(output, 0)
         try:
-            finding = probe.examine(setup)
+            with quick_imports():
+                finding = probe.examine(setup)
         except Exception as error:
             finding = Finding(probe.status, sentence(f"{type(error).__name__}: {error}"), probe.fix)
         pipe.send(finding)

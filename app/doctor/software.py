@@ -19,13 +19,14 @@ COMPILER_FIX = "Install gcc or clang and Python's headers (on Debian: apt instal
 
 
 def examine_packages(setup: Setup) -> Finding:
-    import_module("nybble.app.server")
+    for name in ("nybble.app.api.routes", "nybble.app.api.web_server"):
+        import_module(name)
     if setup.has_page:
         try:
-            import_module("gradio")
+            import_module("nybble.app.ui.page")
         except Exception as error:
             fix = "Run `pip install --force-reinstall gradio`, or serve with --no-ui."
-            return Finding("failed", f"The page needs Gradio, which does not import: {sentence(error)}", fix)
+            return Finding("failed", f"The page does not import: {sentence(error)}", fix)
     if unmet := unmet_requirements(metadata.requires("nybble") or []):
         return Finding("warning", f"{'; '.join(unmet.values())}.", f"Run `pip install {shlex.join(unmet)}`.")
     versions = {"nybble": metadata.version("nybble"), "python": platform.python_version()}

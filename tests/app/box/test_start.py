@@ -1,0 +1,90 @@
+"""What start-up says, and the page that comes after the API."""
+
+import asyncio
+import gc
+import logging
+import re
+import threading
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+from fastapi import FastAPI
+
+from nybble import LLM
+from nybble.app.imports import quick_imports
+from nybble.app.late_page import LatePage
+from tests.app.serving import running_server
+
+
+def test_start_up_says_what_was_loaded_on_which_kernels_and_what_fits(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("nybble"), "propagate", True)
+    caplog.set_level(logging.INFO, "nybble")
+    stats = LLM(tiny, backend="cpu", quantization="int4", num_blocks=20, threads=1).stats()
+    weights, kernels, fit = caplog.messages[-1].splitlines()
+    assert weights.startswith(f"Weights: {stats['weight_bytes'] / 1e3:.0f} kB, converted to int4.")
+    assert re.fullmatch(r"Back end: cpu \(.*, 1 thread\)\. Kernels: fused, int8 inputs\.", kernels)
+    assert fit.startswith("Context: 256 tokens. KV cache: fp8, 320 tokens")
+
+
+def client_of(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+
+
+def test_the_api_answers_while_the_page_is_built_and_a_visitor_waits_for_it():
+    may_finish, events = threading.Event(), []
+
+    @asynccontextmanager
+    async def lifespan(_):
+        events.append("started")
+        yield
+        events.append("stopped")
+
+    def mount(page):
+        assert may_finish.wait(60)
+        page.get("/")(lambda: list(events))
+        page.router.lifespan_context = lifespan
+
+    async def visit():
+        (app := FastAPI()).get("/health")(lambda: "ok")
+        page = LatePage(app)
+        async with app.router.lifespan_context(app), client_of(app) as client:
+            opening, visitor = asyncio.create_task(page.open(mount)), asyncio.create_task(client.get("/"))
+            assert (await client.get("/health")).json() == "ok" and not visitor.done()
+            may_finish.set()
+            await opening
+            assert (await visitor).json() == ["started"]
+
+    asyncio.run(visit())
+    assert events == ["started", "stopped"]
+
+
+def test_a_page_that_fails_keeps_no_visitor_waiting():
+    async def visit():
+        page = LatePage(app := FastAPI())
+        async with client_of(app) as client:
+            visitor = asyncio.create_task(client.get("/"))
+            with pytest.raises(ZeroDivisionError):
+                await page.open(lambda _: 1 / 0)
+            return await visitor
+
+    assert asyncio.run(visit()).status_code == 503
+
+
+def test_the_collector_runs_again_after_an_import_that_failed():
+    with pytest.raises(ImportError), quick_imports():
+        raise ImportError
+    gc.unfreeze()
+    assert gc.isenabled()
+
+
+@pytest.mark.slow
+def test_without_gradio_serve_names_the_way_out_and_that_works(folder, tmp_path, monkeypatch):
+    (tmp_path / "gradio.py").write_text("raise ImportError('No module named gradio')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    refusal = r"Error: The page cannot start: No module named gradio.*--no-ui"
+    with pytest.raises(AssertionError, match=refusal), running_server(folder, tmp_path):
+        pass
+    assert "Traceback" not in (tmp_path / "server.log").read_text()
+    with running_server(folder, tmp_path, "--no-ui") as server:
+        assert server.http.get("/health").status_code == 200
