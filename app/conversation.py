@@ -1,6 +1,8 @@
 """What the page and the terminal do for a chat, and the API never does: choose its sampling, and cut it to fit."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from nybble.engine.limits import EngineInfo
@@ -18,15 +20,27 @@ def chat_params(info: EngineInfo, **settings: Any) -> SamplingParams:
 
 
 def fit_conversation(
-    tokenizer: Tokenizer, system: str, turns: Sequence[Message], max_model_len: int
+    tokenizer: Tokenizer, system: str, turns: Sequence[Message], max_model_len: int, takes_system: bool = True
 ) -> tuple[list[int], int]:
-    """The prompt, and how many of the oldest messages it leaves out. The last message always stays."""
-    head = [{"role": "system", "content": system}] if system.strip() else []
-    for start in (index for index, turn in enumerate(turns) if turn["role"] == "user"):
-        prompt = tokenizer.encode_chat([*head, *turns[start:]])
-        if len(prompt) < max_model_len - max_model_len // ANSWER_SHARE:
-            break
-    return prompt, start
+    """The prompt, and how many of the oldest messages it leaves out. The last message always stays.
+
+    For a template that takes no system message, its text leads the first message that stays.
+    """
+
+    @cache
+    def prompt_from(start: int) -> list[int]:
+        first, *others = turns[start:]
+        if system.strip() and not takes_system:
+            return tokenizer.encode_chat([{**first, "content": f"{system}\n\n{first['content']}"}, *others])
+        head = [{"role": "system", "content": system}] if system.strip() else []
+        return tokenizer.encode_chat([*head, first, *others])
+
+    def fits(start: int) -> bool:
+        return len(prompt_from(start)) < max_model_len - max_model_len // ANSWER_SHARE
+
+    starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+    start = starts[0 if fits(starts[0]) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
+    return prompt_from(start), start
 
 
 def dropped_note(num_dropped: int) -> str:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nybble.app.quantize.report import REPORT_FILE, Quantization
+from nybble.app.quantize.job import REPORT_FILE
+from nybble.app.quantize.report import Quantization
 from nybble.models.tokenizer import OLD_VOCABULARY_FILES
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.hub import HubSource

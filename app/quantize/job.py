@@ -11,6 +11,7 @@ DEVICES = ("auto", "cpu", "cuda")
 BUNDLED_KEYWORD = "bundled"  # as --calibration
 DEFAULT_SAMPLES = {"cpu": 64, "cuda": 256}
 DEFAULT_SEQ_LEN = 512
+REPORT_FILE, REPORT_VERSION = "quantization_report.json", 1
 
 
 @dataclass(frozen=True, kw_only=True)

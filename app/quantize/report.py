@@ -3,13 +3,12 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from nybble.app.quantize.job import REPORT_VERSION
 from nybble.app.quantize.subject import Size
 from nybble.engine.sizing import format_bytes
 from nybble.quant.divergence import Divergence, Estimate
 from nybble.quant.layerwise.comparison import LayerError
 
-REPORT_VERSION = 1
-REPORT_FILE = "quantization_report.json"
 LAYER_HEADERS = ("Layer", "Own error", "Accumulated")
 
 

@@ -12,8 +12,8 @@ import torch
 
 from nybble.app.quantize.calibration import Budget, Calibration, Text, announce, from_bundle, from_file
 from nybble.app.quantize.folder import carry_over, source_name, write_card, write_config
-from nybble.app.quantize.job import BUNDLED_KEYWORD, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, Job
-from nybble.app.quantize.report import REPORT_FILE, Quantization
+from nybble.app.quantize.job import BUNDLED_KEYWORD, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, REPORT_FILE, Job
+from nybble.app.quantize.report import Quantization
 from nybble.app.quantize.self_written import Author
 from nybble.app.quantize.subject import Subject
 from nybble.app.quantize.windows import Cutter

@@ -1,14 +1,17 @@
 """A Hugging Face repository, fetched by file name. The cache comes first, so a cached model needs no network."""
 
+import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, validate_repo_id
+from tqdm import tqdm
 
 from nybble.errors import CheckpointError
 from nybble.quant.checkpoint.source import Source
@@ -19,6 +22,8 @@ log = logging.getLogger(__name__)
 OPTIONAL_FILE_TIMEOUT_S = 2
 ANNOUNCED_BYTES = 10**7
 
+OnDownload = Callable[[str, int, int], None]  # a file's name, its bytes so far, and its size
+
 
 def is_hub_name(name: str) -> bool:
     try:
@@ -28,10 +33,29 @@ def is_hub_name(name: str) -> bool:
     return True
 
 
+def hub_name_in(text: str) -> str | None:
+    """Of a name, or of the address of a model's page."""
+    name = text.strip()
+    if name.startswith(site := f"{constants.ENDPOINT}/"):
+        name = "/".join(name.removeprefix(site).partition("?")[0].split("/")[:2])
+    return name if is_hub_name(name) else None
+
+
+def cached_snapshots() -> dict[str, Path]:
+    """By name, the folder of each model whose config is in the cache. Its weights may not be."""
+    found = {}
+    for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
+        name = folder.name.removeprefix("models--").replace("--", "/")
+        with suppress(OSError, HFValidationError):  # another user's, or not the hub's at all
+            if isinstance(config := hub.try_to_load_from_cache(name, "config.json"), str):
+                found[name] = Path(config).parent
+    return found
+
+
 class HubSource(Source):
-    def __init__(self, name: str, download_weights: bool) -> None:
+    def __init__(self, name: str, download_weights: bool, on_download: OnDownload | None = None) -> None:
         super().__init__(name)
-        self._download_weights = download_weights
+        self._download_weights, self._on_download = download_weights, on_download
         self._sizes: dict[str, int] = {}  # of files that the hub has confirmed
         self._unreachable: str | None = None
         self._is_cached = self._cached("config.json", "main") is not None
@@ -54,7 +78,10 @@ class HubSource(Source):
         return self._paths[file_name]
 
     def is_local(self, file_name: str) -> bool:
-        return self._download_weights or self._cached(file_name, self._commit) is not None
+        return self._download_weights or self.is_cached(file_name)
+
+    def is_cached(self, file_name: str) -> bool:
+        return self._cached(file_name, self._commit) is not None
 
     def listing(self) -> list[str]:
         return [] if self._commit == "main" else sorted(each.name for each in self._snapshot.iterdir())
@@ -89,8 +116,9 @@ class HubSource(Source):
     def _download(self, file_name: str) -> Path:
         if (num_bytes := self._sizes.get(file_name, 0)) > ANNOUNCED_BYTES:
             log.info("Downloading %s of %s (%.0f MB)", file_name, self.name, num_bytes / 1e6)
+        bar: Any = self._on_download and _reporting_bar(file_name, num_bytes, self._on_download)
         try:
-            return Path(hub.hf_hub_download(self.name, file_name, revision=self._commit))
+            return Path(hub.hf_hub_download(self.name, file_name, revision=self._commit, tqdm_class=bar))
         except Exception as error:
             raise CheckpointError(
                 f"Downloading {file_name} of {self.name} failed: {_first_line(error)} "
@@ -147,6 +175,17 @@ class HubSource(Source):
             with suppress(OSError):  # a read-only cache only costs the question again
                 marker.parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
+
+
+def _reporting_bar(file_name: str, size: int, on_download: OnDownload) -> type[tqdm]:
+    class Reporting(tqdm):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"file": io.StringIO()})
+
+        def display(self, *_: object, **__: object) -> None:
+            on_download(file_name, int(self.n), size)
+
+    return Reporting
 
 
 def _first_line(error: Exception) -> str:

@@ -1,0 +1,208 @@
+"""The Chat tab's components and events."""
+
+import asyncio
+import html
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+import gradio as gr
+
+from nybble.app.ui.chat.markdown import DELIMITERS, original
+from nybble.app.ui.chat.records import CHAT_VERSION, Chat
+from nybble.app.ui.chat.room import Answer
+from nybble.app.ui.chat.settings import Settings, read_settings
+from nybble.app.ui.chat.view import exchange_at, messages_of
+from nybble.app.ui.chat.visitor import STORAGE_KEY, Visitor
+from nybble.app.ui.services import Services
+from nybble.app.ui.stored import StoredFileError
+from nybble.app.ui.wiring import listen
+from nybble.errors import RequestError
+
+Changes = dict[Any, Any]
+REDRAW_S = 0.06
+DRAWING_SHARE = 0.25  # of the time: many long chats redraw less often, and leave the event loop to the API
+EXAMPLES = (
+    "Explain quantization to a ten-year-old.",
+    "Write a Python function that checks whether a number is prime.",
+    "Suggest three names for a small bakery.",
+)
+WELCOME = "## What can I help with?\nThe model runs on this server, and only this browser can open your chats."
+CHANGED_ELSEWHERE = "This chat has changed in another tab. Reload the page."
+
+
+class ChatTab:
+    def __init__(self, services: Services, page: gr.Blocks) -> None:
+        self._appliance, self._room = services.appliance, services.chats
+        # Gradio's default secret is new at each start, which would lock every browser out of what it had stored.
+        self._kept = kept = gr.BrowserState(None, storage_key=STORAGE_KEY, secret=STORAGE_KEY)
+        with gr.Row(elem_id="chat"):
+            with gr.Column(scale=0, min_width=260, elem_id="chat-side"):
+                new = gr.Button("New chat", size="md")
+                self._titles = titles = gr.Radio([], label="Chats", show_label=False, container=False, elem_id="chats")
+                with gr.Row(elem_id="chat-actions"):
+                    export, export_all, delete = (
+                        gr.Button(label, size="sm", min_width=60) for label in ("Export", "Export all", "Delete")
+                    )
+                with gr.Accordion("Settings", open=False):
+                    self._settings = settings = Settings(services.appliance)
+            with gr.Column(scale=1, min_width=300, elem_id="chat-main"):
+                self._history, self._box = history, box = _history(), _box()
+        file = gr.JSON(visible="hidden")
+        inputs, outputs = [kept, *settings.inputs], [kept, history, box, titles, settings.system]
+        listen([page.load], self.arrive, kept, outputs)
+        listen([box.submit], self.send, [box, *inputs], outputs, trigger_mode="multiple")
+        listen([history.example_select], self.send_example, inputs, outputs)
+        listen([history.retry], self.retry, inputs, outputs)
+        listen([history.edit], self.edit, inputs, outputs)
+        listen([box.stop], self.stop, kept)
+        listen([titles.input], self.turn_to, [kept, titles], outputs, trigger_mode="always_last")
+        listen([new.click, history.clear], self.turn_to, kept, outputs)
+        listen([delete.click], self.delete, kept, outputs, js="kept => confirm('Delete this chat?') ? kept : null")
+        for source, handler in ((export, self.export), (export_all, self.export_all)):
+            listen([source.click], handler, kept, file).success(None, file, js="file => nybble.save(file)")
+
+    async def arrive(self, kept: object) -> Changes:
+        visitor = Visitor.arriving(kept)
+        return await self._opened(visitor, visitor.chat_id)
+
+    async def turn_to(self, kept: object, chat_id: str = "") -> Changes:
+        visitor = Visitor.of(kept)
+        await self._room.stop(visitor.owner, visitor.chat_id, is_left=True)
+        return await self._opened(visitor, str(chat_id))
+
+    async def delete(self, kept: object) -> Any:
+        if kept is None:
+            return gr.skip()
+        visitor = Visitor.of(kept)
+        await self._room.delete(visitor.owner, visitor.chat_id)
+        return await self._opened(visitor, "")
+
+    async def stop(self, kept: object) -> None:
+        visitor = Visitor.of(kept)
+        await self._room.stop(visitor.owner, visitor.chat_id)
+
+    async def send(self, message: str, kept: object, *settings: object) -> AsyncIterator[Changes]:
+        if str(message or "").strip():
+            async with aclosing(self._answer(kept, settings, lambda _: (str(message), None), {"value": ""})) as changes:
+                async for each in changes:
+                    yield each
+
+    async def send_example(self, event: gr.SelectData, kept: object, *settings: object) -> AsyncIterator[Changes]:
+        async with aclosing(self._answer(kept, settings, lambda _: (str(event.value["text"]), None))) as changes:
+            async for each in changes:
+                yield each
+
+    async def retry(self, event: gr.RetryData, kept: object, *settings: object) -> AsyncIterator[Changes]:
+        def the_last(chat: Chat) -> tuple[str, int]:
+            if (index := exchange_at(chat, event.index)) is None:
+                raise RequestError(CHANGED_ELSEWHERE)
+            return chat.exchanges[index].message, index
+
+        async with aclosing(self._answer(kept, settings, the_last)) as changes:
+            async for each in changes:
+                yield each
+
+    async def edit(self, event: gr.EditData, kept: object, *settings: object) -> AsyncIterator[Changes]:
+        def edited(chat: Chat) -> tuple[str, int]:
+            if (index := exchange_at(chat, event.index)) is None:
+                raise RequestError(CHANGED_ELSEWHERE)
+            return original(str(event.value)), index
+
+        async with aclosing(self._answer(kept, settings, edited)) as changes:
+            async for each in changes:
+                yield each
+
+    async def export(self, kept: object) -> dict[str, str]:
+        visitor = Visitor.of(kept)
+        if not (chat := await self._room.open(visitor.owner, visitor.chat_id)).exchanges:
+            raise RequestError("This chat is empty, so there is nothing to export.")
+        stem = "-".join(re.findall(r"\w+", chat.title.lower())) or "chat"
+        return {"name": f"{stem}.md", "text": chat.as_markdown()}
+
+    async def export_all(self, kept: object) -> dict[str, str]:
+        owner, chats = Visitor.of(kept).owner, []
+        for chat_id in await self._room.titles(owner):
+            try:
+                chats.append((await self._room.open(owner, chat_id)).model_dump())
+            except StoredFileError as error:
+                gr.Warning(html.escape(f"One chat is left out. {error}"))
+        text = await asyncio.to_thread(json.dumps, {"version": CHAT_VERSION, "chats": chats}, indent=1)
+        return {"name": "nybble-chats.json", "text": text}
+
+    async def _opened(self, visitor: Visitor, chat_id: str) -> Changes:
+        try:
+            chat = await self._room.open(visitor.owner, chat_id)
+        except StoredFileError as error:
+            gr.Warning(html.escape(str(error)), duration=None)
+            chat = Chat()
+        changes = {self._history: messages_of(chat), self._box: _buttons(is_answering=False)}
+        return changes | await self._listed(visitor, chat) | {self._settings.system: chat.system}
+
+    async def _listed(self, visitor: Visitor, chat: Chat) -> Changes:
+        titles = await self._room.titles(visitor.owner)
+        choices = [(title, chat_id) for chat_id, title in titles.items()]
+        chosen = gr.update(choices=choices, value=chat.id if chat.id in titles else None)
+        return {self._kept: visitor.kept_with(chat.id), self._titles: chosen}
+
+    async def _answer(
+        self,
+        kept: object,
+        settings: tuple[object, ...],
+        message_for: Callable[[Chat], tuple[str, int | None]],
+        box: Changes | None = None,
+    ) -> AsyncIterator[Changes]:
+        visitor, (system, sampling) = Visitor.of(kept), read_settings(*settings)
+        chat = await self._room.settled(visitor.owner, visitor.chat_id)
+        message, instead_of = message_for(chat)
+        answer = self._room.ask(visitor.owner, chat, message, system, sampling, instead_of)
+        try:
+            await answer.is_listed.wait()
+            started = {self._box: _buttons(is_answering=True) | (box or {})}
+            changes, pause_s = started | await self._listed(visitor, answer.chat), REDRAW_S
+            while answer.writing.is_running:  # Gradio notices a closed tab only between two yields
+                start_s = time.monotonic()
+                yield changes | {self._history: messages_of(answer.chat, self._waiting_for(answer))}
+                changes, pause_s = {}, max(REDRAW_S, (time.monotonic() - start_s) / DRAWING_SHARE)
+                await answer.writing.wait(min(pause_s, 1))
+            await answer.whole.wait()
+            if answer.unsaved_because:
+                gr.Warning(html.escape(f"This chat is not saved, and a restart will lose it. {answer.unsaved_because}"))
+            if answer.is_watched:
+                box_after = changes.get(self._box, {}) | _buttons(is_answering=False)
+                yield changes | {self._history: messages_of(answer.chat), self._box: box_after}
+        finally:
+            await answer.stop()
+
+    def _waiting_for(self, answer: Answer) -> str:
+        if answer.chat.exchanges[-1].figures:
+            return "Reading the chat…"
+        return "Loading the model…" if self._appliance.state == "loading" else "Waiting for the model…"
+
+
+def _history() -> gr.Chatbot:
+    return gr.Chatbot(
+        label="Conversation",
+        show_label=False,
+        height="var(--ny-chat-height)",
+        editable="user",
+        buttons=["copy"],
+        feedback_options=None,
+        latex_delimiters=DELIMITERS,  # type: ignore[arg-type]
+        placeholder=WELCOME,
+        examples=[{"text": each} for each in EXAMPLES],
+        elem_id="history",
+    )
+
+
+def _box() -> gr.Textbox:
+    return gr.Textbox(
+        label="Message", show_label=False, placeholder="Send a message", max_lines=8, submit_btn=True, autofocus=True
+    )
+
+
+def _buttons(is_answering: bool) -> Changes:
+    return gr.update(submit_btn=not is_answering, stop_btn=is_answering)

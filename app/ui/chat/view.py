@@ -1,0 +1,75 @@
+"""A chat as the messages of Gradio's chat box."""
+
+from typing import Any
+
+from nybble.app.conversation import dropped_note
+from nybble.app.ui import figures
+from nybble.app.ui.chat.markdown import inert
+from nybble.app.ui.chat.records import Chat, Exchange, Figures
+from nybble.app.ui.markup import tag
+
+Message = dict[str, Any]
+# Gradio copies a bubble whole. page.js keeps what lies between this and the figures.
+ANSWER_MARK = "<!--answer-->\n\n"
+
+
+def messages_of(chat: Chat, waiting_for: str | None = None) -> list[Message]:
+    """`waiting_for` is given while the last answer is being written, and shows until its first token."""
+    last = len(chat.exchanges) - 1
+    drawn = (_messages(each, waiting_for if index == last else None) for index, each in enumerate(chat.exchanges))
+    return [message for messages in drawn for message in messages]
+
+
+def exchange_at(chat: Chat, message_index: object) -> int | None:
+    """The exchange that begins with this message of `messages_of`."""
+    starts = [index for index, each in enumerate(messages_of(chat)) if each["role"] == "user"]
+    return next((number for number, start in enumerate(starts) if start == message_index), None)
+
+
+def _messages(exchange: Exchange, waiting_for: str | None) -> list[Message]:
+    messages = [_message("user", inert(exchange.message))]
+    if exchange.reasoning:
+        is_thinking = waiting_for is not None and not exchange.answer
+        spent_s = exchange.figures and exchange.figures.reasoning_s
+        title = "Thinking…" if is_thinking else f"Thought for {figures.duration(spent_s)}" if spent_s else "Thought"
+        folded = {"title": title, "status": "pending" if is_thinking else "done"}
+        messages.append(_message("assistant", inert(exchange.reasoning)) | {"metadata": folded})
+    answer = _message("assistant", ANSWER_MARK + inert(exchange.answer))
+    return [*messages, answer, _message("assistant", _footer(exchange, waiting_for))]
+
+
+def _message(role: str, text: str) -> Message:
+    return {"role": role, "content": [{"type": "text", "text": text}]}  # a bare string would lose its indentation
+
+
+def _footer(exchange: Exchange, waiting_for: str | None) -> str:
+    measured, lines = exchange.figures, []
+    if measured and measured.num_dropped_messages:
+        lines.append(tag("div.ny-warn", dropped_note(measured.num_dropped_messages)))
+    if ending := _ending(exchange, is_live=waiting_for is not None):
+        lines.append(tag("div.ny-bad" if exchange.error else "div.ny-warn", " ".join(ending.split())))
+    if measured and measured.first_token_s is not None:
+        lines.append(tag("div", " · ".join(_figures(measured, measured.first_token_s))))
+    elif waiting_for:
+        lines.append(tag("div.ny-waiting", waiting_for))
+    return tag("div.ny-footer", lines)
+
+
+def _ending(exchange: Exchange, is_live: bool) -> str | None:
+    if exchange.ending == "length" and (measured := exchange.figures):
+        is_full = measured.num_prompt_tokens + measured.num_tokens >= measured.context
+        return "Cut short: the context is full." if is_full else "Cut short by the setting Longest answer."
+    if exchange.ending is None and not is_live:
+        return "This answer was not finished."
+    return "Stopped." if exchange.ending == "stopped" else exchange.error
+
+
+def _figures(measured: Figures, first_token_s: float) -> list[str]:
+    speed, used = measured.tokens_per_s, measured.num_prompt_tokens + measured.num_tokens
+    return [
+        *([f"{speed:,.{int(speed < 100)}f} tokens/s"] if speed else []),
+        f"first token in {figures.duration(first_token_s)}",
+        f"{measured.num_cached_tokens:,} of {measured.num_prompt_tokens:,} prompt tokens cached",
+        f"context {used:,} of {measured.context:,}",
+        measured.model,
+    ]

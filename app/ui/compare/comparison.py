@@ -1,0 +1,63 @@
+"""One comparison, from the web side. The served model makes way for it, and comes back afterwards."""
+
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nybble.app.hosting.appliance import Appliance
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.ui.background import Background
+from nybble.app.ui.children import run_in_child
+from nybble.errors import NybbleError
+
+
+@dataclass
+class Side:
+    label: str
+    text: str = ""
+    tokens: list[tuple[str, str | None]] | None = None  # each with what the other side would have written instead
+    num_tokens: int | None = None  # once it has answered
+    first_token_s: float = 0
+    tokens_per_s: float | None = None
+    weight_bytes: int = 0
+    cache_bytes_per_token: int = 0
+
+
+@dataclass
+class Outcome:
+    sides: list[Side]
+    activity: str = "Waiting for the answers that are under way"
+    has_other_tokens: bool = False
+    kl: float | None = None
+    num_compared: int = 0
+    num_agreed: int = 0
+
+    def add(self, event: dict[str, Any]) -> None:
+        """An event of `work.compare` names fields of this or of a side."""
+        target = self.sides[event["side"]] if "side" in event else self
+        for name in event.keys() - {"side"}:
+            setattr(target, name, event[name])
+
+
+async def compare(
+    appliance: Appliance, entries: Sequence[ModelEntry], text: str, max_tokens: int, outcome: Outcome
+) -> None:
+    # Drafts would make a speed depend on the text, and on which side has a draft model.
+    undrafted = {"speculative_model": None, "num_speculative_tokens": None}
+    entries = [replace(each, options=replace(each.options, **undrafted)) for each in entries]  # type: ignore[arg-type]
+    was_loaded = appliance.state != "unloaded"
+    try:
+        async with appliance.vacated(), aclosing(run_in_child("compare", entries, text, max_tokens)) as events:
+            outcome.activity = "Starting"
+            async for event in events:
+                outcome.add(event)
+    finally:
+        if was_loaded:
+            Background(_load_again(appliance))
+
+
+async def _load_again(appliance: Appliance) -> None:
+    with suppress(NybbleError):  # the appliance has logged it, and tells the next request
+        async with appliance.use():
+            pass

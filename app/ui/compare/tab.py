@@ -1,0 +1,95 @@
+"""The Compare tab's components and events."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import gradio as gr
+
+from nybble.app.ui.background import Background
+from nybble.app.ui.compare import view
+from nybble.app.ui.compare.comparison import Outcome, Side, compare
+from nybble.app.ui.markup import note
+from nybble.app.ui.models.facts import CONVERSIONS, STORED
+from nybble.app.ui.models.library import short_name
+from nybble.app.ui.permission import NEEDS_KEY
+from nybble.app.ui.services import Services
+from nybble.app.ui.wiring import listen, panel, whole_number
+from nybble.errors import RequestError
+
+PRECISIONS = {STORED: "As stored", **CONVERSIONS}
+PROMPT = "Explain in three sentences why the sky is blue."
+MOST_TOKENS, REDRAW_S = 512, 0.3
+
+
+class CompareTab:
+    def __init__(self, services: Services, tab: gr.Tab) -> None:
+        self._services, self._running = services, dict[str | None, Background]()
+        may_manage, choices = services.permission.may_manage, []
+        with gr.Column(visible=may_manage):
+            with gr.Row():
+                for letter, precision in (("A", STORED), ("B", "int4")):
+                    with gr.Column(min_width=300), gr.Row():
+                        choices += [_model(letter), _precision(letter, precision)]
+            with gr.Row():
+                prompt = gr.Textbox(PROMPT, label="Prompt", max_lines=8, scale=3, min_width=280)
+                length = gr.Slider(1, MOST_TOKENS, 96, step=1, label="Tokens to write", min_width=200, buttons=[])
+            start, stop = gr.Button("Run both", variant="primary"), gr.Button("Stop comparing", visible=False)
+        result = panel(value=note(view.BEFORE if may_manage else NEEDS_KEY), elem_id="comparison")
+        listen([tab.select], self.offer_models, choices, choices)
+        for model, precision in (choices[:2], choices[2:]):
+            listen([model.input], self.offer_precisions, [model, precision], precision, trigger_mode="always_last")
+        listen([start.click, prompt.submit], self.run_both, [prompt, length, *choices], [result, start, stop])
+        listen([stop.click], self.stop_comparing)
+
+    async def offer_models(self, *chosen: Any) -> list[Any]:
+        names = [each.name for each in await asyncio.to_thread(self._services.library.models)]
+        changes = []
+        for name, precision in (chosen[:2], chosen[2:]):
+            name = next((each for each in (name, self._services.appliance.entry.name, *names) if each in names), None)
+            changes.append(gr.update(choices=[(short_name(each), each) for each in names], value=name))
+            changes.append(await self.offer_precisions(name, precision))
+        return changes
+
+    async def offer_precisions(self, name: str | None, precision: str) -> Any:
+        is_quantized = name and (await asyncio.to_thread(self._services.library.find, name)).is_quantized
+        return gr.update(value=STORED if is_quantized else precision, interactive=not is_quantized)
+
+    async def run_both(self, request: gr.Request, prompt: str, length: object, *chosen: Any) -> AsyncIterator[Any]:
+        services, entries, sides = self._services, [], []
+        services.permission.check()
+        if not (prompt := str(prompt or "")).strip():
+            raise RequestError("Type a prompt first.")
+        max_tokens = whole_number(length, "Tokens to write", 1, MOST_TOKENS)
+        for name, precision in (chosen[:2], chosen[2:]):
+            entries.append((await asyncio.to_thread(services.library.find, name)).at(precision))
+            sides.append(Side(f"{short_name(name)}, as {CONVERSIONS.get(precision, 'stored')}"))
+        if self._running:
+            raise RequestError("Another comparison is under way. Try again when it is done.")
+        outcome = Outcome(sides)
+        work = Background(compare(services.appliance, entries, prompt, max_tokens, outcome))
+        self._running[request.session_hash] = work
+        try:
+            buttons = gr.update(visible=False), gr.update(visible=True)
+            while work.is_running:  # Gradio notices a closed tab only between two yields
+                yield view.drawn(outcome, is_running=True), *buttons
+                buttons = gr.skip(), gr.skip()
+                await work.wait(REDRAW_S)
+            ending = work.failure or ("Stopped before the end." if work.was_stopped else None)
+            yield view.drawn(outcome, False, ending), gr.update(visible=True), gr.update(visible=False)
+        finally:
+            del self._running[request.session_hash]
+            await work.stop()
+
+    async def stop_comparing(self, request: gr.Request) -> None:
+        if work := self._running.get(request.session_hash):
+            await work.stop()
+
+
+def _model(letter: str) -> gr.Dropdown:
+    return gr.Dropdown([], label=f"Model {letter}", filterable=False, scale=5, min_width=170)
+
+
+def _precision(letter: str, value: str) -> gr.Dropdown:
+    choices = [(label, key) for key, label in PRECISIONS.items()]
+    return gr.Dropdown(choices, value=value, label=f"Load {letter} as", filterable=False, scale=2, min_width=130)

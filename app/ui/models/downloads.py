@@ -1,0 +1,60 @@
+"""Downloads by name, each in a process of its own."""
+
+import os
+import time
+from contextlib import aclosing
+
+from nybble.app.ui.background import Background
+from nybble.app.ui.children import run_in_child
+from nybble.app.ui.permission import Permission
+from nybble.errors import RequestError
+from nybble.quant.checkpoint.hub import hub_name_in
+
+MOST_AT_ONCE = 3
+
+
+class Download:
+    def __init__(self, name: str, trust_remote_code: bool) -> None:
+        self.name, self.num_bytes, self.total_bytes = name, 0, 0
+        self.seconds_left: float | None = None
+        self.work = Background(self._run(trust_remote_code))
+
+    async def _run(self, trust_remote_code: bool) -> None:
+        first: tuple[float, int] | None = None
+        async with aclosing(run_in_child("download", self.name, trust_remote_code)) as events:
+            async for event in events:
+                self.num_bytes, self.total_bytes = event["num_bytes"], event["total_bytes"]
+                start_s, start_bytes = first = first or (time.monotonic(), self.num_bytes)
+                if self.num_bytes > start_bytes:
+                    pace = (time.monotonic() - start_s) / (self.num_bytes - start_bytes)
+                    self.seconds_left = pace * (self.total_bytes - self.num_bytes)
+
+
+class Downloads:
+    def __init__(self, permission: Permission, trust_remote_code: bool) -> None:
+        self._permission, self._trust_remote_code = permission, trust_remote_code
+        self._by_name: dict[str, Download] = {}
+
+    def unfinished(self) -> list[Download]:
+        """Those under way, and those that failed."""
+        return [each for each in self._by_name.values() if each.work.is_running or each.work.failure]
+
+    def start(self, typed: object) -> Download:
+        self._permission.check()
+        if (name := hub_name_in(str(typed or ""))) is None or os.path.isdir(name):  # noqa: PTH112
+            raise RequestError(
+                "Give a model's name on Hugging Face, such as HuggingFaceTB/SmolLM2-360M-Instruct. "
+                "To add a folder, copy it into the models folder."
+            )
+        running = [each.name for each in self.unfinished() if each.work.is_running]
+        if name not in running:
+            if len(running) >= MOST_AT_ONCE:
+                raise RequestError(f"{MOST_AT_ONCE} downloads are under way. Wait for one, or cancel it.")
+            self._by_name[name] = Download(name, self._trust_remote_code)
+        return self._by_name[name]
+
+    async def cancel(self, name: str) -> None:
+        """Also dismisses one that failed."""
+        self._permission.check()
+        if download := self._by_name.pop(name, None):
+            await download.work.stop()

@@ -1,0 +1,94 @@
+"""The models on this machine. The page finds a model only by looking its name up here."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from nybble.app.hosting.catalog import Catalog, ModelEntry
+from nybble.app.ui.models.facts import CONVERSIONS, STORED
+from nybble.errors import RequestError
+from nybble.quant.checkpoint.hub import cached_snapshots
+
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt")
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    entry: ModelEntry
+    folder: Path
+    is_quantized: bool
+    stamp: int  # changes when its files do
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    def at(self, precision: str) -> ModelEntry:
+        if precision not in (STORED, *CONVERSIONS):
+            raise RequestError(f"Choose a precision: {', '.join((STORED, *CONVERSIONS))}.")
+        if self.is_quantized and precision != STORED:
+            raise RequestError(f"{short_name(self.name)} is already quantized, so it runs only as stored.")
+        options = replace(self.entry.options, quantization=None if precision == STORED else precision)
+        return replace(self.entry, options=options)
+
+
+class Library:
+    """Its methods read the disk."""
+
+    def __init__(self, catalog: Catalog, shows_hub_cache: bool) -> None:
+        self._catalog, self._shows_hub_cache = catalog, shows_hub_cache
+
+    def models(self) -> list[LocalModel]:
+        cached, allowed = cached_snapshots(), self._catalog.entries()
+        # The engine would take a folder of that name for the hub's model.
+        cached = {name: folder for name, folder in cached.items() if not os.path.isdir(name)}  # noqa: PTH112
+        found = [_examined(each, cached.get(each.source) or Path(each.source).expanduser()) for each in allowed]
+        taken = {name for each in allowed for name in (each.name, each.source)}
+        for name, folder in cached.items():
+            if self._shows_hub_cache and name not in taken and _writes_text(folder):
+                found.append(_examined(self._catalog.entry(name, name), folder))
+        return [each for each in found if each and (each.entry.source not in cached or _is_whole(each.folder))]
+
+    def find(self, name: object) -> LocalModel:
+        if found := next((each for each in self.models() if each.name == name), None):
+            return found
+        raise RequestError(f"There is no model {str(name)[:200]!r} on this machine." if name else "Choose a model.")
+
+
+def short_name(name: str) -> str:
+    """A model that was given by its folder goes by the last part."""
+    return PurePath(name).name or name if name.startswith(("/", "~", ".")) else name
+
+
+def _examined(entry: ModelEntry, folder: Path) -> LocalModel | None:
+    try:
+        stamp = hash(frozenset((each.name, each.lstat().st_mtime_ns) for each in folder.iterdir()))
+    except OSError:
+        return None
+    config = _json_of(folder / "config.json")
+    has_settings = any((folder / each).is_file() for each in ("quantize_config.json", "quant_config.json"))
+    is_quantized = has_settings or bool(config.get("quantization_config") or config.get("compression_config"))
+    return LocalModel(entry, folder, is_quantized, stamp)
+
+
+def _writes_text(folder: Path) -> bool:
+    """Other programs keep their embedders and classifiers in the same cache."""
+    return "ForCausalLM" in str(_json_of(folder / "config.json").get("architectures"))
+
+
+def _is_whole(folder: Path) -> bool:
+    files = {each.name for each in folder.iterdir() if each.suffix in WEIGHTS_SUFFIXES and each.is_file()}
+    homes = [_json_of(index).get("weight_map") for index in folder.glob("*.index.json")]
+    shards = [set(map(str, each.values())) for each in homes if isinstance(each, dict)]
+    return any(each <= files for each in shards) if shards else bool(files)
+
+
+def _json_of(path: Path) -> dict[str, Any]:
+    """Empty for a damaged file, which the survey explains."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}

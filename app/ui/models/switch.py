@@ -1,0 +1,66 @@
+"""Loads and unloads the served model, and remembers how that went."""
+
+import asyncio
+
+from nybble.app.hosting.appliance import Appliance
+from nybble.app.ui.background import Background
+from nybble.app.ui.models.facts import AUTOMATIC, STORED
+from nybble.app.ui.models.library import Library, LocalModel, short_name
+from nybble.app.ui.models.surveyor import Surveyor
+from nybble.app.ui.permission import Permission
+from nybble.errors import NybbleError, RequestError
+
+
+class Switch:
+    def __init__(self, appliance: Appliance, library: Library, surveyor: Surveyor, permission: Permission) -> None:
+        self._appliance, self._library, self._surveyor, self._permission = appliance, library, surveyor, permission
+        self._change: Background | None = None
+        self._activity = ""
+
+    @property
+    def activity(self) -> str | None:
+        return self._activity if self._change and self._change.is_running else None
+
+    @property
+    def failure(self) -> str | None:
+        return self._change.failure if self._change else None
+
+    async def load(self, name: str, precision: str) -> Background:
+        """A precision is for plain models, and a quantized one loads as stored."""
+        self._permission.check()
+        model = await asyncio.to_thread(self._library.find, name)
+        self._check_idle()
+        self._activity = f"Loading {short_name(name)}"
+        self._change = Background(self._load(model, STORED if model.is_quantized else precision))
+        return self._change
+
+    def unload(self) -> Background:
+        self._permission.check()
+        self._check_idle()
+        self._activity, self._change = "Unloading", Background(self._unload())
+        return self._change
+
+    def dismiss_failure(self) -> None:
+        self._permission.check()
+        if self.failure:
+            self._change = None
+
+    def _check_idle(self) -> None:
+        if self.activity:
+            raise RequestError(f"{self.activity} is still under way. Try again when it is done.")
+
+    async def _load(self, model: LocalModel, precision: str) -> None:
+        appliance = self._appliance
+        if precision == AUTOMATIC:
+            precision = (await self._surveyor.wait_for(model)).precision_for(AUTOMATIC)
+        try:
+            async with appliance.use(entry := model.at(precision)):
+                appliance.catalog.allow(entry)
+        except NybbleError as error:
+            if appliance.state != "ready":
+                raise
+            raise NybbleError(f"{error} {short_name(appliance.entry.name)} is still being served.") from None
+
+    async def _unload(self) -> None:
+        async with self._appliance.vacated():
+            pass

@@ -1,0 +1,96 @@
+"""The Models tab's components and events."""
+
+import asyncio
+
+import gradio as gr
+
+from nybble.app.ui import figures
+from nybble.app.ui.markup import Html, joined, note, section
+from nybble.app.ui.models import view
+from nybble.app.ui.models.facts import AUTOMATIC, CONVERSIONS, STORED
+from nybble.app.ui.models.suggestions import SUGGESTIONS
+from nybble.app.ui.permission import NEEDS_KEY
+from nybble.app.ui.services import Services
+from nybble.app.ui.wiring import listen, panel, poll, pressed
+from nybble.errors import RequestError
+
+PRECISIONS = [("Automatic", AUTOMATIC), ("As stored", STORED), *((label, key) for key, label in CONVERSIONS.items())]
+ABOUT_PRECISION = (
+    "Fewer bits take less memory and run faster. 8 bits lose next to nothing, and 4 bits lose some accuracy. "
+    "The files stay as they are, and a quantized model always loads as stored."
+)
+
+
+class ModelsTab:
+    def __init__(self, services: Services) -> None:
+        self._services, may_manage = services, services.permission.may_manage
+        with gr.Row(visible=may_manage, equal_height=True):
+            with gr.Column(scale=3, min_width=300):
+                precision = gr.Radio(PRECISIONS, value=AUTOMATIC, label="Load as", info=ABOUT_PRECISION)
+            with gr.Column(scale=2, min_width=300):
+                name = gr.Textbox(
+                    label="Download by name",
+                    info="A model on Hugging Face: plain, GPTQ, AWQ, FP8 or bitsandbytes, but not GGUF.",
+                    placeholder="organization/model",
+                    max_lines=1,
+                    submit_btn="Download",
+                    elem_id="download-name",
+                )
+        lists = panel(poll_s=1, elem_id="models")
+        again = gr.Button("Check again what fits", size="sm", visible=may_manage, elem_classes="ny-small")
+        poll(lists, self.draw_models, precision)
+        listen([precision.input], self.draw_models, precision, lists)
+        listen([lists.click], self.act_on_model, precision, lists, trigger_mode="multiple")
+        listen([name.submit], self.download, [name, precision], [name, lists])
+        listen([again.click], self.survey_again, precision, lists)
+
+    async def act_on_model(self, precision: str, event: gr.EventData) -> Html:
+        services, (action, name) = self._services, pressed(event)
+        match action:
+            case "load":
+                await services.switch.load(name, precision)
+            case "unload":
+                services.switch.unload()
+            case "dismiss":
+                services.switch.dismiss_failure()
+            case "download":
+                services.downloads.start(name)
+            case "cancel":
+                await services.downloads.cancel(name)
+            case _:
+                raise RequestError(f"There is no action {action[:40]!r}.")
+        return await self.draw_models(precision)
+
+    async def download(self, name: str, precision: str) -> tuple[str, Html]:
+        self._services.downloads.start(name)
+        return "", await self.draw_models(precision)
+
+    async def survey_again(self, precision: str) -> Html:
+        self._services.permission.check()
+        self._services.surveyor.forget()
+        return await self.draw_models(precision)
+
+    async def draw_models(self, precision: str) -> Html:
+        services = self._services
+        appliance, switch, facts = services.appliance, services.switch, services.surveyor.facts
+        may_manage, downloads = services.permission.may_manage, services.downloads.unfinished()
+        models, suggestions = await asyncio.to_thread(services.library.models), SUGGESTIONS if may_manage else ()
+        services.surveyor.look_at([*models, *suggestions])
+        served = {appliance.entry.name: appliance.entry.options.quantization or STORED}
+        served, may_act = served if appliance.state == "ready" else {}, may_manage and not switch.activity
+        best = view.best_of([(each.name, facts(each)) for each in suggestions])
+        present = {each.entry.source for each in models} | {each.name for each in downloads}
+        local = [view.local_row(each, facts(each), precision, served.get(each.name), may_act) for each in models]
+        suggested = [
+            view.suggested_row(each, facts(each), precision, each.name == best)
+            for each in suggestions
+            if each.name not in present
+        ]
+        room = next((known for each in models if (known := facts(each)) and known.free_bytes), None)
+        free = room and f"{figures.size(room.free_bytes)} of {'GPU ' * room.is_on_gpu}memory is free for a model"
+        return joined(
+            view.change_note(switch.activity, switch.failure) if may_manage else note(NEEDS_KEY),
+            section("Downloads", None, [*map(view.download_row, downloads)]),
+            section("On this machine", free, local),
+            section("Suggestions", "Openly licensed, from the smallest to the largest", suggested),
+        )

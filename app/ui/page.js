@@ -1,0 +1,67 @@
+// The little that Gradio's components cannot do by themselves.
+(() => {
+  // Undoes chat/markdown.py, and leaves out what chat/view.py puts around an answer.
+  const original = (text) => {
+    const answer = text.match(/<!--answer-->\n\n([^]*)\n<div class="ny-footer">/);
+    return (answer ? answer[1] : text)
+      .replaceAll("\u2063", "")
+      .replace(/&#00000(33|38|60);/g, (_, code) => String.fromCharCode(code));
+  };
+
+  // Browsers have no clipboard object on a plain http address other than localhost.
+  const copyBySelecting = async (text) => {
+    const area = Object.assign(document.createElement("textarea"), { value: text });
+    area.style.cssText = "position: fixed; opacity: 0";
+    document.body.append(area);
+    area.select();
+    document.execCommand("copy");
+    area.remove();
+  };
+  const write = navigator.clipboard?.writeText.bind(navigator.clipboard) ?? copyBySelecting;
+  if (!navigator.clipboard) Object.defineProperty(navigator, "clipboard", { value: {} });
+  navigator.clipboard.writeText = (text) => write(original(text));
+
+  const restoreEditedText = () => {
+    const area = document.querySelector("#history textarea");
+    if (area && !area.dataset.restored) {
+      area.dataset.restored = "yes";
+      area.value = original(area.value);
+      area.dispatchEvent(new Event("input", { bubbles: true }));
+    }
+  };
+  document.addEventListener("click", () => requestAnimationFrame(restoreEditedText), true);
+
+  // Gradio's own timer would show an error at every tick while the server is away.
+  const serverAnswers = async () => {
+    const answers = await fetch("stats").then((reply) => reply.ok, () => false);
+    document.body.classList.toggle("ny-away", !answers);
+    return answers;
+  };
+
+  window.nybble = {
+    panel(element, trigger, pollMs) {
+      element.addEventListener("click", ({ target }) => {
+        const button = target.closest("button[data-action]");
+        if (button) trigger("click", { action: button.dataset.action, name: button.dataset.name });
+      });
+      if (!pollMs) return;
+      let dueAt = 0;
+      const tick = async () => {
+        if (document.hidden || !element.offsetParent) dueAt = 0;
+        else if (Date.now() >= dueAt) {
+          dueAt = Date.now() + pollMs;
+          if (await serverAnswers()) trigger("input");
+        }
+        if (element.isConnected) setTimeout(tick, 100);
+      };
+      setTimeout(tick, 50);
+    },
+
+    // The file is made here, so the server needs no route that serves files.
+    save({ name, text }) {
+      const href = URL.createObjectURL(new Blob([text], { type: "text/plain;charset=utf-8" }));
+      Object.assign(document.createElement("a"), { href, download: name }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60000);
+    },
+  };
+})();

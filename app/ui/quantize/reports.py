@@ -1,0 +1,64 @@
+"""The part of a quantized folder's report that the page shows. `app.quantize.report` writes it, and needs torch."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from nybble.app.quantize.job import REPORT_FILE, REPORT_VERSION
+from nybble.app.ui.models.library import LocalModel
+from nybble.app.ui.stored import damaged, read_record
+
+
+class Size(BaseModel):
+    num_bytes: int
+    bits_per_weight: float
+
+
+class Estimate(BaseModel):
+    mean: float
+    standard_error: float | None
+
+
+class Divergence(BaseModel):
+    num_tokens: int
+    kl: Estimate
+    top1_agreement: Estimate
+    perplexity: Estimate
+    base_perplexity: Estimate
+
+
+class LayerError(BaseModel):
+    layer: int
+    own: float
+    accumulated: float
+
+
+class Report(BaseModel):
+    base: str
+    method: str
+    format: str
+    size: Size
+    base_size: Size
+    text: str
+    divergence: Divergence
+    layers: list[LayerError]
+    notes: list[str]
+
+
+def with_reports(models: list[LocalModel]) -> list[LocalModel]:
+    """From the newest."""
+    dated = [(path.stat().st_mtime, each) for each in models if (path := each.folder / REPORT_FILE).is_file()]
+    return [model for _, model in sorted(dated, key=lambda each: -each[0])]
+
+
+def report_of(model: LocalModel) -> Report:
+    return _read(model.folder / REPORT_FILE, model.stamp)
+
+
+@lru_cache(maxsize=64)
+def _read(path: Path, stamp: int) -> Report:
+    try:
+        return Report.model_validate(read_record(path, REPORT_VERSION, "report"))
+    except ValidationError:
+        raise damaged(path, "report") from None

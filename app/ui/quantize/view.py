@@ -1,0 +1,73 @@
+"""The Quantize tab's jobs, results and report."""
+
+from nybble.app.ui import figures
+from nybble.app.ui.markup import Html, badge, button, joined, note, progress_bar, row, table, tag, tiles
+from nybble.app.ui.models.library import LocalModel, short_name
+from nybble.app.ui.models.view import format_name
+from nybble.app.ui.quantize.jobs import Unfinished
+from nybble.app.ui.quantize.reports import Estimate, Report, report_of
+from nybble.app.ui.stored import StoredFileError
+
+NOTHING_YET = (
+    "Quantizing stores a model's weights in fewer bits, so that it takes less memory and answers faster. Your jobs "
+    "and their results appear here, each with a report of what it cost in accuracy. A job goes on if you close the tab."
+)
+
+
+def job_row(job: Unfinished) -> Html:
+    name, now = job.name, job.progress
+    if job.order is None:
+        return row(name, badge("Cannot be opened", "bad"), tag("div", job.problem), None)
+    origin = tag("div.ny-dim", f"From {short_name(job.order.model)}")
+    if now:
+        left = f", about {figures.duration(now.seconds_left)} left" if (now.seconds_left or 0) >= 1 else ""
+        status = tag("div", f"{now.activity}: {now.fraction:.0%}{left}" if now.fraction else f"{now.activity}…")
+        details = origin, progress_bar(now.fraction or None), status
+        return row(name, badge("Running", "accent"), details, button("Cancel", "cancel", name))
+    state = badge("Failed", "bad") if job.problem else badge("Paused")
+    actions = button("Discard", "discard", name), button("Resume", "resume", name, is_primary=True)
+    return row(name, state, [origin, tag("div", job.problem or "It continues after its last finished layer.")], actions)
+
+
+def result_row(model: LocalModel, is_served: bool, may_serve: bool) -> Html:
+    try:
+        report = report_of(model)
+    except StoredFileError as error:
+        return row(short_name(model.name), None, tag("div.ny-fit.bad", str(error)), None)
+    sizes = f"{figures.size(report.size.num_bytes)}, from {figures.size(report.base_size.num_bytes)}"
+    summary = tag("div.ny-dim", f"{sizes} · compared with the original: {figures.closeness(report.divergence.kl.mean)}")
+    serve = button("Serve", "serve", model.name, is_primary=True) if may_serve and not is_served else None
+    serving = badge("Serving", "good") if is_served else None
+    return row(short_name(model.name), serving, summary, [button("Report", "report", model.name), serve])
+
+
+def report_summary(name: str, report: Report) -> Html:
+    divergence, size, base = report.divergence, report.size, report.base_size
+    agreement, kl = divergence.top1_agreement, divergence.kl
+    measured = [
+        ("Size", figures.size(size.num_bytes), f"from {figures.size(base.num_bytes)}"),
+        ("Bits per weight", f"{size.bits_per_weight:.2f}", f"from {base.bits_per_weight:.0f}, in the layers"),
+        ("Same next token", f"{agreement.mean:.1%}", f"{_error(agreement, '.1%')}as the original"),
+        ("KL divergence", f"{kl.mean:.3g}", f"{_error(kl, '.2g')}{figures.closeness(kl.mean)}"),
+        ("Perplexity", f"{divergence.perplexity.mean:,.2f}", f"from {divergence.base_perplexity.mean:,.2f}"),
+    ]
+    about = (
+        f"Made from {report.base} by the method {report.method}, in the {format_name(report.format)} format. Measured "
+        f"against the original on {divergence.num_tokens:,} tokens of {report.text}. KL divergence is how far the "
+        "predictions moved, and 0 is not at all. Perplexity is how much the text surprises a model, so lower is better."
+    )
+    heading = tag("div.ny-heading", tag("h3", f"Report on {short_name(name)}"))
+    return joined(heading, tiles(measured), tag("p.ny-dim", about), (note(each, "warn") for each in report.notes))
+
+
+def layer_table(report: Report) -> Html:
+    rows = [(str(each.layer), f"{each.own:.2%}", f"{each.accumulated:.2%}") for each in report.layers]
+    return tag(
+        "details",
+        tag("summary", "The error of each layer, in figures"),
+        table(("Layer", "Own error", "Accumulated"), rows),
+    )
+
+
+def _error(estimate: Estimate, form: str) -> str:
+    return "" if estimate.standard_error is None else f"± {estimate.standard_error:{form}}, "

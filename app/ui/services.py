@@ -1,0 +1,24 @@
+"""What the tabs share. None of it knows Gradio."""
+
+from nybble.app.hosting.appliance import Appliance
+from nybble.app.ui.chat.room import ChatRoom
+from nybble.app.ui.chat.store import ChatStore
+from nybble.app.ui.models.downloads import Downloads
+from nybble.app.ui.models.library import Library
+from nybble.app.ui.models.surveyor import Surveyor
+from nybble.app.ui.models.switch import Switch
+from nybble.app.ui.monitor.history import History
+from nybble.app.ui.permission import Permission
+from nybble.app.ui.quantize.jobs import Jobs
+
+
+class Services:
+    def __init__(self, appliance: Appliance, may_manage: bool) -> None:
+        catalog = appliance.catalog
+        self.appliance, self.permission = appliance, Permission(may_manage)
+        self.library, self.surveyor = Library(catalog, shows_hub_cache=may_manage), Surveyor(appliance)
+        self.switch = Switch(appliance, self.library, self.surveyor, self.permission)
+        self.downloads = Downloads(self.permission, catalog.first.options.trust_remote_code)
+        self.jobs = Jobs(catalog.models_dir, self.library, self.permission)
+        self.chats = ChatRoom(appliance, ChatStore(catalog.models_dir))
+        self.history = History(appliance)

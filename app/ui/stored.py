@@ -1,0 +1,54 @@
+"""The page's own files: JSON with a version, in a hidden folder of the models folder."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nybble.errors import NybbleError
+
+STATE_FOLDER = ".nybble"
+
+
+class StoredFileError(NybbleError):
+    """A file of the page's cannot be read or written. It is left as it was."""
+
+
+def read_record(path: Path, newest_version: int, what: str) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StoredFileError(f"Cannot read this {what}: {error.strerror}.") from None
+    except ValueError:
+        raise damaged(path, what) from None
+    if not isinstance(record, dict) or not isinstance(version := record.pop("version", None), int):
+        raise damaged(path, what)
+    if version > newest_version:
+        raise StoredFileError(
+            f"This {what} was saved by a newer nybble (format {version}; this one reads up to {newest_version}). "
+            "It is kept as it is. Upgrade nybble to open it."
+        )
+    return record
+
+
+def damaged(path: Path, what: str) -> StoredFileError:
+    return StoredFileError(f"The file of this {what}, {path.name}, is damaged. It is kept as it is.")
+
+
+def write_record(path: Path, version: int, record: Mapping[str, Any]) -> None:
+    """Whole or not at all, and readable only by the server's user."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, unfinished = tempfile.mkstemp(".unfinished", dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "w") as file:
+                json.dump({"version": version, **record}, file, indent=1)
+                file.flush()
+                os.fsync(descriptor)
+            Path(unfinished).replace(path)
+        finally:
+            Path(unfinished).unlink(missing_ok=True)
+    except OSError as error:
+        raise StoredFileError(f"Cannot write to the models folder: {error.strerror}.") from None

@@ -1,0 +1,144 @@
+"""One prompt through two models, as the engine serves them. Only one is in memory at a time.
+
+Each answers greedily. Then each reads the other's answer, which shows where it would have chosen another token. Along
+the first one's answer, their whole distributions give the KL divergence.
+"""
+
+import gc
+import time
+from codecs import getincrementaldecoder
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.ui.work.main import Tell
+from nybble.engine.engine import Engine
+from nybble.engine.outputs import Update
+from nybble.engine.request import Request
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import RequestError
+from nybble.models.tokenizer import NO_TOKENIZER, Tokenizer
+
+MOST_PROMPT_TOKENS = 1024  # the logits of every token are in memory at once
+
+
+class Contender:
+    def __init__(self, entry: ModelEntry, text: str) -> None:
+        gc.collect()  # the one before
+        self._engine = engine = Engine(entry.source, entry.options, entry.chat_template)
+        if engine.tokenizer is None:
+            raise RequestError(f"{entry.name}: {NO_TOKENIZER}")
+        self.tokenizer = tokenizer = engine.tokenizer
+        as_chat = tokenizer.has_chat_template
+        self.prompt = tokenizer.encode_chat([{"role": "user", "content": text}]) if as_chat else tokenizer.encode(text)
+        if len(self.prompt) > MOST_PROMPT_TOKENS:
+            raise RequestError(
+                f"The prompt has {len(self.prompt):,} tokens, and a comparison takes up to {MOST_PROMPT_TOKENS:,}. "
+                "Shorten it, or measure a long text with `nybble eval`."
+            )
+        self.room = engine.info.limits.max_model_len - len(self.prompt)
+        self.vocabulary = engine.info.limits.vocab_size, tokenizer.inner.get_vocab()
+
+    def answer(self, max_tokens: int, tell: Tell, side: int) -> list[int]:
+        engine, token_ids, text, times = self._engine, list[int](), "", list[float]()
+        engine.warm_up()
+        start_s = time.perf_counter()
+        engine.scheduler.add(engine.new_request(0, self.prompt, SamplingParams(temperature=0, max_tokens=max_tokens)))
+        while engine.has_work:
+            for update in self._step():
+                times.append(time.perf_counter())
+                token_ids += [choice.token_id for choice in update.choices]
+                tell(side=side, text=(text := text + update.text))
+        tell(
+            side=side,
+            num_tokens=len(token_ids),
+            first_token_s=times[0] - start_s,
+            tokens_per_s=(len(token_ids) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
+            weight_bytes=engine.stats()["weight_bytes"],
+            cache_bytes_per_token=engine.memory.block_bytes // engine.info.limits.block_size,
+        )
+        return token_ids
+
+    def read(self, answer: Sequence[int]) -> Tensor:
+        """[tokens, vocabulary]: the logits from which it would choose each token of the answer that it has room for."""
+        token_ids = [*self.prompt, *answer[: self.room]][:-1]
+        request: Request = self._engine.new_request(1, token_ids, SamplingParams(max_tokens=0))
+        request.num_to_score, request.keeps_logits = len(token_ids), True
+        self._engine.scheduler.add(request)
+        while self._engine.has_work:
+            self._step()
+        return torch.stack(request.scores[len(self.prompt) - 1 :])
+
+    def _step(self) -> list[Update]:
+        updates = self._engine.step()
+        if error := next((each.error for each in updates if each.error), None):
+            raise error
+        return updates
+
+
+def run(tell: Tell, entries: Sequence[ModelEntry], text: str, max_tokens: int) -> None:
+    tell(activity="Loading A")
+    model = Contender(entries[0], text)
+    tell(activity="A is answering")
+    first, vocabulary = model.answer(max_tokens, tell, 0), model.vocabulary
+    first_logits = model.read(first)
+    del model
+
+    tell(activity="Loading B")
+    model = Contender(entries[1], text)
+    tell(activity="B is answering")
+    second = model.answer(max_tokens, tell, 1)
+    if not _share_tokens(vocabulary, model.vocabulary):
+        return tell(has_other_tokens=True)
+    logits = model.read(first)
+    kl = _kl_by_token(first_logits, logits)
+    # What B really chose counts for more than its reading, whose sums may round another way in a near tie.
+    choices = _choices(first, second, logits)
+    num_agreed = sum(ours == theirs for ours, theirs in zip(first, choices, strict=False))
+    tell(side=0, tokens=_marked(model.tokenizer, first, choices))
+    tell(kl=max(sum(kl) / len(kl), 0), num_compared=len(kl), num_agreed=num_agreed)
+    if first == second:
+        return None
+    del model
+
+    tell(activity="Loading A again, to read B's answer")
+    model = Contender(entries[0], text)
+    return tell(side=1, tokens=_marked(model.tokenizer, second, _choices(second, first, model.read(second))))
+
+
+def _share_tokens(first: tuple[int, dict[str, int]], second: tuple[int, dict[str, int]]) -> bool:
+    """Some quantizers add a padding token, which no answer has."""
+    smaller, larger = sorted((first[1], second[1]), key=len)
+    return first[0] == second[0] and smaller.items() <= larger.items()
+
+
+def _kl_by_token(first: Tensor, second: Tensor) -> list[float]:
+    rows = ((p.double().log_softmax(0), q.double().log_softmax(0)) for p, q in zip(first, second, strict=False))
+    return [float((p.exp() * (p - q)).sum()) for p, q in rows]
+
+
+def _choices(answer: Sequence[int], own_answer: Sequence[int], logits: Tensor) -> list[int]:
+    choices = logits.argmax(1).tolist()
+    for index, (token_id, own) in enumerate(zip(answer[: len(choices)], own_answer, strict=False)):
+        choices[index] = own
+        if own != token_id:
+            break
+    return choices
+
+
+def _marked(tokenizer: Tokenizer, answer: Sequence[int], choices: Sequence[int]) -> list[tuple[str, Any]]:
+    """Each token's text, and the other model's token where that is another."""
+    pieces: list[tuple[str, Any]] = []
+    decoder, other = getincrementaldecoder("utf-8")("replace"), None
+    for index, token_id in enumerate(answer):
+        if index < len(choices) and choices[index] != token_id:
+            other = other or tokenizer.token_bytes(choices[index]).decode(errors="replace")
+        is_hidden = token_id in tokenizer.special_tokens and other is None
+        # A token may be a part of a character, which then shows with its last part.
+        if text := decoder.decode(b"" if is_hidden else tokenizer.token_bytes(token_id), index == len(answer) - 1):
+            pieces.append((text, other))
+            other = None
+    return pieces

@@ -1,0 +1,37 @@
+"""Fetches a model into the hub cache, once its headers show that nybble can run it."""
+
+import shutil
+
+from nybble.app.ui.figures import size
+from nybble.app.ui.work.main import Tell
+from nybble.errors import CheckpointError
+from nybble.kernels.reference.backend import ReferenceBackend
+from nybble.models.families import config_of, describe_model
+from nybble.models.tokenizer import load_tokenizer
+from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.hub import HubSource
+
+
+def run(tell: Tell, name: str, trust_remote_code: bool) -> None:
+    sizes, arrived = dict[str, int](), dict[str, int]()
+
+    def count(file_name: str, num_bytes: int, total_bytes: int) -> None:
+        if file_name.endswith((".safetensors", ".bin", ".pt")):
+            # Some transfers are counted twice: as they arrive, and as they are written.
+            sizes[file_name], arrived[file_name] = total_bytes, max(num_bytes, arrived.get(file_name, 0))
+            tell(num_bytes=sum(arrived.values()), total_bytes=sum(sizes.values()))
+
+    source = HubSource(name, download_weights=False, on_download=count)
+    checkpoint = Checkpoint(source)
+    config = config_of(checkpoint)
+    load_tokenizer(source, trust_remote_code)
+    source.read_json("generation_config.json")
+    describe_model(checkpoint, config, ReferenceBackend(), None, threads=1)
+    sizes |= {each.file_name: source.size(each.file_name) for each in checkpoint.store.tensors.values()}
+    arrived |= {file_name: num_bytes for file_name, num_bytes in sizes.items() if source.is_cached(file_name)}
+    needed, free = sum(sizes.values()) - sum(arrived.values()), shutil.disk_usage(source.path("config.json")).free
+    if needed > free:
+        raise CheckpointError(f"{name} needs {size(needed)} in the hub cache, whose disk has {size(free)} free.")
+    for file_name in sorted(sizes):
+        count(file_name, arrived.get(file_name, 0), sizes[file_name])
+        count(file_name, source.path(file_name).stat().st_size, sizes[file_name])
