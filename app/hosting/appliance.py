@@ -48,10 +48,10 @@ class Appliance:
         self._past_totals, self._last_stats = defaultdict[str, Counter[str]](Counter), dict[str, Any]()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> ServedModel:
-        """Raises what kept the first model from loading."""
+    async def start(self, tokenizer: asyncio.Future[Tokenizer | None] | None = None) -> ServedModel:
+        """Raises what kept the first model from loading. `tokenizer` is its `tokenizer_of`, if that is under way."""
         try:
-            tokenizer = asyncio.ensure_future(asyncio.to_thread(tokenizer_of, self.entry))
+            tokenizer = tokenizer or asyncio.ensure_future(asyncio.to_thread(tokenizer_of, self.entry))
             tokenizer.add_done_callback(lambda done: done.cancelled() or done.exception())  # the engine says it too
             model = await self._load(self.entry, tokenizer)
         except NybbleError as error:
