@@ -18,14 +18,15 @@ from typing import TYPE_CHECKING
 
 from nybble.app.hosting.appliance import Appliance
 from nybble.app.hosting.catalog import Catalog
-from nybble.app.hosting.served import ServedModel
+from nybble.app.hosting.served import ServedModel, tokenizer_of
 from nybble.app.imports import quick_imports
 from nybble.app.systemd import notify_ready
 from nybble.errors import OptionError
-from nybble.models.tokenizer import import_transformers
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+
+    from nybble.app.late_page import LatePage
 
 log = logging.getLogger(__name__)
 
@@ -68,14 +69,27 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
         page = LatePage(app) if options.ui else None
 
         async def start() -> None:
-            # The API's libraries first, and then the page's: two threads that import the same package may deadlock.
-            await asyncio.to_thread(quick_imports()(import_transformers))
-            mount = partial(_mount_page, appliance=appliance, may_manage=is_loopback or bool(options.api_key))
-            model, *_ = await asyncio.gather(appliance.start(), *([page.open(mount)] if page else []))
+            model = await _load(appliance, page, may_manage=is_loopback or bool(options.api_key))
             _announce(model, _address(host, port), options)
             notify_ready()
 
         asyncio.run(WebServer(app, appliance, options.shutdown_timeout_s).run_with(start(), listener))
+
+
+async def _load(appliance: Appliance, page: LatePage | None, may_manage: bool) -> ServedModel:
+    tokenizer = asyncio.ensure_future(asyncio.to_thread(quick_imports()(tokenizer_of), appliance.entry))
+
+    async def open_page() -> None:
+        await asyncio.wait([tokenizer])  # the API needs it first, and two threads that import at once may deadlock
+        if page and not tokenizer.exception():
+            await page.open(partial(_mount_page, appliance=appliance, may_manage=may_manage))
+
+    opening = asyncio.create_task(open_page())
+    try:
+        model, _ = await asyncio.gather(appliance.start(tokenizer), opening)
+    finally:
+        opening.cancel()
+    return model
 
 
 def _mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:
