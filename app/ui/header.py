@@ -15,17 +15,19 @@ STATES = {
 }
 
 
-def header(appliance: Appliance | None = None) -> Html:
+def header(appliance: Appliance | None = None, is_comparing: bool = False) -> Html:
     offline = tag("span.ny-offline", "The server does not answer. Trying again…")
-    return tag("div.ny-header", tag("h1", "nybble"), appliance and _status(appliance), offline)
+    return tag("div.ny-header", tag("h1", "nybble"), _status(appliance, is_comparing) if appliance else None, offline)
 
 
-def _status(appliance: Appliance) -> Html:
+def _status(appliance: Appliance, is_comparing: bool) -> Html:
     model, state = appliance.model, appliance.state
     if state == "ready" and model:
         weights, stats = model.info.weights, appliance.stats()
         precision = CONVERSIONS.get(weights) or format_name(weights)
         details = f"{precision} · {figures.size(stats['weight_bytes'])} · {model.context:,} tokens of context"
+    elif state == "unloaded" and is_comparing:
+        details = "Paused for a comparison"
     else:
         details = STATES.get(state, state)
     name = None if state == "loading" else tag("span.ny-name", short_name(appliance.entry.name))

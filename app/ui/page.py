@@ -27,7 +27,7 @@ def mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:
         app,
         _build(Services(appliance, may_manage)),
         "/",
-        theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
+        theme=_theme(),
         css=Path(__file__).with_suffix(".css").read_text("utf-8"),
         head=f"<script>{Path(__file__).with_suffix('.js').read_text('utf-8')}</script>",
         app_kwargs={"middleware": [Middleware(Gate)]},
@@ -40,10 +40,16 @@ def mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:
     )
 
 
+def _theme() -> gr.themes.Base:
+    """With the browser's own fonts, and small print that is darker than Gradio's."""
+    theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
+    return theme.set(body_text_color_subdued="*neutral_500", block_title_text_color="*neutral_800")
+
+
 def _build(services: Services) -> gr.Blocks:
     async def draw_header() -> Html:
         services.history.keep_sampling()
-        return header(services.appliance)
+        return header(services.appliance, is_comparing=bool(services.comparisons))
 
     with gr.Blocks(title="nybble", analytics_enabled=False, fill_width=True) as page:
         poll(panel(poll_s=2, value=header(), elem_id="header"), draw_header)

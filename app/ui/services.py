@@ -1,6 +1,7 @@
 """What the tabs share. None of it knows Gradio."""
 
 from nybble.app.hosting.appliance import Appliance
+from nybble.app.ui.background import Background
 from nybble.app.ui.chat.room import ChatRoom
 from nybble.app.ui.chat.store import ChatStore
 from nybble.app.ui.models.downloads import Downloads
@@ -21,4 +22,5 @@ class Services:
         self.downloads = Downloads(self.permission, catalog.first.options.trust_remote_code)
         self.jobs = Jobs(catalog.models_dir, self.library, self.permission)
         self.chats = ChatRoom(appliance, ChatStore(catalog.models_dir))
+        self.comparisons: dict[str | None, Background] = {}  # by the session that watches it
         self.history = History(appliance)

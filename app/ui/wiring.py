@@ -17,9 +17,10 @@ ERROR_S = 20  # for which a message stays
 def listen(
     triggers: Sequence[Any], handler: Callable[..., Any], inputs: Any = None, outputs: Any = None, **more: Any
 ) -> Any:
-    """The handler gets values as the browser sent them, and must check them.
+    """The handler is a coroutine function, or returns an async generator.
 
-    Gradio would check a choice against its own memory of the session, which a restart of the server loses.
+    It gets values as the browser sent them, and must check them. Gradio would check a choice against its own memory
+    of the session, which a restart of the server loses.
     """
     settings = {"preprocess": False, "show_progress": "hidden", "api_visibility": "private", **more}
     return gr.on(triggers, _explained(handler), inputs, outputs, concurrency_limit=None, **settings)
@@ -60,7 +61,7 @@ def _explained(handler: Callable[..., Any]) -> Callable[..., Any]:
                 async for result in results:
                     yield result
 
-    return streaming if inspect.isasyncgenfunction(handler) else once
+    return once if inspect.iscoroutinefunction(handler) else streaming
 
 
 @contextmanager

@@ -180,7 +180,8 @@ class HubSource(Source):
 def _reporting_bar(file_name: str, size: int, on_download: OnDownload) -> type[tqdm]:
     class Reporting(tqdm):
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            super().__init__(*arguments, **keywords | {"file": io.StringIO()})
+            keywords["file"] = io.StringIO()
+            super().__init__(*arguments, **keywords)
 
         def display(self, *_: object, **__: object) -> None:
             on_download(file_name, int(self.n), size)

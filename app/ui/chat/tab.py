@@ -5,8 +5,7 @@ import html
 import json
 import re
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import gradio as gr
@@ -23,14 +22,15 @@ from nybble.app.ui.wiring import listen
 from nybble.errors import RequestError
 
 Changes = dict[Any, Any]
-REDRAW_S = 0.06
+Stream = AsyncGenerator[Changes, None]
+REDRAW_S = 0.1  # the browser often shares its cores with the engine
 DRAWING_SHARE = 0.25  # of the time: many long chats redraw less often, and leave the event loop to the API
 EXAMPLES = (
     "Explain quantization to a ten-year-old.",
     "Write a Python function that checks whether a number is prime.",
     "Suggest three names for a small bakery.",
 )
-WELCOME = "## What can I help with?\nThe model runs on this server, and only this browser can open your chats."
+WELCOME = "## What can I help with?\nThe model runs on this server, and other visitors cannot see your chats."
 CHANGED_ELSEWHERE = "This chat has changed in another tab. Reload the page."
 
 
@@ -54,13 +54,13 @@ class ChatTab:
         file = gr.JSON(visible="hidden")
         inputs, outputs = [kept, *settings.inputs], [kept, history, box, titles, settings.system]
         listen([page.load], self.arrive, kept, outputs)
-        listen([box.submit], self.send, [box, *inputs], outputs, trigger_mode="multiple")
+        listen([box.submit], self.send, [box, *inputs], outputs)
         listen([history.example_select], self.send_example, inputs, outputs)
         listen([history.retry], self.retry, inputs, outputs)
         listen([history.edit], self.edit, inputs, outputs)
         listen([box.stop], self.stop, kept)
         listen([titles.input], self.turn_to, [kept, titles], outputs, trigger_mode="always_last")
-        listen([new.click, history.clear], self.turn_to, kept, outputs)
+        listen([new.click], self.turn_to, kept, outputs)
         listen([delete.click], self.delete, kept, outputs, js="kept => confirm('Delete this chat?') ? kept : null")
         for source, handler in ((export, self.export), (export_all, self.export_all)):
             listen([source.click], handler, kept, file).success(None, file, js="file => nybble.save(file)")
@@ -85,36 +85,17 @@ class ChatTab:
         visitor = Visitor.of(kept)
         await self._room.stop(visitor.owner, visitor.chat_id)
 
-    async def send(self, message: str, kept: object, *settings: object) -> AsyncIterator[Changes]:
-        if str(message or "").strip():
-            async with aclosing(self._answer(kept, settings, lambda _: (str(message), None), {"value": ""})) as changes:
-                async for each in changes:
-                    yield each
+    def send(self, message: object, kept: object, *settings: object) -> Stream:
+        return self._answer(kept, settings, str(message or ""), box={"value": ""})
 
-    async def send_example(self, event: gr.SelectData, kept: object, *settings: object) -> AsyncIterator[Changes]:
-        async with aclosing(self._answer(kept, settings, lambda _: (str(event.value["text"]), None))) as changes:
-            async for each in changes:
-                yield each
+    def send_example(self, event: gr.SelectData, kept: object, *settings: object) -> Stream:
+        return self._answer(kept, settings, str(event.value["text"]))
 
-    async def retry(self, event: gr.RetryData, kept: object, *settings: object) -> AsyncIterator[Changes]:
-        def the_last(chat: Chat) -> tuple[str, int]:
-            if (index := exchange_at(chat, event.index)) is None:
-                raise RequestError(CHANGED_ELSEWHERE)
-            return chat.exchanges[index].message, index
+    def retry(self, event: gr.RetryData, kept: object, *settings: object) -> Stream:
+        return self._answer(kept, settings, None, event.index)
 
-        async with aclosing(self._answer(kept, settings, the_last)) as changes:
-            async for each in changes:
-                yield each
-
-    async def edit(self, event: gr.EditData, kept: object, *settings: object) -> AsyncIterator[Changes]:
-        def edited(chat: Chat) -> tuple[str, int]:
-            if (index := exchange_at(chat, event.index)) is None:
-                raise RequestError(CHANGED_ELSEWHERE)
-            return original(str(event.value)), index
-
-        async with aclosing(self._answer(kept, settings, edited)) as changes:
-            async for each in changes:
-                yield each
+    def edit(self, event: gr.EditData, kept: object, *settings: object) -> Stream:
+        return self._answer(kept, settings, original(str(event.value)), event.index)
 
     async def export(self, kept: object) -> dict[str, str]:
         visitor = Visitor.of(kept)
@@ -140,7 +121,8 @@ class ChatTab:
             gr.Warning(html.escape(str(error)), duration=None)
             chat = Chat()
         changes = {self._history: messages_of(chat), self._box: _buttons(is_answering=False)}
-        return changes | await self._listed(visitor, chat) | {self._settings.system: chat.system}
+        system = {self._settings.system: chat.system} if chat.exchanges else {}  # a new chat keeps the last one's
+        return changes | system | await self._listed(visitor, chat)
 
     async def _listed(self, visitor: Visitor, chat: Chat) -> Changes:
         titles = await self._room.titles(visitor.owner)
@@ -152,12 +134,16 @@ class ChatTab:
         self,
         kept: object,
         settings: tuple[object, ...],
-        message_for: Callable[[Chat], tuple[str, int | None]],
+        message: str | None,
+        replaced: object = None,
         box: Changes | None = None,
-    ) -> AsyncIterator[Changes]:
+    ) -> Stream:
+        """`replaced` is the index of a message on the screen. With no `message`, that one is sent again."""
         visitor, (system, sampling) = Visitor.of(kept), read_settings(*settings)
         chat = await self._room.settled(visitor.owner, visitor.chat_id)
-        message, instead_of = message_for(chat)
+        if (instead_of := exchange_at(chat, replaced)) is None and replaced is not None:
+            raise RequestError(CHANGED_ELSEWHERE)
+        message = chat.exchanges[instead_of or 0].message if message is None else message
         answer = self._room.ask(visitor.owner, chat, message, system, sampling, instead_of)
         try:
             await answer.is_listed.wait()

@@ -1,5 +1,6 @@
 """A chat as the messages of Gradio's chat box."""
 
+from itertools import accumulate
 from typing import Any
 
 from nybble.app.conversation import dropped_note
@@ -22,7 +23,8 @@ def messages_of(chat: Chat, waiting_for: str | None = None) -> list[Message]:
 
 def exchange_at(chat: Chat, message_index: object) -> int | None:
     """The exchange that begins with this message of `messages_of`."""
-    starts = [index for index, each in enumerate(messages_of(chat)) if each["role"] == "user"]
+    sizes = (len(_messages(each, None)) for each in chat.exchanges[:-1])
+    starts = accumulate(sizes, initial=0) if chat.exchanges else ()
     return next((number for number, start in enumerate(starts) if start == message_index), None)
 
 

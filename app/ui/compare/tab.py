@@ -13,6 +13,7 @@ from nybble.app.ui.markup import note
 from nybble.app.ui.models.facts import CONVERSIONS, STORED
 from nybble.app.ui.models.library import short_name
 from nybble.app.ui.permission import NEEDS_KEY
+from nybble.app.ui.quantize.reports import original_of
 from nybble.app.ui.services import Services
 from nybble.app.ui.wiring import listen, panel, whole_number
 from nybble.errors import RequestError
@@ -24,13 +25,13 @@ MOST_TOKENS, REDRAW_S = 512, 0.3
 
 class CompareTab:
     def __init__(self, services: Services, tab: gr.Tab) -> None:
-        self._services, self._running = services, dict[str | None, Background]()
+        self._services, self._running = services, services.comparisons
         may_manage, choices = services.permission.may_manage, []
         with gr.Column(visible=may_manage):
             with gr.Row():
-                for letter, precision in (("A", STORED), ("B", "int4")):
+                for letter, usual in (("A", STORED), ("B", "int4")):
                     with gr.Column(min_width=300), gr.Row():
-                        choices += [_model(letter), _precision(letter, precision)]
+                        choices += [_model(letter), _precision(letter, usual)]
             with gr.Row():
                 prompt = gr.Textbox(PROMPT, label="Prompt", max_lines=8, scale=3, min_width=280)
                 length = gr.Slider(1, MOST_TOKENS, 96, step=1, label="Tokens to write", min_width=200, buttons=[])
@@ -43,10 +44,12 @@ class CompareTab:
         listen([stop.click], self.stop_comparing)
 
     async def offer_models(self, *chosen: Any) -> list[Any]:
-        names = [each.name for each in await asyncio.to_thread(self._services.library.models)]
-        changes = []
-        for name, precision in (chosen[:2], chosen[2:]):
-            name = next((each for each in (name, self._services.appliance.entry.name, *names) if each in names), None)
+        """At first, the served model against its original."""
+        models = await asyncio.to_thread(self._services.library.models)
+        names, served, changes = [each.name for each in models], self._services.appliance.entry.name, []
+        original = await asyncio.to_thread(original_of, served, models)
+        for (name, precision), usual in ((chosen[:2], original), (chosen[2:], served)):
+            name = next((each for each in (name, usual, served, *names) if each in names), None)
             changes.append(gr.update(choices=[(short_name(each), each) for each in names], value=name))
             changes.append(await self.offer_precisions(name, precision))
         return changes

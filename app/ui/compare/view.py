@@ -58,7 +58,8 @@ def _token(text: str, other: str, instead: str | None) -> Content:
     if instead is None:
         return text
     shown = instead.strip() or ("a new line" if "\n" in instead else "a space")
-    return tag("mark", text.replace("\n", "↵\n"), tabindex=0, data_instead=f"{other}: {shown}")
+    word = text.lstrip(" ") or text
+    return text.removesuffix(word), tag("mark", word.replace("\n", "↵\n"), tabindex=0, data_instead=f"{other}: {shown}")
 
 
 def _words(text: str, other: str) -> Content:

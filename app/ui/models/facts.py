@@ -1,6 +1,6 @@
 """What a survey asks and answers about a model, and the precision that follows from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from nybble.engine.options import EngineOptions
@@ -37,7 +37,7 @@ class Facts:
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> Self:
-        return cls(**given | {"fits": {key: Fit(**each) for key, each in given.get("fits", {}).items()}})
+        return replace(cls(**given), fits={key: Fit(**each) for key, each in given.get("fits", {}).items()})
 
     def is_roomy(self, precision: str) -> bool:
         return precision in self.fits and self.fits[precision].context >= min(USEFUL_CONTEXT, self.context)

@@ -8,7 +8,7 @@ from nybble.app.ui.models.facts import AUTOMATIC, STORED
 from nybble.app.ui.models.library import Library, LocalModel, short_name
 from nybble.app.ui.models.surveyor import Surveyor
 from nybble.app.ui.permission import Permission
-from nybble.errors import NybbleError, RequestError
+from nybble.errors import CheckpointError, NybbleError, RequestError
 
 
 class Switch:
@@ -51,9 +51,11 @@ class Switch:
 
     async def _load(self, model: LocalModel, precision: str) -> None:
         appliance = self._appliance
-        if precision == AUTOMATIC:
-            precision = (await self._surveyor.wait_for(model)).precision_for(AUTOMATIC)
         try:
+            if precision == AUTOMATIC:
+                if (facts := await self._surveyor.wait_for(model)).problem:
+                    raise CheckpointError(f"{short_name(model.name)} did not load. {facts.problem}")
+                precision = facts.precision_for(AUTOMATIC)
             async with appliance.use(entry := model.at(precision)):
                 appliance.catalog.allow(entry)
         except NybbleError as error:

@@ -27,21 +27,20 @@ class ModelsTab:
         with gr.Row(visible=may_manage, equal_height=True):
             with gr.Column(scale=3, min_width=300):
                 precision = gr.Radio(PRECISIONS, value=AUTOMATIC, label="Load as", info=ABOUT_PRECISION)
-            with gr.Column(scale=2, min_width=300):
+            with gr.Column(scale=2, min_width=300), gr.Group(), gr.Row(elem_id="download"):
                 name = gr.Textbox(
                     label="Download by name",
                     info="A model on Hugging Face: plain, GPTQ, AWQ, FP8 or bitsandbytes, but not GGUF.",
                     placeholder="organization/model",
                     max_lines=1,
-                    submit_btn="Download",
-                    elem_id="download-name",
                 )
+                fetch = gr.Button("Download", size="md", scale=0, min_width=100)
         lists = panel(poll_s=1, elem_id="models")
         again = gr.Button("Check again what fits", size="sm", visible=may_manage, elem_classes="ny-small")
         poll(lists, self.draw_models, precision)
         listen([precision.input], self.draw_models, precision, lists)
         listen([lists.click], self.act_on_model, precision, lists, trigger_mode="multiple")
-        listen([name.submit], self.download, [name, precision], [name, lists])
+        listen([name.submit, fetch.click], self.download, [name, precision], [name, lists])
         listen([again.click], self.survey_again, precision, lists)
 
     async def act_on_model(self, precision: str, event: gr.EventData) -> Html:
@@ -80,14 +79,19 @@ class ModelsTab:
         served, may_act = served if appliance.state == "ready" else {}, may_manage and not switch.activity
         best = view.best_of([(each.name, facts(each)) for each in suggestions])
         present = {each.entry.source for each in models} | {each.name for each in downloads}
-        local = [view.local_row(each, facts(each), precision, served.get(each.name), may_act) for each in models]
+        local = [
+            view.local_row(each, facts(each), precision, served.get(each.name), may_act, each.entry.source == best)
+            for each in models
+        ]
         suggested = [
             view.suggested_row(each, facts(each), precision, each.name == best)
             for each in suggestions
             if each.name not in present
         ]
         room = next((known for each in models if (known := facts(each)) and known.free_bytes), None)
-        free = room and f"{figures.size(room.free_bytes)} of {'GPU ' * room.is_on_gpu}memory is free for a model"
+        free = (
+            f"{figures.size(room.free_bytes)} of {'GPU ' * room.is_on_gpu}memory is free for a model" if room else None
+        )
         return joined(
             view.change_note(switch.activity, switch.failure) if may_manage else note(NEEDS_KEY),
             section("Downloads", None, [*map(view.download_row, downloads)]),

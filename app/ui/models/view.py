@@ -11,14 +11,17 @@ from nybble.app.ui.models.suggestions import Suggestion
 
 # A token reads every weight once, and a CPU reads some 20 GB a second: beyond this it falls behind a reader.
 MOST_BYTES_FOR_A_CPU = 2.5e9
+BEST = badge("Best for this machine", "accent")
 FORMATS = {"plain": "Not quantized", "gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8"}
 
 
 def format_name(format: str) -> str:
-    return FORMATS.get(format, format)
+    return FORMATS.get(name := format.partition(" (")[0], name)
 
 
-def local_row(model: LocalModel, facts: Facts | None, wanted: str, loaded_as: str | None, may_act: bool) -> Html:
+def local_row(
+    model: LocalModel, facts: Facts | None, wanted: str, loaded_as: str | None, may_act: bool, is_best: bool
+) -> Html:
     """`loaded_as` is its precision, if it is the one being served."""
     precision = facts.precision_for(wanted) if facts else None
     if loaded_as and (wanted == AUTOMATIC or not precision):
@@ -27,13 +30,18 @@ def local_row(model: LocalModel, facts: Facts | None, wanted: str, loaded_as: st
     if not loaded_as or precision != loaded_as:
         actions.append(button("Reload" if loaded_as else "Load", "load", model.name, is_primary=True))
     serving = badge(f"Serving {_spelled(loaded_as)}", "good") if loaded_as else None
-    return row(short_name(model.name), serving, _details(facts, precision, "on disk"), actions if may_act else None)
+    return row(
+        short_name(model.name),
+        [serving, BEST if is_best else None],
+        _details(facts, precision, "on disk"),
+        actions if may_act else None,
+    )
 
 
 def suggested_row(suggestion: Suggestion, facts: Facts | None, wanted: str, is_best: bool) -> Html:
-    details = tag("div", suggestion.about), _details(facts, facts and facts.precision_for(wanted), "to download")
+    details = tag("div", suggestion.about), _details(facts, wanted, "to download")
     action = button("Download", "download", suggestion.name, is_primary=is_best)
-    return row(suggestion.name, badge("Best for this machine", "accent") if is_best else None, details, action)
+    return row(suggestion.name, BEST if is_best else None, details, action)
 
 
 def best_of(surveyed: Sequence[tuple[str, Facts | None]]) -> str | None:
@@ -55,7 +63,7 @@ def download_row(download: Download) -> Html:
     if failure := download.work.failure:
         actions = button("Dismiss", "cancel", name), button("Try again", "download", name)
         return row(name, badge("Failed", "bad"), tag("div", failure), actions)
-    left = f", about {figures.duration(download.seconds_left)} left" if (download.seconds_left or 0) >= 1 else ""
+    left = figures.time_left(download.seconds_left)
     status = f"{figures.size(done)} of {figures.size(total)}{left}" if total else "Checking that it can run here"
     details = progress_bar(done / total if total else None), tag("div.ny-dim", status)
     return row(name, None, details, button("Cancel", "cancel", name))

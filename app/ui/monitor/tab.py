@@ -1,5 +1,7 @@
 """The Monitor tab's components and events."""
 
+from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import gradio as gr
@@ -11,6 +13,7 @@ from nybble.app.ui.services import Services
 from nybble.app.ui.wiring import panel, poll
 
 TIME, KIND = "Seconds", "Kind"
+ORANGE, PURPLE = "#f97316", "#8b5cf6"
 
 
 class MonitorTab:
@@ -18,8 +21,8 @@ class MonitorTab:
         self._appliance, self._history = services.appliance, services.history
         summary = panel(poll_s=1, elem_id="figures")
         with gr.Row():
-            speed = _plot("Throughput", "Tokens/s", {"written": "#f97316"})
-            load = _plot("Requests", "Requests", {"running": "#f97316", "waiting": "#8b5cf6"})
+            speed = _plot("Throughput", "Tokens/s", {"written": ORANGE})
+            load = _plot("Requests", "Requests", {"waiting": PURPLE, "running": ORANGE})
         poll(summary, self.draw_monitor, None, [summary, speed, load, panel(elem_id="blocks")])
 
     async def draw_monitor(self) -> list[Any]:
@@ -34,8 +37,8 @@ class MonitorTab:
         ]
         return [
             view.summary(stats, history, has_drafts=appliance.entry.options.speculative_model is not None),
-            pd.DataFrame(speeds, columns=[TIME, "Tokens/s", KIND]),
-            pd.DataFrame(requests, columns=[TIME, "Requests", KIND]),
+            _plotted(speeds, "Tokens/s"),
+            _plotted(requests, "Requests"),
             view.blocks(engine.block_states() if engine else b"", stats),
         ]
 
@@ -46,9 +49,17 @@ def _plot(label: str, unit: str, colours: dict[str, str]) -> gr.LinePlot:
         y=unit,
         color=KIND,
         color_map=colours,
-        color_title="",
         x_lim=[-SAMPLE_S * (NUM_SAMPLES - 1), 0],
         label=label,
-        height=240,
+        color_title="",
+        height=220,
+        elem_classes="ny-plot",
         min_width=300,
     )
+
+
+def _plotted(points: Sequence[tuple[float, float, str]], unit: str) -> Any:
+    """With a round top, so that the axis keeps still, and has whole numbers even for an idle server."""
+    highest = max((value for _, value, _ in points), default=0)
+    top = next(top for power in count() for base in (5, 10, 20) if (top := base * 10**power) >= highest)
+    return gr.update(value=pd.DataFrame(points, columns=[TIME, unit, KIND]), y_lim=[0, top])

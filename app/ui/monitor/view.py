@@ -9,7 +9,7 @@ from nybble.app.ui.monitor.history import History
 from nybble.engine.block_pool import CACHED, FREE, SHARED, USED
 
 NOW_S, LATELY_S = 3.5, 60
-MOST_CELLS = 1024
+MOST_CELLS = 512
 # A cell of several blocks shows the first of these that it holds.
 STATES = {
     SHARED: ("shared", "several sequences read it"),
@@ -22,10 +22,10 @@ STATES = {
 def summary(stats: Mapping[str, Any], history: History, has_drafts: bool) -> Html:
     def latency(timed: str) -> str:
         mean_s = history.mean_s(timed, LATELY_S)
-        return "None" if mean_s is None else figures.duration(mean_s)
+        return "—" if mean_s is None else figures.duration(mean_s)
 
     def share(part: str, whole: str) -> tuple[str, str]:
-        figure = f"{stats[part] / stats[whole]:.0%}" if stats[whole] else "None"
+        figure = f"{stats[part] / stats[whole]:.0%}" if stats[whole] else "—"
         return figure, f"{stats[part]:,} of {stats[whole]:,} tokens"
 
     drafts = share("num_accepted_tokens", "num_draft_tokens") if has_drafts else ("Off", "see --speculative-model")

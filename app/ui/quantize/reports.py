@@ -1,5 +1,6 @@
 """The part of a quantized folder's report that the page shows. `app.quantize.report` writes it, and needs torch."""
 
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from nybble.app.quantize.job import REPORT_FILE, REPORT_VERSION
 from nybble.app.ui.models.library import LocalModel
-from nybble.app.ui.stored import damaged, read_record
+from nybble.app.ui.stored import StoredFileError, damaged, read_record
 
 
 class Size(BaseModel):
@@ -54,6 +55,14 @@ def with_reports(models: list[LocalModel]) -> list[LocalModel]:
 
 def report_of(model: LocalModel) -> Report:
     return _read(model.folder / REPORT_FILE, model.stamp)
+
+
+def original_of(name: str, models: list[LocalModel]) -> str | None:
+    """The model that this one's report says it was made from, if that is here."""
+    with suppress(StoredFileError, StopIteration):
+        base = report_of(next(each for each in models if each.name == name)).base
+        return next(each.name for each in models if base in (each.entry.source, each.folder.name))
+    return None
 
 
 @lru_cache(maxsize=64)

@@ -18,7 +18,7 @@ from nybble.app.ui.services import Services
 from nybble.app.ui.wiring import listen, panel, poll, pressed
 from nybble.errors import RequestError
 
-ERRORS = {"own": "Added by this layer", "accumulated": "Accumulated so far"}
+ERRORS = {"own": "The layer's own", "accumulated": "Accumulated so far"}
 
 
 class QuantizeTab:
@@ -33,7 +33,13 @@ class QuantizeTab:
                 with gr.Column(visible=False, elem_id="report") as self._report:
                     self._summary = panel()
                     self._plot = gr.LinePlot(
-                        x="Layer", y="Error, %", color="Error", label="Error per layer", height=260, tooltip="all"
+                        x="Layer",
+                        y="Error, %",
+                        color="Error",
+                        label="Error per layer",
+                        color_title="",
+                        height=240,
+                        elem_classes="ny-plot",
                     )
                     self._table = panel()
         poll(lists, self.draw_jobs)
@@ -46,7 +52,11 @@ class QuantizeTab:
         models = await asyncio.to_thread(self._services.library.models)
         names = [each.name for each in models if not each.is_quantized]
         value = next((each for each in (chosen, self._services.appliance.entry.name, *names) if each in names), None)
-        about = "" if names else "There is no unquantized model here. Download one under Models."
+        about = (
+            "The original stays as it is."
+            if names
+            else "There is no unquantized model here. Download one under Models."
+        )
         return gr.update(choices=[(short_name(each), each) for each in names], value=value, info=about)
 
     async def start_job(self, name: str, *values: Any) -> Html:

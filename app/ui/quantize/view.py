@@ -8,6 +8,7 @@ from nybble.app.ui.quantize.jobs import Unfinished
 from nybble.app.ui.quantize.reports import Estimate, Report, report_of
 from nybble.app.ui.stored import StoredFileError
 
+LEAST_SHOWN = 0.03
 NOTHING_YET = (
     "Quantizing stores a model's weights in fewer bits, so that it takes less memory and answers faster. Your jobs "
     "and their results appear here, each with a report of what it cost in accuracy. A job goes on if you close the tab."
@@ -20,9 +21,11 @@ def job_row(job: Unfinished) -> Html:
         return row(name, badge("Cannot be opened", "bad"), tag("div", job.problem), None)
     origin = tag("div.ny-dim", f"From {short_name(job.order.model)}")
     if now:
-        left = f", about {figures.duration(now.seconds_left)} left" if (now.seconds_left or 0) >= 1 else ""
-        status = tag("div", f"{now.activity}: {now.fraction:.0%}{left}" if now.fraction else f"{now.activity}…")
-        details = origin, progress_bar(now.fraction or None), status
+        left = figures.time_left(now.seconds_left)
+        # A quick method spends nearly all its time in one last step, and would seem stuck.
+        fraction = now.fraction if now.fraction >= LEAST_SHOWN else None
+        done = f": {fraction:.0%}" if fraction else ""
+        details = origin, progress_bar(fraction), tag("div", f"{now.activity}{done}{left}")
         return row(name, badge("Running", "accent"), details, button("Cancel", "cancel", name))
     state = badge("Failed", "bad") if job.problem else badge("Paused")
     actions = button("Discard", "discard", name), button("Resume", "resume", name, is_primary=True)

@@ -8,7 +8,6 @@ import gc
 import time
 from codecs import getincrementaldecoder
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +16,9 @@ from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.ui.work.main import Tell
 from nybble.engine.engine import Engine
 from nybble.engine.outputs import Update
-from nybble.engine.request import Request
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import RequestError
-from nybble.models.tokenizer import NO_TOKENIZER, Tokenizer
+from nybble.models.tokenizer import NO_TOKENIZER
 
 MOST_PROMPT_TOKENS = 1024  # the logits of every token are in memory at once
 
@@ -65,12 +63,15 @@ class Contender:
     def read(self, answer: Sequence[int]) -> Tensor:
         """[tokens, vocabulary]: the logits from which it would choose each token of the answer that it has room for."""
         token_ids = [*self.prompt, *answer[: self.room]][:-1]
-        request: Request = self._engine.new_request(1, token_ids, SamplingParams(max_tokens=0))
+        request = self._engine.new_request(1, token_ids, SamplingParams(max_tokens=0))
         request.num_to_score, request.keeps_logits = len(token_ids), True
         self._engine.scheduler.add(request)
         while self._engine.has_work:
             self._step()
         return torch.stack(request.scores[len(self.prompt) - 1 :])
+
+    def spell(self, token_id: int) -> bytes:
+        return b" [end]" if token_id in self._engine.info.end_token_ids else self.tokenizer.token_bytes(token_id)
 
     def _step(self) -> list[Update]:
         updates = self._engine.step()
@@ -98,7 +99,7 @@ def run(tell: Tell, entries: Sequence[ModelEntry], text: str, max_tokens: int) -
     # What B really chose counts for more than its reading, whose sums may round another way in a near tie.
     choices = _choices(first, second, logits)
     num_agreed = sum(ours == theirs for ours, theirs in zip(first, choices, strict=False))
-    tell(side=0, tokens=_marked(model.tokenizer, first, choices))
+    tell(side=0, tokens=_marked(model, first, choices))
     tell(kl=max(sum(kl) / len(kl), 0), num_compared=len(kl), num_agreed=num_agreed)
     if first == second:
         return None
@@ -106,7 +107,7 @@ def run(tell: Tell, entries: Sequence[ModelEntry], text: str, max_tokens: int) -
 
     tell(activity="Loading A again, to read B's answer")
     model = Contender(entries[0], text)
-    return tell(side=1, tokens=_marked(model.tokenizer, second, _choices(second, first, model.read(second))))
+    return tell(side=1, tokens=_marked(model, second, _choices(second, first, model.read(second))))
 
 
 def _share_tokens(first: tuple[int, dict[str, int]], second: tuple[int, dict[str, int]]) -> bool:
@@ -129,16 +130,16 @@ def _choices(answer: Sequence[int], own_answer: Sequence[int], logits: Tensor) -
     return choices
 
 
-def _marked(tokenizer: Tokenizer, answer: Sequence[int], choices: Sequence[int]) -> list[tuple[str, Any]]:
+def _marked(model: Contender, answer: Sequence[int], choices: Sequence[int]) -> list[tuple[str, str | None]]:
     """Each token's text, and the other model's token where that is another."""
-    pieces: list[tuple[str, Any]] = []
+    pieces: list[tuple[str, str | None]] = []
     decoder, other = getincrementaldecoder("utf-8")("replace"), None
     for index, token_id in enumerate(answer):
         if index < len(choices) and choices[index] != token_id:
-            other = other or tokenizer.token_bytes(choices[index]).decode(errors="replace")
-        is_hidden = token_id in tokenizer.special_tokens and other is None
+            other = other or model.spell(choices[index]).decode(errors="replace")
+        is_hidden = token_id in model.tokenizer.special_tokens and other is None
         # A token may be a part of a character, which then shows with its last part.
-        if text := decoder.decode(b"" if is_hidden else tokenizer.token_bytes(token_id), index == len(answer) - 1):
+        if text := decoder.decode(b"" if is_hidden else model.spell(token_id), index == len(answer) - 1):
             pieces.append((text, other))
             other = None
     return pieces

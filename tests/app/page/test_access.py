@@ -1,0 +1,97 @@
+"""What the page refuses, asked with no browser and no model."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+
+from nybble.app.ui.page import mount_page
+from tests.app.page.events import Session
+
+VISITOR = {"secret": "s" * 32}
+MANAGING = [
+    *(("act_on_model", ["stored"], action) for action in ("load", "unload", "download", "cancel", "dismiss")),
+    *(("act_on_job", [], action) for action in ("cancel", "resume", "discard", "serve", "dismiss")),
+    ("download", ["not a name"], None),
+    ("survey_again", [], None),
+    ("start_job", ["", "plain", "rtn"], None),
+    ("run_both", ["Hi", 4, "plain", "stored", "plain", "int4"], None),
+]
+
+
+@contextmanager
+def page_of(home, may_manage):
+    """Its appliance has nothing to load or unload with."""
+    mount_page(app := FastAPI(), SimpleNamespace(catalog=home.catalog), may_manage)
+    with TestClient(app) as http:
+        yield http
+
+
+def test_with_no_key_on_the_network_every_managing_action_is_refused(home):
+    before = set(home.folder.rglob("*"))
+    with page_of(home, may_manage=False) as http:
+        session = Session(http)
+        for handler, values, action in MANAGING:
+            session.join(handler, *values, **{"action": action, "name": "plain"} if action else {})
+            assert "--api-key" in session.output()["error"], (handler, action)
+    assert set(home.folder.rglob("*")) == before
+
+
+def test_no_file_goes_in_or_out(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_ALLOWED_PATHS", str(tmp_path))
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "gradio"))
+    file = home.folder / "plain" / "config.json"
+    with page_of(home, may_manage=True) as http:
+        assert "img-src 'self' data: blob:;" in http.get("/").headers["content-security-policy"]
+        for path in (
+            f"/gradio_api/file={file}",
+            "/gradio_api/deep_link?session_hash=a",
+            "/?deep_link=a",
+            "/monitoring",
+        ):
+            assert http.get(path).status_code == 404
+        for folder in ("static", "assets", "svelte"):
+            assert http.get(f"/{folder}/{'..%2F' * 20}{str(file)[1:]}").status_code in (403, 404)
+        assert http.post("/gradio_api/upload", files={"files": ("a.txt", b"a")}).status_code == 404
+        data = [{"path": str(file), "meta": {"_type": "gradio.FileData"}}]
+        assert http.post("/gradio_api/queue/join", json={"fn_index": 1, "data": data}).status_code == 400
+    assert not list((tmp_path / "gradio").rglob("*"))
+
+
+@pytest.mark.parametrize(
+    ("handler", "values", "message"),
+    [
+        ("send", [" ", VISITOR], "Type a message"),
+        ("send", ["Hi", {"secret": ""}], "reload"),
+        ("send", ["Hi", VISITOR, "", 0], "Longest answer must be"),
+        ("send", ["Hi", VISITOR, "", 9, True, -1], "temperature must be"),
+        ("start_job", ["", "plain", "best", "target", "<big>"], "such as 512MB or 2GiB, not &#x27;&lt;big&gt;"),
+        ("run_both", ["Hi", 4, "../plain"], "There is no model"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_stored(home, handler, values, message):
+    with page_of(home, may_manage=True) as http:
+        assert message in Session(http).call(handler, *values)["error"]
+    assert not (home.folder / ".nybble").exists()
+
+
+def test_a_restarted_server_can_read_what_a_browser_has_stored(home):
+    def storage():
+        with page_of(home, may_manage=True) as http:
+            [props] = [each["props"] for each in Session(http).config["components"] if each["type"] == "browserstate"]
+        return props["storage_key"], props["secret"]
+
+    assert storage() == storage() == ("nybble-visitor-1", "nybble-visitor-1")
+
+
+@pytest.mark.slow
+def test_the_page_is_built_without_torch():
+    script = (
+        "import sys, fastapi; from unittest.mock import MagicMock; from nybble.app.ui.page import mount_page\n"
+        "mount_page(fastapi.FastAPI(), MagicMock(), True); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

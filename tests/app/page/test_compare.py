@@ -1,0 +1,103 @@
+"""A comparison's figures and tints, against transformers."""
+
+import gc
+
+import pytest
+import torch
+import transformers
+
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.ui.compare import view
+from nybble.app.ui.compare.comparison import Outcome, Side
+from nybble.app.ui.work import compare
+from nybble.engine.engine import Engine
+from nybble.engine.options import EngineOptions
+from nybble.errors import RequestError
+from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, mean_kl, oracle_greedy, oracle_logits, write_tiny
+
+PROMPT, LENGTH = "Why <b>so</b>?", 24
+
+
+@pytest.fixture(scope="module")
+def pair(tiny, tmp_path_factory):
+    """They write only pairs of letters. The second is the first with some noise."""
+    first = copy_of(tiny, tmp_path_factory.mktemp("first"))
+    edit_tensors(first, lambda tensors: tensors["lm_head.weight"][:258].zero_())
+    noise = torch.randn(64, 96, generator=torch.Generator().manual_seed(0)) / 12
+    second = copy_of(first, tmp_path_factory.mktemp("second"))
+    edit_tensors(second, lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].add_(noise))
+    return first, second
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each load collects garbage, which among all that pytest has imported would take a second."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def compared(*folders, prompt=PROMPT):
+    outcome = Outcome([Side("one"), Side("other")])
+    entries = [ModelEntry(each.name, str(each), EngineOptions(**EXACT)) for each in folders]
+    compare.run(lambda **event: outcome.add(event), entries, prompt, LENGTH)
+    return outcome
+
+
+def test_the_divergence_and_the_tints_are_those_of_transformers(pair):
+    tokenizer, outcome = transformers.AutoTokenizer.from_pretrained(pair[0]), compared(*pair)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": PROMPT}], add_generation_prompt=True)[
+        "input_ids"
+    ]
+    for side, (writer, reader) in zip(outcome.sides, (pair, pair[::-1]), strict=True):
+        [answer] = oracle_greedy(writer, [prompt], LENGTH)
+        own, other = (oracle_logits(each, prompt + answer)[len(prompt) - 1 : -1] for each in (writer, reader))
+        chosen = zip(answer, other.argmax(1).tolist(), strict=True)
+        expected = [(tokenizer.decode(a), None if a == b else tokenizer.decode(b)) for a, b in chosen]
+        assert side.text == tokenizer.decode(answer) and side.tokens == expected
+        assert 0 < (num_tinted := sum(each is not None for _, each in expected)) < LENGTH
+        if writer == pair[0]:
+            assert outcome.kl == pytest.approx(mean_kl(own, other), rel=1e-3)
+            assert outcome.kl != pytest.approx(mean_kl(other, own), rel=1e-3)
+            assert (outcome.num_compared, outcome.num_agreed) == (LENGTH, LENGTH - num_tinted)
+    tinted = sum(other is not None for side in outcome.sides for _, other in side.tokens)
+    assert view.drawn(outcome, is_running=False).count("<mark") == tinted
+
+
+def test_only_one_model_is_in_memory_at_a_time(pair, monkeypatch):
+    alive, most = [], []
+
+    class Counted(Engine):
+        def __init__(self, *arguments):
+            most.append(len(alive))
+            alive.append(1)
+            super().__init__(*arguments)
+
+        def __del__(self):
+            alive.pop()
+
+    monkeypatch.setattr(compare, "Engine", Counted)
+    compared(*pair)
+    assert most == [0, 0, 0]
+
+
+def test_a_model_does_not_differ_from_itself(tiny):
+    outcome = compared(tiny, tiny)
+    assert outcome.kl < 1e-9 and "<mark" not in view.drawn(outcome, is_running=False)
+
+
+def test_a_shorter_context_compares_the_tokens_that_it_holds(pair, tmp_path):
+    edit_json(copy_of(pair[1], tmp_path) / "config.json", max_position_embeddings=40)
+    outcome = compared(pair[0], tmp_path)
+    assert outcome.num_compared == outcome.sides[1].num_tokens < LENGTH
+
+
+def test_other_tokens_give_no_divergence_and_say_why(pair, tmp_path):
+    outcome = compared(pair[0], write_tiny(tmp_path, vocab_size=320))
+    assert outcome.kl is None and "no KL divergence" in view.drawn(outcome, is_running=False)
+    assert all(side.num_tokens and side.weight_bytes for side in outcome.sides)
+
+
+def test_a_long_prompt_is_refused_by_its_length(pair):
+    with pytest.raises(RequestError, match="takes up to 1,024"):
+        compared(*pair, prompt="1" * 2000)

@@ -1,0 +1,123 @@
+"""Quantize jobs, and the child processes that they run in."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nybble.app.quantize.job import Job
+from nybble.app.quantize.run import quantize
+from nybble.app.ui.permission import Permission
+from nybble.app.ui.quantize import view
+from nybble.app.ui.quantize.jobs import Jobs
+from nybble.app.ui.quantize.order import Order
+from nybble.app.ui.quantize.reports import original_of, report_of
+from nybble.app.ui.stored import StoredFileError
+from nybble.errors import NybbleError
+from nybble.quant.pipeline.recipe import Recipe
+from tests.app.serving import is_gone, wait_for
+from tests.tiny import write_tiny
+
+ORDER = Order(model="plain", method="rtn")
+
+
+def jobs_of(home):
+    return Jobs(home.folder, home.library, Permission(True))
+
+
+@pytest.fixture
+def stored(home):
+    (folder := home.folder / ".nybble" / "quantize").mkdir(parents=True)
+    return shutil.copy(Path(__file__).parent / "fixtures" / "job-1.json", folder / "small.json")
+
+
+def test_a_cancelled_job_resumes_after_a_restart_and_writes_what_the_command_does(home, tmp_path):
+    deep = write_tiny(home.folder / "deep", num_hidden_layers=12)
+
+    async def cancel_midway():
+        run = await (jobs := jobs_of(home)).start(Order(model="deep", method="gptq", samples=2, uses_bundled_text=True))
+        with pytest.raises(NybbleError, match="one job runs at a time"):
+            await jobs.start(ORDER)
+        while not run.progress.activity.startswith("Quantizing layer") or " 1 of" in run.progress.activity:
+            assert run.work.is_running, run.work.failure
+            await asyncio.sleep(0.002)
+        await jobs.cancel("deep-4bit-gptq")
+
+    async def resume():
+        run = await jobs_of(home).resume("deep-4bit-gptq")
+        while run.work.is_running and not run.progress.fraction:
+            await asyncio.sleep(0.002)
+        first = run.progress
+        await run.work.wait()
+        assert run.work.failure is None and " 1 of" not in first.activity
+
+    asyncio.run(cancel_midway())
+    [paused] = jobs_of(home).unfinished()
+    assert "Resume" in view.job_row(paused) and "deep-4bit-gptq" not in home.catalog.folders()
+    asyncio.run(resume())
+    assert not jobs_of(home).unfinished()
+
+    job = Job(
+        model=str(deep),
+        out=str(tmp_path / "out"),
+        recipe=Recipe(method="gptq"),
+        calibration="bundled",
+        samples=2,
+        threads=1,
+    )
+    expected, result = quantize(job), home.library.find("deep-4bit-gptq")
+    assert (result.folder / "model.safetensors").read_bytes() == (tmp_path / "out" / "model.safetensors").read_bytes()
+    assert f"{expected.divergence.kl.mean:.3g}" in view.report_summary(result.name, report_of(result))
+    assert f"<td>11</td><td>{expected.layers[11].own:.2%}</td>" in view.layer_table(report_of(result))
+    assert original_of(result.name, home.library.models()) == "deep"
+
+
+def test_a_job_of_version_1_opens_and_can_be_discarded(home, stored):
+    [paused] = jobs_of(home).unfinished()
+    job = paused.order.job("source", Path("out"), home.catalog.first.options)
+    assert job.recipe == Recipe(method="gptq", target_bytes=250000, format="compressed-tensors")
+    assert (paused.name, job.samples, job.calibration) == ("small", 8, "bundled")
+    with pytest.raises(NybbleError, match="unfinished job with other settings"):
+        asyncio.run(jobs_of(home).start(ORDER, "small"))
+    (foreign := home.folder / "small.partial").mkdir()
+    asyncio.run(jobs_of(home).discard("small"))
+    assert not stored.exists() and foreign.exists()
+
+
+def test_a_newer_job_is_refused_and_kept(home, stored):
+    stored.write_text(content := json.dumps({"version": 2}))
+    jobs = jobs_of(home)
+    assert "newer nybble" in view.job_row(jobs.unfinished()[0])
+    for attempt in (jobs.resume("small"), jobs.discard("small"), jobs.start(ORDER, "small")):
+        with pytest.raises(StoredFileError, match="newer nybble"):
+            asyncio.run(attempt)
+    assert stored.read_text() == content
+
+
+@pytest.mark.parametrize("name", ["../out", "a/b", "..", ".nybble", "~", "x.partial", "x" * 300, "plain", "link"])
+def test_a_result_goes_only_to_a_new_folder_in_the_models_folder(home, tmp_path, name):
+    (home.folder / "link").symlink_to(tmp_path / "elsewhere")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(NybbleError, match=r"The name must|already a model or a file"):
+        asyncio.run(jobs_of(home).start(ORDER, name))
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_child_ends_when_its_parent_is_killed(tiny, tmp_path):
+    script = (
+        "import asyncio, sys; from nybble.app.ui.children import run_in_child\n"
+        "from nybble.app.quantize.job import Job\n"
+        "async def main(): [_ async for _ in run_in_child('quantize', Job(model=sys.argv[1], out=sys.argv[2]))]\n"
+        "asyncio.run(main())"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, tiny, tmp_path / "out"]) as parent:
+        [child] = wait_for(psutil.Process(parent.pid).children)
+        wait_for(lambda: child.num_threads() > 1)
+        parent.kill()
+    wait_for(lambda: is_gone(child), 10)
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,128 @@
+"""What is on disk, what fits, and downloads."""
+
+import asyncio
+import json
+import shutil
+from collections import namedtuple
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+
+from nybble import LLM, CheckpointError
+from nybble.app.ui.models import view
+from nybble.app.ui.models.downloads import Downloads
+from nybble.app.ui.models.facts import AUTOMATIC, Facts, Question
+from nybble.app.ui.models.library import Library
+from nybble.app.ui.models.suggestions import SUGGESTIONS
+from nybble.app.ui.permission import Permission
+from nybble.app.ui.work import download, survey
+from nybble.engine.machine import Memory
+from nybble.engine.options import EngineOptions
+from nybble.errors import RequestError
+from nybble.quant.checkpoint.hub import hub_name_in
+from tests.quant.test_hub import hub  # noqa: F401
+from tests.tiny import EXACT, copy_of, edit_json, load_oracle, write_tiny
+
+OPTIONS = EngineOptions(**EXACT)
+
+
+def surveyed(*questions):
+    answers = []
+    survey.run(lambda index, facts: answers.append(Facts.from_json(facts)), questions, 0)
+    return answers
+
+
+def downloaded(name):
+    events = []
+    download.run(lambda **event: events.append(event), name, False)
+    return events
+
+
+def test_the_survey_says_what_loading_then_gives(tiny):
+    options = {**EXACT, "num_blocks": 5}
+    [facts] = surveyed(Question(str(tiny), EngineOptions(**options)))
+    assert facts.num_weights == sum(each.numel() for each in load_oracle(tiny).parameters() if each.ndim == 2)
+    for precision, conversion in (("stored", None), ("int4", "int4")):
+        stats, fit = LLM(tiny, quantization=conversion, **options).stats(), facts.fits[precision]
+        assert (fit.weight_bytes, fit.context) == (stats["weight_bytes"], 80)
+
+
+@pytest.mark.parametrize(("family", "is_tied"), [("llama", True), ("qwen3", False)])
+def test_an_outline_is_sized_like_the_checkpoint(tmp_path, family, is_tied):
+    write_tiny(tmp_path, family, dtype=torch.bfloat16, tokenizer=False, head_dim=32, tie_word_embeddings=is_tied)
+    config = json.loads((tmp_path / "config.json").read_text())
+    real, outlined = surveyed(Question(str(tmp_path), OPTIONS), Question("org/model", OPTIONS, config))
+    assert real.fits and (outlined.fits, outlined.stored_bytes) == (real.fits, real.stored_bytes)
+
+
+@pytest.mark.parametrize("suggestion", SUGGESTIONS, ids=lambda each: each.name)
+def test_a_suggestion_has_as_many_weights_as_its_name_says(suggestion):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**suggestion.config | {"num_hidden_layers": 1})
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    count = model.num_parameters() + (suggestion.shape[0] - 1) * sum(map(torch.numel, model.model.layers.parameters()))
+    named = suggestion.name.split("-")[1]
+    assert count == pytest.approx(float(named[:-1]) * {"M": 1e6, "B": 1e9}[named[-1]], rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("free_gb", "precision", "verdict", "best"),
+    [(8, "int8", "Fits as 8-bit", 1), (2.0, "int4", "Fits as 4-bit", 1), (1, "int4", "Too large as 4-bit", 0)],
+)
+def test_less_memory_means_fewer_bits_or_a_smaller_model(monkeypatch, free_gb, precision, verdict, best):
+    monkeypatch.setattr(survey, "device_memory", lambda _: Memory(10**11, int(free_gb * 1e9)))
+    pair, options = SUGGESTIONS[1:3], EngineOptions(backend="reference", threads=1)
+    facts = surveyed(*(Question(each.name, options, each.config) for each in pair))
+    assert facts[1].precision_for(AUTOMATIC) == precision
+    assert verdict in view.suggested_row(pair[1], facts[1], AUTOMATIC, is_best=False)
+    assert view.best_of([(each.name, known) for each, known in zip(pair, facts, strict=True)]) == pair[best].name
+
+
+def test_a_download_reports_its_bytes_and_then_loads_with_no_network(home, hub, folder, tiny):  # noqa: F811
+    (folder / "model.safetensors").unlink()
+    load_oracle(tiny).save_pretrained(folder, max_shard_size="200KB")
+    total, events = sum(each.stat().st_size for each in folder.glob("*.safetensors")), downloaded("org/tiny")
+    arrived = [each["num_bytes"] for each in events]
+    assert arrived == sorted(arrived) and len(set(arrived)) > 2
+    assert events[0] == {"num_bytes": 0, "total_bytes": total} and arrived[-1] == total
+    hub.seen.clear()
+    assert LLM(home.library.find("org/tiny").entry.source, **EXACT).generate("Hi") and not hub.seen
+
+    assert [each.name for each in Library(home.catalog, shows_hub_cache=False).models()] == ["plain"]
+    next(home.library.find("org/tiny").folder.glob("*.safetensors")).unlink()
+    assert [each.name for each in home.library.models()] == ["plain"]
+
+
+@pytest.mark.parametrize("message", ["does not support", "whose disk has 1.0 kB free"])
+def test_what_could_not_run_or_be_stored_is_refused_before_its_weights(home, hub, folder, monkeypatch, message):  # noqa: F811
+    if "support" in message:
+        edit_json(folder / "config.json", model_type="gpt2")
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    with pytest.raises(CheckpointError, match=message):
+        downloaded("org/tiny")
+    assert ("GET", "model.safetensors", None) not in hub.seen
+    assert [each.name for each in home.library.models()] == ["plain"]
+
+
+def test_no_typed_name_becomes_a_path(home, tiny, tmp_path, monkeypatch):
+    outside = copy_of(tiny, tmp_path / "elsewhere" / "model")
+    monkeypatch.chdir(tmp_path)
+
+    async def start(name):
+        Downloads(Permission(True), False).start(name)
+
+    for name in (str(outside), "elsewhere/model", "../elsewhere/model", "a/b/c", "~", "", None):
+        with pytest.raises(RequestError, match=r"There is no model|Choose a model"):
+            home.library.find(name)
+        with pytest.raises(RequestError, match="name on Hugging Face"):
+            asyncio.run(start(name))
+    assert hub_name_in(f" {constants.ENDPOINT}/org/model/tree/main ") == "org/model"
+
+
+def test_a_quantized_model_is_not_converted_again(home):
+    edit_json(home.folder / "plain" / "config.json", quantization_config={"quant_method": "gptq"})
+    with pytest.raises(RequestError, match="already quantized"):
+        home.library.find("plain").at("int4")

@@ -1,0 +1,36 @@
+"""The Monitor's rates and its picture."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from nybble.app.hosting.metrics import Metrics
+from nybble.app.ui.monitor import view
+from nybble.app.ui.monitor.history import History
+from nybble.engine.block_pool import CACHED, FREE, SHARED, USED
+
+
+def test_rates_span_a_switch_of_models():
+    stats = Counter()
+    history = History(SimpleNamespace(stats=lambda: stats, metrics=Metrics()))
+    for now_s, (model, total) in enumerate([("a", 500), ("a", 530), ("b", 0), ("b", 10), ("a", 550)]):
+        stats["model"], stats["num_generated_tokens"] = model, total
+        history.sample(2 * now_s)
+    assert history.rates("num_generated_tokens") == [(-6, 15), (-4, 0), (-2, 5), (0, 10)]
+    assert history.rate("num_generated_tokens", over_s=4) == 7.5
+    assert history.mean_s("first_token", over_s=60) is None
+
+    stats.update(num_draft_tokens=40, num_accepted_tokens=30, num_prompt_tokens=200, num_cached_tokens=20)
+    drawn = view.summary(stats, history, has_drafts=True)
+    assert all(text in drawn for text in ("75%", "30 of 40 tokens", "10%", "20 of 200 tokens"))
+
+
+@pytest.mark.parametrize(("num_touched", "width"), [(3, 1), (512, 1), (513, 2), (5000, 16), (40000, 128)])
+def test_every_block_that_is_not_free_is_in_the_picture(num_touched, width):
+    states = bytes([SHARED, *[CACHED] * (num_touched - 2), USED]).ljust(40000, bytes([FREE]))
+    cells, found = view.cells(states)
+    assert found == width and len(cells) <= view.MOST_CELLS
+    assert cells[0] == SHARED and cells[(num_touched - 1) // width] == USED
+    drawn = view.blocks(states, {"block_size": 16, "kv_cache_dtype": "fp8", "kv_cache_bytes": 1})
+    assert f"1 shared, 1 used, {num_touched - 2:,} cached, {40000 - num_touched:,} free" in drawn
