@@ -1,12 +1,20 @@
 """What a model's makers say about generating: where it ends a text, and how to sample from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from nybble.errors import CheckpointError
+from nybble.models.tokenizer import Tokenizer
 from nybble.quant.checkpoint.source import Source
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# After one of these, it is the user's or a tool's turn. Not `<|end|>`: gpt-oss writes it before its answer.
+TURN_ENDS = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>"),  # Qwen, Llama 3
+    *("<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
+    *("<|return|>", "<|call|>"),  # gpt-oss
+)
 
 
 @dataclass(frozen=True)
@@ -15,10 +23,20 @@ class GenerationConfig:
     sampling: dict[str, Any]  # fields of SamplingParams
 
 
-def read_generation_config(source: Source, config: dict[str, Any], tokenizer_end_id: int | None) -> GenerationConfig:
+def turn_end_ids(tokenizer: Tokenizer | None) -> list[int]:
+    """The ends of a turn that the chat template uses. Converted checkpoints often list only the end of a text."""
+    if tokenizer is None:
+        return []
+    added, template = tokenizer.inner.get_added_vocab(), tokenizer.chat_template_text
+    return [added[each] for each in TURN_ENDS if each in added and each in template]
+
+
+def read_generation_config(
+    source: Source, config: dict[str, Any], tokenizer_end_id: int | None, template_end_ids: Iterable[int] = ()
+) -> GenerationConfig:
     stored = source.read_json("generation_config.json") or {}
-    # The three places often disagree, and a model that is not stopped talks on as the user.
-    end_ids: list[Any] = []
+    # These places often disagree, and a model that is not stopped talks on as the user.
+    end_ids: list[Any] = [*template_end_ids]
     for listed in (stored.get("eos_token_id"), config.get("eos_token_id"), tokenizer_end_id):
         end_ids += listed if isinstance(listed, list) else [listed]
     if not all(each is None or isinstance(each, int) for each in end_ids):

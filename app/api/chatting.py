@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from nybble.app.api.bodies import ChatBody, Json, check_schema_size
 from nybble.app.chat.grammar import answer_grammar
-from nybble.app.chat.prompting import fit_to_template, reasoning_of
+from nybble.app.chat.harmony_effort import fit_effort
+from nybble.app.chat.prompting import fit_to_template, is_past_reasoning, reasoning_of
 from nybble.app.chat.reader import Expected
+from nybble.app.chat.syntax import Channels
 from nybble.app.chat.tools import Tool
 from nybble.app.hosting.commands import Job
 from nybble.app.hosting.served import ServedModel
@@ -59,12 +61,15 @@ def _about_messages() -> Iterator[None]:
 
 def _render(model: ServedModel, body: ChatBody) -> tuple[str, Expected]:
     expected, options = _tool_use(model, body), body.template_options()
+    if options.get("enable_thinking") is True and model.dialect.only_effort:
+        options.setdefault("reasoning_effort", model.dialect.only_effort)
+    options, ending = fit_effort(options) if isinstance(model.dialect.reasoning, Channels) else (options, "")
 
     def rendered(gaps: Json) -> str:
         listed = [_listed(tool, gaps) for tool in body.tools if expected.calls]
         messages, tools = fit_to_template(model.dialect, body.messages, listed)
         with _about_messages():
-            return model.tokenizer.render_chat(messages, **tools, **options)
+            return model.tokenizer.render_chat(messages, **tools, **options) + ending
 
     try:
         text = rendered({})
@@ -72,7 +77,8 @@ def _render(model: ServedModel, body: ChatBody) -> tuple[str, Expected]:
         text = rendered({"description": "", "parameters": {"type": "object", "properties": {}}})
     begun = text_of(body.messages[-1].get("content"), "messages") if options["continue_final_message"] else ""
     marks, is_open = reasoning_of(model.dialect, text, begun)
-    return text, replace(expected, reasoning=marks, starts_in_reasoning=is_open)
+    is_past = not is_open and is_past_reasoning(model.dialect, text, begun)
+    return text, replace(expected, reasoning=marks, starts_in_reasoning=is_open, starts_in_content=is_past)
 
 
 def _tool_use(model: ServedModel, body: ChatBody) -> Expected:

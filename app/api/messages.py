@@ -31,7 +31,11 @@ class ToolChoice(Lenient):
 
 
 class MessagesBody(TranslatedBody):
-    FIELD_NAMES: ClassVar = {"stop": "stop_sequences", "response_format": "output_config"}
+    FIELD_NAMES: ClassVar = {
+        "stop": "stop_sequences",
+        "response_format": "output_config",
+        "reasoning_effort": "output_config",
+    }
     messages: Many[Turn] = Field(min_length=1)
     system: str | Many[Json] = ""
     max_tokens: int | None = None
@@ -58,6 +62,7 @@ class MessagesBody(TranslatedBody):
         turns = [_message(turn.role, block) for turn in self.messages for block in _blocks(turn.content)]
         messages, choice = one_conversation([*system, *turns]), self.tool_choice
         form, thinking = self.output_config.get("format") or self.output_format, self.thinking.get("type")
+        thinks, options = thinking not in (None, "disabled"), (self.model_extra or {}).get("chat_template_kwargs", {})
         # Tools that Anthropic defines itself, such as web search, come with no schema and are not offered.
         tools = [each for each in self.tools if each.get("type") in ("custom", None)]
         return self.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}) | {
@@ -70,9 +75,10 @@ class MessagesBody(TranslatedBody):
             ),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "response_format": {"type": form.get("type"), "json_schema": form} if isinstance(form, dict) else form,
-            "reasoning_effort": "none"
-            if thinking == "disabled"
-            else self.output_config.get("effort") or (thinking and "medium"),
+            "reasoning_effort": "none" if thinking == "disabled" else self.output_config.get("effort"),
+            "chat_template_kwargs": {"enable_thinking": True} | options
+            if thinks and isinstance(options, dict)
+            else None,
         }
 
 

@@ -23,7 +23,12 @@ TEXTS = {"content": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponsesBody(TranslatedBody):
-    FIELD_NAMES: ClassVar = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text"}
+    FIELD_NAMES: ClassVar = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text",
+        "reasoning_effort": "reasoning",
+    }
     input: str | Many[Json]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -163,8 +168,9 @@ class ResponsesReply(BlocksReply):
             return head | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "content":
             return head | {"type": "message", "role": "assistant", "content": [_part(block)]}
-        tool = self._body.functions.get(block.name, {"name": block.name})
-        head |= {"call_id": f"call_{block.key}", **{key: tool[key] for key in ("name", "namespace") if key in tool}}
+        tool: Json = self._body.functions.get(block.name) or {"name": block.name}
+        head["call_id"] = f"call_{block.key}"
+        head |= {key: tool[key] for key in ("name", "namespace") if key in tool}
         if self._is_custom(block):
             return head | {"type": "custom_tool_call", "input": _free_text(block.text)}
         return head | {"type": "function_call", "arguments": block.text}

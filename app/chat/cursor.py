@@ -15,10 +15,16 @@ SPACE, SCALAR = re.compile(r"\s*"), re.compile(r"[^\s,\]}]*")
 class Cursor:
     def __init__(self) -> None:
         self.text, self.position, self.has_ended = "", 0, False
+        self.is_cut = False  # it has ended at the limit on tokens
 
     @property
     def rest(self) -> str:
         return self.text[self.position :]
+
+    def leftover(self) -> str:
+        """At the end, takes what was held back since it began like a marker. In a cut text it most likely is one."""
+        rest, self.position = self.rest, len(self.text)
+        return rest if not self.is_cut or len(rest.strip()) <= 1 else ""
 
     def next_character(self) -> Reading[str]:
         """Without taking it. Empty at the end."""

@@ -9,9 +9,23 @@ from itertools import product, takewhile
 from typing import Any
 
 from nybble.app.chat.reader import Expected, Reader
-from nybble.app.chat.syntax import CALL_ID, CallSyntax, Dialect, JsonObject, Marks, NameThenJson, Tagged, atoms
+from nybble.app.chat.syntax import (
+    CALL_ID,
+    GEMMA_THOUGHT,
+    HARMONY,
+    HERMES,
+    BareKeys,
+    CallSyntax,
+    Dialect,
+    JsonObject,
+    Marks,
+    NameThenJson,
+    Tagged,
+    atoms,
+)
 from nybble.app.chat.tools import Tool
 from nybble.errors import RequestError
+from nybble.models.generation_config import TURN_ENDS
 from nybble.models.messages import Message
 from nybble.models.tokenizer import Tokenizer
 
@@ -21,9 +35,11 @@ NAMES, ARGUMENTS = ("probe_one", "probe_two"), {"probe_a": "ProbeValue", "probe_
 PROPERTIES = {"probe_a": {"type": "string", "description": "A"}, "probe_b": {"type": "integer", "description": "B"}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIES)}
 TOOLS = [{"type": "function", "function": {"name": name, "description": "C", "parameters": SCHEMA}} for name in NAMES]
+SYSTEM = {"role": "system", "content": "ProbeSystem"}
 IDS = ("call_probe0123456789", "Probe0123")  # Mistral's templates take only nine letters or digits
 END_OF_THOUGHT = re.compile(r"</[\w:|]*think[\w:|]*>|\[/THINK\]")
 TAGGED = re.compile(r"(.*?)probe_a(.*?)ProbeValue(.*?)probe_b\2(70707)", re.DOTALL)
+BARE_KEYS = re.compile(r"\{probe_a:(<[^<>]+>)ProbeValue\1,probe_b:70707\}")
 
 
 def find_dialect(tokenizer: Tokenizer, end_token_ids: Iterable[int]) -> Dialect:
@@ -34,27 +50,46 @@ def find_dialect(tokenizer: Tokenizer, end_token_ids: Iterable[int]) -> Dialect:
             return ""
 
     marks = _reasoning_marks(tokenizer.chat_template_text)
-    takes_system = "ProbeSystem" in render({"role": "system", "content": "ProbeSystem"}, QUESTION)
-    dialect = Dialect(marks, takes_system=takes_system)
+    efforts = [each for each in ("low", "medium", "high") if render(QUESTION, reasoning_effort=each)]
+    dialect = Dialect(
+        marks,
+        only_effort=efforts[0] if len(efforts) == 1 else None,
+        takes_system=SYSTEM["content"] in render(SYSTEM, QUESTION),
+        takes_later_system=render(SYSTEM, QUESTION, ANSWER, SYSTEM, QUESTION).count(SYSTEM["content"]) == 2,
+    )
     listing = render(QUESTION, tools=TOOLS, add_generation_prompt=True)
     before, _, after = render(QUESTION, ANSWER, tools=TOOLS).rpartition(ANSWER["content"])
-    ends = [text for each in end_token_ids if (text := tokenizer.decode([each], False).strip())]
+    if before.endswith(HARMONY.header("final")):
+        return replace(dialect, reasoning=HARMONY, calls=HARMONY, lists_tools=NAMES[0] in listing, replays_calls=True)
+    ends = [*TURN_ENDS, *(text for each in end_token_ids if (text := tokenizer.decode([each], False).strip()))]
     for count, call_id in product((2, 1), IDS):
         calls = [{"id": call_id, "function": {"name": name, "arguments": ARGUMENTS}} for name in NAMES[:count]]
-        text = render(QUESTION, {"role": "assistant", "tool_calls": calls}, tools=TOOLS)
+        calling = {"role": "assistant", "tool_calls": calls}
+        text = render(QUESTION, calling, tools=TOOLS)
         if text.count("ProbeValue") == count:
             dialect = replace(dialect, replays_calls=True, needs_short_ids=call_id != IDS[0])
             written = _own_part(text, before, after, marks, ends)
             syntax = _call_syntax(written.replace(call_id, CALL_ID), count)
             if syntax and NAMES[0] in listing and _reads_back(syntax, written, count):
-                return replace(dialect, calls=syntax, lists_tools=True)
+                held = calling | {"tool_responses": [{"name": NAMES[0], "response": "ProbeResult"}]}
+                return replace(
+                    dialect,
+                    calls=syntax,
+                    lists_tools=True,
+                    holds_results="ProbeResult" in render(QUESTION, held, tools=TOOLS),
+                    # Some of Gemma 4's templates end the first message's turn, and open none for the second.
+                    joins_turns=ANSWER["content"] + after + syntax.first
+                    not in render(QUESTION, ANSWER, calling, tools=TOOLS),
+                )
             return dialect
     # SmolLM3's template asks for Hermes calls, and leaves it to the caller to replay them.
-    return replace(dialect, lists_tools=NAMES[0] in listing and dialect.calls.trigger in listing)
+    return replace(dialect, lists_tools=NAMES[0] in listing and HERMES.trigger in listing)
 
 
 def _reasoning_marks(template: str) -> Marks | None:
     """Not from a rendering: many templates name these only to cut the reasoning out of earlier turns."""
+    if GEMMA_THOUGHT.open in template and GEMMA_THOUGHT.close in template:
+        return GEMMA_THOUGHT
     found = END_OF_THOUGHT.search(template)
     return Marks(found[0].replace("/", "", 1), found[0]) if found else None
 
@@ -75,7 +110,7 @@ def _without_shared_start(items: list[str], others: list[str]) -> list[str]:
 
 
 def _call_syntax(written: str, count: int) -> CallSyntax | None:
-    for find in (_json_object, _name_then_json, _tagged):
+    for find in (_bare_keys, _json_object, _name_then_json, _tagged):
         with suppress(ValueError, StopIteration):
             (start, end, body), *second = [find(written, name) for name in NAMES[:count]]
             between, last = (written[end : second[0][0]], written[second[0][1] :]) if second else (None, written[end:])
@@ -83,6 +118,13 @@ def _call_syntax(written: str, count: int) -> CallSyntax | None:
             if syntax.trigger or isinstance(body, JsonObject):
                 return syntax
     return None
+
+
+def _bare_keys(written: str, name: str) -> tuple[int, int, BareKeys]:
+    start = written.index(name)
+    if not (found := BARE_KEYS.match(written, start + len(name))):
+        raise ValueError
+    return start, found.end(), BareKeys(found[1])
 
 
 def _json_object(written: str, name: str) -> tuple[int, int, JsonObject]:

@@ -5,7 +5,16 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nybble.app.chat.syntax import Dialect, Marks
+from nybble.app.chat.listing import simplified_tool
+from nybble.app.chat.replaying import (
+    for_harmony,
+    with_one_call_each,
+    with_one_system_message,
+    with_results_held,
+    with_results_in_order,
+)
+from nybble.app.chat.syntax import BareKeys, Channels, Dialect, Marks
+from nybble.errors import RequestError
 from nybble.models.messages import Message, plain_message
 
 INSTRUCTION = """You can call these functions:
@@ -24,24 +33,45 @@ def fit_to_template(
     dialect: Dialect, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """The messages, and the template's options."""
-    fitted, is_taught = [*map(plain_message, messages)], bool(tools) and not dialect.lists_tools
-    if is_taught or not dialect.replays_calls:
+    fitted, syntax = with_results_in_order([*map(plain_message, messages)]), dialect.calls
+    is_taught = bool(tools) and not dialect.lists_tools
+    if dialect.takes_system and not dialect.takes_later_system:
+        fitted = with_one_system_message(fitted)
+    if isinstance(syntax, Channels):
+        if is_taught:
+            raise RequestError(
+                "This model's chat template leaves tools out. Give another with --chat-template.", "tools"
+            )
+        fitted = [*map(for_harmony, with_one_call_each(fitted))]
+    elif is_taught or not dialect.replays_calls:
         fitted = _with_calls_as_text(fitted)
-    elif dialect.needs_short_ids:
-        fitted = [*map(_with_short_ids, fitted)]
+    elif dialect.holds_results:
+        fitted = with_results_held(fitted, dialect.joins_turns)
+    else:
+        fitted = fitted if syntax.between is not None else with_one_call_each(fitted)
+        fitted = [*map(_with_short_ids, fitted)] if dialect.needs_short_ids else fitted
+    if isinstance(syntax, Channels) or isinstance(syntax.body, BareKeys):
+        tools = [simplified_tool(each, isinstance(syntax, Channels)) for each in tools]
     if is_taught:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         fitted = _with_instruction(fitted, INSTRUCTION.format(tools=listed), dialect.takes_system)
     return fitted, {"tools": list(tools)} if tools and not is_taught else {}
 
 
-def reasoning_of(dialect: Dialect, prompt: str, begun: str = "") -> tuple[Marks | None, bool]:
+def reasoning_of(dialect: Dialect, prompt: str, begun: str = "") -> tuple[Marks | Channels | None, bool]:
     """The marks, if the answer may still reason, and whether it already does. `begun` is its start, if given."""
+    if not isinstance(marks := dialect.reasoning, Marks):
+        return marks, False
+    opening = (marks.open + marks.label).rstrip()
+    is_open = opening in begun.rpartition(marks.close)[2] or prompt.rstrip().endswith(opening)
+    return marks if is_open or marks.label or not is_past_reasoning(dialect, prompt, begun) else None, is_open
+
+
+def is_past_reasoning(dialect: Dialect, prompt: str, begun: str) -> bool:
     if (marks := dialect.reasoning) is None:
-        return None, False
-    is_open = marks.open in begun.rpartition(marks.close)[2] or prompt.rstrip().endswith(marks.open)
-    is_past = begun.strip() or prompt.rstrip().endswith(marks.close)
-    return marks if is_open or not is_past else None, is_open
+        return False
+    end = marks.header("final") if isinstance(marks, Channels) else marks.close
+    return bool(begun.strip()) or prompt.rstrip().endswith(end)
 
 
 def _with_instruction(messages: list[dict[str, Any]], text: str, takes_system: bool) -> list[dict[str, Any]]:

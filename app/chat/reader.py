@@ -2,117 +2,113 @@
 
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, NamedTuple
 
+from nybble.app.chat.bare_keys_reading import read_bare_keys
 from nybble.app.chat.cursor import Cursor, Reading
-from nybble.app.chat.syntax import CallSyntax, JsonObject, Marks, NameThenJson, Tagged, atoms
+from nybble.app.chat.harmony_reading import read_channels
+from nybble.app.chat.parts import Expected, Kind, Part, Parts
+from nybble.app.chat.syntax import (
+    PYTHON_TAG,
+    BareKeys,
+    CallSyntax,
+    Channels,
+    JsonObject,
+    Marks,
+    NameThenJson,
+    Tagged,
+    atoms,
+)
 from nybble.app.chat.tools import Tool
 
-Kind = Literal["reasoning", "content", "call", "arguments"]
+__all__ = ["Expected", "Part", "Reader"]
+
 NAME_RUN, BEFORE_BRACE = re.compile(r"[\w.:/-]*"), re.compile(r"[^{]*")
 ARGUMENT_KEYS = ("arguments", "parameters")  # models mix the two up
 
 
-class Part(NamedTuple):
-    """A call's text is the function's name, and the arguments after it are its own."""
-
-    kind: Kind
-    text: str
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What one request's answers may hold."""
-
-    reasoning: Marks | None = None
-    starts_in_reasoning: bool = False  # the prompt has opened it
-    calls: CallSyntax | None = None
-    tools: Mapping[str, Tool] = field(default_factory=dict)
-    must_call: bool = False
-    is_parallel: bool = True
-    is_constrained: bool = False  # content follows a grammar, so a marker within it is just text
-
-
 class Reader:
     def __init__(self, expected: Expected) -> None:
-        self._expected, self._cursor, self._parts = expected, Cursor(), list[Part]()
-        self.is_reasoning = False
-        self.num_calls, self.is_call_open, self._is_cut = 0, False, False
-        self._held_space, self._trims_start = "", False
-        self._reading = self._read()
+        self._expected, self._cursor, self._parts = expected, Cursor(), Parts(expected)
+        marks, calls = expected.reasoning, expected.calls
+        if isinstance(marks, Channels) or isinstance(calls, Channels):
+            self._reading = read_channels(self._cursor, self._parts, expected)
+        else:
+            self._reading = self._read(marks, calls)
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._parts.is_reasoning
+
+    @property
+    def num_calls(self) -> int:
+        return self._parts.num_calls
 
     def feed(self, text: str, finish_reason: str | None = None) -> list[Part]:
         cursor = self._cursor
         cursor.text, cursor.has_ended = cursor.text + text, finish_reason is not None
-        self._is_cut = finish_reason == "length"
+        cursor.is_cut = finish_reason == "length"
         next(self._reading, None)
-        parts, self._parts = self._parts, []
-        return parts
+        return self._parts.take()
 
     def finish_reason(self, of_engine: str | None) -> str | None:
-        return "tool_calls" if of_engine == "stop" and self.num_calls and not self.is_call_open else of_engine
+        return "tool_calls" if of_engine == "stop" and self.num_calls and not self._parts.is_call_open else of_engine
 
-    def _read(self) -> Reading[None]:
-        cursor, expected = self._cursor, self._expected
-        if expected.reasoning:
-            yield from self._read_reasoning(expected.reasoning)
-        write, openings = partial(self._write, "content"), _openings(expected.calls)
-        if (syntax := expected.calls) and (not syntax.trigger or expected.is_constrained or expected.must_call):
+    def _read(self, marks: Marks | None, syntax: CallSyntax | None) -> Reading[None]:
+        cursor, expected, parts = self._cursor, self._expected, self._parts
+        write, openings = partial(parts.write, "content"), _openings(syntax)
+        if marks and (yield from self._opens_reasoning(marks)):
+            yield from self._read_reasoning(marks, syntax)
+        start = cursor.position
+        if syntax and not syntax.trigger and (yield from cursor.take(PYTHON_TAG)) is None and not cursor.is_cut:
+            cursor.position = start
+        if syntax and (not syntax.trigger or expected.is_constrained or expected.must_call):
             start = cursor.position  # here a call can only start the answer
             if not (yield from self._read_calls(syntax, syntax.first)):
                 cursor.position = len(cursor.text) if expected.must_call and cursor.has_ended else start
             openings = openings if self.num_calls else {}
-        while syntax and (trigger := (yield from cursor.until(list(openings), write))):
+        channel_marks = [marks.open, marks.close] if marks and marks.label and not expected.is_constrained else []
+        while marker := (yield from cursor.until([*openings, *channel_marks], write)):
             start = cursor.position
-            is_call = yield from self._read_calls(syntax, openings[trigger])
-            if not is_call and ((yield from cursor.next_character()) or not self._is_cut):
-                write(trigger)  # nothing that the model wrote is lost
-                cursor.position = start
-        if not syntax:
-            yield from cursor.until((), write)
+            if syntax and marker in openings:
+                is_call = yield from self._read_calls(syntax, openings[marker])
+                if not is_call and ((yield from cursor.next_character()) or not cursor.is_cut):
+                    write(marker)  # nothing that the model wrote is lost
+                    cursor.position = start
+            elif marks and marker == marks.open:
+                yield from cursor.take(marks.label)
+                parts.break_paragraph()
+                yield from self._read_reasoning(marks, syntax)
         self._release("content")
         if not self.num_calls and not expected.must_call:
-            self._emit("content", self._held_space)
-
-    def _emit(self, kind: Kind, text: str) -> None:
-        is_unwanted = self.num_calls > 1 and not self._expected.is_parallel and kind in ("call", "arguments")
-        if text and not is_unwanted:
-            self._parts.append(Part(kind, text))
-
-    def _write(self, kind: Kind, text: str) -> None:
-        """White space beside markup belongs to the markup."""
-        text = self._held_space + text
-        text = text.lstrip() if self._trims_start else text
-        shown = text.rstrip() if kind == "reasoning" or self._expected.calls else text
-        self._held_space, self._trims_start = text[len(shown) :], self._trims_start and not text
-        self._emit(kind, shown)
-
-    def _pass_markup(self) -> None:
-        self._held_space, self._trims_start = "", True
+            parts.release_space()
 
     def _release(self, kind: Kind) -> None:
-        """What was held back since it began like a marker. In a cut answer it most likely is one."""
-        rest = self._cursor.rest
-        self._cursor.position += len(rest)
-        if not self._is_cut or len(rest.strip()) <= 1:
-            self._write(kind, rest)
+        self._parts.write(kind, self._cursor.leftover())
 
-    def _read_reasoning(self, marks: Marks) -> Reading[None]:
+    def _opens_reasoning(self, marks: Marks) -> Reading[bool]:
         cursor, start = self._cursor, self._cursor.position
-        if (opened := (yield from cursor.take(marks.open))) is None:
+        if opened := (yield from cursor.take(marks.open)):
+            yield from cursor.take(marks.label)
+        elif opened is None:
             cursor.position = start
-            if not self._expected.starts_in_reasoning and (self._expected.must_call or self._is_cut):
+            if not self._expected.starts_in_reasoning and (self._expected.must_call or cursor.is_cut):
                 cursor.position = start if len(cursor.rest.strip()) == 1 else len(cursor.text)
-        if opened or self._expected.starts_in_reasoning:
-            self.is_reasoning, self._trims_start = True, True
-            if not (yield from cursor.until([marks.close], partial(self._write, "reasoning"))):
-                self._release("reasoning")
-            self.is_reasoning = False
-            self._pass_markup()
+        return opened or self._expected.starts_in_reasoning
+
+    def _read_reasoning(self, marks: Marks, syntax: CallSyntax | None) -> Reading[None]:
+        cursor, parts = self._cursor, self._parts
+        parts.is_reasoning = True
+        parts.pass_markup()
+        # A call ends a channel that was left open. Within <think>, it may be only a draft.
+        ends = [marks.close, *([syntax.trigger] if marks.label and syntax and syntax.trigger else [])]
+        if not (end := (yield from cursor.until(ends, partial(parts.write, "reasoning")))):
+            self._release("reasoning")
+        elif end != marks.close:
+            cursor.position -= len(end)
+        parts.is_reasoning = False
+        parts.pass_markup()
 
     def _read_calls(self, syntax: CallSyntax, opening: str) -> Reading[bool]:
         """After a trigger, and then `opening`. False if they were no calls after all."""
@@ -139,17 +135,14 @@ class Reader:
             return
         yield from cursor.sign()
         if (name := (yield from cursor.run(NAME_RUN))) and cursor.rest:
-            self._open_call(name)
+            self._parts.open_call(name)
             if isinstance(syntax.body, NameThenJson):
                 yield from cursor.run(BEFORE_BRACE)
-                self.is_call_open = not (yield from cursor.json_value(partial(self._emit, "arguments")))
+                self._parts.is_call_open = not (yield from cursor.json_value(partial(self._parts.emit, "arguments")))
+            elif isinstance(syntax.body, BareKeys):
+                yield from read_bare_keys(cursor, self._parts, syntax.body.quote, syntax.last.strip())
             else:
                 yield from self._read_tagged(syntax.body, self._expected.tools.get(name, Tool(name)))
-
-    def _open_call(self, name: str) -> None:
-        self.num_calls, self.is_call_open = self.num_calls + 1, True
-        self._pass_markup()
-        self._emit("call", name)
 
     def _read_object(self, body: JsonObject, is_bare: bool) -> Reading[None]:
         """Its members may come in any order. Bare JSON is a call only if it names a tool and has arguments."""
@@ -167,18 +160,20 @@ class Reader:
             if is_foreign or not (yield from cursor.take(":")):
                 return
             if key in argument_keys and not is_streamed and name() and (yield from cursor.sign()) == "{":
-                self._open_call(name() or "")
+                self._parts.open_call(name() or "")
                 is_streamed = True
-                self.is_call_open = not (yield from cursor.json_value(partial(self._emit, "arguments")))
+                self._parts.is_call_open = not (yield from cursor.json_value(partial(self._parts.emit, "arguments")))
             else:
                 members[key] = yield from self._whole_value()
             goes_on = yield from cursor.take(",")
         given = next((members[key] for key in argument_keys if key in members), None)
         if (yield from cursor.take("}")) and not is_streamed and name() and (given or not is_bare):
-            self._open_call(name() or "")
+            self._parts.open_call(name() or "")
             unquoted = _decoded(given or "null")
-            self._emit("arguments", "{}" if not unquoted else unquoted if isinstance(unquoted, str) else given or "")
-            self.is_call_open = False
+            self._parts.emit(
+                "arguments", "{}" if not unquoted else unquoted if isinstance(unquoted, str) else given or ""
+            )
+            self._parts.is_call_open = False
 
     def _whole_value(self) -> Reading[str]:
         pieces: list[str] = []
@@ -186,7 +181,7 @@ class Reader:
         return "".join(pieces)
 
     def _read_tagged(self, body: Tagged, tool: Tool) -> Reading[None]:
-        cursor, emit, separator = self._cursor, partial(self._emit, "arguments"), "{"
+        cursor, emit, separator = self._cursor, partial(self._parts.emit, "arguments"), "{"
         closing = body.after_value.strip()
         yield from cursor.take(body.after_name)
         while has_key := (yield from cursor.take(body.before_key)):
@@ -210,7 +205,7 @@ class Reader:
                 break
         if has_key is False and (yield from cursor.sign()):
             emit("{}" if separator == "{" else "}")
-            self.is_call_open = False
+            self._parts.is_call_open = False
         else:
             cursor.position = len(cursor.text)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ATOM = re.compile(r"\s+|<[^<>]*>|\[/?[A-Z_]+\]|<[^<>\s]*|\w+|.")
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may start a bare call with it, though its template does not
 CALL_ID = "\0"  # stands in a syntax where the model makes up an id
 
 
@@ -14,8 +15,37 @@ def atoms(markup: str) -> list[str]:
 
 
 class Marks(NamedTuple):
+    """Around reasoning."""
+
     open: str
     close: str
+    label: str = ""  # after `open`, where that opens a named channel. A model may do so anywhere in its answer
+
+    def __str__(self) -> str:
+        return f"within {self.open}{self.label.strip()}"
+
+
+class Channels(NamedTuple):
+    """gpt-oss's harmony format. An answer is a row of messages, and each one's header says what it is."""
+
+    start: str = "<|start|>"
+    channel: str = "<|channel|>"
+    constrain: str = "<|constrain|>"
+    message: str = "<|message|>"
+    end: str = "<|end|>"  # of a message, not of the answer
+
+    def header(self, channel: str) -> str:
+        return self.channel + channel + self.message
+
+    @property
+    def next_message(self) -> str:
+        return f"{self.end}{self.start}assistant"
+
+    def __str__(self) -> str:
+        return "in harmony's channels"
+
+
+HARMONY, GEMMA_THOUGHT = Channels(), Marks("<|channel>", "<channel|>", "thought\n")
 
 
 class JsonObject(NamedTuple):
@@ -40,12 +70,22 @@ class Tagged(NamedTuple):
     after_value: str
 
 
+class BareKeys(NamedTuple):
+    """`f{key:<|"|>text<|"|>,count:2}`, as in Gemma 4. A string has a token for its quotes, and no escapes."""
+
+    quote: str
+
+
+Body = JsonObject | NameThenJson | Tagged | BareKeys
+BODY_NAMES = {JsonObject: "JSON", NameThenJson: "a name and JSON", Tagged: "tagged parameters", BareKeys: "bare keys"}
+
+
 @dataclass(frozen=True)
 class CallSyntax:
     """Calls are written as `first`, a body, any number of `between` and a body, and `last`."""
 
     first: str
-    body: JsonObject | NameThenJson | Tagged
+    body: Body
     between: str | None  # None where a turn has one call at most
     last: str
 
@@ -57,7 +97,7 @@ class CallSyntax:
         return first[: tag.end()] if tag else first
 
     def __str__(self) -> str:
-        body = {JsonObject: "JSON", NameThenJson: "a name and JSON", Tagged: "tagged parameters"}[type(self.body)]
+        body = BODY_NAMES[type(self.body)]
         return f"{body} after {self.trigger}" if self.trigger else f"bare {body}"
 
 
@@ -68,18 +108,23 @@ HERMES = CallSyntax("<tool_call>\n", JsonObject(), "\n</tool_call>\n<tool_call>\
 class Dialect:
     """What a chat template does for itself. nybble writes the rest into the messages."""
 
-    reasoning: Marks | None = None
-    calls: CallSyntax = HERMES
+    reasoning: Marks | Channels | None = None
+    calls: CallSyntax | Channels = HERMES
     lists_tools: bool = False
     replays_calls: bool = False
     needs_short_ids: bool = False
     takes_system: bool = True
+    takes_later_system: bool = True  # one that is not the first message
+    only_effort: str | None = None  # the one reasoning_effort at which it reasons, if there is just one
+    holds_results: bool = False  # results are a field of the message that called, as in Gemma 4
+    joins_turns: bool = True  # calls can follow an assistant's message in one of their own
 
     @property
     def markup(self) -> str:
-        calls = self.calls
+        if isinstance(calls := self.calls, Channels):
+            return "\n".join(calls)
         return "\n".join([*(self.reasoning or ()), calls.first, *calls.body, calls.between or "", calls.last])
 
     def __str__(self) -> str:
         tools = f"{self.calls}" if self.lists_tools else "asked for in the system prompt, in Hermes syntax"
-        return f"Tool calls: {tools}." + (f" Reasoning: within {self.reasoning.open}." if self.reasoning else "")
+        return f"Tool calls: {tools}." + (f" Reasoning: {self.reasoning}." if self.reasoning else "")

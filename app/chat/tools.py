@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from nybble.errors import RequestError
 
@@ -43,6 +44,26 @@ class Tool:
         required = self._resolved(self.parameters).get("required")
         return [each for each in required if isinstance(each, str)] if isinstance(required, list) else []
 
+    @property
+    def closed_parameters(self) -> dict[str, Any]:
+        """A function takes the parameters that it lists, where JSON Schema would allow any others."""
+        schema = self.parameters
+        listed, required = schema.get("properties"), schema.get("required", [])
+        is_whole = (
+            isinstance(listed, Mapping) and isinstance(required, list) and all(str(key) in listed for key in required)
+        )
+        is_closed = (is_whole or not schema) and not {*COMBINERS, "patternProperties", "minProperties"} & set(schema)
+        return {"type": "object", **({"additionalProperties": False} if is_closed else {}), **schema}
+
+    def referred(self, reference: object) -> Mapping[str, Any] | None:
+        """The part of its schema that a `$ref` names."""
+        root, *steps = str(reference).split("/")
+        target: Any = self.parameters if root == "#" else None
+        for step in (unquote(each).replace("~1", "/").replace("~0", "~") for each in steps):
+            target = {str(index): each for index, each in enumerate(target)} if isinstance(target, list) else target
+            target = target.get(step) if isinstance(target, Mapping) else None
+        return target if isinstance(target, Mapping) else None
+
     def is_plain_text(self, key: str) -> bool:
         """A string with no rule but perhaps a list of choices, so it can be written with no quotes."""
         schema = self._resolved(self.properties.get(key))
@@ -76,10 +97,6 @@ class Tool:
     def _resolved(self, schema: object) -> Mapping[str, Any]:
         if not isinstance(schema, Mapping):
             return {}
-        if not str(reference := schema.get("$ref")).startswith("#/"):
+        if (target := self.referred(schema.get("$ref"))) is None:
             return schema
-        target: Any = self.parameters
-        for step in str(reference).split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        others = {key: value for key, value in schema.items() if key != "$ref"}
-        return {**target, **others} if isinstance(target, Mapping) else schema
+        return {**target, **{key: value for key, value in schema.items() if key != "$ref"}}

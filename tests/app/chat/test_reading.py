@@ -129,3 +129,22 @@ def test_a_last_assistant_message_is_continued(models, way):
 def test_templates_run_in_a_sandbox(engine, template):
     with pytest.raises(RequestError, match="unsafe"):
         reply_to(served(engine, template), {"messages": ASK})
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama", "no-tools"])
+def test_results_follow_the_order_of_their_calls(models, name):
+    calls = [{"id": each, "function": {"name": "weather", "arguments": {"city": each}}} for each in ("Oslo", "Rome")]
+    results = [{"role": "tool", "tool_call_id": each, "content": f"{each} has sun"} for each in ("Rome", "Oslo")]
+    prompt = prompt_of(models[name], [*ASK, {"role": "assistant", "tool_calls": calls}, *results])
+    assert prompt.index('"Oslo"') < prompt.index("Oslo has sun") < prompt.index("Rome has sun") > prompt.index('"Rome"')
+
+
+def test_a_later_system_message_is_the_users_where_the_template_refuses_it(engine, models):
+    refusal = "{{ raise_exception('Too late') if 'system' in messages[1:] | map(attribute='role') }}"
+    messages = [*ASK, {"role": "developer", "content": "Be brief"}]
+    assert "user: Rain?\n\nBe brief" in prompt_of(served(engine, refusal + SAMPLES["hermes"].template), messages)
+    assert "system: Be brief" in prompt_of(models["hermes"], messages)
+
+
+def test_llama_may_start_a_call_with_its_tag(models):
+    assert read(models["llama"], "<|python_tag|>" + SAMPLES["llama"].written)[1:3] == ("", [("weather", OSLO)])

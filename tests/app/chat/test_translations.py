@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.app.chat.dialects import ASK, OSLO, PARAMETERS, ROME, SAMPLES, WEATHER, recited, reply_to
+from tests.app.chat.dialects import ASK, OSLO, PARAMETERS, ROME, SAMPLES, WEATHER, recited, reply_to, served
 
 WRITTEN = "<think>Cold?</think>Let me look." + SAMPLES["thinking"].written
 FUNCTION = {"type": "function", **WEATHER["function"]}
@@ -104,3 +104,11 @@ def test_a_call_that_is_cut_short(stage):
         assert (message.stop_reason, message.content[0].input) == ("max_tokens", {"city": "Oslo"})
     response = stage.openai.responses.create(model="tiny", input=ASK, tools=[FUNCTION])
     assert response.status == response.output[0].status == "incomplete"
+
+
+@pytest.mark.parametrize(("efforts", "shown"), [("none high", "True high"), ("low medium high", "True none")])
+def test_thinking_names_an_effort_only_where_the_template_needs_it(engine, efforts, shown):
+    check = "{{ raise_exception('No') if reasoning_effort and reasoning_effort not in '" + efforts + "' }}"
+    model = served(engine, check + "{{ enable_thinking }} {{ reasoning_effort | default('none') }}")
+    reply = reply_to(model, {"messages": ASK, "thinking": {"type": "adaptive"}}, "/v1/messages")
+    assert model.tokenizer.decode(reply.jobs[0].prompt) == shown

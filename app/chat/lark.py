@@ -1,0 +1,60 @@
+"""Writes a grammar in llguidance's Lark syntax, in which a special token is not the text that spells it."""
+
+import re
+from collections.abc import Mapping
+
+from nybble.app.chat.syntax import CALL_ID
+from nybble.engine.structured import literal
+
+TERMINALS = ["ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/", "ID: /[a-zA-Z0-9]{9}/"]
+
+
+class Lark:
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        self._control_tokens, self._names, self._bodies = control_tokens, dict[str, str](), dict[str, str]()
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items()), *TERMINALS])
+
+    def rule(self, body: str, prefix: str = "r") -> str:
+        """Its name. The prefix T makes it a terminal."""
+        if body not in self._names:
+            self._names[body] = self.declare(prefix)
+            self.define(self._names[body], body)
+        return self._names[body]
+
+    def declare(self, prefix: str = "r") -> str:
+        """A name for a rule that may refer to itself."""
+        self._bodies[name := f"{prefix}{len(self._bodies)}"] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._bodies[name] = body
+
+    def markup(self, text: str) -> str:
+        return " ".join(self._symbol(piece) for piece in self._pieces(text))
+
+    def without(self, *markers: str) -> str:
+        return self.rule(f"ANY & ~(ANY ({' | '.join(literal(each.strip()) for each in markers)}) ANY)", "T")
+
+    def up_to(self, marker: str, text: str | None = None) -> str:
+        """Any text, or what the terminal `text` matches, and then the marker."""
+        pieces = self._pieces(marker)
+        if any(piece in self._control_tokens for piece in pieces) and not pieces[0].strip():
+            return self.up_to(marker.lstrip(), text)
+        free = self.without(pieces[0])  # the model must not spell out a special token in its place
+        free = self.rule(f"{free} & {text}", "T") if text else free
+        if pieces[0] in self._control_tokens:
+            return f"{free} {self.markup(marker)}"
+        # One terminal, or the lexer would take the marker's start for more text.
+        closed = self.rule(f"{free} {literal(pieces[0])}", "T")
+        return f"{closed} {self.markup(''.join(pieces[1:]))}"
+
+    def _symbol(self, piece: str) -> str:
+        if piece in self._control_tokens:
+            return f"<[{self._control_tokens[piece]}]>"
+        return "ID" if piece == CALL_ID else literal(piece)
+
+    def _pieces(self, text: str) -> list[str]:
+        tokens = sorted((each for each in (CALL_ID, *self._control_tokens) if each in text), key=len, reverse=True)
+        return list(filter(None, re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]))
