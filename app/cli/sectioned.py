@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 
 class Sectioned(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict(list, {"Arguments": [], "Options": []})
+        sections = defaultdict[str, list](list, Arguments=[], Options=[])
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
                 plain = "Arguments" if parameter.param_type_name == "argument" else "Options"
