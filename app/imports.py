@@ -1,8 +1,11 @@
 """Imports the large libraries in less time."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from nybble.models.tokenizer import import_transformers
 
 
 @contextmanager
@@ -14,3 +17,14 @@ def quick_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_transformers_without_torch() -> None:
+    """For a process that runs no model. transformers looks for torch once, and its tokenizers work without it."""
+    if sys.modules.keys() & {"torch", "transformers"}:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Python's way to say that a module is not there
+    try:
+        import_transformers()
+    finally:
+        del sys.modules["torch"]

@@ -17,11 +17,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from nybble.app.hosting.appliance import Appliance
-from nybble.app.hosting.catalog import Catalog
+from nybble.app.hosting.catalog import Catalog, ModelEntry
 from nybble.app.hosting.served import ServedModel, tokenizer_of
-from nybble.app.imports import quick_imports
+from nybble.app.imports import import_transformers_without_torch, quick_imports
 from nybble.app.systemd import notify_ready
 from nybble.errors import OptionError
+from nybble.models.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -77,7 +78,7 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
 
 
 async def _load(appliance: Appliance, page: LatePage | None, may_manage: bool) -> ServedModel:
-    tokenizer = asyncio.ensure_future(asyncio.to_thread(quick_imports()(tokenizer_of), appliance.entry))
+    tokenizer = asyncio.ensure_future(asyncio.to_thread(_load_tokenizer, appliance.entry))
 
     async def open_page() -> None:
         await asyncio.wait([tokenizer])  # the API needs it first, and two threads that import at once may deadlock
@@ -90,6 +91,13 @@ async def _load(appliance: Appliance, page: LatePage | None, may_manage: bool) -
     finally:
         opening.cancel()
     return model
+
+
+def _load_tokenizer(entry: ModelEntry) -> Tokenizer | None:
+    with quick_imports():
+        if not entry.options.trust_remote_code:  # a checkpoint's own code may want all of transformers
+            import_transformers_without_torch()
+        return tokenizer_of(entry)
 
 
 def _mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:

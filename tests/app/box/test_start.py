@@ -2,19 +2,25 @@
 
 import asyncio
 import gc
+import json
 import logging
 import re
+import subprocess
+import sys
 import threading
 from contextlib import asynccontextmanager
 
 import httpx
 import pytest
 from fastapi import FastAPI
+from transformers import AutoTokenizer
 
 from nybble import LLM
 from nybble.app.imports import quick_imports
 from nybble.app.late_page import LatePage
+from nybble.models.families import FAMILIES
 from tests.app.serving import running_server
+from tests.tiny import copy_of, edit_json
 
 
 def test_start_up_says_what_was_loaded_on_which_kernels_and_what_fits(tiny, monkeypatch, caplog):
@@ -25,6 +31,30 @@ def test_start_up_says_what_was_loaded_on_which_kernels_and_what_fits(tiny, monk
     assert weights.startswith(f"Weights: {stats['weight_bytes'] / 1e3:.0f} kB, converted to int4.")
     assert re.fullmatch(r"Back end: cpu \(.*, 1 thread\)\. Kernels: fused, int8 inputs\.", kernels)
     assert fit.startswith("Context: 256 tokens. KV cache: fp8, 320 tokens")
+
+
+TOKENIZE = """
+import json, sys
+from nybble.app.imports import import_transformers_without_torch
+from nybble.models.tokenizer import load_tokenizer
+from nybble.quant.checkpoint.source import open_source
+
+import_transformers_without_torch()
+tokenizers = [load_tokenizer(open_source(each), False) for each in sys.argv[2:]]
+print(json.dumps([[type(each.inner).__name__, each.encode_chat(json.loads(sys.argv[1]))] for each in tokenizers]))
+sys.exit("torch" in sys.modules)
+"""
+
+
+def test_the_web_side_tokenizes_every_family_as_transformers_does_and_imports_no_torch(tiny, tmp_path):
+    messages, expected = [{"role": "user", "content": " Café 123, the shore"}], []
+    for family in FAMILIES:
+        edit_json(copy_of(tiny, tmp_path / family) / "config.json", model_type=family)
+        oracle = AutoTokenizer.from_pretrained(tmp_path / family)
+        token_ids = oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        expected.append([type(oracle).__name__, token_ids])
+    command = [sys.executable, "-c", TOKENIZE, json.dumps(messages), *FAMILIES]
+    assert json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout) == expected
 
 
 def client_of(app):
