@@ -31,10 +31,11 @@ def tag(name: str, *children: Content, **attributes: object) -> Html:
     return Html(f"<{element}{''.join(spelled)}>{joined(*children)}</{element}>")
 
 
-def button(label: str, action: str, name: str, is_primary: bool = False) -> Html:
-    """Within a `panel`, a click sends `action` and `name` to the server."""
+def button(label: str, action: str, name: str, is_primary: bool = False, question: str | None = None) -> Html:
+    """Within a `panel`, a click sends `action` and `name` to the server, once any `question` is confirmed."""
     kind = "button.ny-button" + ".primary" * is_primary
-    return tag(kind, label, type="button", data_action=action, data_name=name, aria_label=f"{label} {name}")
+    data = {"data_action": action, "data_name": name, "data_question": question}
+    return tag(kind, label, type="button", aria_label=f"{label} {name}", **data)
 
 
 def badge(text: str, tone: str = "") -> Html:

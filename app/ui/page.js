@@ -32,27 +32,31 @@
   document.addEventListener("click", () => requestAnimationFrame(restoreEditedText), true);
 
   // Gradio's own timer would show an error at every tick while the server is away.
-  const serverAnswers = async () => {
-    const answers = await fetch("stats").then((reply) => reply.ok, () => false);
-    document.body.classList.toggle("ny-away", !answers);
-    return answers;
+  const readStats = async () => {
+    const stats = await fetch("stats").then((reply) => (reply.ok ? reply.json() : null)).catch(() => null);
+    document.body.classList.toggle("ny-away", !stats);
+    return stats;
   };
 
   window.nybble = {
-    panel(element, trigger, pollMs) {
+    panel(element, trigger, pollMs, watched) {
       element.addEventListener("click", ({ target }) => {
-        const button = target.closest("button[data-action]");
-        if (button) trigger("click", { action: button.dataset.action, name: button.dataset.name });
+        const { action, name, question } = target.closest("button[data-action]")?.dataset ?? {};
+        if (action && (!question || confirm(question))) trigger("click", { action, name });
       });
       if (!pollMs) return;
       let dueAt = 0;
+      let seen = null;
       const tick = async () => {
         if (document.hidden || !element.offsetParent) dueAt = 0;
         else if (Date.now() >= dueAt) {
           dueAt = Date.now() + pollMs;
-          if (await serverAnswers()) trigger("input");
+          const stats = await readStats();
+          const now = stats && watched.map((key) => stats[key]).join();
+          if (stats && (!watched.length || now !== seen)) trigger("input");
+          seen = now;
         }
-        if (element.isConnected) setTimeout(tick, 100);
+        if (element.isConnected) setTimeout(tick, 200);
       };
       setTimeout(tick, 50);
     },

@@ -18,6 +18,10 @@ from nybble.app.ui.quantize.tab import QuantizeTab
 from nybble.app.ui.services import Services
 from nybble.app.ui.wiring import panel, poll
 
+ICON = (
+    '<link rel="icon" href="data:image/svg+xml,%3Csvg xmlns=%22http://www.w3.org/2000/svg%22 viewBox=%220 0 9 9%22%3E'
+    '%3Cpath fill=%22%23f97316%22 d=%22M0 0h4v4H0zM5 0h4v4H5zM0 5h4v4H0zM5 5h4v4H5z%22/%3E%3C/svg%3E">'
+)  # four bits
 MOST_EVENTS = 1024  # at once. Gradio's 40 would make the next chat wait for a whole answer
 
 
@@ -29,7 +33,7 @@ def mount_page(app: FastAPI, appliance: Appliance, may_manage: bool) -> None:
         "/",
         theme=_theme(),
         css=Path(__file__).with_suffix(".css").read_text("utf-8"),
-        head=f"<script>{Path(__file__).with_suffix('.js').read_text('utf-8')}</script>",
+        head=f"{ICON}<script>{Path(__file__).with_suffix('.js').read_text('utf-8')}</script>",
         app_kwargs={"middleware": [Middleware(Gate)]},
         footer_links=[],
         # Each of these would otherwise follow an environment variable, or keep what visitors send.
@@ -52,7 +56,7 @@ def _build(services: Services) -> gr.Blocks:
         return header(services.appliance, is_comparing=bool(services.comparisons))
 
     with gr.Blocks(title="nybble", analytics_enabled=False, fill_width=True) as page:
-        poll(panel(poll_s=2, value=header(), elem_id="header"), draw_header)
+        poll(panel(poll_s=1, watched=["model", "state", "weight_bytes"], value=header(), elem_id="header"), draw_header)
         with gr.Tabs(elem_id="tabs"):
             with gr.Tab("Chat"):
                 ChatTab(services, page)
@@ -65,4 +69,7 @@ def _build(services: Services) -> gr.Blocks:
             with gr.Tab("Monitor"):
                 MonitorTab(services)
     page.max_threads = MOST_EVENTS
-    return page.queue(api_open=False)
+    page.queue(api_open=False)
+    # Gradio would look for work a thousand times a second, which takes a tenth of a core from an idle server.
+    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.025, 1
+    return page

@@ -3,6 +3,7 @@
 import functools
 import html
 import inspect
+import json
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Any
@@ -26,9 +27,12 @@ def listen(
     return gr.on(triggers, _explained(handler), inputs, outputs, concurrency_limit=None, **settings)
 
 
-def panel(poll_s: float | None = None, **more: Any) -> gr.HTML:
-    """For `markup`. Its buttons fire `click`. While it is in view and the server answers, it fires `input`."""
-    script = f"nybble.panel(element, trigger, {1000 * (poll_s or 0):.0f});"
+def panel(poll_s: float = 0, watched: Sequence[str] = (), **more: Any) -> gr.HTML:
+    """For `markup`. Its buttons fire `click`. While it is in view and the server answers, it fires `input`.
+
+    With `watched` keys of `/stats`, it does so only when one has changed, which spares an idle server.
+    """
+    script = f"nybble.panel(element, trigger, {1000 * poll_s}, {json.dumps(watched)});"
     return gr.HTML(js_on_load=script, apply_default_css=False, **more)
 
 

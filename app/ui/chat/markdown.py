@@ -1,7 +1,6 @@
 """Markdown in which tags and images are just text. page.js undoes this for the clipboard and for editing."""
 
 import re
-from functools import lru_cache
 
 from markdown_it import MarkdownIt
 
@@ -15,7 +14,7 @@ DELIMITERS = [
 BLOCKS = MarkdownIt("js-default").disable("inline")
 ACTIVE = r"(?P<active><|!(?=\[)|&(?=#?\w+;))"
 ESCAPED = r"\\."
-CODE = r"(?P<ticks>`+)(?!`)(?:.*?[^`](?P=ticks)(?!`))?"
+CODE = r"(?P<ticks>`+)(?!`)(?:.{0,2000}?[^`](?P=ticks)(?!`))?"  # bounded, or stray ticks would take minutes
 # As in Pandoc, no digit follows a formula. Spaces within its dollars are taken only where it looks like maths.
 FORMULA = r"\$\$|(?P<formula>\$(?:(?!\s)[^$`\n]*[^$`\s\\]| (?:[a-zA-Z]|(?=[^$`\n]*[\\^_=])[^$`\n]+) )\$(?![\w$]))"
 INLINE = re.compile("|".join([ESCAPED, CODE, FORMULA, ACTIVE]), re.DOTALL)
@@ -23,7 +22,6 @@ WITHIN_FORMULA, CELL_BORDER = re.compile(ACTIVE), re.compile(r"((?<!\\)\|)")
 LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
-@lru_cache(maxsize=256)
 def inert(text: str) -> str:
     if not re.search(r"[<&$]|!\[", text):
         return text

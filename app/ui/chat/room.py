@@ -11,7 +11,7 @@ from nybble.app.ui.chat.store import ChatStore
 from nybble.app.ui.stored import StoredFileError
 from nybble.errors import RequestError
 
-MOST_CHARACTERS = 2 * 10**6  # beyond any context, and still quick to tokenize and to draw
+MOST_CHARACTERS = 10**6  # a quarter of a million tokens, and still quick to tokenize and to draw
 
 
 class Answer:

@@ -14,7 +14,7 @@ from nybble.app.ui.chat.markdown import DELIMITERS, original
 from nybble.app.ui.chat.records import CHAT_VERSION, Chat
 from nybble.app.ui.chat.room import Answer
 from nybble.app.ui.chat.settings import Settings, read_settings
-from nybble.app.ui.chat.view import exchange_at, messages_of
+from nybble.app.ui.chat.view import answer_messages, exchange_at, messages_of
 from nybble.app.ui.chat.visitor import STORAGE_KEY, Visitor
 from nybble.app.ui.services import Services
 from nybble.app.ui.stored import StoredFileError
@@ -120,7 +120,7 @@ class ChatTab:
         except StoredFileError as error:
             gr.Warning(html.escape(str(error)), duration=None)
             chat = Chat()
-        changes = {self._history: messages_of(chat), self._box: _buttons(is_answering=False)}
+        changes = {self._history: await asyncio.to_thread(messages_of, chat), self._box: _buttons(is_answering=False)}
         system = {self._settings.system: chat.system} if chat.exchanges else {}  # a new chat keeps the last one's
         return changes | system | await self._listed(visitor, chat)
 
@@ -147,11 +147,19 @@ class ChatTab:
         answer = self._room.ask(visitor.owner, chat, message, system, sampling, instead_of)
         try:
             await answer.is_listed.wait()
+            earlier = await asyncio.to_thread(messages_of, answer.chat, with_last_answer=False)
+
+            async def drawn(waiting_for: str | None) -> Changes:
+                latest = await asyncio.to_thread(answer_messages, answer.chat.exchanges[-1], waiting_for)
+                return {self._history: earlier + latest}
+
             started = {self._box: _buttons(is_answering=True) | (box or {})}
             changes, pause_s = started | await self._listed(visitor, answer.chat), REDRAW_S
             while answer.writing.is_running:  # Gradio notices a closed tab only between two yields
                 start_s = time.monotonic()
-                yield changes | {self._history: messages_of(answer.chat, self._waiting_for(answer))}
+                changes |= await drawn(self._waiting_for(answer))
+                if answer.is_watched:
+                    yield changes
                 changes, pause_s = {}, max(REDRAW_S, (time.monotonic() - start_s) / DRAWING_SHARE)
                 await answer.writing.wait(min(pause_s, 1))
             await answer.whole.wait()
@@ -159,7 +167,7 @@ class ChatTab:
                 gr.Warning(html.escape(f"This chat is not saved, and a restart will lose it. {answer.unsaved_because}"))
             if answer.is_watched:
                 box_after = changes.get(self._box, {}) | _buttons(is_answering=False)
-                yield changes | {self._history: messages_of(answer.chat), self._box: box_after}
+                yield changes | await drawn(None) | {self._box: box_after}
         finally:
             await answer.stop()
 

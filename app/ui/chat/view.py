@@ -1,6 +1,5 @@
 """A chat as the messages of Gradio's chat box."""
 
-from itertools import accumulate
 from typing import Any
 
 from nybble.app.conversation import dropped_note
@@ -14,22 +13,28 @@ Message = dict[str, Any]
 ANSWER_MARK = "<!--answer-->\n\n"
 
 
-def messages_of(chat: Chat, waiting_for: str | None = None) -> list[Message]:
-    """`waiting_for` is given while the last answer is being written, and shows until its first token."""
-    last = len(chat.exchanges) - 1
-    drawn = (_messages(each, waiting_for if index == last else None) for index, each in enumerate(chat.exchanges))
-    return [message for messages in drawn for message in messages]
+def messages_of(chat: Chat, with_last_answer: bool = True) -> list[Message]:
+    messages = []
+    for each in chat.exchanges:
+        messages.append(_message("user", inert(each.message)))
+        if with_last_answer or each is not chat.exchanges[-1]:
+            messages += answer_messages(each)
+    return messages
 
 
 def exchange_at(chat: Chat, message_index: object) -> int | None:
     """The exchange that begins with this message of `messages_of`."""
-    sizes = (len(_messages(each, None)) for each in chat.exchanges[:-1])
-    starts = accumulate(sizes, initial=0) if chat.exchanges else ()
-    return next((number for number, start in enumerate(starts) if start == message_index), None)
+    start = 0
+    for number, each in enumerate(chat.exchanges):
+        if start == message_index:
+            return number
+        start += 3 + bool(each.reasoning)  # the message, any reasoning, the answer and its footer
+    return None
 
 
-def _messages(exchange: Exchange, waiting_for: str | None) -> list[Message]:
-    messages = [_message("user", inert(exchange.message))]
+def answer_messages(exchange: Exchange, waiting_for: str | None = None) -> list[Message]:
+    """`waiting_for` is given while the answer is being written, and shows until its first token."""
+    messages = []
     if exchange.reasoning:
         is_thinking = waiting_for is not None and not exchange.answer
         spent_s = exchange.figures and exchange.figures.reasoning_s
@@ -49,12 +54,12 @@ def _footer(exchange: Exchange, waiting_for: str | None) -> str:
     if measured and measured.num_dropped_messages:
         lines.append(tag("div.ny-warn", dropped_note(measured.num_dropped_messages)))
     if ending := _ending(exchange, is_live=waiting_for is not None):
-        lines.append(tag("div.ny-bad" if exchange.error else "div.ny-warn", " ".join(ending.split())))
+        lines.append(tag("div.ny-bad" if exchange.error else "div.ny-warn", ending))
     if measured and measured.first_token_s is not None:
         lines.append(tag("div", " · ".join(_figures(measured, measured.first_token_s))))
     elif waiting_for:
         lines.append(tag("div.ny-waiting", waiting_for))
-    return tag("div.ny-footer", lines)
+    return " ".join(tag("div.ny-footer", lines).split())  # after a blank line it would be read as Markdown
 
 
 def _ending(exchange: Exchange, is_live: bool) -> str | None:

@@ -53,7 +53,7 @@ async def compare(
             async for event in events:
                 outcome.add(event)
     finally:
-        if was_loaded:
+        if was_loaded and appliance.state != "stopping":
             Background(_load_again(appliance))
 
 

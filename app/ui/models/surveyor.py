@@ -46,9 +46,9 @@ class Surveyor:
             async with aclosing(run_in_child("survey", questions, self._held_bytes(), environment=offline)) as events:
                 async for event in events:
                     self._known[_key(subjects[event["index"]])] = Facts.from_json(event["facts"])
-        except NybbleError as error:
-            for each in subjects:
-                self._known.setdefault(_key(each), Facts(f"It could not be examined. {error}"))
+        except NybbleError as error:  # those after it get another survey
+            if blamed := next((each for each in subjects if not self.facts(each)), None):
+                self._known[_key(blamed)] = Facts(f"It could not be examined. {error}")
 
     def _question(self, subject: Subject) -> Question:
         if isinstance(subject, Suggestion):

@@ -52,7 +52,7 @@ def _plot(label: str, unit: str, colours: dict[str, str]) -> gr.LinePlot:
         x_lim=[-SAMPLE_S * (NUM_SAMPLES - 1), 0],
         label=label,
         color_title="",
-        height=220,
+        height=290,
         elem_classes="ny-plot",
         min_width=300,
     )

@@ -38,7 +38,7 @@ class QuantizeTab:
                         color="Error",
                         label="Error per layer",
                         color_title="",
-                        height=240,
+                        height=300,
                         elem_classes="ny-plot",
                     )
                     self._table = panel()

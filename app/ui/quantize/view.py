@@ -28,7 +28,8 @@ def job_row(job: Unfinished) -> Html:
         details = origin, progress_bar(fraction), tag("div", f"{now.activity}{done}{left}")
         return row(name, badge("Running", "accent"), details, button("Cancel", "cancel", name))
     state = badge("Failed", "bad") if job.problem else badge("Paused")
-    actions = button("Discard", "discard", name), button("Resume", "resume", name, is_primary=True)
+    discard = button("Discard", "discard", name, question=f"Discard {name}, and the layers that it has finished?")
+    actions = discard, button("Resume", "resume", name, is_primary=True)
     return row(name, state, [origin, tag("div", job.problem or "It continues after its last finished layer.")], actions)
 
 

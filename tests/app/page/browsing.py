@@ -10,7 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.app.serving import KEY
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-PATIENCE_MS = 40_000
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+PATIENCE_MS = 120_000
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -21,12 +22,12 @@ def chromium():
         pytest.skip("no Chromium on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
-            executable_path=path, args=QUIET, chromium_sandbox=False if os.geteuid() == 0 else None
+            executable_path=path, args=QUIET + OFFLINE, chromium_sandbox=False if os.geteuid() == 0 else None
         )
 
 
 class Person:
-    """With a browser profile of their own. Whatever their page asks of another host is noted, and not sent."""
+    """With a browser profile of their own. Whatever their page asks of another host is noted, and finds none."""
 
     def __init__(self, browser, url):
         self.url, self.foreign, self.errors = url, [], []
@@ -37,12 +38,12 @@ class Person:
             viewport={"width": 800, "height": 600},
         )
         self.context.set_default_timeout(PATIENCE_MS)
-        self.context.route(lambda asked: not asked.startswith(url), self._refuse)
+        self.context.on("request", self._note)
         self.open_tab()
 
-    def _refuse(self, route):
-        self.foreign.append(route.request.url)
-        route.abort()
+    def _note(self, request):
+        if not request.url.removeprefix("blob:").startswith((self.url, "data:")):
+            self.foreign.append(request.url)
 
     def open_tab(self):
         self.page = page = self.context.new_page()

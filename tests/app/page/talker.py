@@ -4,7 +4,7 @@ import transformers
 
 from tests.tiny import EOS, VOCAB_SIZE, edit_json, edit_tensors, write_tiny
 
-CUE = "Recite"
+CONTEXT, CUE = 60000, "Recite"
 REASONING = "They want <b>tags</b>."
 RECITED = (
     "A List<String> for <your name>: <script>window.ran = 1</script> <img src=/planted.png onerror='window.ran = 1'> "
@@ -18,7 +18,7 @@ TEMPLATE = (
 
 
 def write_talker(folder):
-    write_tiny(folder, vocab_size=VOCAB_SIZE + len(SCRIPT), max_position_embeddings=60000)
+    write_tiny(folder, vocab_size=VOCAB_SIZE + len(SCRIPT), max_position_embeddings=CONTEXT)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(SCRIPT)
     tokenizer.chat_template = TEMPLATE

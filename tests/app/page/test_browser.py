@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from tests.app.page.browsing import Person, chromium
 from tests.app.page.events import Session
-from tests.app.page.talker import CUE, REASONING, RECITED, write_talker
+from tests.app.page.talker import CONTEXT, CUE, REASONING, RECITED, write_talker
 from tests.app.serving import KEY, running_server, wait_for
 from tests.quant.test_hub import COMMIT, Hub
 from tests.tiny import copy_of, edit_tensors, oracle_greedy
@@ -183,6 +183,21 @@ def test_eight_sessions_share_their_steps(server):
         assert all("error" not in each for each in pool.map(chat, range(8)))
     gained = {key: server.stats()[key] - before[key] for key in ("num_generated_tokens", "num_steps")}
     assert gained["num_generated_tokens"] == 8 * 400 and gained["num_steps"] < 8 * 400 / 3
+
+
+def test_a_chat_that_outgrows_the_context_says_so_and_one_huge_message_spoils_nothing(server):
+    session, visitor, footers = Session(server.http), {"secret": "s" * 32}, []
+    for message in ("1" * 100, "2" * CONTEXT, "Hi"):
+        if message == "Hi":  # as if the answers so far had been long
+            [path] = server.log.parent.glob(f"models/.nybble/chats/*/{visitor['chat']}.json")
+            stored = json.loads(path.read_text())
+            stored["exchanges"][0]["answer"] = "4" * CONTEXT
+            path.write_text(json.dumps(stored))
+        session.call("send", message, visitor, "", 2)
+        visitor, history = session.call("arrive", session.kept)["data"][:2]
+        footers.append(history[-1]["content"][0]["text"])
+    assert "outgrown" not in footers[0] and f"maximum context length is {CONTEXT}" in footers[1]
+    assert "no longer sees its first 2 messages" in footers[2] and "first token" in footers[2]
 
 
 def test_the_monitor_draws_the_blocks_of_running_requests(person, server):

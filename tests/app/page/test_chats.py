@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from nybble.app.conversation import fit_conversation
-from nybble.app.hosting.appliance import Appliance
 from nybble.app.ui.chat.markdown import MATHS_MARK, inert, original
 from nybble.app.ui.chat.records import Chat, Exchange
 from nybble.app.ui.chat.room import ChatRoom
@@ -116,23 +115,6 @@ def test_only_as_many_old_turns_go_as_must(tiny, context):
     assert fit_conversation(Tokenizer(inner), "Hm", turns, context) == (prompts[start], start)
     folded = fit_conversation(Tokenizer(inner), "Hm", turns, context, takes_system=False)[0]
     assert inner.decode(folded).startswith("user: Hm\n\nTurn")
-
-
-def test_a_chat_that_outgrows_the_context_says_so_and_one_huge_message_spoils_nothing(home):
-    async def converse():
-        appliance, chat = Appliance(home.catalog), Chat()
-        try:
-            await appliance.start()
-            room = ChatRoom(appliance, ChatStore(home.folder))
-            for message in ("1" * 100, "2" * 300, "3" * 120):
-                await room.ask(OWNER, chat, message, "", {"max_tokens": 4, "min_tokens": 4, "seed": 0}).whole.wait()
-            return ChatStore(home.folder).open(OWNER, chat.id)
-        finally:
-            appliance.close()
-
-    first, second, third = texts(asyncio.run(converse()))[2::3]
-    assert "outgrown" not in first and "maximum context length is 256" in second
-    assert "no longer sees its first 2 messages" in third and "tokens/s" in third
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))

@@ -36,6 +36,7 @@ def stored(home):
     return shutil.copy(Path(__file__).parent / "fixtures" / "job-1.json", folder / "small.json")
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_resumes_after_a_restart_and_writes_what_the_command_does(home, tmp_path):
     deep = write_tiny(home.folder / "deep", num_hidden_layers=12)
 
@@ -70,11 +71,17 @@ def test_a_cancelled_job_resumes_after_a_restart_and_writes_what_the_command_doe
         samples=2,
         threads=1,
     )
-    expected, result = quantize(job), home.library.find("deep-4bit-gptq")
+    quantize(job)
+    result = home.library.find("deep-4bit-gptq")
     assert (result.folder / "model.safetensors").read_bytes() == (tmp_path / "out" / "model.safetensors").read_bytes()
-    assert f"{expected.divergence.kl.mean:.3g}" in view.report_summary(result.name, report_of(result))
-    assert f"<td>11</td><td>{expected.layers[11].own:.2%}</td>" in view.layer_table(report_of(result))
-    assert original_of(result.name, home.library.models()) == "deep"
+
+
+def test_a_report_shows_the_figures_that_the_command_wrote(home):
+    written = quantize(ORDER.job(str(home.folder / "plain"), home.folder / "small", home.catalog.first.options))
+    report = report_of(home.library.find("small"))
+    assert f"{written.divergence.kl.mean:.3g}" in view.report_summary("small", report)
+    assert f"<td>1</td><td>{written.layers[1].own:.2%}</td>" in view.layer_table(report)
+    assert original_of("small", home.library.models()) == "plain"
 
 
 def test_a_job_of_version_1_opens_and_can_be_discarded(home, stored):
