@@ -10,6 +10,10 @@ from nybble.errors import RequestError
 PARAM = "structured_outputs"
 # With no bound on white space, a model that is stuck can write it until the context ends.
 JSON_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
+# llguidance's dates include the year 0 and every 29 February, which clients cannot parse.
+FOURTH = "(0[48]|[2468][048]|[13579][26])"
+YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+REAL_DAY = f"^({YEAR}-(0[13-9]|1[0-2]|02-([01][0-9]|2[0-8]))|([0-9]{{2}}{FOURTH}|{FOURTH}00)-02-29)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +79,17 @@ def literal(text: str) -> str:
 def json_rule(schema: Mapping[str, Any], is_lenient: bool = False) -> str:
     """`is_lenient` passes over the keywords that cannot be enforced, where otherwise they are an error."""
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": JSON_LAYOUT | {"lenient": is_lenient}}, allow_nan=False)
-    except (TypeError, ValueError) as error:
+        return "%json " + json.dumps(
+            _with_real_days(schema) | {"x-guidance": JSON_LAYOUT | {"lenient": is_lenient}}, allow_nan=False
+        )
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The schema is not valid JSON: {error}.", PARAM) from None
+
+
+def _with_real_days(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [*map(_with_real_days, schema)]
+    if not isinstance(schema, Mapping):
+        return schema
+    inner = {key: value if key in ("const", "enum") else _with_real_days(value) for key, value in schema.items()}
+    return {"pattern": REAL_DAY} | inner if schema.get("format") in ("date", "date-time") else inner

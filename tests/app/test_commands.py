@@ -24,7 +24,7 @@ def invoke(*arguments, **options):
 
 def one_error(*arguments):
     done = subprocess.run([*NYBBLE, *arguments], capture_output=True, text=True, timeout=120)
-    [line] = done.stderr.splitlines()
+    [line] = [each for each in done.stderr.splitlines() if not each.startswith("Loading ")]
     assert done.returncode == 1 and line.startswith("Error: ")
     return line
 

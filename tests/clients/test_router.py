@@ -62,7 +62,10 @@ def test_conversations_stay_on_their_worker_and_outlive_it(programs, folder, tmp
         alive = [stack.enter_context(running_server(folder, tmp_path_factory.mktemp("log"), *flags)) for _ in "ab"]
         router = stack.enter_context(running_router(programs, alive))
         chats = [[{"role": "user", "content": f"{letter} " * 200}] for letter in "ABCDEFGHIJKL"]
-        homes = [turn(chat)[0] for chat in chats]
+        homes = [turn(chat)[0] for chat in chats[:6]]
+        busy = start_stream(chats[0])  # a new conversation goes to the worker with the least to do
+        homes += [turn(chat)[0] for chat in chats[6:]]
+        list(busy)
         for chat, home in [*zip(chats, homes, strict=True)] * 3:
             url, cached = turn(chat)
             assert url == home and cached > 0.8

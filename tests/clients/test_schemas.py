@@ -29,7 +29,7 @@ SCHEMAS = [
     record(value={"anyOf": [COUNT, some(WORD), record(inner={"type": "null"})]}),
     {"$defs": {"tree": TREE}, "$ref": "#/$defs/tree"},
     {"type": "array", "prefixItems": [WORD, COUNT, {"type": ["boolean", "null"]}], "items": False, "minItems": 3},
-    {"type": "object", "properties": {'naïve "key"': WORD}, "additionalProperties": COUNT, "maxProperties": 2},
+    record(**{'naïve "key"': WORD}) | {"additionalProperties": COUNT, "maxProperties": 2},
 ]
 
 
@@ -40,6 +40,7 @@ def test_200_finished_answers_validate(tmp_path):
         reply = server.http.post(
             "/v1/chat/completions", json=body | {"temperature": 1, "seed": seed, "max_tokens": 150}
         )
+        assert reply.is_success, reply.text
         return [
             (each["message"]["content"], schema) for each in reply.json()["choices"] if each["finish_reason"] == "stop"
         ]

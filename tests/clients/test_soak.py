@@ -18,11 +18,13 @@ EXTRAS = [{}, {"n": 3}, {"logprobs": True}, {"use_beam_search": True, "n": 2}, {
 EXTRAS += [{"tools": [TOOL], "tool_choice": "required"}, {"frequency_penalty": 1, "stop": "a"}]
 BAD = [(f"/v1/{route}", json.dumps(body)) for route, body, *_ in BAD_REQUESTS if "n" not in body]
 BAD += [("/v1/chat/completions", '{"messages": ['), ("/v1/messages", "\xff"), ("/v1/responses", '{"input": 7}')]
+# Words recur, as in real text. Ever new ones would go on filling the tokenizer's cache, which holds tens of thousands.
+WORDS = [f"{first}{second}{third}" for first in "tsn" for second in "heard" for third in ("", "x", "ing", "ous")]
 ENDINGS = ("[DONE]", "message_stop", "response.completed", "response.incomplete")
 
 
 def good_request(rng, max_tokens):
-    text = rng.choice("ABC") * 60 + "".join(rng.choices("abcdefg ", k=rng.randint(1, 200)))
+    text = rng.choice("ABC") * 60 + " ".join(rng.choices(WORDS, k=rng.randint(1, 40)))
     chat = {"messages": [{"role": "user", "content": text}]}
     path, body = rng.choice(
         [
@@ -79,4 +81,4 @@ def test_every_good_request_is_answered_and_nothing_is_kept(served_folder, tmp_p
         assert outcomes == {"answered": 1200, "refused": 400, "left": 400}
         assert server.stats()["num_preemptions"] and not server.stats()["num_restarts"]
         assert server.metric("vllm:request_success_total", finished_reason="abort") > 100
-    assert memory_mb[3] < 1.02 * memory_mb[1] and "Traceback" not in server.log.read_text()
+    assert memory_mb[3] < 1.01 * memory_mb[1] and "Traceback" not in server.log.read_text()

@@ -45,6 +45,14 @@ def test_every_answer_has_its_form(llm, form, check, settings):
     assert outputs and all(check(each.text) for each in outputs)
 
 
+@pytest.mark.parametrize("day", ["0000-02-01", "1900-02-29", "2000-02-29", "2023-02-29", "2024-02-29", "0001-04-30"])
+def test_a_date_is_one_that_python_reads(llm, day):
+    guide = llm._engine.grammars.guide(StructuredOutputsParams(json={"type": "string", "format": "date"}).lark())
+    for token_id in llm.get_tokenizer().encode(f'"{day}"'):
+        guide.advance(token_id)
+    assert guide.is_complete == jsonschema.FormatChecker().conforms(day, "date")
+
+
 def test_a_greedy_answer_is_the_best_allowed_token_each_time(llm):
     [tokens] = tokens_of(llm.generate([[5, 6]], params({"regex": "[0-9]{12}"}, temperature=0)))
     digits = llm.get_tokenizer().encode("0123456789", add_special_tokens=False)
