@@ -3,12 +3,16 @@
 import sys
 from contextlib import suppress
 
+from nybble.app.chat.probing import find_dialect
+from nybble.app.chat.prompting import reasoning_of
+from nybble.app.chat.reader import Expected, Reader
 from nybble.app.conversation import dropped_note, fit_conversation
 from nybble.engine.engine import Engine
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import EngineError, RequestError
 from nybble.models.tokenizer import NO_TOKENIZER
 
+PROMPT_END_TOKENS = 16  # enough to show whether the template has opened the reasoning
 HELP = "Ctrl-C stops an answer. /system TEXT sets the system prompt, /clear starts over, /exit or Ctrl-D leaves."
 
 
@@ -18,6 +22,7 @@ class TerminalChat:
             raise RequestError(NO_TOKENIZER)
         engine.tokenizer.require_chat_template()
         self._engine, self._tokenizer, self._system, self._params = engine, engine.tokenizer, system, params
+        self._dialect = find_dialect(engine.tokenizer, engine.info.end_token_ids)
         self._turns: list[dict[str, str]] = []
 
     def run(self) -> None:
@@ -53,7 +58,11 @@ class TerminalChat:
     def _answer(self, message: str) -> None:
         engine, turns, text = self._engine, [*self._turns, {"role": "user", "content": message}], ""
         prompt, num_dropped = fit_conversation(self._tokenizer, self._system, turns, engine.info.limits.max_model_len)
-        engine.scheduler.add(engine.new_request(0, prompt, self._params))
+        marks, is_open = reasoning_of(self._dialect, self._tokenizer.decode(prompt[-PROMPT_END_TOKENS:], False))
+        shown = frozenset(key for key, token in self._tokenizer.special_tokens.items() if token in (marks or ()))
+        reader = Reader(Expected(reasoning=marks, starts_in_reasoning=is_open))
+        engine.scheduler.add(engine.new_request(0, prompt, self._params, shown_token_ids=shown))
+        has_reasoned = False
         if num_dropped:
             _note(dropped_note(num_dropped))
         try:
@@ -61,8 +70,12 @@ class TerminalChat:
                 for update in engine.step():
                     if update.error:
                         raise update.error
-                    text += update.text
-                    print(update.text, end="", flush=True)
+                    for kind, piece in reader.feed(update.text, update.finish_reason):
+                        if has_reasoned and kind == "content":
+                            _note("\n")
+                        has_reasoned = kind == "reasoning"
+                        text += "" if has_reasoned else piece
+                        print(piece, end="", file=sys.stderr if has_reasoned else sys.stdout, flush=True)
         except KeyboardInterrupt:
             engine.clear()
         print()

@@ -26,7 +26,7 @@ from nybble.engine.startup import NGRAM, check_same_tokens, describe_draft, desc
 from nybble.engine.text_stream import TextStream
 from nybble.engine.totals import Totals
 from nybble.errors import CheckpointError, RequestError
-from nybble.models.generation_config import read_generation_config
+from nybble.models.generation_config import read_generation_config, turn_end_ids
 from nybble.models.tokenizer import NO_TOKENIZER, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Engine:
         backend, source = target.model.backend, target.checkpoint.source
         self.tokenizer = load_tokenizer(source, options.trust_remote_code, chat_template)
         end_id = self.tokenizer.inner.eos_token_id if self.tokenizer else None
-        generation = read_generation_config(source, target.checkpoint.config, end_id)
+        generation = read_generation_config(source, target.checkpoint.config, end_id, turn_end_ids(self.tokenizer))
         try:
             SamplingParams(**generation.sampling)
         except RequestError as error:

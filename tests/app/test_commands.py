@@ -82,6 +82,14 @@ def test_terminal_chat_keeps_its_history_until_cleared(tiny):
     assert printed == f"{answer('Hi')}\n{answer('Hi', answer('Hi'), 'More')}\n{answer('More')}\n".replace("\r\n", "\n")
 
 
+def test_terminal_chat_keeps_reasoning_out_of_its_output(tiny):
+    template = "{{ messages[-1].content.split('</think>')[-1] }}<think>"
+    flags = ["--chat-template", template, "--temperature", "0", "--max-tokens", "9", *EXACT_FLAGS]
+    done = CliRunner().invoke(app, ["chat", str(tiny), *flags], input="Hi\n")
+    thought = LLM(tiny, **EXACT).generate("Hi<think>", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text
+    assert done.stdout == "\n" and thought.strip() and thought.strip() in done.stderr
+
+
 def test_terminal_input_in_another_encoding_is_refused(tiny):
     with pytest.raises(RequestError, match="not utf-8"):
         invoke("chat", tiny, *EXACT_FLAGS, input="café\n".encode("latin-1"))
