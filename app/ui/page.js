@@ -34,7 +34,7 @@
   // Gradio's own timer would show an error at every tick while the server is away.
   const readStats = async () => {
     const stats = await fetch("stats").then((reply) => (reply.ok ? reply.json() : null)).catch(() => null);
-    document.body.classList.toggle("ny-away", !stats);
+    document.getElementById("header")?.classList.toggle("ny-away", !stats);
     return stats;
   };
 

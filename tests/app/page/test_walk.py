@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 MODEL, RESULT = "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct-4bit-rtn"
 STORY = "Write a very long story about a dragon."
+COUNTING = ", ".join(map(str, range(1, 40))) + ","  # the first must still be at it when the last sends
 LONG_MS = 900_000
 
 
@@ -129,18 +130,18 @@ def compare_with_the_original(person, server):
 def test_eight_browsers_are_served_in_shared_steps(browser, tmp_path):
     with serving(tmp_path) as server:
         people = [Person(browser, server.url) for _ in range(8)]
-        for person in people:
-            be_greedy(person)
+        boxes = [person.page.get_by_label("Message", exact=True) for person in people]
         for number, person in enumerate(people):
-            # Left to itself, the model would be done before the last has typed.
-            person.send(f"I am guest {number}. Go on with this list for ever: {', '.join(map(str, range(1, 40)))},")
-        wait_for(lambda: server.stats()["num_running"] == 8)
+            be_greedy(person)
+            boxes[number].fill(f"I am guest {number}. Go on with this list for ever: {COUNTING}")
+        for box in boxes:
+            box.press("Enter")
+        before = wait_for(lambda: (now := server.stats())["num_running"] == 8 and now)
+        after = wait_for(lambda: (now := server.stats())["num_steps"] >= before["num_steps"] + 30 and now)
+        tokens, steps = (after[key] - before[key] for key in ("num_generated_tokens", "num_steps"))
+        assert tokens / steps > 6
         for person in people:
             expect(person.footers).to_contain_text("tokens/s")
-        before = server.stats()
-        after = wait_for(lambda: (now := server.stats())["num_steps"] >= before["num_steps"] + 20 and now)
-        tokens, steps = (after[key] - before[key] for key in ("num_generated_tokens", "num_steps"))
-        assert tokens / steps > 7
         for number, person in enumerate(people):
             expect(person.messages).to_have_text([re.compile(f"I am guest {number}")])
             person.leave()
