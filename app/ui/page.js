@@ -5,7 +5,7 @@
     const answer = text.match(/<!--answer-->\n\n([^]*)\n<div class="ny-footer">/);
     return (answer ? answer[1] : text)
       .replaceAll("\u2063", "")
-      .replace(/&#00000(33|38|60);/g, (_, code) => String.fromCharCode(code));
+      .replace(/&#00000(33|38|60|96);/g, (_, code) => String.fromCharCode(code));
   };
 
   // Browsers have no clipboard object on a plain http address other than localhost.
@@ -40,9 +40,11 @@
 
   window.nybble = {
     panel(element, trigger, pollMs, watched) {
-      element.addEventListener("click", ({ target }) => {
+      element.addEventListener("click", ({ target, detail }) => {
+        if (detail > 1) return; // by the second half of a double click, another button may lie there
         const { action, name, question } = target.closest("button[data-action]")?.dataset ?? {};
         if (action && (!question || confirm(question))) trigger("click", { action, name });
+        if (action === "download" || action === "load") scrollTo({ top: 0, behavior: "smooth" }); // to its progress
       });
       if (!pollMs) return;
       let dueAt = 0;

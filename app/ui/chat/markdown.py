@@ -19,6 +19,7 @@ CODE = r"(?P<ticks>`+)(?!`)(?:.{0,2000}?[^`](?P=ticks)(?!`))?"  # bounded, or st
 FORMULA = r"\$\$|(?P<formula>\$(?:(?!\s)[^$`\n]*[^$`\s\\]| (?:[a-zA-Z]|(?=[^$`\n]*[\\^_=])[^$`\n]+) )\$(?![\w$]))"
 INLINE = re.compile("|".join([ESCAPED, CODE, FORMULA, ACTIVE]), re.DOTALL)
 WITHIN_FORMULA, CELL_BORDER = re.compile(ACTIVE), re.compile(r"((?<!\\)\|)")
+STARTS_HTML = re.compile(r"[\r\n][ \t>]*<")  # such a line ends a paragraph, even within backticks
 LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
@@ -40,7 +41,7 @@ def inert(text: str) -> str:
 
 
 def original(text: str) -> str:
-    return re.sub(r"&#00000(33|38|60);", lambda found: chr(int(found[1])), text.replace(MATHS_MARK, ""))
+    return re.sub(r"&#00000(33|38|60|96);", lambda found: chr(int(found[1])), text.replace(MATHS_MARK, ""))
 
 
 def _inline(source: str) -> str:
@@ -49,6 +50,12 @@ def _inline(source: str) -> str:
 
 def _defused(found: re.Match[str]) -> str:
     if found.lastgroup == "formula":
-        return MATHS_MARK + WITHIN_FORMULA.sub(_defused, found[0]) + MATHS_MARK
+        return MATHS_MARK + WITHIN_FORMULA.sub(_as_reference, found[0]) + MATHS_MARK
+    if found.lastgroup == "ticks" and STARTS_HTML.search(found[0]):
+        return re.sub(f"`|{ACTIVE}", _as_reference, found[0])
+    return _as_reference(found) if found.lastgroup == "active" else found[0]
+
+
+def _as_reference(found: re.Match[str]) -> str:
     # The zeros tell these from references that the text itself has.
-    return f"&#{ord(found[0]):07};" if found.lastgroup == "active" else found[0]
+    return f"&#{ord(found[0]):07};"

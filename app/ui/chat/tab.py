@@ -165,9 +165,9 @@ class ChatTab:
             await answer.whole.wait()
             if answer.unsaved_because:
                 gr.Warning(html.escape(f"This chat is not saved, and a restart will lose it. {answer.unsaved_because}"))
-            if answer.is_watched:
-                box_after = changes.get(self._box, {}) | _buttons(is_answering=False)
-                yield changes | await drawn(None) | {self._box: box_after}
+            changes[self._box] = changes.get(self._box, {}) | _buttons(is_answering=False)
+            # Gradio sends the last yield once more at the end, so for a chat that was left it must not hold the chat.
+            yield changes | await drawn(None) if answer.is_watched else {self._box: _buttons(is_answering=False)}
         finally:
             await answer.stop()
 

@@ -90,7 +90,7 @@ class CompareTab:
 
 
 def _model(letter: str) -> gr.Dropdown:
-    return gr.Dropdown([], label=f"Model {letter}", filterable=False, scale=5, min_width=170)
+    return gr.Dropdown([], label=f"Model {letter}", filterable=False, scale=5, min_width=260)
 
 
 def _precision(letter: str, value: str) -> gr.Dropdown:

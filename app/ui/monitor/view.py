@@ -28,7 +28,7 @@ def summary(stats: Mapping[str, Any], history: History, has_drafts: bool) -> Htm
         figure = f"{stats[part] / stats[whole]:.0%}" if stats[whole] else "—"
         return figure, f"{stats[part]:,} of {stats[whole]:,} tokens"
 
-    drafts = share("num_accepted_tokens", "num_draft_tokens") if has_drafts else ("Off", "see --speculative-model")
+    drafts = share("num_accepted_tokens", "num_draft_tokens") if has_drafts else ("Off", "speculation is not in use")
     swapped = f"{figures.count(stats['num_swapped_blocks'], 'block')} swapped out"
     steps = f"tokens/s, in {history.rate('num_steps', NOW_S):,.0f} steps/s"
     return tiles(

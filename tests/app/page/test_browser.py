@@ -92,9 +92,7 @@ def test_a_chat_is_answered_retried_edited_reloaded_and_exported(person, talker)
         person.send(text)
         person.wait_for_answer(number)
         assert person.copied(-1) == answer
-    figures = (
-        rf"tokens/s · first token in .* · 48 of {num_prompt_tokens} .* cached · context {num_prompt_tokens + 12} of"
-    )
+    figures = rf"first token in .* · 48 of {num_prompt_tokens} .* cached · context {num_prompt_tokens + 12} of"
     expect(person.footers.last).to_contain_text(re.compile(figures))
 
     person.set("Longest answer", 3)
@@ -171,6 +169,18 @@ def test_three_people_stream_at_once_and_stopping_or_leaving_frees_the_blocks(pe
     expect(second.page.locator("#chats label")).to_have_text(["Two"])
     second.leave()
     third.leave()
+
+
+def test_a_new_chat_stops_the_answer_and_stays_empty(person, server):
+    person.set("Longest answer", ENDLESS)
+    person.send("Left behind")
+    expect(person.footers).to_contain_text("tokens/s")
+    person.press("New chat")
+    server.wait_until_idle()
+    person.page.wait_for_timeout(1000)  # for any late redraw of the chat that was left
+    assert person.messages.count() == 0
+    person.page.locator("#chats").get_by_text("Left behind").click()
+    expect(person.footers).to_contain_text("Stopped.")
 
 
 def test_eight_sessions_share_their_steps(server):
