@@ -16,7 +16,7 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
     linears = [each for each in model.loader.parameters if isinstance(each, Linear)]
     stored = checkpoint.store.tensors.values()
     num_weights = sum(spec.out_features * spec.in_features for each in linears for spec in each.specs)
-    in_layers = [each for each in linears if each not in (model.embed_tokens, model.lm_head)]
+    in_layers = [each for each in linears if each.is_in_layer]
     layer_weights = sum(spec.out_features * spec.in_features for each in in_layers for spec in each.specs)
     kinds = Counter(
         (each.role, *kind)

@@ -71,5 +71,8 @@ class BlockPool:
     def find(self, key: bytes) -> int:
         return self._block_of.get(key, NULL_BLOCK)
 
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
     def is_held(self, key: bytes) -> bool:
         return self.ref_counts[self.find(key)] > 0

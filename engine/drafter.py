@@ -44,7 +44,7 @@ class Drafter:
 
     def _run(self, token_ids: list[int], start: int, chunk: Chunk) -> Run:
         last = self._model.config.vocab_size - 1
-        return Run([min(token_id, last) for token_id in token_ids], start, chunk.sequence.block_table, 0)
+        return Run([min(token_id, last) for token_id in token_ids], start, chunk.sequence.block_tables)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         missing = self._limits.vocab_size - self._model.config.vocab_size

@@ -41,7 +41,7 @@ class Engine:
         backend, source = target.model.backend, target.checkpoint.source
         self.tokenizer = load_tokenizer(source, options.trust_remote_code, chat_template)
         end_id = self.tokenizer.inner.eos_token_id if self.tokenizer else None
-        generation = read_generation_config(source, target.checkpoint.config, end_id)
+        generation = read_generation_config(source, target.generation_settings, end_id)
         try:
             SamplingParams(**generation.sampling)
         except RequestError as error:
@@ -162,6 +162,12 @@ class Engine:
             "num_blocks": limits.num_blocks,
             "num_used_blocks": scheduler.cache.pool.num_used,
             "num_cached_blocks": scheduler.cache.pool.num_evictable,
+            "cache_groups": [
+                {"window": each.window, "num_blocks": each.pool.num_blocks, "num_used_blocks": each.pool.num_used}
+                for each in scheduler.cache.groups
+            ],
+            "num_states": limits.num_states,
+            "num_used_states": scheduler.cache.states.pool.num_used if scheduler.cache.states else 0,
             "num_running": len(scheduler.running),
             "num_waiting": len(scheduler.waiting),
             **asdict(scheduler.totals),

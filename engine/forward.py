@@ -25,6 +25,7 @@ class Forward:
         # Eager steps are padded too, so that they give the same bits.
         self._pads = bool(recorder and recorder.pads_steps)
         self.most_padded_tokens = self._most_recorded_tokens * self._pads
+        self._longest_padded_run = 1 if model.state_specs else LONGEST_DECODED_RUN
         self.recordings = Recordings(recorder) if recorder and not enforce_eager else None
         self._logits = allocate((rows_per_slice(vocab_size, self._device), vocab_size), torch.float32, self._device)
 
@@ -34,7 +35,7 @@ class Forward:
         With `chosen`, tokens that the host has yet to see, the runs hold indices into it in place of tokens.
         """
         sizes = [len(run.token_ids) for run in runs]
-        is_padded = max(sizes) <= LONGEST_DECODED_RUN and sum(sizes) <= self.most_padded_tokens
+        is_padded = max(sizes) <= self._longest_padded_run and sum(sizes) <= self.most_padded_tokens
         shape, integers, first_rows = (lay_out_padded if is_padded else lay_out)(runs, self._block_size)
         may_replay = is_padded == self._pads and shape.num_tokens <= self._most_recorded_tokens
         recordings = self.recordings if may_replay else None

@@ -10,53 +10,66 @@ from nybble.engine.block_pool import NULL_BLOCK
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk, Move
 from nybble.kernels.backend import Backend, CacheSpec, LayerCache
-from nybble.kernels.memory import allocate
+from nybble.kernels.memory import allocate, allocate_state
+from nybble.kernels.operands import LayerState, StateSpec
 from nybble.kernels.streams import SideStream
 
 
 class KvCache:
-    """A block is the same index in every layer's tensors, a draft model's too."""
+    """A block is the same index in the tensors of every layer of its cache group, a draft model's too."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self._backend, self._limits, self._side = backend, limits, SideStream(backend.device)
-        self.tensors: list[Tensor] = []
-        self._host_tensors: list[Tensor] = []
-        self._leaving: set[int] = set()  # blocks that may still be on their way to the host
+        self.tensors: list[list[Tensor]] = [[] for _ in range(len(limits.groups) + 1)]  # by `Move.group`
+        self._host_tensors: dict[int, list[Tensor]] = {}
+        self._leaving: set[tuple[int, int]] = set()  # groups and blocks that may still be on their way to the host
         weakref.finalize(self, self._side.finish).atexit = False  # torch does not know what a copy still reads
 
-    def add_layers(self, specs: Sequence[CacheSpec]) -> list[LayerCache]:
-        layers = [self._backend.new_cache(spec, self._limits.num_blocks + 1, self._limits.block_size) for spec in specs]
-        for layer in layers:
-            parts = layer.keys, layer.values, layer.key_scales, layer.value_scales
-            self.tensors += [part for part in parts if part is not None]
-        return layers
+    def add_layer(self, spec: CacheSpec, window: int | None) -> LayerCache:
+        group = self._limits.group_of(window)
+        layer = self._backend.new_cache(spec, self._limits.groups[group].num_blocks + 1, self._limits.block_size)
+        parts = layer.keys, layer.values, layer.key_scales, layer.value_scales
+        self.tensors[group] += [part for part in parts if part is not None]
+        return layer
+
+    def add_state(self, spec: StateSpec) -> LayerState:
+        state = allocate_state(spec, self._limits.num_states + 1, self._backend.device)
+        self.tensors[-1] += [state.recent, state.matrices]
+        return state
 
     def prepare_moves(self) -> None:
         """Pinning the swap space and compiling the copy take seconds, which the first swap would be blamed for."""
-        if self._limits.num_host_blocks:
-            self._host()
-        self.move([Move("copy", NULL_BLOCK, NULL_BLOCK)])
+        for index, group in enumerate(self._limits.groups):
+            if group.num_host_blocks:
+                self._host(index)
+        self.move([Move("copy", NULL_BLOCK, NULL_BLOCK, group) for group in range(len(self.tensors))])
 
     def move(self, moves: Sequence[Move]) -> Callable[[], float | None]:
         """Steps go on while blocks are swapped out, and wait for any other move. Returns `SideStream.run`'s timer."""
-        host = self._host() if any(move.kind != "copy" for move in moves) else []
-        ends = {"swap out": (self.tensors, host), "swap in": (host, self.tensors), "copy": (self.tensors, self.tensors)}
+        hosts = {group: self._host(group) for group in {move.group for move in moves if move.kind != "copy"}}
 
         def copy() -> None:
-            for run in _independent_runs(moves):
-                self._backend.copy_blocks(*ends[run[0].kind], [(move.source, move.target) for move in run])
+            for run in _independent_runs(sorted(moves, key=lambda move: move.group)):
+                kind, _, _, group = run[0]
+                if device := self.tensors[group]:
+                    ends = hosts[group] if kind == "swap in" else device, hosts[group] if kind == "swap out" else device
+                    self._backend.copy_blocks(*ends, [(move.source, move.target) for move in run])
 
         seconds = self._side.run(copy)
         if all(move.kind == "swap out" for move in moves):
-            self._leaving.update(move.source for move in moves)
+            self._leaving.update((move.group, move.source) for move in moves)
         else:
             self._join()
         return seconds
 
     def before_writing(self, chunks: Sequence[Chunk]) -> None:
         if self._leaving:
-            size = self._limits.block_size
-            written = (block for chunk in chunks for block in chunk.sequence.block_table[chunk.start // size :])
+            written = (
+                (group, block)
+                for chunk in chunks
+                for group, table in enumerate(chunk.sequence.block_tables)
+                for block in table[chunk.start // self._limits.block_size :]
+            )
             if self._side.is_idle or not self._leaving.isdisjoint(written):
                 self._join()
 
@@ -64,10 +77,11 @@ class KvCache:
         self._side.join()
         self._leaving.clear()
 
-    def _host(self) -> list[Tensor]:
-        if not self._host_tensors:
-            self._host_tensors = [_on_host(each, self._limits.num_host_blocks + 1) for each in self.tensors]
-        return self._host_tensors
+    def _host(self, group: int) -> list[Tensor]:
+        if group not in self._host_tensors:
+            num_blocks = self._limits.groups[group].num_host_blocks + 1
+            self._host_tensors[group] = [_on_host(each, num_blocks) for each in self.tensors[group]]
+        return self._host_tensors[group]
 
 
 def _on_host(like: Tensor, num_blocks: int) -> Tensor:
@@ -76,10 +90,11 @@ def _on_host(like: Tensor, num_blocks: int) -> Tensor:
 
 
 def _independent_runs(moves: Sequence[Move]) -> Iterator[Sequence[Move]]:
-    """The moves of a run are of one kind, and can be made in any order."""
+    """The moves of a run are of one kind and cache group, and can be made in any order."""
     start, read, written = 0, set[int](), set[int]()
-    for index, (kind, source, target) in enumerate(moves):
-        if kind != moves[start].kind or target in written or (kind == "copy" and (source in written or target in read)):
+    for index, (kind, source, target, group) in enumerate(moves):
+        is_alike = (kind, group) == (moves[start].kind, moves[start].group)
+        if not is_alike or target in written or (kind == "copy" and (source in written or target in read)):
             yield moves[start:index]
             start, read, written = index, set(), set()
         read.add(source)

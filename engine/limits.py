@@ -2,10 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import RequestError
+
+
+class CacheGroup(NamedTuple):
+    """The layers that look back equally far. They share a pool of blocks, and a block table for each sequence."""
+
+    window: int | None  # older blocks are released
+    num_blocks: int
+    num_host_blocks: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,10 +24,25 @@ class Limits:
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
+    # Of the cache group that looks back furthest:
     num_blocks: int
     num_host_blocks: int = 0
-    window: int | None = None  # no layer looks back further, so older blocks are released
+    window: int | None = None
+    other_groups: tuple[CacheGroup, ...] = ()
+    num_states: int = 0  # for recurrent layers: more than `max_num_seqs`, so that none ever waits for one
     rope_switch: int | None = None  # a sequence that outgrows this is computed again: see `Rope.switch`
+
+    @cached_property
+    def groups(self) -> tuple[CacheGroup, ...]:
+        return CacheGroup(self.window, self.num_blocks, self.num_host_blocks), *self.other_groups
+
+    @cached_property
+    def has_window(self) -> bool:
+        return any(each.window for each in self.groups)
+
+    def group_of(self, window: int | None) -> int:
+        """A window that is as long as the context has no cache group of its own."""
+        return next((index for index, each in enumerate(self.groups) if each.window == window), 0)
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
         """Refuses a request that could not run even alone. Returns the most tokens that it may generate."""
@@ -42,7 +66,7 @@ class Limits:
                 width_name,
             )
         wanted = room if params.max_tokens is None else min(params.max_tokens, room)
-        fitting = self._most_tokens(len(prompt), width) if width > 1 else room
+        fitting = min(self._most_tokens(each, len(prompt), width) for each in self.groups) if width > 1 else room
         if fitting < (1 if params.max_tokens is None else wanted):
             raise RequestError(
                 f"The KV cache holds {self.num_blocks * self.block_size} tokens: with this prompt, enough for {width} "
@@ -60,17 +84,14 @@ class Limits:
                     name,
                 )
 
-    def _most_tokens(self, num_prompt_tokens: int, width: int) -> int:
+    def _most_tokens(self, group: CacheGroup, num_prompt_tokens: int, width: int) -> int:
         """That each of several sequences can generate, if they share only the prompt's full blocks."""
-        if self.window and self.num_blocks // width >= window_blocks(self.window, self.block_size):
+        if group.window and group.num_blocks // width >= window_blocks(group.window, self.block_size):
             return self.max_model_len
-        # Behind a window, or across the rope switch, a block may be gone before the next sequence can share it.
-        shared = (
-            0
-            if self.window or num_prompt_tokens <= (self.rope_switch or 0)
-            else (num_prompt_tokens - 1) // self.block_size
-        )
-        each = shared + (self.num_blocks - shared) // width
+        # Behind a window, across the rope switch or with no snapshot, the next sequence may not get to share a block.
+        can_share = not (self.has_window or self.num_states or num_prompt_tokens <= (self.rope_switch or 0))
+        shared = (num_prompt_tokens - 1) // self.block_size if can_share else 0
+        each = shared + (group.num_blocks - shared) // width
         return max(each * self.block_size - num_prompt_tokens, 0)
 
 

@@ -26,7 +26,8 @@ def load(blueprints: Sequence[Blueprint], options: EngineOptions) -> tuple[Memor
     fit = partial(plan_memory, models, specs, options, device_memory(backend.device))
     plan = fit()  # by formula, so that what cannot fit is refused before any weight is read
     if must_rehearse := is_rehearsed(backend.device):
-        limits = replace(plan.limits, num_blocks=0, max_model_len=plan.wanted_context)
+        empty = tuple(each._replace(num_blocks=0) for each in plan.limits.other_groups)
+        limits = replace(plan.limits, num_blocks=0, other_groups=empty, num_states=0, max_model_len=plan.wanted_context)
         peak = peak_bytes(partial(_rehearse, blueprints, limits, options), backend.device)
         num_graphs = 0 if options.enforce_eager else getattr(backend, "most_recordings", 0) * len(models)
         unseen = LATER_KERNELS_BYTES + num_graphs * GRAPH_BYTES + len(specs) * CACHE_ROUNDING_BYTES
@@ -67,9 +68,12 @@ def _attach(
     blueprints: Sequence[Blueprint], limits: Limits, options: EngineOptions, must_load: bool
 ) -> tuple[KvCache, list[Forward]]:
     cache = KvCache(blueprints[0].model.backend, limits)
-    layers = [cache.add_layers(each.cache_specs) for each in blueprints]  # this may be refused, so it comes first
+    # These may be refused, so they come first.
+    layers = [list(map(cache.add_layer, each.cache_specs, each.model.windows)) for each in blueprints]
     for each, caches in zip(blueprints, layers, strict=True):
         if must_load:
             each.model.loader.load(int(options.weights_cache_size))
-        each.model.attach(caches, limits.max_model_len)
+        each.model.attach(
+            caches, limits.max_model_len, limits.group_of, [*map(cache.add_state, each.model.state_specs)]
+        )
     return cache, [Forward(each.model, limits.block_size, options.enforce_eager) for each in blueprints]

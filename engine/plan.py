@@ -25,6 +25,7 @@ class Move(NamedTuple):
     kind: Literal["swap out", "swap in", "copy"]
     source: int
     target: int
+    group: int = 0  # the cache group; after the last come the states
 
 
 @dataclass(slots=True)

@@ -51,4 +51,4 @@ def _first_slice(forward: Forward, hidden: Tensor) -> Tensor:
 def _runs(sizes: Iterable[int], context: int, limits: Limits) -> list[Run]:
     """Triton's kernels and their memory follow the width of the tables, and not the lengths."""
     table = array("i", [NULL_BLOCK]) * -(-context // limits.block_size)
-    return [Run([0] * size, 0, table, 0) for size in sizes]
+    return [Run([0] * size, 0, [table] * len(limits.groups)) for size in sizes]

@@ -35,7 +35,9 @@ class Request:
     has_output: bool = False
     was_preempted: bool = False
     num_cached_tokens: int = 0
-    host_blocks: list[int] = field(default_factory=list)  # held while it waits after a swap
+    host_blocks: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # with their cache group, while it waits after a swap
 
     def update(self, sequence: Sequence, index: int) -> Update:
         choices, sequence.unsent = sequence.unsent, []
@@ -62,10 +64,13 @@ class Sequence:
     stop_reason: int | str | None = None
     rope_offset: int = 0  # added to each position once the sequence has passed longrope's switch
     # The cache manager's:
-    block_table: array[int] = field(default_factory=lambda: array("i"))
+    block_tables: list[array[int]] = field(default_factory=list)  # one for each cache group, as is the next
+    num_released: list[int] = field(default_factory=list)  # leading blocks that fell behind the window
     block_keys: list[bytes] = field(default_factory=list)
     num_published: int = 0  # leading blocks that are in the prefix index
-    num_released: int = 0  # leading blocks that fell behind the window
+    state: int = 0  # of the recurrent layers
+    num_shared: int = 0  # leading tokens whose blocks were cached, and whose state was not
+    passing_snapshot: bytes | None = None  # its key; the next snapshot replaces it
     # The n-gram proposer's: the tokens as a string, which Python can search quickly.
     spelled: str = ""
 
@@ -77,7 +82,7 @@ class Sequence:
         """It holds no blocks until the cache manager forks them."""
         child = copy.copy(self)
         child.token_ids, child.unsent, child.text = self.token_ids[:], self.unsent[:], copy.copy(self.text)
-        child.block_table, child.block_keys = array("i"), self.block_keys[:]
+        child.block_tables, child.state, child.block_keys = [], 0, self.block_keys[:]
         child.guide = self.guide and self.guide.copy()
         return child
 

@@ -91,7 +91,7 @@ class Runner:
         row_of = {draw.sequence: row for row, draw in enumerate(before.draws)}
         for chunk in launch.plan.chunks:
             row = row_of[sequence := chunk.sequence]
-            runs.append(Run((row,), chunk.start, sequence.block_table, sequence.rope_offset))
+            runs.append(Run((row,), chunk.start, sequence.block_tables, sequence.rope_offset, sequence.state))
             launch.draws.append(Draw(sequence, sequence.index, (), (chosen, row)))
         self._choose(launch, self.forward(runs, chosen)[0])
 
@@ -118,4 +118,4 @@ class Runner:
 def _run(chunk: Chunk, draft: Items[int]) -> Run:
     sequence = chunk.sequence
     token_ids = [*sequence.token_ids[chunk.start : chunk.end], *draft]
-    return Run(token_ids, chunk.start, sequence.block_table, sequence.rope_offset)
+    return Run(token_ids, chunk.start, sequence.block_tables, sequence.rope_offset, sequence.state)

@@ -40,6 +40,7 @@ class Scheduler:
         self.waiting: OrderedDict[int, Request] = OrderedDict()
 
     def add(self, request: Request) -> None:
+        self.cache.start(request.sequences[0])
         self._follow_rope_switch(request)
         self.waiting[request.id] = request
         self.totals.num_prompt_tokens += request.num_prompt_tokens
@@ -67,8 +68,7 @@ class Scheduler:
         if self._proposer:
             self._add_drafts(self._proposer)
         self.totals.peak_used_blocks = max(self.totals.peak_used_blocks, self.cache.pool.num_used)
-        moves, self.cache.moves = self.cache.moves, []
-        return Plan(moves, self._chunks)
+        return Plan(self.cache.take_moves(), self._chunks)
 
     def plan_ahead(self, before: Plan) -> Plan | None:
         """The step after one that is not yet committed, if it can only be one more token for each stream.
@@ -88,14 +88,14 @@ class Scheduler:
             if end + 1 < request.num_prompt_tokens + request.max_tokens:
                 chunks.append(Chunk(sequence, end, end + 1, (0,)))
         starting_blocks = [chunk for chunk in chunks if not chunk.start % size]
-        if not chunks or num_live < len(self.running) or len(starting_blocks) > self.cache.pool.num_free:
+        if not chunks or num_live < len(self.running) or len(starting_blocks) > min(self.cache.num_free()):
             return None
         for chunk in starting_blocks:
             self.cache.reserve(chunk.sequence, chunk.end)
         for chunk in chunks:
             chunk.sequence.num_computed = chunk.end
         self.totals.peak_used_blocks = max(self.totals.peak_used_blocks, self.cache.pool.num_used)
-        return Plan([], chunks)
+        return Plan(self.cache.take_moves(), chunks)
 
     def commit(self, plan: Plan, result: Result) -> list[Update]:
         self.totals.num_steps += 1
@@ -194,31 +194,35 @@ class Scheduler:
         self._budget -= end - chunk.start
         sequence.num_computed = end
 
-    def _seats_and_spare_blocks(self) -> tuple[int, int]:
-        """The seats that are taken. A few blocks stay free, or a newcomer would be preempted at once."""
-        pool = self.cache.pool
-        return sum([request.params.width for request in self.running.values()]), pool.num_free - pool.num_blocks // 100
+    def _seats_and_spare_blocks(self) -> tuple[int, list[int]]:
+        """The seats that are taken. A few blocks of each pool stay free, or a newcomer would be preempted at once."""
+        spare = [group.pool.num_free - group.pool.num_blocks // 100 for group in self.cache.groups]
+        return sum([request.params.width for request in self.running.values()]), spare
+
+    def _spare_beside(self, request: Request, spare: list[int]) -> list[int]:
+        counts = zip(spare, self.cache.num_free(), self.cache.blocks_to_start(request), strict=True)
+        return [min(num_spare, num_free) - num_needed for num_spare, num_free, num_needed in counts]
 
     def _could_admit(self) -> bool:
         request, (num_seqs, spare) = next(iter(self.waiting.values())), self._seats_and_spare_blocks()
         return (
-            num_seqs + request.params.width <= self.limits.max_num_seqs and self.cache.blocks_to_start(request) <= spare
+            num_seqs + request.params.width <= self.limits.max_num_seqs and min(self._spare_beside(request, spare)) >= 0
         )
 
     def _admit(self) -> None:
-        pool, (num_seqs, spare) = self.cache.pool, self._seats_and_spare_blocks()
+        num_seqs, spare = self._seats_and_spare_blocks()
         while self.waiting and self._budget:
             request = next(iter(self.waiting.values()))
             if (num_seqs := num_seqs + request.params.width) > self.limits.max_num_seqs:
                 return
-            if (spare := min(spare, pool.num_free) - self.cache.blocks_to_start(request)) < 0 and self.running:
+            if min(spare := self._spare_beside(request, spare)) < 0 and self.running:
                 return
             self.running[request.id] = self.waiting.pop(request.id)
             self._schedule(request)
             self.cache.release_host_blocks(request)
 
     def _preempt(self, request: Request) -> None:
-        num_blocks = sum(sequence.num_published - sequence.num_released for sequence in request.sequences)
+        num_blocks = self.cache.num_full_blocks(request)
         if self._preemption_mode == "swap" or (
             self._preemption_mode == "auto" and self._costs.swap_is_cheaper(num_blocks, self.limits.block_size)
         ):
@@ -272,7 +276,7 @@ class Scheduler:
         request, limits = sequence.request, self.limits
         sequence.append(choice)
         self.totals.num_generated_tokens += 1
-        if sequence.num_published < sequence.num_computed // limits.block_size or limits.window:
+        if sequence.num_published < sequence.num_computed // limits.block_size or limits.has_window:
             self.cache.settle(sequence)
         update = request.update(sequence, 0)
         if sequence.finish_reason:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from nybble.engine.limits import Limits, window_blocks
+from nybble.engine.limits import CacheGroup, Limits
 from nybble.engine.machine import Memory, host_memory
 from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
+from nybble.engine.shares import Shares, count_states
 from nybble.errors import OptionError
 from nybble.kernels.backend import CacheSpec
 from nybble.models.decoder import Decoder
@@ -29,16 +30,10 @@ class MemoryPlan:
     limits: Limits
     weight_bytes: int
     step_bytes: int  # the temporaries of the largest step, and the rope table
-    block_bytes: int
+    block_bytes: int  # of one block in every cache group
+    cache_bytes: int  # with the recurrent states
+    swap_bytes: int
     wanted_context: int
-
-    @property
-    def cache_bytes(self) -> int:
-        return self.limits.num_blocks * self.block_bytes
-
-    @property
-    def swap_bytes(self) -> int:
-        return self.limits.num_host_blocks * self.block_bytes
 
 
 def rows_per_slice(vocab_size: int, device: torch.device) -> int:
@@ -80,8 +75,9 @@ def batch_limits(options: EngineOptions, device: torch.device) -> tuple[int, int
 
 def step_bytes(model: Decoder, options: EngineOptions) -> int:
     config, (_, num_tokens) = model.config, batch_limits(options, model.backend.device)
-    per_token = 4 * config.mlp_size + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
-    rope = 2 * len(config.rope.frequencies) * (options.max_model_len or config.rope.context_length)
+    per_token = 2 * model.widest_activation + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
+    rope_width = sum(2 * len(each.frequencies) for each in {config.rope, config.window_rope})
+    rope = rope_width * (options.max_model_len or config.rope.context_length)
     logits = min(LOGITS_PER_SLICE[_kind(model.backend.device)], num_tokens * config.vocab_size) * SAMPLER_COPIES
     activations = num_tokens * per_token * model.backend.dtype.itemsize
     return activations + 4 * (logits + rope) + GPU_SLACK_BYTES * (model.backend.device.type == "cuda")
@@ -97,12 +93,12 @@ def plan_memory(
     """`models` are the target and any draft model, not yet loaded, and `specs` all their layers'."""
     target, block_size = models[0], options.block_size
     context = _wanted_context(target, options)
-    windows = [model.window or 0 for model in models]
-    window = max(windows) if all(windows) and max(windows) < context else None
-    context_blocks = min(-(-context // block_size), window_blocks(window or context + 1, block_size))
     num_seqs, num_tokens = batch_limits(options, target.backend.device)
+    shares = Shares(
+        specs, [each for model in models for each in model.windows], block_size, context, num_seqs, num_tokens
+    )
     weights, step = sum(model.loader.num_bytes for model in models), measured_step_bytes or step_bytes(target, options)
-    block_bytes = block_size * sum(spec.bytes_per_token for spec in specs)
+    block_bytes, state_bytes = sum(shares.block_bytes), sum(spec.num_bytes for spec in target.state_specs)
     spare = memory.free_bytes - weights - step
     if spare < block_bytes:
         raise OptionError(
@@ -110,38 +106,57 @@ def plan_memory(
             f"{format_bytes(memory.free_bytes)} of memory is free. Use a smaller or more quantized model "
             "(--quantization int4 converts a plain one), or free some memory."
         )
-    if options.num_blocks or options.kv_cache_memory is not None:
-        cache_bytes = (options.num_blocks or 0) * block_bytes or int(options.kv_cache_memory or 0)
-    elif options.gpu_memory_utilization:
-        cache_bytes = min(int(options.gpu_memory_utilization * memory.total_bytes) - weights - step, spare)
-    else:  # leave room for other programs, but less if one full context needs it
-        usual = spare // 4 if memory.is_the_hosts else int(DEFAULT_GPU_SHARE * memory.free_bytes) - weights - step
-        cache_bytes = max(usual, min(context_blocks * block_bytes, spare * 3 // 4), block_bytes)
-    if memory.is_the_hosts and all(getattr(options, name) is None for name in MEMORY_OPTIONS):
-        cache_bytes = min(cache_bytes, num_seqs * -(-context // block_size) * block_bytes)
-    if not block_bytes <= cache_bytes <= spare:
-        raise OptionError(
-            f"These options leave the KV cache {format_bytes(max(cache_bytes, 0))}. It needs at least one block, "
-            f"{format_bytes(block_bytes)}, and at most {format_bytes(spare)} is free beside the weights. "
-            "Change --kv-cache-memory, --num-blocks or --gpu-memory-utilization."
+    context_bytes = shares.num_bytes(shares.blocks(shares.one_context, is_lean=True)) + 2 * state_bytes
+    cache_bytes = _cache_bytes(options, memory, spare, context_bytes, block_bytes)
+    num_seqs, num_states = count_states(state_bytes, cache_bytes // 2, num_seqs, options.max_num_seqs is None)
+    blocks = (
+        [options.num_blocks] * len(shares.windows)
+        if options.num_blocks
+        else shares.fit(cache_bytes - num_states * state_bytes)
+    )
+    if not specs or (memory.is_the_hosts and all(getattr(options, name) is None for name in MEMORY_OPTIONS)):
+        blocks = [min(count, num_seqs * shares.whole_context) for count in blocks]
+    paged_bytes = shares.num_bytes(blocks)
+    if not blocks[0] or max(cache_bytes, used_bytes := paged_bytes + num_states * state_bytes) > spare:
+        states = f" and {format_bytes(num_states * state_bytes)} of recurrent states (--max-num-seqs)" * bool(
+            num_states
         )
-    num_blocks = cache_bytes // block_bytes
-    wanted_context, context = context, context if num_blocks >= context_blocks else num_blocks * block_size
-    host_spare = spare - cache_bytes if memory.is_the_hosts else host_memory().free_bytes
+        left = format_bytes(max(paged_bytes if options.num_blocks else cache_bytes, 0))
+        raise OptionError(
+            f"These options leave the KV cache {left}. "
+            f"It needs at least one block, {format_bytes(block_bytes)}{states}, and at most {format_bytes(spare)} is "
+            "free beside the weights. Change --kv-cache-memory, --num-blocks or --gpu-memory-utilization."
+        )
+    wanted_context, context = context, context if blocks[0] >= shares.one_context else blocks[0] * block_size
+    host_spare = spare - used_bytes if memory.is_the_hosts else host_memory().free_bytes
     if target.backend.device.type == "cuda":
         host_spare //= 2  # torch may round pinned memory up to a power of two
+    swap_bytes = _swap_bytes(options, paged_bytes, host_spare)
+    host_blocks = [count * swap_bytes // paged_bytes for count in blocks]
+    first, *others = map(CacheGroup, shares.windows, blocks, host_blocks)
     limits = Limits(
         vocab_size=target.config.vocab_size,
         max_model_len=context,
         max_num_seqs=num_seqs,
         max_num_batched_tokens=num_tokens,
         block_size=block_size,
-        num_blocks=num_blocks,
-        num_host_blocks=_swap_bytes(options, cache_bytes, host_spare) // block_bytes,
-        window=window,
+        **first._asdict(),
+        other_groups=tuple(others),
+        num_states=num_states,
         rope_switch=target.config.rope.switch(context),
     )
-    return MemoryPlan(limits, weights, step, block_bytes, wanted_context)
+    return MemoryPlan(limits, weights, step, block_bytes, used_bytes, shares.num_bytes(host_blocks), wanted_context)
+
+
+def _cache_bytes(options: EngineOptions, memory: Memory, spare: int, context_bytes: int, block_bytes: int) -> int:
+    if options.kv_cache_memory is not None:
+        return int(options.kv_cache_memory)
+    taken = memory.free_bytes - spare
+    if options.gpu_memory_utilization:
+        return min(int(options.gpu_memory_utilization * memory.total_bytes) - taken, spare)
+    # Leave room for other programs, but less if one full context needs it.
+    usual = spare // 4 if memory.is_the_hosts else int(DEFAULT_GPU_SHARE * memory.free_bytes) - taken
+    return max(usual, min(context_bytes, spare * 3 // 4), block_bytes)
 
 
 def _wanted_context(model: Decoder, options: EngineOptions) -> int:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import EngineOptions
@@ -11,6 +12,7 @@ from nybble.engine.sizing import MemoryPlan, format_bytes
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend, CacheSpec
 from nybble.kernels.select import select_backend
+from nybble.models.config import text_settings
 from nybble.models.decoder import Decoder
 from nybble.models.families import config_of, describe_model
 from nybble.models.parameters import Linear
@@ -26,6 +28,14 @@ class Blueprint:
     checkpoint: Checkpoint
     model: Decoder
     cache_specs: list[CacheSpec]
+
+    @property
+    def generation_settings(self) -> dict[str, Any]:
+        """config.json. Beside a vision tower, the end tokens are at either level."""
+        stored = self.checkpoint.config
+        ends = stored.get("eos_token_id")
+        ends = text_settings(stored).get("eos_token_id") if ends is None else ends
+        return stored | {"vocab_size": self.model.config.vocab_size, "eos_token_id": ends}
 
 
 def describe_target(model: str | os.PathLike[str], options: EngineOptions, download_weights: bool = True) -> Blueprint:
@@ -77,10 +87,17 @@ def summarize(blueprints: Sequence[Blueprint], memory: MemoryPlan, options: Engi
         f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}.\n"
         f"Context: {limits.max_model_len:,} tokens. KV cache: {options.kv_cache_dtype}, "
         f"{limits.num_blocks * limits.block_size:,} tokens in up to {format_bytes(memory.cache_bytes)}{swap}."
+        + f" Recurrent states: {limits.num_states}, for {limits.max_num_seqs} sequences at once."
+        * bool(limits.num_states)
     )
 
 
 def _blueprint(checkpoint: Checkpoint, model: Decoder, options: EngineOptions) -> Blueprint:
+    if model.state_specs and options.speculative_model is not None:
+        raise OptionError(
+            f"--speculative-model cannot be used with {checkpoint.source.name}: its recurrent layers cannot take back "
+            "a rejected draft. Leave the option out."
+        )
     specs = model.cache_specs(options.kv_cache_dtype)
     if widened := [index for index, spec in enumerate(specs) if spec.dtype != options.kv_cache_dtype]:
         warnings.warn(

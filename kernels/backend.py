@@ -5,7 +5,7 @@ Activations are flat [tokens, width] tensors with contiguous rows, in the back e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -13,6 +13,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from nybble.kernels.operands import Activation, DeltaRule, Experts, LayerState, Norm
 from nybble.kernels.weights import Weight, WeightSpec
 
 # The largest code of each one-byte cache type. These have a scale per token and head; the float types have none.
@@ -42,6 +43,11 @@ class Batch:
     block_tables: Tensor  # [sequences, width]; past a sequence's length or behind its window stands the null block
     num_decodes: int  # this many leading sequences have a chunk of one token
     longest_chunk: int
+    states: Tensor | None = None  # [sequences]: each one's place in the recurrent layers' states
+    other_groups: tuple[Batch, ...] = ()  # the same, with the slots and tables of each further cache group
+
+    def of_group(self, index: int) -> Batch:
+        return self.other_groups[index - 1] if index else self
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,8 @@ class HeadTransform:
     query_gain: Tensor | None = None  # [head_dim] float32; both gains are given, or neither
     key_gain: Tensor | None = None
     eps: float = 0.0
+    value_gain: Tensor | None = None  # values may have a norm too, and never turn
+    only_queries: bool = False  # the layer reads another's keys and values, and has none to write
 
 
 @dataclass(frozen=True)
@@ -139,6 +147,9 @@ class Backend(Protocol):
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Any:
         """Repack a weight from host memory into this back end's layout. bias: [N] float32."""
 
+    def pack_experts(self, spec: WeightSpec, count: int, experts: Iterable[tuple[Weight, Tensor | None]]) -> Any:
+        """`pack` for one projection of each expert. They share the spec and any table, and all have a bias or none."""
+
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         """Uninitialized blocks. Raises OptionError for a shape or type that the attention kernel cannot read."""
 
@@ -154,12 +165,15 @@ class Backend(Protocol):
         """x @ W.T + bias, without building W. `out` may be some columns of a wider tensor, and may be float32."""
 
     def project(self, x: Handoff, weight: Any) -> Handoff:
-        """`linear`, for `add_norm`, `rope_write` or `gated_silu` to finish."""
+        """`linear`, for any op that takes a Handoff to finish. `[..., start:end]` gives some of its outputs."""
+
+    def add(self, x: Handoff, y: Handoff | None = None, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        """The scaled sum. Either may be a float32 residual."""
 
     def add_norm(
-        self, x: Handoff, residual: Tensor | None, gain: Tensor, eps: float, for_weight: Any = None
+        self, x: Handoff, residual: Tensor | None, norm: Norm, for_weight: Any = None
     ) -> tuple[Handoff, Tensor]:
-        """Add x to the float32 residual, in place if there is one. Returns its RMS norm times gain, and itself.
+        """Add x to the float32 residual, in place if there is one. Returns its norm, and itself.
 
         Here and below, a result `for_weight` is only for `project` with that weight. Any other is a plain tensor.
         """
@@ -171,15 +185,33 @@ class Backend(Protocol):
         """
 
     def attention(
-        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, for_weight: Any = None
-    ) -> Handoff:
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None,
+        for_weight: Any = None, sinks: Tensor | None = None,
+    ) -> Handoff:  # fmt: skip
         """Causal attention over the cache, which holds this chunk too. Returns [tokens, heads * head_dim].
 
         With a window, a token sees that many positions, its own included.
+        sinks: [heads] float32, one more score in each softmax, which has no value.
         """
 
-    def gated_silu(self, gate_up: Handoff, for_weight: Any = None) -> Handoff:
-        """silu(first half of each row) * second half."""
+    def activate(
+        self, gate: Handoff, up: Handoff | None, activation: Activation, for_weight: Any = None, in_place: bool = False
+    ) -> Handoff:
+        """activation(gate) * up. A gate of one column serves all of up's. `in_place` overwrites a contiguous gate."""
+
+    def mixture(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        """Each token through the experts that it scores highest, summed by their shares. scores: [tokens, experts].
+
+        Scores are contiguous float32. Of equal ones, the first expert wins.
+        """
+
+    def delta_net(
+        self, qkv: Handoff, strengths: Handoff, decays: Handoff, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> Tensor:
+        """Advances each sequence's state by its chunk, from nothing if that is its first. See `DeltaRule`.
+
+        qkv: [tokens, channels]. The next two: [tokens, value heads]. Returns [tokens, value heads * value_dim].
+        """
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         """Of each float32 row. It is NaN if the row holds NaN or +inf, or only -inf."""

@@ -2,12 +2,13 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from nybble.kernels.backend import CACHE_CODE_LIMITS, CACHE_STORAGE, CacheSpec, LayerCache
+from nybble.kernels.operands import LayerState, StateSpec
 
 CPU = torch.device("cpu")
 OWN_PAGES_BYTES = 2**16
@@ -44,6 +45,23 @@ def allocate_cache(
         return allocate((num_blocks, spec.num_kv_heads, block_size), torch.float32, device)
 
     return LayerCache(spec, block_size, codes(transpose_keys), codes(transpose_values), scales(), scales())
+
+
+def allocate_state(spec: StateSpec, num_states: int, device: torch.device) -> LayerState:
+    shapes = (spec.conv_width, spec.num_channels), (spec.num_value_heads, spec.value_dim, spec.key_dim)
+    return LayerState(spec, *(allocate((num_states, *shape), torch.float32, device) for shape in shapes))
+
+
+def stack_parts(
+    experts: Iterable[Mapping[str, Tensor]], count: int, empty: Callable[[tuple[int, ...], torch.dtype], Tensor]
+) -> dict[str, Tensor]:
+    """Each of the experts' tensors with a leading dimension. Only one expert is in memory twice."""
+    stacks: dict[str, Tensor] = {}
+    for index, parts in enumerate(experts):
+        stacks = stacks or {name: empty((count, *part.shape), part.dtype) for name, part in parts.items()}
+        for name, stack in stacks.items():
+            stack[index] = parts[name]
+    return stacks
 
 
 def pinned(host: Tensor, device: torch.device) -> Tensor:

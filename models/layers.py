@@ -1,91 +1,116 @@
-"""The layers that the families share. They know neither how a weight is stored nor where a token is cached."""
+"""The norms and MLPs that the families share, and the layer that most of them make of those."""
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from nybble.kernels.backend import Batch, Handoff, HeadTransform, LayerCache
+from nybble.kernels.backend import Batch, Handoff
+from nybble.kernels.operands import Norm
+from nybble.models.attention import Attention
 from nybble.models.balancing import balance
 from nybble.models.config import ModelConfig
+from nybble.models.delta_net import DeltaNet
 from nybble.models.loader import Loader
+from nybble.models.parameters import Vector
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    """How a family's layer differs from the plainest Llama layer."""
+class Ending(NamedTuple):
+    """What is left to do to a sublayer's output. The next norm does it in the same kernel."""
 
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    head_norm: bool = False  # an RMS norm on each query and key head
-    rope: bool = True
-    window: int | None = None
+    gain: Vector | None = None  # of an RMS norm before it is added to the residual
+    scale: Vector | float = 1.0  # of the residual after that
 
 
-class RmsNorm:
-    def __init__(self, loader: Loader, name: str, config: ModelConfig) -> None:
-        self.backend, self.gain, self.eps = loader.backend, loader.vector(name, config.hidden_size), config.norm_eps
+NOTHING = Ending()
+
+
+class AddNorm:
+    def __init__(
+        self, loader: Loader, gain: Vector, eps: float, bias: Vector | None = None, after: Ending = NOTHING
+    ) -> None:
+        self.backend, self.gain, self._eps, self._bias, self._after = loader.backend, gain, eps, bias, after
+
+    @cached_property
+    def _norm(self) -> Norm:
+        bias, input_gain = (each.values if each else None for each in (self._bias, self._after.gain))
+        scale = self._after.scale
+        return Norm(
+            self.gain.values, self._eps, bias, input_gain, float(scale.read() if isinstance(scale, Vector) else scale)
+        )
 
     def __call__(self, x: Handoff, residual: Tensor | None, for_weight: Any = None) -> tuple[Handoff, Tensor]:
         """The norm of x + residual, and that sum."""
-        return self.backend.add_norm(x, residual, self.gain.values, self.eps, for_weight)
+        return self.backend.add_norm(x, residual, self._norm, for_weight)
 
 
-class Attention:
-    cache: LayerCache
-    transform: HeadTransform
+def rms_norm(loader: Loader, name: str, config: ModelConfig, after: Ending = NOTHING) -> AddNorm:
+    return AddNorm(loader, loader.vector(name, config.hidden_size, config.gain_offset), config.norm_eps, None, after)
 
-    def __init__(self, loader: Loader, name: str, config: ModelConfig, spec: LayerSpec) -> None:
-        self.backend, self.config, self.spec, self.scale = loader.backend, config, spec, config.head_dim**-0.5
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv_proj = loader.fused(name, "qkv_proj", parts, config.hidden_size, spec.qkv_bias)
-        self.o_proj = loader.linear(f"{name}.o_proj", config.hidden_size, queries, spec.output_bias)
-        norms = ("q_norm", "k_norm") if spec.head_norm else ()
-        self.head_gains = [loader.vector(f"{name}.{norm}", config.head_dim) for norm in norms]
-        self._keys = slice(queries, queries + keys)
 
-    def largest_key_bias(self) -> float:
-        """As it reaches the cache."""
-        if self.qkv_proj.bias is None or self.spec.head_norm:
-            return 0.0
-        return float(self.qkv_proj.bias.read()[self._keys].abs().max())
+def layer_norm(loader: Loader, name: str, config: ModelConfig, is_learned: bool = True) -> AddNorm:
+    size = config.hidden_size
+    gain = loader.vector(name, size) if is_learned else loader.constant(size, 1.0)
+    bias = loader.tensor(f"{name}.bias", (size,)) if is_learned else loader.constant(size, 0.0)
+    return AddNorm(loader, gain, config.norm_eps, bias)
 
-    def attach(self, cache: LayerCache, rope_table: Tensor) -> None:
-        query_gain, key_gain = [gain.values for gain in self.head_gains] or (None, None)
-        self.cache = cache
-        self.transform = HeadTransform(
-            rope_table if self.spec.rope else None, query_gain, key_gain, self.config.norm_eps
-        )
 
-    def __call__(self, x: Handoff, batch: Batch) -> Handoff:
-        queries = self.backend.rope_write(self.qkv_proj.project(x), self.transform, self.cache, batch)
-        x = self.backend.attention(queries, self.cache, batch, self.scale, self.spec.window, self.o_proj.whole)
-        return self.o_proj.project(x)
+class Mlp(Protocol):
+    @property
+    def first_weight(self) -> Any:
+        """The one packed weight that reads its input, if there is one. The op before can make the input for it."""
+
+    def __call__(self, x: Handoff) -> Handoff: ...
 
 
 class GatedMlp:
-    def __init__(self, loader: Loader, name: str, config: ModelConfig, bias: bool) -> None:
-        self.backend, parts = loader.backend, {"gate_proj": config.mlp_size, "up_proj": config.mlp_size}
+    def __init__(
+        self, loader: Loader, name: str, config: ModelConfig, bias: bool = False, size: int | None = None
+    ) -> None:
+        self.backend, self._activation, self._size = loader.backend, config.activation, size or config.mlp_size
+        parts = [("gate_proj", self._size), ("up_proj", self._size)]
         self.gate_up_proj = loader.fused(name, "gate_up_proj", parts, config.hidden_size, bias)
-        self.down_proj = loader.linear(f"{name}.down_proj", config.hidden_size, config.mlp_size, bias)
+        self.down_proj = loader.linear(f"{name}.down_proj", config.hidden_size, self._size, bias)
+
+    @property
+    def first_weight(self) -> Any:
+        return self.gate_up_proj.whole
 
     def __call__(self, x: Handoff) -> Handoff:
-        return self.down_proj.project(self.backend.gated_silu(self.gate_up_proj.project(x), self.down_proj.whole))
+        x, size = self.gate_up_proj.project(x), self._size
+        return self.down_proj.project(
+            self.backend.activate(x[..., :size], x[..., size:], self._activation, self.down_proj.whole)
+        )
+
+
+class PlainMlp:
+    def __init__(self, loader: Loader, up_name: str, down_name: str, config: ModelConfig, bias: bool) -> None:
+        self.backend, self._activation = loader.backend, config.activation
+        self.up_proj = loader.linear(up_name, config.mlp_size, config.hidden_size, bias)
+        self.down_proj = loader.linear(down_name, config.hidden_size, config.mlp_size, bias)
+
+    @property
+    def first_weight(self) -> Any:
+        return self.up_proj.whole
+
+    def __call__(self, x: Handoff) -> Handoff:
+        x = self.backend.activate(self.up_proj.project(x), None, self._activation, self.down_proj.whole)
+        return self.down_proj.project(x)
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, name: str, config: ModelConfig, spec: LayerSpec) -> None:
-        self.input_layernorm = RmsNorm(loader, f"{name}.input_layernorm", config)
-        self.self_attn = Attention(loader, f"{name}.self_attn", config, spec)
-        self.post_attention_layernorm = RmsNorm(loader, f"{name}.post_attention_layernorm", config)
-        self.mlp = GatedMlp(loader, f"{name}.mlp", config, spec.mlp_bias)
-        balance(self.self_attn.qkv_proj, self.input_layernorm.gain)
-        balance(self.mlp.gate_up_proj, self.post_attention_layernorm.gain)
-        balance(self.mlp.down_proj, self.mlp.gate_up_proj)
+    def __init__(self, first_norm: AddNorm, self_attn: Attention | DeltaNet, second_norm: AddNorm, mlp: Mlp) -> None:
+        self.first_norm, self.self_attn, self.second_norm, self.mlp = first_norm, self_attn, second_norm, mlp
 
-    def __call__(self, x: Handoff, residual: Tensor | None, batch: Batch) -> tuple[Handoff, Tensor]:
-        x, residual = self.input_layernorm(x, residual, self.self_attn.qkv_proj.whole)
-        x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual, self.mlp.gate_up_proj.whole)
+    def balance(self) -> None:
+        """For RMS norms whose output goes nowhere else."""
+        if isinstance(self.self_attn, Attention):
+            balance(self.self_attn.qkv_proj, self.first_norm.gain)
+        if isinstance(self.mlp, GatedMlp):
+            balance(self.mlp.gate_up_proj, self.second_norm.gain)
+            balance(self.mlp.down_proj, self.mlp.gate_up_proj)
+
+    def __call__(self, x: Handoff, residual: Tensor | None, batch: Batch) -> tuple[Handoff, Tensor | None]:
+        x, residual = self.first_norm(x, residual, self.self_attn.first_weight)
+        x, residual = self.second_norm(self.self_attn(x, batch), residual, self.mlp.first_weight)
         return self.mlp(x), residual

@@ -1,10 +1,12 @@
 """Hands a model its parameters by name, checking each, and then reads them one at a time."""
 
 import logging
+import math
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,8 +17,9 @@ from nybble.kernels.backend import Backend
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import row_slices
 from nybble.models.config import ModelConfig
-from nybble.models.parameters import Linear, Vector
+from nybble.models.parameters import ExpertsLinear, Linear, Vector
 from nybble.quant.checkpoint.checkpoint import Checkpoint
+from nybble.quant.checkpoint.store import Shape
 from nybble.quant.convert import HEAD_CONVERSION, ConvertedWeight, attach_cache
 from nybble.quant.formats.base import FLOATS, Module, StoredWeight
 from nybble.quant.formats.dense import claim_dense
@@ -25,8 +28,13 @@ log = logging.getLogger(__name__)
 
 ROPE_BUFFERS = re.compile(r".*rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)")
 CACHE_SCALES = re.compile(r".*self_attn\.(\w+\.)?(q|k|v|kv|prob)_((proj\.)?output_)?(scale|zero_point|global_scale)")
+# Towers for images and sound, and the extra layer that predicts a second token.
+NOT_THE_TEXT_MODEL = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|image_newline|mtp)\b.*"
+)
 MOST_CONVERTING_THREADS = 8  # more only queue for the interpreter lock
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
+Parts = Sequence[tuple[str, int]]  # each projection's name and outputs
 
 
 class Loader:
@@ -37,6 +45,7 @@ class Loader:
                 f"({checkpoint.format.name}). Leave the option out, and it runs as stored."
             )
         self.checkpoint, self.backend, self._quantization = checkpoint, backend, quantization
+        self._head_conversion = quantization and HEAD_CONVERSION
         self._threads = min(threads, MOST_CONVERTING_THREADS)
         self.parameters: list[Linear | Vector] = []
         self._unwanted_biases: list[Module] = []
@@ -46,32 +55,63 @@ class Loader:
     def num_bytes(self) -> int:
         return sum(parameter.num_bytes for parameter in self.parameters)
 
-    def vector(self, name: str, size: int) -> Vector:
-        module = self.checkpoint.module(name, size, 1)
-        tensor = module.claim("weight", FLOATS, (size,))
-        self.parameters.append(vector := Vector(self.backend, size, lambda: module.read_finite(tensor)))
+    def find(self, names: Sequence[str], inner: str = "") -> str:
+        """The first of these names under which a weight is stored, at `inner`. If there is none, the first."""
+        return next((name for name in names if self.has(f"{name}{inner}")), names[0])
+
+    def has(self, name: str) -> bool:
+        return self._is_stored(self.checkpoint.module(name, 0, 0))
+
+    def ignore(self, prefix: str) -> None:
+        store = self.checkpoint.store
+        store.unclaimed -= {name for name in store.unclaimed if f"{name}.".startswith(f"{prefix}.")}
+
+    def vector(self, name: str, size: int, offset: float = 0.0) -> Vector:
+        return self.tensor(f"{name}.weight", (size,), lambda gain: gain + offset)
+
+    def tensor(self, name: str, shape: Shape, convert: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Vector:
+        prefix, _, suffix = name.rpartition(".")
+        stored = (module := self.checkpoint.module(prefix, 0, 0)).claim(suffix, FLOATS, shape)
+        self.parameters.append(Vector(self.backend, math.prod(shape), lambda: convert(module.read_finite(stored))))
+        return cast(Vector, self.parameters[-1])
+
+    def constant(self, size: int, value: float) -> Vector:
+        self.parameters.append(vector := Vector(self.backend, size, lambda: torch.full((size,), value)))
         return vector
 
-    def linear(self, name: str, out_features: int, in_features: int, bias: bool) -> Linear:
+    def linear(self, name: str, out_features: int, in_features: int, bias: bool, converts: bool = True) -> Linear:
         prefix, _, role = name.rpartition(".")
-        return self.fused(prefix, role, {role: out_features}, in_features, bias)
+        return self.fused(prefix, role, [(role, out_features)], in_features, bias, converts)
 
-    def fused(self, prefix: str, role: str, parts: Mapping[str, int], in_features: int, bias: bool) -> Linear:
-        """Projections of one input, stored either as the one matrix `role` or as its parts."""
-        whole = self.checkpoint.module(f"{prefix}.{role}", sum(parts.values()), in_features)
-        apart = [self.checkpoint.module(f"{prefix}.{name}", size, in_features) for name, size in parts.items()]
-        is_whole = self._is_stored(whole) or (
-            not any(map(self._is_stored, apart)) and any(f".{role}." in name for name in self.checkpoint.store.tensors)
-        )
-        modules = [whole] if is_whole else apart
-        weights = [self._open(module, self._quantization) for module in modules]
-        return self._add(Linear(self.backend, role, weights, self._bias(modules, bias)))
+    def fused(
+        self, prefix: str, role: str, parts: Parts, in_features: int, bias: bool, converts: bool = True
+    ) -> Linear:
+        """Projections of one input, stored either as the one matrix `role` or as its parts.
+
+        `converts` is false for a small matrix whose errors would cost much, which --quantization then leaves alone.
+        """
+        return self._add(self._describe(prefix, role, parts, in_features, bias, converts))
+
+    def experts(
+        self, names: Sequence[tuple[str, str]], parts: Parts, in_features: int, bias: bool, top_k: int,
+        first_rows: Tensor | None = None,
+    ) -> ExpertsLinear:  # fmt: skip
+        """`fused`, for each expert's prefix and role."""
+        each = [self._describe(prefix, role, parts, in_features, bias, True) for prefix, role in names]
+        for linear in each:
+            linear.first_rows = first_rows if len(linear.parts) == 1 else None
+        self.parameters.append(experts := ExpertsLinear(self.backend, names[0][0].removesuffix(".0"), each, top_k))
+        return experts
+
+    def embedding(self, name: str, num_rows: int, width: int, converts: bool = False) -> Linear:
+        weight = self._open(self.checkpoint.module(name, num_rows, width), self._head_conversion if converts else None)
+        return self._add(Linear(self.backend, "embedding", [weight]))
 
     def embedding_and_head(self, embedding_name: str, head_name: str, config: ModelConfig) -> tuple[Linear, Linear]:
         """Tied, they are one and the same object."""
         names = embedding_name, head_name
         embedding, head = (self.checkpoint.module(name, config.vocab_size, config.hidden_size) for name in names)
-        conversion = self._quantization and HEAD_CONVERSION
+        conversion = self._head_conversion
         self._bias([head], wanted=False)
         if config.tied_head and self._has_one_copy(embedding, head):
             stored = head if self._is_stored(head) and not self._is_stored(embedding) else embedding
@@ -87,10 +127,13 @@ class Loader:
         store = self.checkpoint.store
         if any(map(CACHE_SCALES.fullmatch, store.unclaimed)):
             log.info("The checkpoint's KV cache scales are not used: the cache keeps a scale per token and head.")
-        left = sorted(name for name in store.unclaimed if not (ROPE_BUFFERS.match(name) or CACHE_SCALES.match(name)))
+        if any(map(NOT_THE_TEXT_MODEL.match, store.unclaimed)):
+            log.info("Only the checkpoint's language model is loaded, so it takes no images or sound.")
+        unused = ROPE_BUFFERS, CACHE_SCALES, NOT_THE_TEXT_MODEL
+        left = sorted(name for name in store.unclaimed if not any(each.match(name) for each in unused))
         if left:
             others = f" (nor are {len(left) - 1} other tensors)" if len(left) > 1 else ""
-            raise store.contradiction(store.tensors[left[0]], f"is no part of the model in config.json{others}")
+            raise store.contradiction(store[left[0]], f"is no part of the model in config.json{others}")
 
     def load(self, most_cached_bytes: int = 0) -> None:
         """`most_cached_bytes` is the disk space for converted weights, of this model and others."""
@@ -111,6 +154,16 @@ class Loader:
                 bar.update(expected)
         if cache:
             cache.report()
+
+    def _describe(self, prefix: str, role: str, parts: Parts, in_features: int, bias: bool, converts: bool) -> Linear:
+        whole = self.checkpoint.module(f"{prefix}.{role}", sum(size for _, size in parts), in_features)
+        apart = [self.checkpoint.module(f"{prefix}.{name}", size, in_features) for name, size in parts]
+        is_whole = self._is_stored(whole) or (
+            not any(map(self._is_stored, apart)) and any(f".{role}." in name for name in self.checkpoint.store.tensors)
+        )
+        modules = [whole] if is_whole else apart
+        weights = [self._open(module, self._quantization if converts else None) for module in modules]
+        return Linear(self.backend, role, weights, self._bias(modules, bias))
 
     def _add(self, linear: Linear) -> Linear:
         self.parameters.append(linear)

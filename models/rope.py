@@ -1,7 +1,8 @@
 """Rotary position embeddings. transformers gives each scaling's frequencies, and the kernels get one table."""
 
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from nybble.errors import CheckpointError
 from nybble.kernels.memory import allocate
 from nybble.kernels.weights import row_slices
 
-SCALINGS = ("linear", "llama3", "yarn", "longrope", "dynamic")
+SCALINGS = ("linear", "llama3", "yarn", "longrope", "dynamic", "proportional")
+TURN_A_PART = ("phi3", "qwen3_5_text", "qwen3_5_moe_text")  # the others ignore partial_rotary_factor
+LEARN_POSITIONS = ("gpt2", "opt")
+LAYER_KINDS = ("full_attention", "sliding_attention")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor
     magnitude: float
@@ -52,7 +56,38 @@ def join_rope_spellings(settings: dict[str, Any]) -> dict[str, Any]:
     return joined
 
 
-def read_rope(config: Any, head_dim: int) -> Rope:
+def read_ropes(config: Any, head_dims: Sequence[int]) -> tuple[Rope, Rope]:
+    """Of the layers that see everything, and of those with a window. `head_dims` is by layer."""
+    from transformers import AutoConfig
+
+    if config.model_type in LEARN_POSITIONS:
+        return (Rope(torch.empty(0), 1.0, config.max_position_embeddings),) * 2
+    if not set(LAYER_KINDS) & set(config.rope_parameters):
+        return (_checked(_read_rope(config, head_dims[0]), head_dims[0]),) * 2
+    ropes = {}
+    for kind, head_dim in dict(zip(config.layer_types, head_dims, strict=False)).items():
+        sizes = {"head_dim": head_dim, "max_position_embeddings": config.max_position_embeddings}
+        alone = AutoConfig.for_model("llama", rope_parameters=dict(config.rope_parameters[kind]), **sizes)
+        ropes[kind] = rope = _checked(_read_rope(alone, head_dim), head_dim)
+        if rope.short_length:
+            raise CheckpointError("config.json has longrope for one kind of layer, which nybble cannot run.")
+    full, sliding = (ropes.get(kind, rope) for kind in LAYER_KINDS)
+    # Gemma 3 states the length that its scaling gives.
+    return replace(full, context_length=config.max_position_embeddings), sliding
+
+
+def _checked(rope: Rope, head_dim: int) -> Rope:
+    advice = "Restore the one that came with the weights."
+    if (width := 2 * len(rope.frequencies)) > head_dim:  # the kernels would write past the head
+        raise CheckpointError(
+            f"config.json has rope turn {width} of a head's {head_dim} values: see partial_rotary_factor. {advice}"
+        )
+    if not rope.frequencies.isfinite().all():
+        raise CheckpointError(f"config.json has a rope scaling factor that gives no finite frequencies. {advice}")
+    return rope
+
+
+def _read_rope(config: Any, head_dim: int) -> Rope:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters, context_length = config.rope_parameters, config.max_position_embeddings
@@ -62,8 +97,7 @@ def read_rope(config: Any, head_dim: int) -> Rope:
     if scaling == "default":
         if parameters.get("factor") not in (None, 1):
             raise CheckpointError(f"config.json has a rope scaling factor but no rope_type. Add one of {SCALINGS}.")
-        # Of these families, only Phi-3 turns just a part of each head.
-        width = int(head_dim * (parameters.get("partial_rotary_factor", 1) if config.model_type == "phi3" else 1))
+        width = int(head_dim * (parameters.get("partial_rotary_factor", 1) if config.model_type in TURN_A_PART else 1))
         return Rope(1.0 / base ** (torch.arange(0, width, 2).float() / width), 1.0, context_length)
     if scaling not in SCALINGS:
         raise CheckpointError(f"config.json has the rope scaling {scaling!r}. nybble runs {', '.join(SCALINGS)}.")

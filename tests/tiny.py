@@ -42,16 +42,32 @@ def write_tiny(folder, family="llama", seed=0, dtype=torch.float32, tokenizer=Tr
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **{**sizes, **heads, **tokens, **config})
     )
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
-            else:
-                parameter.normal_(1 if "norm" in name else 0, 0.2)
+    randomize(model)
     model.to(dtype).save_pretrained(folder)
     if tokenizer:
         write_tokenizer(folder)
     return folder
+
+
+@torch.no_grad()
+def randomize(model):
+    family = model.config.model_type
+    for name, parameter in model.named_parameters():
+        is_norm = "norm" in name or (".ln_" in name and name.endswith("weight"))
+        if parameter.ndim > 1:
+            is_transposed = ".c_" in name or (family == "gpt_oss" and parameter.ndim == 3)
+            parameter.normal_(0, 1.5 * parameter.shape[-2 if is_transposed else -1] ** -0.5)
+        elif name.endswith("A_log"):  # from heads that remember the whole prompt to some that forget at once
+            parameter.copy_(torch.linspace(-5, 1, len(parameter)))
+        elif family.startswith(("gemma3", "qwen3_5")) and "linear_attn.norm" not in name:  # they add one to a gain
+            parameter.normal_(0, 0.2)
+        elif family.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no scale of their own
+            parameter.normal_(0.25, 0.05)
+        else:
+            parameter.normal_(float(is_norm or name.endswith("scale")), 2 if name.endswith("sinks") else 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2)
 
 
 def copy_of(folder, destination):
@@ -79,7 +95,7 @@ cached_oracle = cache(load_oracle)
 
 @torch.no_grad()
 def oracle_logits(folder, token_ids):
-    return load_oracle(folder)(torch.tensor([token_ids])).logits[0]
+    return load_oracle(folder)(torch.tensor([token_ids]), use_cache=False).logits[0]
 
 
 def oracle_greedy(folder, prompts, max_tokens, **options):

@@ -1,6 +1,6 @@
 """The CPU back end. Each op checks what C would take on trust, allocates its result, and makes one native call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -15,6 +15,7 @@ from nybble.kernels.cpu.library import ISAS, choose_isa
 from nybble.kernels.cpu.packing import Layout, PackedWeight
 from nybble.kernels.cpu.recording import Recording, Slabs
 from nybble.kernels.memory import CPU, allocate_cache, copy_blocks
+from nybble.kernels.operands import ACTIVATIONS, L2_EPS, Activation, DeltaRule, Experts, LayerState, Norm
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, WeightSpec
 
@@ -69,6 +70,11 @@ class CpuBackend:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
         return packing.pack(weight, bias, self._layout(weight.spec), self._native, self._arena)
 
+    def pack_experts(
+        self, spec: WeightSpec, count: int, experts: Iterable[tuple[Weight, Tensor | None]]
+    ) -> PackedWeight:
+        return packing.pack_experts(experts, count, self._layout(spec), self._native, self._arena)
+
     def _layout(self, spec: WeightSpec) -> Layout:
         return Layout(spec, self._native.strip_outputs, self.round_inputs)
 
@@ -99,8 +105,14 @@ class CpuBackend:
 
     project = linear
 
+    def add(self, x: Tensor, y: Tensor | None = None, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        strides, out = (_row_stride(x, *x.shape), 0 if y is None else _row_stride(y, *x.shape)), x.new_empty(x.shape)
+        call = calls.ADD_CALL.pack(*x.shape, x.data_ptr(), address(y), *strides, out.data_ptr(), x_scale, y_scale)
+        self._run(calls.ADD, call)
+        return out
+
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, for_weight: object = None
+        self, x: Tensor, residual: Tensor | None, norm: Norm, for_weight: object = None
     ) -> tuple[Tensor, Tensor]:
         num_tokens, width = x.shape
         x_stride, out, first = _row_stride(x, num_tokens, width), x.new_empty(num_tokens, width), residual is None
@@ -108,14 +120,15 @@ class CpuBackend:
             residual = x.new_empty(num_tokens, width)
         call = calls.ADD_NORM_CALL.pack(
             num_tokens, width, x.data_ptr(), x_stride, residual.data_ptr(), _row_stride(residual, num_tokens, width),
-            first, _gain_address(gain, width), out.data_ptr(), eps,
+            first, _gain_address(norm.gain, width), _gain_address(norm.bias, width),
+            _gain_address(norm.input_gain, width), out.data_ptr(), norm.eps, norm.scale,
         )  # fmt: skip
         self._run(calls.ADD_NORM, call)
         return out, residual
 
     def rope_write(self, qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
         (num_tokens, width), head_dim, table = qkv.shape, cache.spec.head_dim, transform.rope_table
-        num_heads = width // head_dim - 2 * cache.spec.num_kv_heads
+        num_heads = width // head_dim - (0 if transform.only_queries else 2 * cache.spec.num_kv_heads)
         qkv_stride = _row_stride(qkv, batch.slots.shape[0], width)
         queries = qkv.new_empty(num_tokens, num_heads, head_dim)
         num_positions, rotary_dim = (0, 0) if table is None else table.shape
@@ -125,7 +138,7 @@ class CpuBackend:
             describe_cache(cache), num_tokens, num_heads, qkv.data_ptr(), qkv_stride,
             batch.positions.data_ptr(), batch.slots.data_ptr(), address(table), num_positions, rotary_dim,
             _gain_address(transform.query_gain, head_dim), _gain_address(transform.key_gain, head_dim),
-            queries.data_ptr(), transform.eps,
+            _gain_address(transform.value_gain, head_dim), transform.only_queries, queries.data_ptr(), transform.eps,
         )  # fmt: skip
         self._run(calls.ROPE_WRITE, call)
         return queries
@@ -138,6 +151,7 @@ class CpuBackend:
         scale: float,
         window: int | None,
         for_weight: object = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         num_tokens, num_heads, head_dim = queries.shape
         if queries.dtype is not torch.float32 or head_dim != cache.spec.head_dim or not queries.is_contiguous():
@@ -147,16 +161,61 @@ class CpuBackend:
         call = calls.ATTENTION_CALL.pack(
             describe_cache(cache), num_tokens, num_heads, num_sequences, queries.data_ptr(),
             batch.chunk_starts.data_ptr(), batch.lengths.data_ptr(), batch.block_tables.data_ptr(), table_width,
-            window or 0, out.data_ptr(), scale,
+            window or 0, _gain_address(sinks, num_heads), out.data_ptr(), scale,
         )  # fmt: skip
         self._run(calls.ATTENTION, call)
         return out
 
-    def gated_silu(self, gate_up: Tensor, for_weight: object = None) -> Tensor:
-        num_tokens, both = gate_up.shape
-        stride, out = _row_stride(gate_up, num_tokens, both), gate_up.new_empty(num_tokens, both // 2)
-        call = calls.GATED_SILU_CALL.pack(num_tokens, both // 2, gate_up.data_ptr(), stride, out.data_ptr())
-        self._run(calls.GATED_SILU, call)
+    def activate(
+        self, gate: Tensor, up: Tensor | None, activation: Activation, for_weight: object = None, in_place: bool = False
+    ) -> Tensor:
+        num_tokens, width = (gate if up is None else up).shape
+        has_one_gate, (name, slope, limit) = gate.shape[1] == 1, activation
+        gate_stride = _row_stride(gate, num_tokens, 1 if has_one_gate else width)
+        out = gate.view(-1).view(num_tokens, width) if in_place else gate.new_empty(num_tokens, width)
+        call = calls.ACTIVATE_CALL.pack(
+            ACTIVATIONS.index(name), slope, limit, num_tokens, width, gate.data_ptr(), address(up), gate_stride,
+            0 if up is None else _row_stride(up, num_tokens, width), has_one_gate, out.data_ptr(),
+        )  # fmt: skip
+        self._run(calls.ACTIVATE, call)
+        return out
+
+    def mixture(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        down, (name, slope, limit) = experts.down, experts.activation
+        num_tokens, num_experts, width, size = len(x), len(down.tensors[0]), down.out_features, down.in_features
+        if not 0 < experts.top_k <= num_experts or sum(each.out_features for each in experts.gate_up) != 2 * size:
+            raise ValueError(
+                f"Expected to choose 1 to {num_experts} experts, each with {2 * size} gate and up outputs."
+            )
+        scratch = [x.new_empty(num_tokens, each) for each in (2 * experts.top_k, width, 2 * size, size)]
+        stacks = b"".join(each.descriptor for each in experts.gate_up).ljust(2 * calls.STACK.size, b"\0")
+        out = x.new_empty(num_tokens, width)
+        call = calls.MIXTURE_CALL.pack(
+            stacks + down.descriptor, ACTIVATIONS.index(name), slope, limit, num_tokens, num_experts, experts.top_k,
+            experts.normalizes, x.data_ptr(), _row_stride(x, num_tokens, width),
+            _gain_address(scores, num_tokens * num_experts), _gain_address(experts.scales, num_experts),
+            *map(address, scratch), out.data_ptr(),
+        )  # fmt: skip
+        self._run(calls.MIXTURE, call)
+        return out
+
+    def delta_net(
+        self, qkv: Tensor, strengths: Tensor, decays: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> Tensor:
+        spec, num_tokens, num_heads = state.spec, len(qkv), state.spec.num_value_heads
+        if batch.states is None or batch.states.shape != batch.lengths.shape:
+            raise ValueError("Expected a state for each sequence of the batch.")
+        out = qkv.new_empty(num_tokens, num_heads * spec.value_dim)
+        call = calls.DELTA_NET_CALL.pack(
+            spec.num_key_heads, num_heads, spec.key_dim, spec.value_dim, spec.conv_width, len(state.recent),
+            state.recent.data_ptr(), state.matrices.data_ptr(),
+            _gain_address(rule.conv, spec.conv_width * spec.num_channels), _gain_address(rule.rates, num_heads),
+            _gain_address(rule.biases, num_heads), num_tokens, len(batch.lengths),
+            *map(address, (batch.chunk_starts, batch.lengths, batch.states, qkv, strengths, decays)),
+            _row_stride(qkv, num_tokens, spec.num_channels), _row_stride(strengths, num_tokens, num_heads),
+            _row_stride(decays, num_tokens, num_heads), out.data_ptr(), L2_EPS,
+        )  # fmt: skip
+        self._run(calls.DELTA_NET, call)
         return out
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:

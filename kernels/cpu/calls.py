@@ -19,16 +19,22 @@ from nybble.kernels.cpu.library import load_library
 KINDS = {"dense": 0, "integer": 1, "fp8": 2, "table": 3}
 ELEMENTS = {"fp8": 0, "int8": 1, "float16": 2, "bfloat16": 3, "float32": 4}
 WEIGHT = Struct("9q7P")
+STACK = Struct(f"{WEIGHT.size}s7q")
 CACHE = Struct("5q4P")
 
-PACK, EMBED, LINEAR, ADD_NORM, ROPE_WRITE, ATTENTION, GATED_SILU, LOG_SUM_EXP, DRAW, READ = range(10)
+PACK, EMBED, LINEAR, ADD_NORM, ROPE_WRITE, ATTENTION, ACTIVATE, LOG_SUM_EXP, DRAW, READ, ADD, MIXTURE, DELTA_NET = (
+    range(13)
+)
 PACK_CALL = Struct("4q2P")
 EMBED_CALL = Struct(f"{WEIGHT.size}sq2P")
 LINEAR_CALL = Struct(f"{WEIGHT.size}sqPqPq")
-ADD_NORM_CALL = Struct("2qPqP2q2Pd")
-ROPE_WRITE_CALL = Struct(f"{CACHE.size}s2qPq3P2q3Pd")
-ATTENTION_CALL = Struct(f"{CACHE.size}s3q4P2qPd")
-GATED_SILU_CALL = Struct("2qPqP")
+ADD_NORM_CALL = Struct("2qPqP2q4P2d")
+ADD_CALL = Struct("2q2P2qP2d")
+ROPE_WRITE_CALL = Struct(f"{CACHE.size}s2qPq3P2q3PqPd")
+ATTENTION_CALL = Struct(f"{CACHE.size}s3q4P2q2Pd")
+ACTIVATE_CALL = Struct("q2d2q2P3qP")
+MIXTURE_CALL = Struct(f"{3 * STACK.size}sq2d4qPq7P")
+DELTA_NET_CALL = Struct("6q5P2q6P3qPd")
 LOG_SUM_EXP_CALL = Struct("2qPqP")
 DRAW_CALL = Struct("2qPq3P")
 READ_CALL = Struct("3q2P")

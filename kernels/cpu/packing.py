@@ -1,6 +1,7 @@
 """Repacks weights into strips: runs of outputs that lie side by side in vector lanes. csrc/strips.h has the layout."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from nybble.kernels.cpu import calls
 from nybble.kernels.cpu.arena import Arena
 from nybble.kernels.cpu.calls import Native
 from nybble.kernels.layout import needs_widening, round_up, split_scales, widen_groups
+from nybble.kernels.memory import allocate, stack_parts
 from nybble.kernels.weights import DenseWeight, Fp8Weight, IntegerWeight, TableWeight, Weight, WeightSpec, row_slices
 
 CHUNK = 32  # columns that are stored together, and inputs that share an int8 scale
@@ -23,7 +25,7 @@ class PackedWeight:
     out_features: int
     in_features: int
     tensors: tuple[Tensor, ...]  # keeps alive what the descriptor points at
-    descriptor: bytes  # a `struct weight`
+    descriptor: bytes  # a `struct weight`, or for experts a `struct stack`
 
 
 @dataclass(frozen=True)
@@ -76,20 +78,40 @@ class Layout:
 
 
 def pack(weight: Weight, bias: Tensor | None, layout: Layout, native: Native, arena: Arena) -> PackedWeight:
-    spec, element = layout.spec, 0
+    parts, spec = _parts(weight, bias, layout, native, arena.allocate), layout.spec
+    return PackedWeight(spec.out_features, spec.in_features, tuple(parts.values()), _describe(parts, layout))
+
+
+def pack_experts(
+    experts: Iterable[tuple[Weight, Tensor | None]], count: int, layout: Layout, native: Native, arena: Arena
+) -> PackedWeight:
+    parts = stack_parts((_parts(*each, layout, native, allocate) for each in experts), count, arena.allocate)
+    strides = dict.fromkeys(PARTS, 0) | {name: part.stride(0) for name, part in parts.items()}
+    strides["codes"] *= parts["codes"].itemsize
+    descriptor, spec = calls.STACK.pack(_describe(parts, layout), *strides.values()), layout.spec
+    return PackedWeight(spec.out_features, spec.in_features, tuple(parts.values()), descriptor)
+
+
+def _parts(
+    weight: Weight, bias: Tensor | None, layout: Layout, native: Native, empty: Callable[..., Tensor]
+) -> dict[str, Tensor]:
     if isinstance(weight, DenseWeight):
         parts = {"codes": weight.values.contiguous()}
-        element = calls.ELEMENTS[str(weight.values.dtype).removeprefix("torch.")]
     else:
-        parts = {name: arena.allocate(shape, dtype) for name, (shape, dtype) in layout.parts().items()}
+        parts = {name: empty(shape, dtype) for name, (shape, dtype) in layout.parts().items()}
         _fill(parts, weight, layout, native)
     if bias is not None:
-        parts["bias"] = arena.allocate((spec.out_features,), torch.float32).copy_(bias)
-    descriptor = calls.WEIGHT.pack(
+        parts["bias"] = empty((layout.spec.out_features,), torch.float32).copy_(bias)
+    return parts
+
+
+def _describe(parts: dict[str, Tensor], layout: Layout) -> bytes:
+    spec = layout.spec
+    element = calls.ELEMENTS[str(parts["codes"].dtype).removeprefix("torch.")] if spec.kind == "dense" else 0
+    return calls.WEIGHT.pack(
         calls.KINDS[spec.kind], spec.bits, element, layout.rounds_inputs, spec.out_features, spec.in_features,
         layout.num_columns, layout.group_size, spec.num_groups, *(calls.address(parts.get(name)) for name in PARTS),
     )  # fmt: skip
-    return PackedWeight(spec.out_features, spec.in_features, tuple(parts.values()), descriptor)
 
 
 def _fill(

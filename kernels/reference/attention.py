@@ -41,14 +41,19 @@ def _fetch(codes: Tensor, scales: Tensor | None, cache: LayerCache, table: Tenso
 
 def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
     heads, num_kv_heads = qkv.float().unflatten(1, (-1, cache.spec.head_dim)), cache.spec.num_kv_heads
-    queries, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], 1)
-    keys = _transform(keys, transform.key_gain, transform, batch.positions)
-    _store(keys, cache.keys, cache.key_scales, cache, batch.slots)
-    _store(values, cache.values, cache.value_scales, cache, batch.slots)
-    return _transform(queries, transform.query_gain, transform, batch.positions).to(qkv.dtype).contiguous()
+    if not transform.only_queries:
+        heads, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], 1)
+        keys = _transform(keys, transform.key_gain, transform, batch.positions)
+        if (gain := transform.value_gain) is not None:
+            values = functional.rms_norm(values, gain.shape, gain, transform.eps)
+        _store(keys, cache.keys, cache.key_scales, cache, batch.slots)
+        _store(values, cache.values, cache.value_scales, cache, batch.slots)
+    return _transform(heads, transform.query_gain, transform, batch.positions).to(qkv.dtype).contiguous()
 
 
-def attention(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+def attention(
+    queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
     out, starts = torch.empty_like(queries), batch.chunk_starts.tolist()
     for table, length, start, end in zip(batch.block_tables, batch.lengths.tolist(), starts, starts[1:], strict=False):
         first, reach = length - (end - start), window or length
@@ -62,5 +67,9 @@ def attention(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, wi
             attended = functional.scaled_dot_product_attention(
                 chunk[None], keys[None], values[None], visible, scale=scale, enable_gqa=True
             )
+            if sinks is not None:  # the positions keep their share of the softmax
+                scores = chunk @ keys.repeat_interleave(len(chunk) // len(keys), 0).mT * scale
+                log_sums = scores.masked_fill_(~visible, -torch.inf).logsumexp(2, keepdim=True)
+                attended *= (log_sums - sinks[:, None, None]).sigmoid()
             out[rows] = attended[0].transpose(0, 1)
     return out.flatten(1)

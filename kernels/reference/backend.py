@@ -1,14 +1,15 @@
 """The reference back end. Ops compute in float32 and round their results to `dtype`."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nybble.kernels.backend import Batch, CacheSpec, KernelChoice, LayerCache
 from nybble.kernels.memory import CPU, allocate_cache, copy_blocks
-from nybble.kernels.reference import attention, linear, sampling
+from nybble.kernels.operands import Activation, Norm
+from nybble.kernels.reference import attention, delta_net, linear, mixture, rowwise, sampling
 from nybble.kernels.reference.linear import PackedWeight
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, WeightSpec
@@ -34,6 +35,11 @@ class ReferenceBackend:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
         return linear.pack(weight, bias, self.device)
 
+    def pack_experts(
+        self, spec: WeightSpec, count: int, experts: Iterable[tuple[Weight, Tensor | None]]
+    ) -> list[PackedWeight]:
+        return [self.pack(*each) for each in experts]
+
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         return allocate_cache(spec, num_blocks, block_size, self.device)
 
@@ -47,11 +53,14 @@ class ReferenceBackend:
 
     project = linear
 
+    def add(self, x: Tensor, y: Tensor | None = None, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        return (x.float() * x_scale + (0 if y is None else y.float() * y_scale)).to(self.dtype)
+
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, for_weight: object = None
+        self, x: Tensor, residual: Tensor | None, norm: Norm, for_weight: object = None
     ) -> tuple[Tensor, Tensor]:
-        residual = x.to(torch.float32, copy=True) if residual is None else residual.add_(x)
-        return functional.rms_norm(residual, gain.shape, gain, eps).to(self.dtype), residual
+        normed, residual = rowwise.add_norm(x.float(), residual, norm)
+        return normed.to(self.dtype), residual
 
     rope_write = staticmethod(attention.rope_write)
 
@@ -63,12 +72,18 @@ class ReferenceBackend:
         scale: float,
         window: int | None,
         for_weight: object = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return attention.attention(queries, cache, batch, scale, window)
+        return attention.attention(queries, cache, batch, scale, window, sinks)
 
-    def gated_silu(self, gate_up: Tensor, for_weight: object = None) -> Tensor:
-        gate, up = gate_up.float().chunk(2, 1)
-        return (functional.silu(gate) * up).to(self.dtype)
+    def activate(
+        self, gate: Tensor, up: Tensor | None, activation: Activation, for_weight: object = None, in_place: bool = False
+    ) -> Tensor:
+        values = rowwise.activate(gate, up, activation)
+        return gate.copy_(values) if in_place else values.to(self.dtype)
+
+    mixture = staticmethod(mixture.mixture)
+    delta_net = staticmethod(delta_net.delta_net)
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         peaks = logits.amax(1)

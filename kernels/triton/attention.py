@@ -19,6 +19,7 @@ from nybble.kernels.triton.softmax import attend
 from nybble.kernels.triton.tiles import decode_span, decode_tile, prefill_tile
 
 SPANS_PER_MERGE = tl.constexpr(16)
+LOG2_E = tl.constexpr(math.log2(math.e))
 PLAIN = Form()
 
 
@@ -27,11 +28,17 @@ def _first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
 
 
+@triton.jit
+def _share_beside_sink(log_sum: tl.tensor, sinks: tl.tensor, head: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """What the positions keep of a softmax that also has a sink. `head` may count on through the tokens."""
+    return 1.0 / (1.0 + tl.exp2(tl.load(sinks + head % (H.num_kv_heads * H.queries_per_key)) * LOG2_E - log_sum))
+
+
 @triton.jit(do_not_specialize=["block_tables", "lengths", "table_stride", "span"])
 def decode_kernel(
-    queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, out: tl.tensor,
-    log_sums: tl.tensor, table_stride: int, span: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr,
-    DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
+    queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, sinks: tl.tensor,
+    out: tl.tensor, log_sums: tl.tensor, table_stride: int, span: int, scale: float, H: tl.constexpr,
+    WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one span of one sequence and KV head. `out` is [sequences, heads, spans, dim]."""
     await_inputs(ISA)
@@ -49,6 +56,8 @@ def decode_kernel(
         query, None, cache, block_tables + sequence * table_stride, kv_head, tl.maximum(start, first),
         tl.minimum(start + span, length), scale, H, WINDOW, KEYS, ISA,
     )  # fmt: skip
+    if sinks is not None and log_sums is None:
+        attended *= _share_beside_sink(log_sum, sinks, head, H)[:, None]
     part = head * tl.num_programs(2) + split
     tl.store(out + part[:, None] * H.dim + dims, attended, inside)
     if log_sums is not None:
@@ -57,8 +66,9 @@ def decode_kernel(
 
 @triton.jit(do_not_specialize=["lengths", "span", "num_spans"])
 def merge_spans_kernel(
-    partial: tl.tensor, log_sums: tl.tensor, lengths: tl.tensor, order: tl.tensor, out: tl.tensor, span: int,
-    num_spans: int, H: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
+    partial: tl.tensor, log_sums: tl.tensor, lengths: tl.tensor, sinks: tl.tensor, order: tl.tensor, out: tl.tensor,
+    span: int, num_spans: int, H: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr,
+    ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a head's worth of one sequence's columns. It folds the spans in order, each by its softmax sum."""
     await_inputs(ISA)
@@ -84,14 +94,16 @@ def merge_spans_kernel(
         acc = acc * shrink + tl.sum(attended * weight, 0)
         total = total * shrink + tl.sum(weight, 0)
         peak = new_peak
+    if sinks is not None:
+        acc *= _share_beside_sink(peak + tl.log2(total), sinks, head, H)
     tl.store(out + sequence * WIDTH + columns, acc / total, is_own & (columns < WIDTH))
 
 
 @triton.jit(do_not_specialize=["block_tables", "lengths", "chunk_starts", "table_stride", "first_sequence"])
 def prefill_kernel(
-    queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, chunk_starts: tl.tensor,
-    out: tl.tensor, table_stride: int, first_sequence: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr,
-    DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
+    queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, lengths: tl.tensor, sinks: tl.tensor,
+    chunk_starts: tl.tensor, out: tl.tensor, table_stride: int, first_sequence: int, scale: float, H: tl.constexpr,
+    WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some rows of one chunk and KV head. A row is a token and one of that head's query heads."""
     await_inputs(ISA)
@@ -111,10 +123,12 @@ def prefill_kernel(
     query = tl.load(queries + offsets, dims < H.dim, other=0.0).to(DTYPE)
     start = _first_visible(num_computed + first_row // H.queries_per_key, WINDOW)
     end = num_computed + tl.minimum((first_row + ROWS - 1) // H.queries_per_key + 1, chunk)
-    attended, _ = attend(
+    attended, log_sum = attend(
         query, num_computed + token, cache, block_tables + sequence * table_stride, kv_head, start, end, scale, H,
         WINDOW, KEYS, ISA,
     )  # fmt: skip
+    if sinks is not None:
+        attended *= _share_beside_sink(log_sum, sinks, head, H)[:, None]
     tl.store(out + offsets, attended, (rows[:, None] < chunk * H.queries_per_key) & (dims < H.dim))
 
 
@@ -125,14 +139,15 @@ def _dot_dtype(queries: Tensor, cache: LayerCache) -> tl.dtype:
     return tl.bfloat16 if queries.dtype == cache.keys.dtype == torch.bfloat16 else tl.float16
 
 
-def _operands(queries: Tensor, cache: LayerCache, batch: Batch) -> tuple:
+def _operands(queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None) -> tuple:
     blocks = cache.keys, cache.values, cache.key_scales, cache.value_scales
-    return queries, blocks, batch.block_tables, batch.lengths
+    return queries, blocks, batch.block_tables, batch.lengths, sinks
 
 
 def _decode(
-    queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, isa: Isa, form: Form
-) -> Tensor | Inputs:
+    queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, out: Tensor, scale: float, window: int,
+    isa: Isa, form: Form,
+) -> Tensor | Inputs:  # fmt: skip
     num_sequences, (_, num_heads, head_dim) = batch.num_decodes, queries.shape
     heads, dtype = describe_heads(cache, num_heads), _dot_dtype(queries, cache)
     tile = decode_tile(num_sequences, heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
@@ -147,41 +162,44 @@ def _decode(
         partial = out.new_empty(num_sequences, num_heads, num_spans, head_dim, dtype=torch.float32)
         log_sums = out.new_empty(num_sequences, num_heads, num_spans, dtype=torch.float32)
     decode_kernel[num_sequences, heads.num_kv_heads * -(-heads.queries_per_key // tile.rows), num_spans](
-        *_operands(queries, cache, batch), partial, log_sums, batch.block_tables.stride(0), span, scale, heads, window,
-        dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
+        *_operands(queries, cache, batch, sinks), partial, log_sums, batch.block_tables.stride(0), span, scale, heads,
+        window, dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
     if num_spans == 1:
         return out
     if form.order is not None:
         out = out.new_empty(num_sequences, len(form.order))
     merge_spans_kernel[num_sequences, -(-out.shape[1] // head_dim)](
-        partial, log_sums, batch.lengths, form.order, out, span, num_spans, heads, out.shape[1], window, tile.keys,
-        **chained_options(isa, warps=1 if form.order is None else 4),
+        partial, log_sums, batch.lengths, sinks, form.order, out, span, num_spans, heads, out.shape[1], window,
+        tile.keys, **chained_options(isa, warps=1 if form.order is None else 4),
     )  # fmt: skip
     # No program here sees a whole row, so a W8A8 weight gets floats. That is more exact, and saves a launch.
     return form.finished(Inputs(out))
 
 
 def _prefill(
-    queries: Tensor, cache: LayerCache, batch: Batch, out: Tensor, scale: float, window: int, isa: Isa
-) -> None:
+    queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, out: Tensor, scale: float, window: int,
+    isa: Isa,
+) -> None:  # fmt: skip
     heads, dtype = describe_heads(cache, queries.shape[1]), _dot_dtype(queries, cache)
     tile = prefill_tile(heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
     num_row_tiles = -(-batch.longest_chunk * heads.queries_per_key // tile.rows)
     prefill_kernel[heads.num_kv_heads, num_row_tiles, len(batch.lengths) - batch.num_decodes](
-        *_operands(queries, cache, batch), batch.chunk_starts, out, batch.block_tables.stride(0), batch.num_decodes,
-        scale, heads, window, dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
+        *_operands(queries, cache, batch, sinks), batch.chunk_starts, out, batch.block_tables.stride(0),
+        batch.num_decodes, scale, heads, window, dtype, tile.rows, tile.keys,
+        **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
 
 
 def attention(
-    queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, isa: Isa, form: Form = PLAIN
-) -> Tensor | Inputs:
+    queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, isa: Isa, form: Form = PLAIN,
+    sinks: Tensor | None = None,
+) -> Tensor | Inputs:  # fmt: skip
     """queries: contiguous [tokens, heads, head_dim]. Returns [tokens, heads * head_dim], in `form` if that is free."""
     out, scale = torch.empty_like(queries).flatten(1), scale * math.log2(math.e)
     if batch.num_decodes == len(batch.lengths):
-        return _decode(queries, cache, batch, out, scale, window or 0, isa, form)
+        return _decode(queries, cache, batch, sinks, out, scale, window or 0, isa, form)
     if batch.num_decodes:
-        _decode(queries, cache, batch, out, scale, window or 0, isa, PLAIN)
-    _prefill(queries, cache, batch, out, scale, window or 0, isa)
+        _decode(queries, cache, batch, sinks, out, scale, window or 0, isa, PLAIN)
+    _prefill(queries, cache, batch, sinks, out, scale, window or 0, isa)
     return out

@@ -1,6 +1,6 @@
 """The Triton back end. Ops accumulate in float32 in a fixed order, and never wait for the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -11,14 +11,25 @@ from torch import Tensor
 
 from nybble.errors import OptionError
 from nybble.kernels.backend import Batch, CacheSpec, Handoff, HeadTransform, KernelChoice, LayerCache, Recording
-from nybble.kernels.triton import attention, block_copy, embedding, linear, packing, sampling, small_ops
+from nybble.kernels.operands import Activation, DeltaRule, Experts, LayerState, Norm
+from nybble.kernels.triton import (
+    attention,
+    block_copy,
+    delta_net,
+    embedding,
+    linear,
+    mixture,
+    packing,
+    sampling,
+    small_ops,
+)
 from nybble.kernels.triton.cache import new_cache, rope_write
 from nybble.kernels.triton.card import Card, find_card
 from nybble.kernels.triton.graphs import Graphs
 from nybble.kernels.triton.handoff import Inputs, convert, form_for
 from nybble.kernels.triton.packing import Layout, PackedWeight
 from nybble.kernels.triton.providers import PROVIDERS, zeroed
-from nybble.kernels.triton.tiles import LinearTile, linear_tile
+from nybble.kernels.triton.tiles import LinearTile, experts_tile, linear_tile
 from nybble.kernels.triton.tuned import read_tiles, tile_key, tiles_path
 from nybble.kernels.weights import Weight, WeightSpec
 
@@ -89,6 +100,11 @@ class TritonBackend:
     def pack(self, weight: Weight, bias: Tensor | None = None) -> PackedWeight:
         return packing.pack(weight, bias, self.dtype, self.card)
 
+    def pack_experts(
+        self, spec: WeightSpec, count: int, experts: Iterable[tuple[Weight, Tensor | None]]
+    ) -> PackedWeight:
+        return packing.pack_experts(experts, count, self.dtype, self.card)
+
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         if not self._provider:
             return new_cache(spec, num_blocks, block_size, self.device)
@@ -110,26 +126,48 @@ class TritonBackend:
     def project(self, x: Tensor | Inputs, weight: PackedWeight) -> Tensor:
         return self._multiply(x, weight, None)
 
+    def add(self, x: Tensor, y: Tensor | None = None, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
+        return small_ops.add(x, y, x_scale, y_scale, self.dtype, self._isa)
+
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, for_weight: PackedWeight | None = None
+        self, x: Tensor, residual: Tensor | None, norm: Norm, for_weight: PackedWeight | None = None
     ) -> tuple[Handoff, Tensor]:
-        return small_ops.add_norm(x, residual, gain, eps, form_for(for_weight), self.dtype, self._isa)
+        return small_ops.add_norm(x, residual, norm, form_for(for_weight), self.dtype, self._isa)
 
     def rope_write(self, qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
         return rope_write(qkv, transform, cache, batch, self._tile_tokens(qkv.shape[-2]), self.dtype, self._isa)
 
     def attention(
         self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None,
-        for_weight: PackedWeight | None = None,
+        for_weight: PackedWeight | None = None, sinks: Tensor | None = None,
     ) -> Handoff:  # fmt: skip
         if self._provider:
+            if sinks is not None:
+                raise OptionError(
+                    f"--attention-backend {self._provider.name} cannot run attention sinks here. Leave it out."
+                )
             return self._provider.attention(queries, cache, batch, scale, window)
         if self._deterministic:  # decodes' spans follow the batch, so they take the path of longer chunks
             batch = replace(batch, num_decodes=0)
-        return attention.attention(queries, cache, batch, scale, window, self._isa, form_for(for_weight))
+        return attention.attention(queries, cache, batch, scale, window, self._isa, form_for(for_weight), sinks)
 
-    def gated_silu(self, gate_up: Tensor, for_weight: PackedWeight | None = None) -> Handoff:
-        return small_ops.gated_silu(gate_up, form_for(for_weight), self.dtype, self._isa)
+    def activate(
+        self, gate: Tensor, up: Tensor | None, activation: Activation, for_weight: PackedWeight | None = None,
+        in_place: bool = False,
+    ) -> Handoff:  # fmt: skip
+        return small_ops.activate(gate, up, activation, form_for(for_weight), in_place, self.dtype, self._isa)
+
+    def mixture(self, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+        each = self._tile_tokens(len(x)) * experts.top_k / scores.shape[1]
+        return mixture.mixture(
+            x, scores, experts, lambda layout: experts_tile(layout, each, x.itemsize, self.card), self._isa
+        )
+
+    def delta_net(
+        self, qkv: Tensor, strengths: Tensor, decays: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
+    ) -> Tensor:
+        may_chunk = not self._deterministic  # its sums follow where a prompt was cut
+        return delta_net.delta_net(qkv, strengths, decays, rule, state, batch, may_chunk, self.dtype, self._isa)
 
     log_sum_exp = staticmethod(sampling.log_sum_exp)
     draw = staticmethod(sampling.draw)

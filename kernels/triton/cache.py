@@ -20,7 +20,7 @@ from nybble.kernels.triton.handoff import load_sum, strides_of
 from nybble.kernels.triton.launch import await_inputs, chained_options
 from nybble.kernels.triton.tiles import rope_rows
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = 512
 
 
 class Heads(NamedTuple):
@@ -92,10 +92,10 @@ def _store_heads(
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens"])
 def rope_write_kernel(
-    qkv: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, rope_table: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor,
-    value_scales: tl.tensor, num_tokens: int, eps: float, qkv_stride: int, split_stride: int, SPLITS: tl.constexpr,
-    H: tl.constexpr, ROTARY_DIM: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr,
+    qkv: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, value_gain: tl.tensor, rope_table: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, num_tokens: int, eps: float, qkv_stride: int, split_stride: int,
+    SPLITS: tl.constexpr, H: tl.constexpr, ROTARY_DIM: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is a token and a KV head. The grid's second axis runs over its query heads, then its key and value."""
     await_inputs(ISA)
@@ -114,7 +114,8 @@ def rope_write_kernel(
     else:
         key_heads, slot = token_start + (H.num_kv_heads * H.queries_per_key + kv_head) * H.dim, tl.load(slots + token)
         key = _load_transformed(key_heads, key_gain, rope_table, position, eps, split_stride, SPLITS, H, ROTARY_DIM)
-        value = _load_transformed(key_heads + H.num_kv_heads * H.dim, None, None, None, eps, split_stride, SPLITS, H, 0)
+        value_heads = key_heads + H.num_kv_heads * H.dim
+        value = _load_transformed(value_heads, value_gain, None, None, eps, split_stride, SPLITS, H, 0)
         _store_heads(key, keys, key_scales, slot, kv_head, live, H, False)
         _store_heads(value, values, value_scales, slot, kv_head, live, H, H.one_byte)
 
@@ -129,13 +130,14 @@ def rope_write(
     isa: Isa,
 ) -> Tensor:
     spec, (num_tokens, width) = cache.spec, qkv.shape[-2:]
-    num_heads = width // spec.head_dim - 2 * spec.num_kv_heads
+    writes = not transform.only_queries
+    num_heads = width // spec.head_dim - 2 * spec.num_kv_heads * writes
     heads, queries = describe_heads(cache, num_heads), qkv.new_empty(num_tokens, num_heads, spec.head_dim, dtype=dtype)
     rotary_dim = 0 if transform.rope_table is None else transform.rope_table.shape[1]
     rows = rope_rows(tile_tokens, heads.padded_dim)
-    rope_write_kernel[-(-num_tokens * heads.num_kv_heads // rows), heads.queries_per_key + 1](
-        qkv, transform.query_gain, transform.key_gain, transform.rope_table, batch.positions, batch.slots, queries,
-        cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, transform.eps, *strides_of(qkv),
-        heads, rotary_dim, rows, **chained_options(isa),
+    rope_write_kernel[-(-num_tokens * heads.num_kv_heads // rows), heads.queries_per_key + writes](
+        qkv, transform.query_gain, transform.key_gain, transform.value_gain, transform.rope_table, batch.positions,
+        batch.slots, queries, cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, transform.eps,
+        *strides_of(qkv), heads, rotary_dim, rows, **chained_options(isa),
     )  # fmt: skip
     return queries

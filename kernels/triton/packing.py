@@ -1,7 +1,9 @@
 """Repacks a weight at load, so that a tile is one contiguous read and unpacks straight into tensor-core registers."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nybble.kernels.layout import needs_widening, round_up, split_scales, widen_groups
-from nybble.kernels.memory import allocate
+from nybble.kernels.memory import allocate, stack_parts
 from nybble.kernels.triton.card import Card
 from nybble.kernels.triton.eight_bit import SHIFTED_FP8_UNIT
 from nybble.kernels.weights import (
@@ -198,3 +200,19 @@ def pack(weight: Weight, bias: Tensor | None, dtype: torch.dtype, card: Card) ->
     else:
         tensors = _pack_quantized(weight, layout, unit, card.device)
     return PackedWeight(layout, None if bias is None else bias.contiguous().to(card.device), **tensors)
+
+
+def pack_experts(
+    experts: Iterable[tuple[Weight, Tensor | None]], count: int, dtype: torch.dtype, card: Card
+) -> PackedWeight:
+    """Each tensor gets a leading dimension."""
+    layouts = set()
+
+    def tensors() -> Iterator[dict[str, Tensor]]:
+        for weight, bias in experts:
+            layouts.add((packed := pack(weight, bias, dtype, card)).layout)
+            yield {name: value for name, value in vars(packed).items() if isinstance(value, Tensor)}
+
+    stacks = stack_parts(tensors(), count, partial(allocate, device=card.device))
+    [layout] = layouts
+    return PackedWeight(layout, stacks.pop("bias", None), **stacks)

@@ -1,67 +1,138 @@
-"""The norm with its residual, and the gated activation. Both compute in float32."""
+"""Sums, norms and activations. All compute in float32."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.kernels.operands import Activation, Norm
 from nybble.kernels.triton.card import Isa
-from nybble.kernels.triton.handoff import Form, Inputs, load_sum, source_columns, store_inputs, strides_of
+from nybble.kernels.triton.handoff import (
+    PROGRAM_COLUMNS,
+    Form,
+    Inputs,
+    load_sum,
+    source_columns,
+    store_inputs,
+    strides_of,
+)
 from nybble.kernels.triton.launch import await_inputs, chained_options
 from nybble.kernels.triton.tiles import row_warps
 
 
 @triton.jit
+def _inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+
+
+@triton.jit
 def add_norm_kernel(
-    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, order: tl.tensor, out: tl.tuple, residual_stride: int,
-    eps: float, stride: int, split_stride: int, SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr, ADD: tl.constexpr, ISA: tl.constexpr,
+    x: tl.tensor, residual: tl.tensor, gain: tl.tensor, bias: tl.tensor, input_gain: tl.tensor, order: tl.tensor,
+    out: tl.tuple, residual_stride: int, eps: float, scale: float, stride: int, split_stride: int,
+    SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ADD: tl.constexpr,
+    ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     sources, inside = source_columns(order, columns, OUT_WIDTH)
     residual += token * residual_stride + sources
     total = load_sum(x + token * stride + sources, inside, split_stride, SPLITS)
+    if input_gain is not None:
+        total *= _inverse_rms(total, eps, WIDTH) * tl.load(input_gain + sources, inside, other=0.0)
     if ADD:
         total += tl.load(residual, inside, other=0.0)
+    total *= scale
     tl.store(residual, total, inside)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    store_inputs(normed * tl.load(gain + sources, inside, other=0.0), out, token, columns, OUT_WIDTH)
+    if bias is not None:
+        total = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    normed = total * _inverse_rms(total, eps, WIDTH) * tl.load(gain + sources, inside, other=0.0)
+    if bias is not None:
+        normed += tl.load(bias + sources, inside, other=0.0)
+    store_inputs(normed, out, token, columns, OUT_WIDTH)
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, form: Form, dtype: torch.dtype, isa: Isa
+    x: Tensor, residual: Tensor | None, norm: Norm, form: Form, dtype: torch.dtype, isa: Isa
 ) -> tuple[Tensor | Inputs, Tensor]:
     num_tokens, width = x.shape[-2:]
     total = x.new_empty(num_tokens, width, dtype=torch.float32) if residual is None else residual
     out = form.empty(x, num_tokens, width, dtype)
     columns = triton.next_power_of_2(out_width := out.values.shape[1])
     add_norm_kernel[(num_tokens,)](
-        x, total, gain, form.order, (*out,), total.stride(0), eps, *strides_of(x), width, out_width, columns,
-        residual is not None, **chained_options(isa, row_warps(columns)),
+        x, total, norm.gain, norm.bias, norm.input_gain, form.order, (*out,), total.stride(0), norm.eps, norm.scale,
+        *strides_of(x), width, out_width, columns, residual is not None, **chained_options(isa, row_warps(columns)),
     )  # fmt: skip
     return form.finished(out), total
 
 
 @triton.jit
-def gated_silu_kernel(
-    gate_up: tl.tensor, order: tl.tensor, out: tl.tuple, stride: int, split_stride: int, SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
+def add_kernel(
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, x_scale: float, y_scale: float, x_stride: int, x_split_stride: int,
+    X_SPLITS: tl.constexpr, y_stride: int, y_split_stride: int, Y_SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(ISA)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = load_sum(x + token * x_stride + columns, columns < WIDTH, x_split_stride, X_SPLITS) * x_scale
+    if y is not None:
+        total += load_sum(y + token * y_stride + columns, columns < WIDTH, y_split_stride, Y_SPLITS) * y_scale
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def add(x: Tensor, y: Tensor | None, x_scale: float, y_scale: float, dtype: torch.dtype, isa: Isa) -> Tensor:
+    num_tokens, width = x.shape[-2:]
+    out = x.new_empty(num_tokens, width, dtype=dtype)
+    add_kernel[num_tokens, -(-width // PROGRAM_COLUMNS)](
+        x, y, out, x_scale, y_scale, *strides_of(x), *strides_of(x if y is None else y), width, PROGRAM_COLUMNS,
+        **chained_options(isa),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _activated(x: tl.tensor, up: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """`where` keeps a NaN, which `minimum` and `maximum` would drop."""
+    if F.name == "clamped_silu":
+        x = tl.where(x > F.limit, F.limit, x)
+        up = tl.where(up > F.limit, F.limit, tl.where(up < -F.limit, -F.limit, up)) + 1.0
+    if F.name == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
+    elif F.name == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    elif F.name == "relu":
+        x = tl.where(x < 0.0, 0.0, x)
+    elif F.name == "sigmoid":
+        x = tl.sigmoid(x)
+    elif F.name == "soft_cap":
+        x = (2.0 * tl.sigmoid(x * (2.0 / F.limit)) - 1.0) * F.limit
+    else:
+        x *= tl.sigmoid(x * F.slope)
+    return x * up
+
+
+@triton.jit
+def activate_kernel(
+    gate: tl.tensor, up: tl.tensor, order: tl.tensor, out: tl.tuple, gate_stride: int, gate_split_stride: int,
+    GATE_SPLITS: tl.constexpr, up_stride: int, up_split_stride: int, UP_SPLITS: tl.constexpr, F: tl.constexpr,
+    ONE_GATE: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sources, inside = source_columns(order, columns, OUT_WIDTH)
-    gate_up += token * stride + sources
-    gate, up = load_sum(gate_up, inside, split_stride, SPLITS), load_sum(gate_up + WIDTH, inside, split_stride, SPLITS)
-    store_inputs(gate * tl.sigmoid(gate) * up, out, token, columns, OUT_WIDTH)
+    gate += token * gate_stride + (sources * 0 if ONE_GATE else sources)
+    factors = 1.0 if up is None else load_sum(up + token * up_stride + sources, inside, up_split_stride, UP_SPLITS)
+    values = _activated(load_sum(gate, inside, gate_split_stride, GATE_SPLITS), factors, F)
+    store_inputs(tl.where(inside, values, 0.0), out, token, columns, OUT_WIDTH)
 
 
-def gated_silu(gate_up: Tensor, form: Form, dtype: torch.dtype, isa: Isa) -> Tensor | Inputs:
-    num_tokens, width = gate_up.shape[-2], gate_up.shape[-1] // 2
-    out = form.empty(gate_up, num_tokens, width, dtype)
+def activate(
+    gate: Tensor, up: Tensor | None, activation: Activation, form: Form, in_place: bool, dtype: torch.dtype, isa: Isa
+) -> Tensor | Inputs:
+    num_tokens, width = (wide := gate if up is None else up).shape[-2:]
+    out = Inputs(gate) if in_place else form.empty(gate, num_tokens, width, dtype)
     columns = form.program_columns(out_width := out.values.shape[1])
-    gated_silu_kernel[num_tokens, -(-out_width // columns)](
-        gate_up, form.order, (*out,), *strides_of(gate_up), width, out_width, columns,
-        **chained_options(isa, row_warps(columns)),
+    activate_kernel[num_tokens, -(-out_width // columns)](
+        gate, up, form.order, (*out,), *strides_of(gate), *strides_of(wide), activation, gate.shape[-1] == 1, out_width,
+        columns, **chained_options(isa, row_warps(columns)),
     )  # fmt: skip
     return form.finished(out)

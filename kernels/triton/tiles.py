@@ -96,6 +96,12 @@ def linear_tile(layout: Layout, num_tokens: int, input_bytes: int, card: Card) -
     return tile._replace(stages=min(tile.stages, card.shared_bytes // stage_bytes(tile)))
 
 
+def experts_tile(layout: Layout, tokens_per_expert: float, input_bytes: int, card: Card) -> LinearTile:
+    """The experts side by side fill the card, so no sum is split."""
+    tile = linear_tile(layout, 16 if tokens_per_expert <= 12 else 64, input_bytes, card)
+    return tile._replace(outputs=64, splits=1, scale_first=True)
+
+
 def _fit_attention(tile: AttentionTile, head_dim: int, operand_bytes: int) -> AttentionTile:
     """The tiles are made for heads of 128 16-bit numbers. Larger heads get fewer keys and rows."""
     shrink = max(head_dim * operand_bytes // 256, 1)

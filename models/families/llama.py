@@ -1,7 +1,7 @@
 """Llama 2 and 3, and what shares their shape, such as SmolLM2."""
 
+from nybble.models.attention import LayerSpec
 from nybble.models.decoder import Decoder
-from nybble.models.layers import LayerSpec
 
 
 class Llama(Decoder):

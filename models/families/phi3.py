@@ -1,7 +1,7 @@
 """Phi-3 and Phi-4. The loader finds their fused projections by name, and longrope comes with the config."""
 
+from nybble.models.attention import LayerSpec
 from nybble.models.decoder import Decoder
-from nybble.models.layers import LayerSpec
 
 
 class Phi3(Decoder):

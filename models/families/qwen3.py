@@ -1,11 +1,10 @@
 """Qwen3: a norm on each query and key head."""
 
+from nybble.models.attention import LayerSpec
 from nybble.models.decoder import Decoder
-from nybble.models.layers import LayerSpec
 
 
 class Qwen3(Decoder):
     def layer_spec(self, index: int) -> LayerSpec:
-        extra = self.config.extra
-        window = extra.sliding_window if extra.layer_types[index] == "sliding_attention" else None
-        return LayerSpec(qkv_bias=extra.attention_bias, output_bias=extra.attention_bias, head_norm=True, window=window)
+        bias = self.config.extra.attention_bias
+        return LayerSpec(qkv_bias=bias, output_bias=bias, head_norm=True, window=self.config.window_of(index))

@@ -1,7 +1,7 @@
 """SmolLM3: Llama with no rope in some layers."""
 
+from nybble.models.attention import LayerSpec
 from nybble.models.decoder import Decoder
-from nybble.models.layers import LayerSpec
 
 
 class SmolLM3(Decoder):
@@ -12,5 +12,5 @@ class SmolLM3(Decoder):
             output_bias=extra.attention_bias,
             mlp_bias=extra.mlp_bias,
             rope=bool(extra.no_rope_layers[index]),  # despite its name, 1 marks the layers that have it
-            window=extra.sliding_window if extra.layer_types[index] == "sliding_attention" else None,
+            window=self.config.window_of(index),
         )

@@ -43,7 +43,9 @@ class Checkpoint:
 
 
 def _quantization_settings(source: Source, config: dict[str, Any]) -> Settings | None:
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
     settings = config.get("quantization_config") or config.get("compression_config")
+    settings = settings if settings is not None else text_config.get("quantization_config")
     if settings is not None and not isinstance(settings, dict):
         raise CheckpointError(f"quantization_config in config.json of {source.name} must be a JSON object.")
     if settings and method_of(settings) not in ("", "gptq"):

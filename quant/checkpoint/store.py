@@ -19,18 +19,27 @@ class TensorStore:
         self.name = source.name
         self.tensors = _open_weights(source, other_stems)
         self.unclaimed = set(self.tensors)
+        self._views: dict[str, StoredTensor] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self.tensors
+        return name in self.tensors or name in self._views
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        return self._views.get(name) or self.tensors[name]
+
+    def add_view(self, name: str, view: StoredTensor) -> None:
+        """Modules find it by this name. `tensors` goes on showing what the files hold."""
+        self._views[name] = view
+        self.unclaimed.add(name)
 
     def claim(self, name: str, dtypes: Collection[torch.dtype] | None, *shapes: Shape) -> StoredTensor:
         """The tensor, checked to have one of these types and, if any are given, one of these shapes."""
-        if name not in self.tensors:
+        if name not in self:
             raise CheckpointError(
                 f"{self.name} lacks the tensor {name}. Its weights are incomplete, or its config.json belongs to "
                 "another model. Download it again."
             )
-        tensor = self.tensors[name]
+        tensor = self[name]
         if dtypes is not None and tensor.dtype not in dtypes:
             expected = " or ".join(_type_name(dtype) for dtype in dtypes)
             raise self.contradiction(tensor, f"is {_type_name(tensor.dtype)}, where config.json implies {expected}")

@@ -10,6 +10,7 @@ from nybble.quant.formats.awq import Awq
 from nybble.quant.formats.base import Format, Settings, lowercase, unsupported
 from nybble.quant.formats.bitsandbytes import BitsAndBytes
 from nybble.quant.formats.compressed_tensors import CompressedTensors
+from nybble.quant.formats.fp4 import Mxfp4
 from nybble.quant.formats.fp8 import Fp8
 from nybble.quant.formats.gptq import Gptq
 
@@ -20,6 +21,7 @@ FORMATS: dict[str, Callable[[Settings], Format]] = {
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
 }
 OTHER_SPELLINGS = {"autoround": "auto-round", "intel/auto-round": "auto-round", "bits-and-bytes": "bitsandbytes"}
 # GPTQModel's and AutoRound's. The tensors look as they always do, and are right only for rotated inputs.

@@ -38,8 +38,7 @@ class Module:
         return any(f"{self.name}.{suffix}" in self.store for suffix in suffixes)
 
     def dtype(self, suffix: str) -> torch.dtype | None:
-        tensor = self.store.tensors.get(f"{self.name}.{suffix}")
-        return None if tensor is None else tensor.dtype
+        return self.store[f"{self.name}.{suffix}"].dtype if self.has(suffix) else None
 
     def claim(self, suffix: str, dtypes: Collection[torch.dtype] | None, *shapes: Shape) -> StoredTensor:
         return self.store.claim(f"{self.name}.{suffix}", dtypes, *shapes)

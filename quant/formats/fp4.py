@@ -4,10 +4,22 @@ import torch
 
 from nybble.kernels.bits import unpack_fields
 from nybble.kernels.weights import TableWeight, WeightSpec
-from nybble.quant.formats.base import FLOATS, Module, StoredWeight
+from nybble.quant.formats.base import FLOATS, Module, Settings, StoredWeight
 from nybble.quant.formats.scale_grid import ScaleGrid
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Mxfp4:
+    """gpt-oss as published: only its experts are quantized."""
+
+    name, tool = "MXFP4", "not recorded"
+
+    def __init__(self, settings: Settings) -> None:
+        pass
+
+    def open(self, module: Module) -> StoredWeight | None:
+        return open_fp4(module)
 
 
 def open_fp4(module: Module) -> StoredWeight | None:

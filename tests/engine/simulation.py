@@ -63,7 +63,7 @@ class Simulation:
         self.limits, self.prefix_caching, self.overlaps = limits, prefix_caching, overlaps
         self.ahead, self.num_ahead = None, 0
         self.scheduler = Scheduler(limits, Costs(), mode, proposer)
-        self.device, self.host = {}, {}  # block: {offset: state}
+        self.device, self.host = {}, {}  # (group, block): {offset: hash}
         self.requests, self.outputs, self.ended, self.plans = [], [], [], []
 
     @property
@@ -105,9 +105,9 @@ class Simulation:
     def run(self, plan, unseen):
         self.plans.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in plan.chunks])
         self.check_plan(plan)
-        for kind, source, target in plan.moves:
-            content = (self.host if kind == "swap in" else self.device)[source]
-            (self.host if kind == "swap out" else self.device)[target] = dict(content)
+        for kind, source, target, group in plan.moves:
+            content = (self.host if kind == "swap in" else self.device)[group, source]
+            (self.host if kind == "swap out" else self.device)[group, target] = dict(content)
         return plan, Result(
             [self.forward(chunk, unseen.get(chunk.sequence, [])) for chunk in plan.chunks], model_s=1e-3
         )
@@ -115,11 +115,17 @@ class Simulation:
     def forward(self, chunk, unseen):
         sequence, size = chunk.sequence, self.limits.block_size
         states = chain([*sequence.token_ids[: chunk.end], *unseen, *chunk.draft], sequence.rope_offset)
-        for position in range(max(chunk.start - (self.limits.window or chunk.start + 1) + 1, 0), len(states)):
-            block = self.device.setdefault(sequence.block_table[position // size], {})
-            if position >= chunk.start:
-                block[position % size] = states[position]
-            assert block.get(position % size) == states[position], "attention would read another sequence's slot"
+        for group, table in enumerate(sequence.block_tables):
+            window = self.limits.groups[group].window or chunk.start + 1
+            for position in range(max(chunk.start - window + 1, 0), len(states)):
+                block = self.device.setdefault((group, table[position // size]), {})
+                if position >= chunk.start:
+                    block[position % size] = states[position]
+                assert block.get(position % size) == states[position], "attention would read another sequence's slot"
+        if self.limits.num_states:
+            recurrent = self.device.setdefault((len(self.limits.groups), sequence.state), {})
+            assert not chunk.start or recurrent[0] == states[chunk.start - 1], "a state from another place or sequence"
+            recurrent[0] = states[-1]
         if sequence.request.params.use_beam_search and chunk.draws:
             rated = [Choice(token, -(hash((states[-1], token)) % 9973) / 997) for token in range(VOCAB_SIZE)]
             choices = sorted(rated, key=lambda choice: -choice.logprob)[: num_beam_candidates(sequence.request)]
@@ -130,25 +136,30 @@ class Simulation:
         return Outcome(choices, chunk.draft, [Choice(position, -1.0) for position in chunk.scored])
 
     def check_plan(self, plan):
-        size, pool = self.limits.block_size, self.scheduler.cache.pool
+        size, cache = self.limits.block_size, self.scheduler.cache
         assert (
             sum(each.end - each.start + each.num_drafts for each in plan.chunks) <= self.limits.max_num_batched_tokens
         )
         assert sum(len(each.sequences) for each in self.scheduler.running.values()) <= self.limits.max_num_seqs
         for chunk in plan.chunks:
             assert chunk.end > chunk.start
-            for position in range(chunk.start, chunk.end + chunk.num_drafts):
-                assert pool.ref_counts[chunk.sequence.block_table[position // size]] == 1, "written while shared"
+            for group, table in zip(cache.groups, chunk.sequence.block_tables, strict=True):
+                for position in range(chunk.start, chunk.end + chunk.num_drafts):
+                    assert group.pool.ref_counts[table[position // size]] == 1, "written while shared"
         order = [*self.scheduler.running, *self.scheduler.waiting]
         assert order == sorted(order), "not first come, first served"
         self.check_pool()
 
     def check_pool(self):
         cache, running, waiting = self.scheduler.cache, self.scheduler.running, self.scheduler.waiting
-        in_tables = [block for each in running.values() for one in each.sequences for block in one.block_table if block]
-        assert not any(one.block_table for each in waiting.values() for one in each.sequences)
-        on_host = [block for each in waiting.values() for block in each.host_blocks]
-        for pool, held in ((cache.pool, Counter(in_tables)), (cache.host, Counter(on_host))):
+        live = [one for each in running.values() for one in each.sequences]
+        assert not any(any(one.block_tables) or one.state for each in waiting.values() for one in each.sequences)
+        pools = [(cache.states.pool, Counter(one.state for one in live if one.state))] if cache.states else []
+        for index, group in enumerate(cache.groups):
+            on_host = [block for each in waiting.values() for at, block in each.host_blocks if at == index]
+            pools.append((group.pool, Counter(block for one in live for block in one.block_tables[index] if block)))
+            pools.append((group.host, Counter(on_host)))
+        for pool, held in pools:
             assert {block: count for block, count in enumerate(pool.ref_counts) if count} == held
             untouched = range(pool._num_touched + 1, pool.num_blocks + 1)
             assert sorted([*held, *pool._empty, *pool._evictable, *untouched]) == list(range(1, pool.num_blocks + 1))

@@ -141,7 +141,7 @@ def test_settings_follow_the_request_and_not_its_row(tiny, llm):
 @pytest.mark.parametrize("cache", ["fp8", "float16"])
 def test_nan_in_free_blocks_changes_nothing(tiny, backend, cache):
     clean, dirty = (LLM(tiny, backend=backend, kv_cache_dtype=cache, num_blocks=32, threads=1) for _ in range(2))
-    for tensor in dirty._engine.runner.cache.tensors:
+    for tensor in dirty._engine.runner.cache.tensors[0]:
         tensor.view(torch.uint8).fill_(0x7F if tensor.itemsize == 1 else 0xFF)
     prompts = [random_tokens(17), random_tokens(70, 1)]
     assert dirty.generate(prompts, GREEDY) == clean.generate(prompts, GREEDY)

@@ -119,9 +119,9 @@ def test_moves_that_depend_on_each_other_are_made_in_order(tiny):
     moves += [Move(rng.choice(["copy", "copy", "copy", "swap in"]), *rng.sample(range(6), 2)) for _ in range(30)]
     for end in range(7, len(moves)):
         device[:] = range(6)
-        for tensor in cache.tensors:
+        for tensor in cache.tensors[0]:
             tensor.flatten(1)[:] = torch.arange(6)[:, None]
-        for kind, source, target in moves[:end]:
+        for kind, source, target, _ in moves[:end]:
             (host if kind == "swap out" else device)[target] = (host if kind == "swap in" else device)[source]
         cache.move(moves[:end])
-        assert all(tensor.flatten(1)[:, -1].tolist() == device for tensor in cache.tensors)
+        assert all(tensor.flatten(1)[:, -1].tolist() == device for tensor in cache.tensors[0])

@@ -7,13 +7,18 @@ from dataclasses import asdict
 import pytest
 
 from nybble import RequestError, SamplingParams
+from nybble.engine.limits import CacheGroup, window_blocks
 from tests.engine.simulation import VOCAB_SIZE, Simulation, SloppyProposer, expected_sample, limits_of
 
 
 def random_simulation(rng):
     block_size, num_blocks, window = rng.choice([1, 2, 4, 8]), rng.randint(6, 24), rng.choice([None, None, 3, 6])
     num_seqs = rng.randint(1, 10)
+    narrow = CacheGroup(reach := rng.choice([2, 5]), window_blocks(reach, block_size) + rng.choice([0, 3, 20]), 5)
+    num_states = rng.choice([0, 0, num_seqs + rng.choice([1, 4, 30])])
     limits = limits_of(
+        other_groups=rng.choice([(), (narrow,)]),
+        num_states=num_states,
         block_size=block_size,
         num_blocks=num_blocks,
         max_model_len=64 if window else min(64, num_blocks * block_size),
@@ -23,7 +28,7 @@ def random_simulation(rng):
         window=window,
         rope_switch=rng.choice([None, None, 14]),
     )
-    proposer = rng.choice([None, SloppyProposer()])
+    proposer = None if num_states else rng.choice([None, SloppyProposer()])
     mode = rng.choice(["swap", "recompute", "auto"])
     return Simulation(limits, mode, proposer, prefix_caching=rng.random() < 0.8, overlaps=rng.random() < 0.7)
 
@@ -58,7 +63,7 @@ def run_workload(seed):
     simulation.drain()
 
     assert sorted([*simulation.ended, *aborted]) == list(range(len(prompts)))
-    assert simulation.scheduler.cache.pool.num_used == simulation.scheduler.cache.host.num_used == 0
+    assert all(each.pool.num_used == each.host.num_used == 0 for each in simulation.scheduler.cache.groups)
     for request, prompt, outputs in zip(simulation.requests, prompts, simulation.outputs, strict=True):
         if request.id not in aborted:
             assert outputs == expected_outputs(simulation.limits, request, prompt)

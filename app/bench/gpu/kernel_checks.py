@@ -13,6 +13,7 @@ from nybble.app.bench.gpu.report import Row
 from nybble.app.bench.gpu.shapes import WEIGHT_TYPES, Scale, random_weight, sized
 from nybble.engine.batches import Run, lay_out, view_batch
 from nybble.kernels.backend import Backend, Batch, CacheSpec, HeadTransform, Sampling
+from nybble.kernels.operands import Activation, Norm
 from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.kernels.weights import WeightSpec
 
@@ -77,7 +78,7 @@ class KernelChecks:
         table = array("i", (torch.randperm(-(-depth // BLOCK_SIZE)) + 1).tolist())
 
         def batch_of(chunks: list[range]) -> Batch:
-            shape, integers, _ = lay_out([Run([0] * len(each), each.start, table, 0) for each in chunks], BLOCK_SIZE)
+            shape, integers, _ = lay_out([Run([0] * len(each), each.start, [table]) for each in chunks], BLOCK_SIZE)
             return view_batch(shape, integers.to(device))
 
         angles = torch.rand(depth, spec.head_dim // 2, device=device) * math.tau
@@ -108,10 +109,12 @@ class KernelChecks:
 
     def _small_ops(self) -> Iterator[Row]:
         model = self._scale.model
-        x, gate_up = self._random(3, model.hidden), self._random(3, 2 * model.mlp)
+        x, gate, up = self._random(3, model.hidden), self._random(3, model.mlp), self._random(3, model.mlp)
         residual, gain = self._random(3, model.hidden).float(), self._random(model.hidden).float()
-        yield self._check("norm", lambda backend: backend.add_norm(x, residual.clone(), gain, 1e-5)[0], self._rounding)
-        yield self._check("gated SiLU", lambda backend: backend.gated_silu(gate_up), self._rounding)
+        yield self._check(
+            "norm", lambda backend: backend.add_norm(x, residual.clone(), Norm(gain, 1e-5))[0], self._rounding
+        )
+        yield self._check("gated SiLU", lambda backend: backend.activate(gate, up, Activation()), self._rounding)
         logits = 3 * torch.randn(4, model.vocab_size, device=x.device)
         settings = logits.new_tensor([(0, 0, 1, 0), (1, 0, 1, 0.01), (0.7, 0, 0.9, 0), (1.5, 40, 0.95, 0)])
         sampling = Sampling(settings, torch.arange(4, device=x.device))

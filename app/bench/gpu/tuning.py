@@ -75,7 +75,7 @@ def _time_tile(
     tile: LinearTile,
 ) -> float | None:
     def with_next_op(weight: PackedWeight) -> Tensor:  # which pays for more splits
-        return backend.gated_silu(backend.project(x, weight))
+        return backend.add(backend.project(x, weight))
 
     backend.tuned_tiles[key], multiply = tile, partial(backend.linear, x, weights[0])
     if backend.device.type == "cuda":

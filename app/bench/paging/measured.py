@@ -125,9 +125,9 @@ def _attention_call(backend: Backend, options: EngineOptions, size: int, rng: ra
     qkv = torch.randn(length, (heads + 16) * 64).to(backend.device, backend.dtype)
     with backend.stepping():
         for table in tables:
-            batch = batch_of([Run([0] * length, 0, table, 0)])
+            batch = batch_of([Run([0] * length, 0, [table])])
             queries = backend.rope_write(qkv, HeadTransform(), cache, batch)
-    batch = batch_of([Run([0], length - 1, table, 0) for table in tables])
+    batch = batch_of([Run([0], length - 1, [table]) for table in tables])
     return partial(backend.attention, queries[:num_seqs].clone(), cache, batch, 0.125, None)
 
 

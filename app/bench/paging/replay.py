@@ -114,7 +114,7 @@ def saved_by_sharing(machine: Machine, items: Sequence[Item], **settings: Any) -
     def watch(is_queueing: bool) -> None:
         nonlocal num_used, num_unshared
         for request in machine.scheduler.running.values():  # each alone, so that a prefix hit is no saving here
-            blocks = [block for sequence in request.sequences for block in sequence.block_table if block]
+            blocks = [block for sequence in request.sequences for block in sequence.block_tables[0] if block]
             num_used, num_unshared = num_used + len(set(blocks)), num_unshared + len(blocks)
 
     replay(machine, items, watch=watch, **settings)

@@ -105,7 +105,7 @@ def _memory_use(machine: Simulated, items: Sequence[Item], policy: str) -> Row:
         slots.update(steps=1, requests=len(running))
         for request in running:
             [sequence], item = request.sequences, items[request.id]
-            held = len(sequence.block_table) * limits.block_size if policy == PAGED else RESERVATIONS[policy](item)
+            held = len(sequence.block_tables[0]) * limits.block_size if policy == PAGED else RESERVATIONS[policy](item)
             ever_used = min(held, len(item.prompt) + item.num_new_tokens)
             slots["tokens"] += sequence.num_computed
             slots["reserved"] += ever_used - sequence.num_computed

@@ -70,6 +70,10 @@ static void write_rows(const struct attention_job *job, const struct piece *tile
     const struct cache *cache = &job->call->cache;
     for (int64_t row = 0; row < tile->num_tokens * job->group; row++, totals += partial_floats(cache)) {
         float *out = job->call->out + row_offset(job, tile, kv_head, row), weight = totals[padded_dim(cache) + WEIGHT];
+        if (job->call->sinks) {
+            float sink = job->call->sinks[kv_head * job->group + row % job->group];
+            weight += exponential(splat(sink - totals[padded_dim(cache) + PEAK]))[0];
+        }
         for (int64_t i = 0; i < cache->head_dim; i += LANES)
             store_first(out + i, load(totals + i) / weight, cache->head_dim - i);
     }

@@ -4,15 +4,16 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 4 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 5 };  // raise it here and in library.py when this file or a layout changes
 
 enum op {
-    OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_GATED_SILU, OP_LOG_SUM_EXP, OP_DRAW,
-    OP_READ, NUM_OPS
+    OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_ACTIVATE, OP_LOG_SUM_EXP, OP_DRAW,
+    OP_READ, OP_ADD, OP_MIXTURE, OP_DELTA_NET, NUM_OPS
 };
 enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
 enum kind { DENSE, INTEGER, FLOAT8, TABLE };
 enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
+enum function { SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SILU };
 
 struct weight {
     int64_t kind, bits;
@@ -66,9 +67,17 @@ struct add_norm_call {
     float *residual;
     int64_t residual_stride;
     int64_t first;  // the residual holds nothing yet
-    const float *gain;
+    const float *gain, *bias, *input_gain;  // the last two may be NULL
     float *out;
-    double eps;
+    double eps, scale;
+};
+
+struct add_call {
+    int64_t num_tokens, width;
+    const float *x, *y;  // y may be NULL
+    int64_t x_stride, y_stride;
+    float *out;
+    double x_scale, y_scale;
 };
 
 struct rope_write_call {
@@ -79,7 +88,8 @@ struct rope_write_call {
     const int32_t *positions, *slots;
     const float *rope_table;  // [num_positions, rotary_dim] or NULL
     int64_t num_positions, rotary_dim;
-    const float *query_gain, *key_gain;  // [head_dim] or NULL
+    const float *query_gain, *key_gain, *value_gain;  // [head_dim] or NULL
+    int64_t only_queries;
     float *queries;
     double eps;
 };
@@ -91,15 +101,53 @@ struct attention_call {
     const int32_t *chunk_starts, *lengths, *block_tables;
     int64_t table_width;
     int64_t window;  // 0 for none
+    const float *sinks;  // [num_heads] or NULL
     float *out;
     double scale;
 };
 
-struct gated_silu_call {
+struct activation {
+    int64_t function;
+    double slope, limit;
+};
+
+struct activate_call {
+    struct activation activation;
     int64_t num_tokens, width;
-    const float *gate_up;
-    int64_t gate_up_stride;
+    const float *gate, *up;  // up may be NULL
+    int64_t gate_stride, up_stride;
+    int64_t has_one_gate;  // for a whole row
     float *out;
+};
+
+// One projection of every expert.
+struct stack {
+    struct weight first;
+    int64_t codes, scales, zeros, factors, table, column_order, bias;  // from one expert's to the next's
+};
+
+struct mixture_call {
+    struct stack gate, up, down;  // up has no outputs if gate holds both
+    struct activation activation;
+    int64_t num_tokens, num_experts, top_k, normalizes;
+    const float *x;
+    int64_t x_stride;
+    const float *scores, *expert_scales;  // [num_tokens, num_experts]; [num_experts] or NULL
+    struct choice { int32_t expert; float share; } *choices;  // scratch: [num_tokens, top_k]
+    float *rows, *gate_up, *hidden;                           // scratch: [num_tokens] rows of each
+    float *out;
+};
+
+struct delta_net_call {
+    int64_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width, num_states;
+    float *recent, *matrices;  // [states, conv_width, channels]; [states, value heads, value_dim, key_dim]
+    const float *conv, *rates, *biases;
+    int64_t num_tokens, num_sequences;
+    const int32_t *chunk_starts, *lengths, *states;
+    const float *qkv, *strengths, *decays;
+    int64_t qkv_stride, strengths_stride, decays_stride;
+    float *out;
+    double eps;
 };
 
 struct log_sum_exp_call {

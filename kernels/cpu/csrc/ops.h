@@ -4,9 +4,12 @@
 // within a sum, so neither the batch nor the number of threads can change a bit.
 #pragma once
 
+#include "activate.h"
 #include "attention.h"
+#include "delta_net.h"
 #include "embed.h"
 #include "linear.h"
+#include "mixture.h"
 #include "pack.h"
 #include "read.h"
 #include "rope_write.h"
@@ -15,5 +18,6 @@
 
 #define ALL_OPS                                                                                          \
     {STRIP, {[OP_PACK] = pack, [OP_EMBED] = embed, [OP_LINEAR] = linear, [OP_ADD_NORM] = add_norm,       \
-             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_GATED_SILU] = gated_silu,     \
-             [OP_LOG_SUM_EXP] = log_sum_exp, [OP_DRAW] = draw, [OP_READ] = read_rows}}
+             [OP_ROPE_WRITE] = rope_write, [OP_ATTENTION] = attention, [OP_ACTIVATE] = activate,         \
+             [OP_LOG_SUM_EXP] = log_sum_exp, [OP_DRAW] = draw, [OP_READ] = read_rows,    \
+             [OP_ADD] = add, [OP_MIXTURE] = mixture, [OP_DELTA_NET] = delta_net}}

@@ -61,20 +61,22 @@ static void store_head(const struct cache *cache, int64_t slot, int64_t kv_head,
     memcpy(cache->values + (first_slot + offset) * head_dim * size, codes, head_dim * size);
 }
 
-// scratch: one head of floats and one of codes
+// scratch: two heads of floats and one of codes
 static void rope_write_tokens(const void *job, int64_t task, void *scratch) {
     const struct rope_write_call *call = job;
     int64_t head_dim = call->cache.head_dim, num_kv_heads = call->cache.num_kv_heads, first = task * ROPE_TOKENS;
-    float *key = scratch;
-    uint8_t *codes = (uint8_t *)(key + round_up(head_dim, LANES));
+    float *key = scratch, *normed = key + round_up(head_dim, LANES);
+    uint8_t *codes = (uint8_t *)(normed + round_up(head_dim, LANES));
     for (int64_t token = first; token < min(first + ROPE_TOKENS, call->num_tokens); token++) {
         const float *head = call->qkv + token * call->qkv_stride;
         float *query = call->queries + token * call->num_heads * head_dim;
         for (int64_t i = 0; i < call->num_heads; i++, head += head_dim, query += head_dim)
             transform_head(call, token, head, call->query_gain, query);
-        for (int64_t i = 0; i < num_kv_heads; i++, head += head_dim) {
+        for (int64_t i = 0; i < num_kv_heads && !call->only_queries; i++, head += head_dim) {
+            const float *value = head + num_kv_heads * head_dim;
+            if (call->value_gain) rms_norm(value, call->value_gain, (float)call->eps, head_dim, normed), value = normed;
             transform_head(call, token, head, call->key_gain, key);
-            store_head(&call->cache, call->slots[token], i, key, head + num_kv_heads * head_dim, codes);
+            store_head(&call->cache, call->slots[token], i, key, value, codes);
         }
     }
 }
@@ -84,7 +86,7 @@ static enum status rope_write(struct pool *pool, const void *arguments) {
     const struct cache *cache = &call->cache;
     if (!all_below(call->slots, call->num_tokens, cache->num_blocks * cache->block_size)) return OUT_OF_RANGE;
     if (call->rope_table && !all_below(call->positions, call->num_tokens, call->num_positions)) return OUT_OF_RANGE;
-    if (!pool_reserve_worker_scratch(pool, 2 * round_up(cache->head_dim, LANES) * sizeof(float))) return OUT_OF_MEMORY;
+    if (!pool_reserve_worker_scratch(pool, 3 * round_up(cache->head_dim, LANES) * sizeof(float))) return OUT_OF_MEMORY;
     pool_run(pool, rope_write_tokens, call, divide_up(call->num_tokens, ROPE_TOKENS));
     return DONE;
 }

@@ -17,16 +17,28 @@ static void rms_norm(const float *x, const float *gain, float eps, int64_t width
         store_first(out + i, load_first(x + i, width - i) * inverse * load_first(gain + i, width - i), width - i);
 }
 
+static void layer_norm(const float *x, const float *gain, const float *bias, float eps, int64_t width, float *out) {
+    floats sums = {0};
+    for (int64_t i = 0; i < width; i += LANES) sums += load_first(x + i, width - i);
+    float mean = sum_of_lanes(sums) / width;
+    for (int64_t i = 0; i < width; i++) out[i] = x[i] - mean;
+    rms_norm(out, gain, eps, width, out);
+    for (int64_t i = 0; i < width; i++) out[i] += bias[i];
+}
+
 static void add_norm_tokens(const void *job, int64_t task, void *scratch) {
     (void)scratch;
     const struct add_norm_call *call = job;
     int64_t width = call->width, first = task * ROWWISE_TOKENS;
+    float eps = (float)call->eps, scale = (float)call->scale;
     for (int64_t token = first; token < min(first + ROWWISE_TOKENS, call->num_tokens); token++) {
         const float *x = call->x + token * call->x_stride;
-        float *residual = call->residual + token * call->residual_stride;
-        if (call->first) memcpy(residual, x, width * sizeof(float));
-        else for (int64_t i = 0; i < width; i++) residual[i] += x[i];
-        rms_norm(residual, call->gain, (float)call->eps, width, call->out + token * width);
+        float *residual = call->residual + token * call->residual_stride, *out = call->out + token * width;
+        if (call->input_gain) rms_norm(x, call->input_gain, eps, width, out), x = out;
+        if (call->first) for (int64_t i = 0; i < width; i++) residual[i] = x[i] * scale;
+        else for (int64_t i = 0; i < width; i++) residual[i] = (residual[i] + x[i]) * scale;
+        if (call->bias) layer_norm(residual, call->gain, call->bias, eps, width, out);
+        else rms_norm(residual, call->gain, eps, width, out);
     }
 }
 
@@ -36,22 +48,20 @@ static enum status add_norm(struct pool *pool, const void *arguments) {
     return DONE;
 }
 
-static void gated_silu_tokens(const void *job, int64_t task, void *scratch) {
+static void add_tokens(const void *job, int64_t task, void *scratch) {
     (void)scratch;
-    const struct gated_silu_call *call = job;
+    const struct add_call *call = job;
     int64_t width = call->width, first = task * ROWWISE_TOKENS;
+    float x_scale = (float)call->x_scale, y_scale = (float)call->y_scale;
     for (int64_t token = first; token < min(first + ROWWISE_TOKENS, call->num_tokens); token++) {
-        const float *row = call->gate_up + token * call->gate_up_stride;
+        const float *x = call->x + token * call->x_stride, *y = call->y ? call->y + token * call->y_stride : NULL;
         float *out = call->out + token * width;
-        for (int64_t i = 0; i < width; i += LANES) {
-            floats gate = load_first(row + i, width - i), up = load_first(row + width + i, width - i);
-            store_first(out + i, gate / (1 + exponential(-gate)) * up, width - i);
-        }
+        for (int64_t i = 0; i < width; i++) out[i] = x[i] * x_scale + (y ? y[i] * y_scale : 0);
     }
 }
 
-static enum status gated_silu(struct pool *pool, const void *arguments) {
-    const struct gated_silu_call *call = arguments;
-    pool_run(pool, gated_silu_tokens, call, divide_up(call->num_tokens, ROWWISE_TOKENS));
+static enum status add(struct pool *pool, const void *arguments) {
+    const struct add_call *call = arguments;
+    pool_run(pool, add_tokens, call, divide_up(call->num_tokens, ROWWISE_TOKENS));
     return DONE;
 }

@@ -178,13 +178,13 @@ def test_slow_kernels_that_a_variable_chose(setup, monkeypatch):
 
 
 def test_the_self_test_finds_one_wrong_output_of_one_op(setup, monkeypatch):
-    right = CpuBackend.gated_silu
+    right = CpuBackend.activate
 
     def wrong(*arguments):
         (result := right(*arguments))[-1, -1] += 1
         return result
 
-    monkeypatch.setattr(CpuBackend, "gated_silu", wrong)
+    monkeypatch.setattr(CpuBackend, "activate", wrong)
     found = serving.examine_kernels(setup)
     assert found.status == "failed" and found.facts["faults"] == ["gated SiLU differs from the reference"]
 

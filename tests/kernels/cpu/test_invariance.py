@@ -7,6 +7,7 @@ import torch
 
 from nybble.kernels.backend import CacheSpec, HeadTransform
 from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.operands import Activation, Norm
 from tests.kernels.cases import make_batch, poison, random_weight
 
 WEIGHTS = {
@@ -51,9 +52,11 @@ def test_linear(isa, name, round_inputs):
 def test_norm_and_activation(isa):
     one, three = CpuBackend(1, isa=isa), CpuBackend(3, isa=isa)
     x, residual, gain = torch.randn(23, 74), torch.randn(23, 74), torch.randn(74)
-    alone = [one.add_norm(x[[i]], residual[[i]], gain, 1e-5)[0] for i in range(23)]
-    assert same_bits(three.add_norm(x, residual, gain, 1e-5)[0], torch.cat(alone))
-    assert same_bits(three.gated_silu(x), torch.cat([one.gated_silu(row) for row in x.split(1)]))
+    alone = [one.add_norm(x[[i]], residual[[i]], Norm(gain, 1e-5))[0] for i in range(23)]
+    assert same_bits(three.add_norm(x, residual, Norm(gain, 1e-5))[0], torch.cat(alone))
+    assert same_bits(
+        three.activate(x, x, Activation()), torch.cat([one.activate(row, row, Activation()) for row in x.split(1)])
+    )
 
 
 def attend_in_chunks(isa, threads, cuts, others, heads=6, kv_heads=2, head_dim=64, block_size=16, cache_dtype="fp8",

@@ -7,6 +7,7 @@ from nybble.kernels.backend import CacheSpec, HeadTransform
 from nybble.kernels.cpu.backend import CpuBackend
 from nybble.kernels.cpu.bandwidth import RUN_COUNTS, sum_rows
 from nybble.kernels.cpu.calls import Native
+from nybble.kernels.operands import Activation
 from nybble.kernels.weights import IntegerWeight, TableWeight
 from nybble.quant.methods.nf4 import NF4_LEVELS
 from tests.kernels.cases import make_batch, poison, random_weight, worst_row_error
@@ -65,7 +66,7 @@ def test_a_weight_of_several_slices(isa):
 
 def test_silu_is_accurate_element_by_element(isa):
     gate = torch.linspace(-80, 80, 20001)[None]
-    got = CpuBackend(1, isa=isa).gated_silu(torch.cat([gate, torch.ones_like(gate)], 1))
+    got = CpuBackend(1, isa=isa).activate(gate, None, Activation())
     torch.testing.assert_close(got.double(), gate.double() * gate.double().sigmoid(), rtol=5e-7, atol=0)
 
 

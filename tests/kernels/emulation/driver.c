@@ -9,7 +9,7 @@
 
 #include "library.c"
 
-enum { MOST_WORDS = 64, MOST_THREADS = 16 };
+enum { MOST_WORDS = 128, MOST_THREADS = 16 };
 
 static void receive(void *to, int64_t num_bytes) {
     if (num_bytes && fread(to, num_bytes, 1, stdin) != 1) exit(0);

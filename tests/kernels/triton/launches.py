@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from nybble.kernels.backend import CacheSpec, HeadTransform, Sampling
+from nybble.kernels.operands import Activation, Norm
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.card import CARDS
 from nybble.kernels.triton.offline import META, blank_weight, compile_for
@@ -66,8 +67,8 @@ def handoffs(target, dtype, spec):
     cache = backend.new_cache(CacheSpec(8, 128, "fp8"), 64, 16)
     batch, sums = make_batch([(999, 1000)], [[1] * 64], 16, META), torch.empty(4, 1, 2 * width, device=META)
     with compile_for(backend.card) as launches:
-        backend.add_norm(sums[..., :width], sums[0, :, :width], sums[0, 0, :width], 1e-5, weight)
-        backend.gated_silu(sums, weight)
+        backend.add_norm(sums[..., :width], sums[0, :, :width], Norm(sums[0, 0, :width], 1e-5), weight)
+        backend.activate(*sums.chunk(2, 2), Activation(), weight)
         queries = torch.empty(1, width // 128, 128, dtype=dtype, device=META)
         backend.project(backend.attention(queries, cache, batch, 0.1, None, weight), weight)
     return launches
@@ -77,7 +78,9 @@ def small_ops(target, dtype, width):
     backend = meta_backend(target, dtype)
     x, gain = torch.empty(3, 2 * width, dtype=dtype, device=META), torch.empty(width, device=META)
     with compile_for(backend.card) as launches:
-        backend.add_norm(backend.gated_silu(x), torch.empty(3, width, device=META), gain, 1e-5)
+        backend.add_norm(
+            backend.activate(*x.chunk(2, 1), Activation()), torch.empty(3, width, device=META), Norm(gain, 1e-5)
+        )
         logits, keys = torch.empty(3, 16 * width, device=META), torch.empty(3, dtype=torch.int64, device=META)
         backend.log_sum_exp(logits)
         backend.draw(logits, Sampling(torch.empty(3, 4, device=META), keys))

@@ -51,7 +51,7 @@ def launches_of(monkeypatch):
 
 
 def runs_of(*chunks):
-    return [Run([7] * size, start, array("i", range(1, (start + size) // 16 + 2)), 0) for start, size in chunks]
+    return [Run([7] * size, start, [array("i", range(1, (start + size) // 16 + 2))]) for start, size in chunks]
 
 
 @interpreted

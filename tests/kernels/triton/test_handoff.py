@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from nybble.kernels.backend import CacheSpec, HeadTransform
+from nybble.kernels.operands import Activation, Norm
 from nybble.kernels.triton.handoff import Inputs
 from tests.kernels.cases import ROUNDING, activations, make_batch, random_weight, worst_row_error
 
@@ -33,14 +34,19 @@ def test_the_norm_and_the_activation(backend_as, name):
     sums, exact = split_sums(backend, 3, 192)
     residual, gain = torch.randn(3, 96), torch.randn(96)
     x, total = backend.add_norm(
-        sums[..., :96], residual.to(backend.device, copy=True), gain.to(backend.device), 1e-5, packed
+        sums[..., :96], residual.to(backend.device, copy=True), Norm(gain.to(backend.device), 1e-5), packed
     )
     assert isinstance(x, Inputs) == (name != "plain")
     assert worst_row_error(total, exact[:, :96] + residual) < ROUNDING[backend.dtype]
     normed = functional.rms_norm(exact[:, :96] + residual, (96,), gain.double(), 1e-5)
     assert worst_row_error(backend.project(x, packed), normed @ matrix.T) < bound
     gated = functional.silu(exact[:, :96]) * exact[:, 96:]
-    assert worst_row_error(backend.project(backend.gated_silu(sums, packed), packed), gated @ matrix.T) < bound
+    assert (
+        worst_row_error(
+            backend.project(backend.activate(*sums.chunk(2, -1), Activation(), packed), packed), gated @ matrix.T
+        )
+        < bound
+    )
 
 
 @pytest.mark.parametrize("name", NEXT_WEIGHTS)

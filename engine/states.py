@@ -1,0 +1,53 @@
+"""The recurrent layers' states. A step overwrites one in place, so one that is shared or kept is copied first.
+
+A snapshot is the state after a whole number of blocks, kept under the last one's key. A prefix hit can end only at one.
+"""
+
+from nybble.engine.block_pool import NULL_BLOCK, BlockPool
+from nybble.engine.limits import Limits
+from nybble.engine.plan import Move
+from nybble.engine.request import Sequence
+
+# The end of a chat's prompt opens the answer, and the next turn's prompt often has other tokens there.
+OPENING_TOKENS = 8
+FEWEST_TOKENS_APART = 16  # for the snapshots of an answer, each of which costs a copy
+
+
+class States:
+    def __init__(self, limits: Limits, moves: list[Move]) -> None:
+        self.pool, self._moves, self._group = BlockPool(limits.num_states), moves, len(limits.groups)
+        self._block_size = limits.block_size
+        self._interval = -(-FEWEST_TOKENS_APART // limits.block_size) * limits.block_size
+
+    def stops(self, sequence: Sequence) -> list[int]:
+        """Where a later prompt is likely to part from this one. A chunk ends at each, so that it gets a snapshot."""
+        last, size = sequence.request.num_prompt_tokens - 1, self._block_size
+        return [sequence.num_shared, last // size * size, (last - OPENING_TOKENS) // size * size]
+
+    def prepare(self, sequence: Sequence, key: bytes | None) -> None:
+        """Before a chunk: makes its state its own. `key` is that of the block that it has just filled, if it has."""
+        pool, state = self.pool, sequence.state
+        if key and not pool.find(key):
+            if sequence.num_computed in self.stops(sequence):
+                pool.publish(state, key)
+            elif not sequence.num_computed % self._interval:
+                if older := sequence.passing_snapshot and pool.find(sequence.passing_snapshot):
+                    pool.hold(older)
+                    pool.release(older, keep_cached=False)
+                pool.publish(state, key)
+                sequence.passing_snapshot = key
+        if not state or pool.ref_counts[state] > 1 or pool.is_published(state):
+            sequence.state = pool.allocate()
+            if state:
+                self._moves.append(Move("copy", state, sequence.state, self._group))
+                pool.release(state)
+
+    def share(self, sequence: Sequence, state: int) -> None:
+        self.pool.hold(state)
+        self.free(sequence)
+        sequence.state = state
+
+    def free(self, sequence: Sequence) -> None:
+        if sequence.state:
+            self.pool.release(sequence.state)
+        sequence.state = NULL_BLOCK

@@ -1,0 +1,169 @@
+"""A mixture of experts. Routing stays on the card and every grid follows from shapes, so a step can be captured.
+
+A pair is a token and the rank of one of its choices. Each expert gets a list of its pairs, and a program with an empty
+list reads no weight.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nybble.kernels.operands import Experts
+from nybble.kernels.triton.card import Isa
+from nybble.kernels.triton.dot import dot, finish_dot
+from nybble.kernels.triton.handoff import PROGRAM_COLUMNS, Form, source_columns
+from nybble.kernels.triton.launch import await_inputs, chained_options
+from nybble.kernels.triton.packing import Layout, PackedWeight
+from nybble.kernels.triton.small_ops import activate
+from nybble.kernels.triton.tiles import LinearTile
+from nybble.kernels.triton.unpacking import unpack_slab
+
+PAIRS_PER_SCAN = 512
+
+
+@triton.jit
+def route_kernel(
+    scores: tl.tensor, scales: tl.tensor, chosen: tl.tensor, shares: tl.tensor, NUM_EXPERTS: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZES: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one token. Whatever the scores hold, NaN included, its choices are distinct and in range."""
+    await_inputs(ISA)
+    token, experts = tl.program_id(0), tl.arange(0, EXPERTS)
+    exists = experts < NUM_EXPERTS
+    score = tl.load(scores + token * NUM_EXPERTS + experts, exists, other=float("-inf"))
+    ordered, ranks = tl.where(score == score, score, float("-inf")), tl.full((EXPERTS,), TOP_K, tl.int32)
+    for rank in range(TOP_K):
+        is_left = exists & (ranks == TOP_K)
+        is_best = is_left & (ordered == tl.max(tl.where(is_left, ordered, float("-inf"))))
+        ranks = tl.where(experts == tl.min(tl.where(is_best, experts, EXPERTS)), rank, ranks)
+    share = tl.exp(score - tl.max(ordered))
+    share /= tl.sum(tl.where(ranks < TOP_K, share, 0.0) if NORMALIZES else share)
+    if scales is not None:
+        share *= tl.load(scales + experts, exists, other=0.0)
+    tl.store(chosen + token * TOP_K + ranks, experts, ranks < TOP_K)
+    tl.store(shares + token * TOP_K + ranks, share, ranks < TOP_K)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def list_pairs_kernel(
+    chosen: tl.tensor, lists: tl.tensor, counts: tl.tensor, num_tokens: int, TOP_K: tl.constexpr, PAIRS: tl.constexpr,
+    ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one expert. `lists` is [experts, tokens]."""
+    await_inputs(ISA)
+    expert, count = tl.program_id(0), 0
+    for first in range(0, num_tokens * TOP_K, PAIRS):
+        pairs = first + tl.arange(0, PAIRS)
+        is_own = (tl.load(chosen + pairs, pairs < num_tokens * TOP_K, other=-1) == expert).to(tl.int32)
+        tl.store(lists + expert * num_tokens + count + tl.cumsum(is_own, 0) - 1, pairs, is_own > 0)
+        count += tl.sum(is_own)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def reorder_pairs_kernel(
+    x: tl.tensor, chosen: tl.tensor, orders: tl.tensor, out: tl.tensor, stride: int, PAIRS_PER_ROW: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each pair's inputs, in the column order of its expert."""
+    await_inputs(ISA)
+    pair, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sources, inside = source_columns(orders + tl.load(chosen + pair) * WIDTH, columns, WIDTH)
+    values = tl.load(x + pair // PAIRS_PER_ROW * stride + sources, inside, other=0.0)
+    tl.store(out + pair * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def experts_kernel(
+    x: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, bias: tl.tensor, lists: tl.tensor,
+    counts: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int, PAIRS_PER_ROW: tl.constexpr,
+    W: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: some outputs of one expert, for all of its pairs. `out` is [pairs, outputs]."""
+    await_inputs(ISA)
+    GROUP_STEP: tl.constexpr = 0 if W.scale_per_row else W.slab // W.group * W.num_rows
+    outputs, expert = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1).to(tl.int64)
+    count, columns = tl.load(counts + expert), tl.arange(0, W.slab)[:, None]
+    row = outputs if W.num_rows % OUTPUTS == 0 else outputs % W.num_rows
+    for first in range(0, count, TOKENS):
+        places = first + tl.arange(0, TOKENS)
+        pair = tl.load(lists + expert * num_tokens + tl.minimum(places, count - 1)).to(tl.int64)
+        inputs = x + (pair // PAIRS_PER_ROW)[None, :] * x_stride + columns
+        rows, own_groups = words + (expert * (W.num_slabs * W.num_rows) + row) * W.num_words, groups
+        if W.kind != "dense":
+            own_groups += expert * (W.num_rows if W.scale_per_row else W.num_slabs * GROUP_STEP) + row
+        acc = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+        for slab in range(W.num_slabs):
+            if W.width % W.slab == 0:
+                values = tl.load(inputs)
+            else:
+                values = tl.load(inputs, mask=slab * W.slab + columns < W.width, other=0.0)
+            weights = unpack_slab(rows, own_groups, W, x.dtype.element_ty, not W.scale_per_row)
+            acc = finish_dot(dot(weights, values, acc, W.ptx), W.ptx)
+            inputs += W.slab
+            rows += W.num_rows * W.num_words
+            if W.kind != "dense":
+                own_groups += GROUP_STEP
+        if factors is not None:
+            acc *= tl.load(factors + expert * W.num_rows + row)[:, None]
+        if bias is not None:
+            acc += tl.load(bias + expert * W.num_rows + row)[:, None]
+        inside = (places[None, :] < count) & (outputs[:, None] < W.num_rows)
+        tl.store(out + pair[None, :] * out_stride + outputs[:, None], acc, inside)
+
+
+@triton.jit
+def sum_pairs_kernel(
+    results: tl.tensor, shares: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(ISA)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        total += tl.load(results + pair * WIDTH + columns, columns < WIDTH, other=0.0) * tl.load(shares + pair)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def mixture(x: Tensor, scores: Tensor, experts: Experts, tile_of: Callable[[Layout], LinearTile], isa: Isa) -> Tensor:
+    (num_tokens, num_experts), top_k, down = scores.shape, experts.top_k, experts.down.layout
+    num_pairs, small = num_tokens * top_k, chained_options(isa)
+    chosen, counts = (x.new_empty(each, dtype=torch.int32) for each in (num_pairs, num_experts))
+    shares, lists = scores.new_empty(num_pairs), chosen.new_empty(num_experts, num_tokens)
+    route_kernel[(num_tokens,)](
+        scores, experts.scales, chosen, shares, num_experts, triton.next_power_of_2(num_experts), top_k,
+        experts.normalizes, **chained_options(isa, warps=1),
+    )  # fmt: skip
+    list_pairs_kernel[(num_experts,)](chosen, lists, counts, num_tokens, top_k, PAIRS_PER_SCAN, **small)
+
+    def multiply(inputs: Tensor, pairs_per_row: int, weight: PackedWeight, out: Tensor) -> Tensor:
+        layout, tile = weight.layout, tile_of(weight.layout)
+        if weight.column_order is not None:
+            reordered = inputs.new_empty(num_pairs, layout.width)
+            reorder_pairs_kernel[num_pairs, -(-layout.width // PROGRAM_COLUMNS)](
+                inputs, chosen, weight.column_order, reordered, inputs.stride(0), pairs_per_row, layout.width,
+                PROGRAM_COLUMNS, **small,
+            )  # fmt: skip
+            inputs, pairs_per_row = reordered, 1
+        experts_kernel[-(-layout.num_rows // tile.outputs), num_experts](
+            inputs, weight.words, weight.groups, weight.factors, weight.bias, lists, counts, out, num_tokens,
+            inputs.stride(0), out.stride(0), pairs_per_row, layout, tile.tokens, tile.outputs,
+            **chained_options(isa, tile.warps, tile.stages),
+        )  # fmt: skip
+        return out
+
+    gate_up, out = x.new_empty(num_pairs, 2 * down.num_inputs), x.new_empty(num_tokens, down.num_rows)
+    for weight, part in zip(experts.gate_up, gate_up.chunk(len(experts.gate_up), 1), strict=True):
+        multiply(x, top_k, weight, part)
+    gate, up = gate_up.chunk(2, 1)
+    hidden = activate(gate, up, experts.activation, Form(), False, x.dtype, isa)
+    assert isinstance(hidden, Tensor)
+    results = multiply(hidden, 1, experts.down, x.new_empty(num_pairs, down.num_rows))
+    sum_pairs_kernel[num_tokens, -(-down.num_rows // PROGRAM_COLUMNS)](
+        results, shares, out, top_k, down.num_rows, PROGRAM_COLUMNS, **small
+    )
+    return out

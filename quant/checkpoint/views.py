@@ -1,0 +1,64 @@
+"""Stored tensors seen another way, so that the format readers meet only what they know: one [N, K] matrix a module."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from nybble.quant.checkpoint.store import TensorStore
+from nybble.quant.checkpoint.tensor_files import StoredTensor
+
+PLAIN = (torch.float16, torch.bfloat16, torch.float32)
+# What follows a stacked projection's name, where the tensor would be called otherwise in a module of its own.
+OWN_SUFFIXES = {"": "weight", "_blocks": "weight_packed", "_scales": "weight_scale"}
+OF_THE_WEIGHT = ("_packed", "_scale", "_scale_inv", "_zero_point", "_g_idx", "_shape", "_global_scale")
+
+
+def transpose_weight(store: TensorStore, module_name: str) -> None:
+    """For a module whose weight, if plain, is stored as inputs by outputs."""
+    if tensor := store.tensors.get(name := f"{module_name}.weight"):
+        store.add_view(name, _transposed(tensor))
+
+
+def unstack(store: TensorStore, experts: str, projection: str, count: int, is_transposed: bool) -> None:
+    """Makes `experts.N.projection.suffix` of each tensor that holds the projection of all `count` experts.
+
+    `is_transposed`: a plain stack is experts by inputs by outputs.
+    """
+    stem = f"{experts}.{projection}"
+    for name in [each for each in store.tensors if each.startswith(stem) and each[len(stem) :][:1] in "._"]:
+        tensor, rest = store.tensors[name], name.removeprefix(stem)
+        suffix = f"weight{rest}" if rest in OF_THE_WEIGHT else rest[1:]
+        suffix = suffix if f"{stem}_qweight" in store else OWN_SUFFIXES.get(rest, suffix)
+        store.unclaimed.discard(name)
+        if suffix in ("weight_shape", "input_scale", "activation_scale"):  # no reader needs these
+            continue
+        if tensor.shape[:1] != (count,):
+            raise store.wrong_shape(tensor, f"one part for each of {count} experts")
+        for index in range(count):
+            part = _part(tensor, index)
+            part = _transposed(part) if is_transposed and suffix == "weight" else part
+            store.add_view(f"{experts}.{index}.{projection}.{suffix}", part)
+
+
+def _part(tensor: StoredTensor, index: int) -> StoredTensor:
+    shape = tensor.shape[1:]
+    if len(shape) == 3:  # MXFP4 keeps each row as groups of bytes
+        shape = shape[0], shape[1] * shape[2]
+    offset = index * math.prod(shape)
+    return replace(tensor, shape=shape, fill=lambda out, first: tensor.fill(out, offset + first))
+
+
+def _transposed(tensor: StoredTensor) -> StoredTensor:
+    def fill(out: Tensor, first: int) -> None:
+        out.copy_(_read_transposed(tensor)[first : first + len(out)])
+
+    is_plain = tensor.dtype in PLAIN and len(tensor.shape) == 2
+    return replace(tensor, shape=tensor.shape[::-1], fill=fill) if is_plain else tensor
+
+
+@lru_cache(maxsize=1)  # a matrix may be asked for a few rows at a time
+def _read_transposed(tensor: StoredTensor) -> Tensor:
+    return tensor.read().T.flatten()

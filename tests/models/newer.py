@@ -1,0 +1,77 @@
+"""Tiny models of the families that are not shaped like Llama, with every feature of their configs switched on."""
+
+from tests.tiny import write_tiny
+
+KINDS = ["sliding_attention", "full_attention"]
+WINDOWS = {"sliding_window": 12, "layer_types": KINDS, "attention_bias": True}
+GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+}
+GEMMA = WINDOWS | {"head_dim": 24, "final_logit_softcapping": 3.0}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 40, "rope_parameters": GEMMA_ROPES, "tie_word_embeddings": True}
+GEMMA4 = GEMMA | {
+    "num_hidden_layers": 4,
+    "layer_types": KINDS * 2,
+    "global_head_dim": 48,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 288,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN35 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "attention_bias": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+}
+QWEN35_MOE = QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 32}
+NEWER = {
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 20}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0], "attention_bias": True, "norm_topk_prob": False}),
+    "gpt-oss": (
+        "gpt_oss",
+        WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 7.0, "head_dim": 16},
+    ),
+    "qwen3.5": ("qwen3_5_text", QWEN35),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35_MOE),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80, "tie_word_embeddings": True}),
+    "opt": ("opt", {"ffn_dim": 80, "tie_word_embeddings": True}),
+}
+VARIANTS = {
+    "gemma4-plain": ("gemma4_text", GEMMA | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA | {"global_head_dim": 32, "attention_k_eq_v": True}),
+    "qwen3-moe-window": (
+        "qwen3_moe",
+        EXPERTS | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "qwen3.5-no-attention": (
+        "qwen3_5_text",
+        QWEN35 | {"layer_types": ["linear_attention"] * 2, "linear_conv_kernel_dim": 2},
+    ),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
+    "opt-350m": ("opt", {"ffn_dim": 80, "do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+    "opt-bare": (
+        "opt",
+        {"ffn_dim": 80, "enable_bias": False, "layer_norm_elementwise_affine": False, "_remove_final_layer_norm": True},
+    ),
+}
+
+
+def write_newer(folder, name, **changes):
+    family, config = (NEWER | VARIANTS)[name]
+    if family in ("gpt2", "opt"):
+        config = config | {"num_key_value_heads": 4}
+    return write_tiny(folder, family, **config | changes)

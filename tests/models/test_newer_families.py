@@ -1,0 +1,202 @@
+import pytest
+import torch
+import transformers
+
+from nybble import LLM, CheckpointError, OptionError, RequestError, SamplingParams
+from tests.models.newer import GEMMA3, GEMMA4, NEWER, QWEN35, QWEN35_MOE, VARIANTS, write_newer
+from tests.tiny import (
+    EOS,
+    EXACT,
+    VOCAB_SIZE,
+    edit_json,
+    edit_tensors,
+    oracle_greedy,
+    oracle_logits,
+    random_tokens,
+    randomize,
+    relative_error,
+    tokens_of,
+    write_tokenizer,
+)
+
+CPU = {"backend": "cpu", "threads": 1}
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    class Folders(dict):
+        def __missing__(self, name):
+            return self.setdefault(name, write_newer(tmp_path_factory.mktemp("newer"), name))
+
+    return Folders()
+
+
+@pytest.mark.parametrize("name", NEWER | VARIANTS)
+def test_logits_match_transformers(folders, name):
+    prompt = random_tokens(70)
+    expected = oracle_logits(folders[name], prompt)
+    for backend in ("reference", "cpu"):
+        llm = LLM(folders[name], **EXACT | {"backend": backend}, max_num_batched_tokens=23, block_size=8)
+        assert relative_error(llm.logits(prompt), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_triton_matches_transformers_on_a_prompt_and_a_decode(folders, name):
+    pytest.importorskip("triton")
+    prompt, options = random_tokens(21), {"dtype": "float16", "kv_cache_dtype": "float16", "max_num_batched_tokens": 20}
+    llm = LLM(folders[name], backend="triton", num_blocks=4, **options)
+    assert relative_error(llm.logits(prompt), oracle_logits(folders[name], prompt)) < 0.01
+
+
+@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize(("quantization", "most_error"), [("int8", 0.1), ("int4", 0.6)])
+def test_converting_on_load(folders, name, quantization, most_error):
+    prompt, llm = random_tokens(30), LLM(folders[name], **EXACT, quantization=quantization)
+    assert 0 < relative_error(llm.logits(prompt), oracle_logits(folders[name], prompt)) < most_error
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_an_answer_is_the_same_alone_batched_chunked_preempted_and_on_a_prefix_hit(folders, name):
+    prompts = [random_tokens(30) + random_tokens(3 + 5 * seed, seed) for seed in range(1, 5)]
+    params = [SamplingParams(seed=0, n=1 + seed % 2, max_tokens=40, ignore_eos=True, logprobs=0) for seed in range(4)]
+    plain = LLM(folders[name], **CPU, enable_prefix_caching=False, enforce_eager=True)
+    expected = [plain.generate(*each)[0].outputs for each in zip(prompts, params, strict=True)]
+    for mode in ("swap", "recompute"):
+        tight = {"block_size": 4, "num_blocks": 16 if name == "mixtral" else 48, "max_num_batched_tokens": 13}
+        llm = LLM(folders[name], **CPU, **tight, preemption_mode=mode, async_scheduling=mode == "swap")
+        assert [each.outputs for each in llm.generate(prompts, params)] == expected
+        stats = llm.stats()
+        assert stats["num_preemptions"] and bool(stats["num_swapped_blocks"]) == (mode == "swap")
+        assert not any(each["num_used_blocks"] for each in stats["cache_groups"]) and not stats["num_used_states"]
+    llm = LLM(folders[name], **CPU)
+    first, again = (llm.generate(prompts[3], params[3])[0] for _ in range(2))
+    assert first.outputs == again.outputs == expected[3] and again.num_cached_tokens == 48
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3.5"])
+def test_beams_equal_transformers(folders, name):
+    [expected] = oracle_greedy(folders[name], [prompt := random_tokens(20)], 16, num_beams=3, eos_token_id=EOS)
+    beams = SamplingParams(use_beam_search=True, best_of=3, max_tokens=16)
+    assert tokens_of(LLM(folders[name], **EXACT, block_size=4).generate(prompt, beams)) == [expected]
+
+
+def test_drafts_work_across_cache_groups_and_are_refused_with_states(folders):
+    prompt, llm = random_tokens(30), LLM(folders["gemma3"], **CPU, speculative_model=folders["mixtral"])
+    assert [each["window"] for each in llm.stats()["cache_groups"]] == [None, 20, 12]
+    assert llm.generate(prompt, GREEDY) == LLM(folders["gemma3"], **CPU).generate(prompt, GREEDY)
+    assert llm.stats()["num_draft_tokens"]
+    for target, draft in [("qwen3.5", "ngram"), ("gemma3", folders["qwen3.5"])]:
+        with pytest.raises(OptionError, match=r"--speculative-model.*recurrent"):
+            LLM(folders[target], **CPU, speculative_model=draft)
+
+
+def test_a_window_layers_blocks_stay_bounded(folders):
+    engine, used = LLM(folders["gemma3"], **CPU, block_size=4)._engine, []
+    engine.scheduler.add(engine.new_request(0, [5], SamplingParams(max_tokens=200, ignore_eos=True)))
+    while engine.has_work:
+        used.append([each["num_used_blocks"] for each in engine.stats()["cache_groups"]])
+        engine.step()
+    assert [max(each) for each in zip(*used, strict=True)] == [50, 4]
+
+
+def test_windows_leave_memory_for_a_longer_context(tmp_path):
+    kinds = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+    folder, token_bytes = write_newer(tmp_path, "gemma3", **kinds, max_position_embeddings=9000), 2 * 2 * (24 + 4)
+    stats = LLM(folder, **CPU, kv_cache_memory=6000 * token_bytes).stats()
+    assert 4000 < stats["max_model_len"] < 6000 and stats["kv_cache_bytes"] <= 6000 * token_bytes  # one pool: 1,000
+
+
+def test_snapshots_serve_the_next_turn_and_a_shared_system_prompt(folders):
+    def cached(prompt):
+        [result], [cold] = (each.generate(prompt, long) for each in (llm, plain))
+        assert result.outputs == cold.outputs
+        return result.num_cached_tokens, result.outputs[0].token_ids
+
+    llm, plain = (LLM(folders["qwen3.5"], **CPU, enable_prefix_caching=each) for each in (True, False))
+    long, system, question = (
+        SamplingParams(seed=0, max_tokens=40, ignore_eos=True),
+        random_tokens(40),
+        random_tokens(42, 1),
+    )
+    _, answer = cached(system + question)
+    assert cached(system + question + answer + [7, 8])[0] == 112
+    assert cached(system + question[:-4] + random_tokens(30, 2))[0] == 64  # as when a template drops <think>
+    assert [cached(system + random_tokens(40, seed))[0] for seed in (3, 4)] == [0, 32]
+
+
+def test_the_default_batch_gives_way_to_the_states(folders):
+    stats = (llm := LLM(folders["qwen3.5"], **CPU, kv_cache_memory=200_000)).stats()
+    assert stats["num_states"] == 8 and stats["kv_cache_bytes"] <= 200_000
+    assert len(llm.generate([[5, seed] for seed in range(20)], GREEDY)) == 20
+    with pytest.raises(OptionError, match="recurrent states"):
+        LLM(folders["qwen3.5"], **CPU, kv_cache_memory=200_000, max_num_seqs=64)
+
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "eos_token_id": 9}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
+TOWERS = {
+    "gemma3": (GEMMA3 | {"final_logit_softcapping": None}, TOWER | {"image_size": 28, "patch_size": 14}),
+    "gemma4": (GEMMA4, TOWER | {"num_key_value_heads": 2}),
+    "qwen3_5": (QWEN35, QWEN_TOWER),
+    "qwen3_5_moe": (QWEN35_MOE, QWEN_TOWER),
+    "qwen2_5_vl": (SECTIONS, QWEN_TOWER),
+    "qwen3_vl": (SECTIONS | {"head_dim": 16}, QWEN_TOWER),
+    "mistral3": ({"model_type": "mistral"}, TOWER | {"model_type": "pixtral"}),
+    "llava": ({"model_type": "llama"}, TOWER | {"model_type": "clip_vision_model"}),
+}
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_a_checkpoint_with_a_vision_tower_runs_its_text_model(tmp_path, family):
+    text, vision = TOWERS[family]
+    config = transformers.AutoConfig.for_model(family, text_config=SIZES | text, vision_config=vision)
+    randomize(model := transformers.AutoModelForImageTextToText.from_config(config).eval())
+    model.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    write_tokenizer(tmp_path)
+    llm, prompt = LLM(tmp_path, **EXACT), random_tokens(30)
+    with torch.no_grad():
+        assert relative_error(llm.logits(prompt), model(torch.tensor([prompt])).logits[0]) < 1e-4
+    assert 9 in llm._engine.info.end_token_ids
+    with pytest.raises(RequestError, match=r"only text.*image_url"):
+        llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
+
+
+def test_gpt2_as_it_was_published(tmp_path):
+    def old_names(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
+
+    expected = oracle_logits(folder := write_newer(tmp_path, "gpt2"), prompt := random_tokens(20))
+    edit_tensors(folder, old_names)
+    assert relative_error(LLM(folder, **EXACT).logits(prompt), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("mixtral", {"num_experts_per_tok": 9}, "9 of 4 experts"),
+        ("mixtral", {"num_local_experts": 3}, "gate.weight"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "multiple of linear_num_key_heads"),
+        ("gpt2", {"activation_function": "mish"}, "mish"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused(tmp_path, name, change, message):
+    edit_json(write_newer(tmp_path, name) / "config.json", **change)
+    with pytest.raises(CheckpointError, match=message):
+        LLM(tmp_path, **EXACT)
+
+
+@pytest.mark.slow
+def test_the_real_gpt2():
+    name = "openai-community/gpt2"
+    llm = LLM(name, **EXACT | CPU)
+    prompt = llm.get_tokenizer().encode("The PagedAttention paper measured its gains on OPT, and not on")
+    assert relative_error(llm.logits(prompt), oracle_logits(name, prompt)) < 1e-4
+    assert tokens_of(llm.generate(prompt, GREEDY)) == oracle_greedy(name, [prompt], 8)
