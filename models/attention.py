@@ -92,7 +92,8 @@ class Attention:
     def __call__(self, x: Handoff, batch: Batch) -> Handoff:
         backend, batch, x = self.backend, batch.of_group(self.group), self.qkv_proj.project(x)
         gates, x = (x[..., : self._num_gates], x[..., self._num_gates :]) if self._num_gates else (None, x)
-        queries, sinks = backend.rope_write(x, self.transform, self.cache, batch), self._sinks and self._sinks.values
+        queries = backend.rope_write(x, self.transform, self.cache, batch)
+        sinks = self._sinks.values if self._sinks else None
         for_weight = self.o_proj.whole if gates is None else None
         x = backend.attention(queries, self.cache, batch, self.scale, self.spec.window, for_weight, sinks)
         return self.o_proj.project(x if gates is None else backend.activate(gates, x, SIGMOID, self.o_proj.whole))

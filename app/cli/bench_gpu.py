@@ -24,7 +24,7 @@ def run_gpu(arguments: Sequence[str]) -> None:
     parser.add_argument("--compile-only", action="store_true", help="With no GPU: check every launch's machine code.")
     parser.add_argument("--smoke", action="store_true", help="With no GPU: run a tiny shape in the interpreter.")
     parser.add_argument("--target", action="append", help="Compile for this card, such as sm_90. Default: all.")
-    parser.add_argument("--shape", action="append", help="Compile this model, 1b or 8b. Default: both.")
+    parser.add_argument("--shape", action="append", help="Compile 1b, 8b, gpt-oss, qwen3.5 or gemma4. Default: all.")
     parser.add_argument("--weights", action="append", help="Compile this type of weight. Default: int4.")
     parser.add_argument("--dtype", default="float16", help="The type of activations. Default: float16.")
     parser.add_argument("--out", type=Path, default="gpu-report", help=f"{OUT_HELP} Default: gpu-report.")
@@ -49,15 +49,15 @@ def _gpu(
     if smoke:
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
     from nybble.app.bench.gpu.report import publish
-    from nybble.app.bench.gpu.shapes import FULL, SHAPES, SMOKE, WEIGHT_TYPES
-    from nybble.app.bench.gpu.static import static_checks
+    from nybble.app.bench.gpu.shapes import FULL, SMOKE, WEIGHT_TYPES
+    from nybble.app.bench.gpu.static import MODELS, static_checks
     from nybble.app.bench.gpu.suite import gpu_sections
     from nybble.kernels.triton.card import CARDS
 
     if not compile_only:
         publish(gpu_sections(SMOKE if smoke else FULL, dtype), out)
         return
-    targets, shapes = _check("--target", target or [*CARDS], CARDS), _check("--shape", shape or [*SHAPES], SHAPES)
+    targets, shapes = _check("--target", target or [*CARDS], CARDS), _check("--shape", shape or [*MODELS], MODELS)
     publish(static_checks(targets, shapes, _check("--weights", weights or ["int4"], WEIGHT_TYPES), dtype), out)
 
 

@@ -37,19 +37,20 @@ class Sizes(NamedTuple):
 
 @triton.jit
 def _chunk_of(sequence: tl.tensor, chunk_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor) -> tl.tuple:
-    """Its first token, its end, its state, and whether that holds anything yet."""
+    """Its first token, its end, its state, and how many tokens came before it."""
     start, end = tl.load(chunk_starts + sequence), tl.load(chunk_starts + sequence + 1)
-    return start, end, tl.load(states + sequence).to(tl.int64), tl.load(lengths + sequence) > end - start
+    return start, end, tl.load(states + sequence).to(tl.int64), tl.load(lengths + sequence) - (end - start)
 
 
 @triton.jit
 def _inputs_at(
-    offsets: tl.tensor, inside: tl.tensor, qkv: tl.tensor, history: tl.tensor, has_past: tl.tensor, stride: int,
+    offsets: tl.tensor, inside: tl.tensor, qkv: tl.tensor, history: tl.tensor, num_past: tl.tensor, stride: int,
     split_stride: int, SPLITS: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """At these offsets from the chunk's first token. Those before it are in the state."""
     own = load_sum(qkv + offsets.to(tl.int64) * stride, inside & (offsets >= 0), split_stride, SPLITS)
-    return own + tl.load(history + (S.conv_width + offsets) * S.num_channels, inside & has_past & (offsets < 0), 0.0)
+    is_past = inside & (offsets < 0) & (offsets >= -num_past)
+    return own + tl.load(history + (S.conv_width + offsets) * S.num_channels, is_past, other=0.0)
 
 
 @triton.jit(do_not_specialize=BATCH_PARTS)
@@ -60,7 +61,7 @@ def conv_kernel(
 ) -> None:  # fmt: skip
     """One program: some tokens by some channels. Only a chunk's first tile reads the state, so that one renews it."""
     await_inputs(ISA)
-    start, end, state, has_past = _chunk_of(tl.program_id(0), chunk_starts, lengths, states)
+    start, end, state, num_past = _chunk_of(tl.program_id(0), chunk_starts, lengths, states)
     if tl.program_id(2) * ROWS >= end - start:
         return
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
@@ -70,14 +71,14 @@ def conv_kernel(
     total, inside = tl.zeros((ROWS, CHANNELS), tl.float32), exists & (offsets < end - start)
     for row in tl.static_range(S.conv_width):
         x = _inputs_at(
-            offsets + row + 1 - S.conv_width, inside, qkv, history, has_past, stride, split_stride, SPLITS, S
+            offsets + row + 1 - S.conv_width, inside, qkv, history, num_past, stride, split_stride, SPLITS, S
         )
         total += x * tl.load(weights + row * S.num_channels + channels, exists, other=0.0)
     tl.store(mixed + (start + offsets).to(tl.int64) * S.num_channels + channels, total * tl.sigmoid(total), inside)
     if tl.program_id(2) == 0:
         inside = exists & (offsets < S.conv_width)
         last = offsets + end - start - S.conv_width
-        x = _inputs_at(last, inside, qkv, history, has_past, stride, split_stride, SPLITS, S)
+        x = _inputs_at(last, inside, qkv, history, num_past, stride, split_stride, SPLITS, S)
         tl.debug_barrier()
         tl.store(history + offsets * S.num_channels, x, inside)
 
@@ -151,12 +152,12 @@ def delta_kernel(
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     STEP: tl.constexpr = TOKENS if CHUNKED else 1
-    start, end, state, has_past = _chunk_of(first_sequence + tl.program_id(0), chunk_starts, lengths, states)
+    start, end, state, num_past = _chunk_of(first_sequence + tl.program_id(0), chunk_starts, lengths, states)
     rows, dims = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tl.arange(0, S.padded_key_dim)[None, :]
     values = tl.program_id(1) * S.value_dim + rows
     matrices += (state * (S.num_value_heads * S.value_dim) + values)[:, None] * S.key_dim + dims
     inside = (rows[:, None] < S.value_dim) & (dims < S.key_dim)
-    matrix = tl.load(matrices, inside & has_past, other=0.0)
+    matrix = tl.load(matrices, inside & (dims < tl.where(num_past > 0, S.key_dim, 0)), other=0.0)
     for first in range(start, end, STEP):
         tokens = first + tl.arange(0, STEP)
         inputs = _load_tokens(tokens, end, rows, mixed, gates, rates, biases, stride, split_stride, SPLITS, S)

@@ -12,7 +12,7 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 TENSOR_CORES = r"[HIQ]G?MMA|v_mfma|v_wmma"
-MULTIPLYING_KERNELS = ("linear_kernel", "decode_kernel", "prefill_kernel")
+MULTIPLYING_KERNELS = ("linear_kernel", "decode_kernel", "prefill_kernel", "experts_kernel")
 
 
 class Instruction(NamedTuple):

@@ -1,5 +1,7 @@
 """rope_write and attention are tested as a pair, because the layout between them is the back end's own."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -18,6 +20,7 @@ CASES = {
     "small-head-odd-blocks": {"head_dim": 12, "rotary_dim": 12, "block_size": 5},
     "blocks-of-one": {"block_size": 1},
     "head-norms": {"norms": True},
+    "sinks-value-norm": {"sinks": True, "value_norm": True, "heads": 4},
     "no-rope": {"rotary_dim": 0},
     "window": {"window": 21},
     "window-of-one": {"window": 1, "cache_dtype": "float32"},
@@ -45,13 +48,15 @@ def rotated(heads, gain, angles):
 
 def check_attention(
     backend, heads=6, kv_heads=2, head_dim=64, rotary_dim=None, block_size=16, cache_dtype="fp8", window=None,
-    norms=False,
+    norms=False, sinks=False, value_norm=False,
 ):  # fmt: skip
     rotary_dim, device = head_dim if rotary_dim is None else rotary_dim, backend.device
     angles = torch.rand(281, rotary_dim // 2, dtype=torch.float64) * 6
     gains = [torch.rand(head_dim) + 0.5 if norms else None for _ in "qk"]
     rope_table = torch.cat([angles.cos(), angles.sin()], 1).float().to(device) if rotary_dim else None
     transform = HeadTransform(rope_table, *(gain.to(device) if norms else None for gain in gains), eps=1e-6)
+    value_gain, sink = torch.rand(head_dim) + 0.5 if value_norm else None, torch.linspace(-3, 6, heads)
+    transform = replace(transform, value_gain=value_gain.to(device)) if value_norm else transform
 
     sizes = [-(-length // block_size) for _, length in CHUNKS]
     tables = [part.tolist() for part in (torch.randperm(sum(sizes)) + 1).split(sizes)]
@@ -70,17 +75,23 @@ def check_attention(
     batch = make_batch(CHUNKS, tables, block_size, device)
     last_chunks = torch.cat([rows[start:] for rows, (start, _) in zip(qkv, CHUNKS, strict=True)])
     queries = backend.rope_write(last_chunks, transform, cache, batch)
-    got = backend.attention(queries, cache, batch, 0.11, window)
+    if value_norm:  # a layer that reuses these keys must leave them alone
+        alone = backend.rope_write(
+            last_chunks[:, : heads * head_dim], replace(transform, only_queries=True), cache, batch
+        )
+        assert torch.equal(alone, queries)
+    got = backend.attention(queries, cache, batch, 0.11, window, None, sink.to(device) if sinks else None)
 
     expected_queries, expected = [], []
     for rows, (start, length) in zip(qkv, CHUNKS, strict=True):
         q, k, v = rows.double().cpu().view(length, -1, head_dim).split([heads, kv_heads, kv_heads], 1)
-        q, k = rotated(q, gains[0], angles), rotated(k, gains[1], angles)
+        q, k, v = rotated(q, gains[0], angles), rotated(k, gains[1], angles), rotated(v, value_gain, angles[:, :0])
         k, v = (as_cached(each, cache_dtype).repeat_interleave(heads // kv_heads, 1) for each in (k, v))
         expected_queries.append(q[start:])
         for position in range(start, length):
             seen = slice(max(position + 1 - (window or length), 0), position + 1)
-            weights = (torch.einsum("hd,thd->ht", q[position], k[seen]) * 0.11).softmax(-1)
+            weights = (torch.einsum("hd,thd->ht", q[position], k[seen]) * 0.11).exp()
+            weights /= weights.sum(1, keepdim=True) + sinks * sink.exp()[:, None]
             expected.append(torch.einsum("ht,thd->hd", weights, v[seen]))
     assert worst_row_error(queries, torch.cat(expected_queries)) < ROUNDING[backend.dtype]
     # A value on a rounding boundary may take the neighbouring code, which 16-bit inputs make common.

@@ -1,24 +1,70 @@
 import pytest
 import torch
+from torch.nn import functional
 
+from nybble.kernels.operands import Activation, Norm
 from tests.kernels.cases import ROUNDING, activations, worst_row_error
 
 
-@pytest.mark.parametrize(("num_rows", "width"), [(1, 576), (19, 37), (3, 4096)])
-def test_add_norm(backend, num_rows, width):
-    gain, total, residual = torch.randn(width), torch.zeros(num_rows, width, dtype=torch.float64), None
+def rms_norm(x, gain):
+    return x / (x.square().mean(1, keepdim=True) + 0.01).sqrt() * gain
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "width", "kind"),
+    [(1, 576, "rms"), (19, 37, "rms"), (3, 4096, "rms"), (5, 37, "layer"), (5, 37, "twice")],
+)
+def test_add_norm(backend, num_rows, width, kind):
+    (gain, other), total, residual = torch.randn(2, width), torch.zeros(num_rows, width, dtype=torch.float64), None
+    extras = {"rms": {}, "layer": {"bias": other}, "twice": {"input_gain": other}}[kind]
+    scale = 0.7 if kind == "twice" else 1.0
+    norm = Norm(gain.to(backend.device), 0.01, scale=scale, **{key: other.to(backend.device) for key in extras})
     for _ in range(2):
-        x = activations(backend, num_rows, width)
-        total += x.cpu()
-        normed, residual = backend.add_norm(x, residual, gain.to(backend.device), 0.01)
-        expected = total / (total.square().mean(1, keepdim=True) + 0.01).sqrt() * gain
+        x = activations(backend, num_rows, width) + 1
+        total = (total + (rms_norm(x.double().cpu(), other) if kind == "twice" else x.cpu())) * scale
+        normed, residual = backend.add_norm(x, residual, norm)
+        expected = (
+            rms_norm(total - total.mean(1, keepdim=True), gain) + other if kind == "layer" else rms_norm(total, gain)
+        )
         assert worst_row_error(normed, expected) < ROUNDING[backend.dtype]
         assert worst_row_error(residual, total) < ROUNDING[torch.float32]
 
 
-@pytest.mark.parametrize(("num_rows", "width"), [(1, 1536), (19, 37)])
-def test_gated_silu(backend, num_rows, width):
-    gate_up = activations(backend, num_rows, 2 * width) * 3
-    gate_up[0, :3], gate_up[0, width : width + 3] = torch.tensor([-200.0, 200.0, 0.0]), 0.01
-    gate, up = gate_up.double().cpu().chunk(2, 1)
-    assert worst_row_error(backend.gated_silu(gate_up), gate / (1 + (-gate).exp()) * up) < ROUNDING[backend.dtype]
+def test_add(backend):
+    x, y = activations(backend, 5, 1100)[:, 3:], torch.randn(5, 1097, device=backend.device)
+    assert worst_row_error(backend.add(x, y, 0.5, 3), 0.5 * x.double().cpu() + 3 * y.cpu()) < ROUNDING[backend.dtype]
+    assert worst_row_error(backend.add(y), y.double().cpu()) < ROUNDING[backend.dtype]
+
+
+FUNCTIONS = {
+    Activation("silu"): lambda gate, up: gate / (1 + (-gate).exp()) * up,
+    Activation("gelu"): lambda gate, up: gate * torch.special.ndtr(gate) * up,
+    Activation("gelu_tanh"): lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    Activation("relu"): lambda gate, up: gate * (gate > 0) * up,
+    Activation("sigmoid"): lambda gate, up: up / (1 + (-gate).exp()),
+    Activation("soft_cap", limit=4.0): lambda gate, up: 4 * (gate / 4).tanh() * up,
+    Activation("clamped_silu", 1.7, 2.0): lambda gate, up: (
+        gate.clamp(max=2) / (1 + (-1.7 * gate.clamp(max=2)).exp()) * (up.clamp(-2, 2) + 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("activation", FUNCTIONS, ids=lambda each: each.name)
+def test_activate(backend, activation):
+    for num_rows, width in [(1, 1536), (6, 37)]:
+        gate, up = (activations(backend, num_rows, 2 * width) * 3).chunk(2, 1)
+        gate[0, :3], up[0, :3] = torch.tensor([-200.0, 200.0, 0.0]), 0.01
+        expected = FUNCTIONS[activation](gate.double().cpu(), up.double().cpu())
+        assert worst_row_error(backend.activate(gate, up, activation), expected) < ROUNDING[backend.dtype]
+    gate[1, 5] = torch.nan
+    assert backend.activate(gate, up, activation)[1, 5].isnan()
+
+
+def test_one_gate_for_a_row_and_capping_in_place(backend):
+    gate, up, logits = activations(backend, 3, 1), activations(backend, 3, 37), 9 * torch.randn(3, 1100)
+    expected = gate.double().cpu().sigmoid() * up.cpu()
+    assert worst_row_error(backend.activate(gate, up, Activation("sigmoid")), expected) < ROUNDING[backend.dtype]
+    backend.activate(
+        capped := logits.to(backend.device, copy=True), None, Activation("soft_cap", limit=4.0), in_place=True
+    )
+    assert worst_row_error(capped, 4 * (logits.double() / 4).tanh()) < ROUNDING[torch.float32]

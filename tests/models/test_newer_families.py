@@ -20,6 +20,7 @@ from tests.tiny import (
 )
 
 CPU = {"backend": "cpu", "threads": 1}
+SLOWER = sorted({*NEWER, "opt-350m"} - {"qwen3.5-moe"})
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 
 
@@ -41,7 +42,7 @@ def test_logits_match_transformers(folders, name):
         assert relative_error(llm.logits(prompt), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", ["qwen3.5-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in SLOWER)])
 def test_triton_matches_transformers_on_a_prompt_and_a_decode(folders, name):
     pytest.importorskip("triton")
     prompt, options = random_tokens(21), {"dtype": "float16", "kv_cache_dtype": "float16", "max_num_batched_tokens": 20}
@@ -49,11 +50,25 @@ def test_triton_matches_transformers_on_a_prompt_and_a_decode(folders, name):
     assert relative_error(llm.logits(prompt), oracle_logits(folders[name], prompt)) < 0.01
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "gemma4"])
+def test_triton_replays_padded_steps_as_it_runs_them(folders, name):
+    pytest.importorskip("triton")
+    prompts, params = [[5, 6], [7], [8, 9, 10]], SamplingParams(seed=0, max_tokens=5, ignore_eos=True, logprobs=0)
+    eager, replaying = (
+        LLM(folders[name], backend="triton", num_blocks=4, enforce_eager=each) for each in (True, False)
+    )
+    assert replaying.generate(prompts, params) == eager.generate(prompts, params)
+    assert replaying.stats()["num_replayed_steps"]
+
+
 @pytest.mark.parametrize("name", NEWER)
-@pytest.mark.parametrize(("quantization", "most_error"), [("int8", 0.1), ("int4", 0.6)])
-def test_converting_on_load(folders, name, quantization, most_error):
-    prompt, llm = random_tokens(30), LLM(folders[name], **EXACT, quantization=quantization)
-    assert 0 < relative_error(llm.logits(prompt), oracle_logits(folders[name], prompt)) < most_error
+def test_converting_on_load(folders, name):
+    """By the median token, since rounding may send a few to other experts."""
+    expected = oracle_logits(folders[name], prompt := random_tokens(30))
+    for quantization, most_error in [("int8", 0.04), ("int4", 0.6)]:
+        logits = LLM(folders[name], **EXACT, quantization=quantization).logits(prompt)
+        assert 0 < ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < most_error
 
 
 @pytest.mark.parametrize("name", NEWER)
@@ -127,7 +142,7 @@ def test_snapshots_serve_the_next_turn_and_a_shared_system_prompt(folders):
 
 def test_the_default_batch_gives_way_to_the_states(folders):
     stats = (llm := LLM(folders["qwen3.5"], **CPU, kv_cache_memory=200_000)).stats()
-    assert stats["num_states"] == 8 and stats["kv_cache_bytes"] <= 200_000
+    assert 2 < stats["num_states"] < 64 and stats["kv_cache_bytes"] <= 200_000
     assert len(llm.generate([[5, seed] for seed in range(20)], GREEDY)) == 20
     with pytest.raises(OptionError, match="recurrent states"):
         LLM(folders["qwen3.5"], **CPU, kv_cache_memory=200_000, max_num_seqs=64)

@@ -73,7 +73,7 @@ class KernelChecks:
         expected = self._reference.embed(ids, theirs)
         yield compare(f"{name}: embedding", partial(backend.embed, ids, ours), expected, self._rounding, 1)
 
-    def _attention(self, spec: CacheSpec, window: int | None) -> Iterator[Row]:
+    def _attention(self, spec: CacheSpec, window: int | None, has_sinks: bool = False) -> Iterator[Row]:
         depth, device = self._scale.depth, self._backend.device
         table = array("i", (torch.randperm(-(-depth // BLOCK_SIZE)) + 1).tolist())
 
@@ -88,13 +88,19 @@ class KernelChecks:
             each.name: each.new_cache(spec, len(table) + 1, BLOCK_SIZE) for each in (self._backend, self._reference)
         }
 
+        sinks = 3 * torch.randn(self._scale.model.num_heads, device=device) if has_sinks else None
+
         def write(backend: Backend) -> Tensor:
             return backend.rope_write(qkv, transform, caches[backend.name], batch_of([range(depth)]))
 
         def attend(queries: Tensor, batch: Batch, backend: Backend) -> Tensor:
-            return backend.attention(queries, caches[backend.name], batch, spec.head_dim**-0.5, window)
+            return backend.attention(queries, caches[backend.name], batch, spec.head_dim**-0.5, window, None, sinks)
 
-        name = f"{spec.dtype} cache" + f", window {window}" * bool(window)
+        name = (
+            f"{spec.dtype} cache"
+            + f", window {window}" * bool(window)
+            + f", sinks, heads of {spec.head_dim}" * has_sinks
+        )
         yield self._check(f"{name}: rope and write", write, self._rounding)
         steps = {
             f"decode {size}": [range(at, at + 1) for at in range(depth - 1, 0, -(depth // size))[:size]]

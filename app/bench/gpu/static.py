@@ -6,9 +6,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 
+from nybble.app.bench.gpu.other_families import OTHER_SHAPES
 from nybble.app.bench.gpu.report import Row, Section
 from nybble.app.bench.gpu.shapes import SHAPES, WEIGHT_TYPES
 from nybble.engine.machine import usable_cores
+
+MODELS = {key: (shape.name, shape.config) for key, shape in SHAPES.items()} | OTHER_SHAPES
 
 
 def static_checks(
@@ -18,7 +21,7 @@ def static_checks(
     # Triton picks its mode when it is imported, so the compilers are fresh processes.
     with ProcessPoolExecutor(min(usable_cores(), len(jobs)), multiprocessing.get_context("spawn")) as pool:
         for (target, shape, weight, _), rows in zip(jobs, pool.map(_compile, jobs), strict=True):
-            yield Section(f"Compiled for {target}: {SHAPES[shape].name}'s shape in {weight}, {dtype}", rows)
+            yield Section(f"Compiled for {target}: {MODELS[shape][0]}'s shape in {weight}, {dtype}", rows)
 
 
 def _compile(job: tuple[str, str, str, str]) -> list[Row]:
@@ -38,6 +41,6 @@ def _compile(job: tuple[str, str, str, str]) -> list[Row]:
             "loop_instructions": each.count() or None,
             "fault": ", ".join(each.faults(CARDS[target].shared_bytes, may_spill=step.startswith("prefill"))) or None,
         }
-        for step, launches in compile_steps(target, SHAPES[shape], WEIGHT_TYPES[weight], dtype).items()
+        for step, launches in compile_steps(target, MODELS[shape][1], WEIGHT_TYPES[weight], dtype).items()
         for each in launches
     ]

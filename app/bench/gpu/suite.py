@@ -9,6 +9,7 @@ import torch
 import triton
 
 from nybble.app.bench.gpu.engine_checks import engine_checks
+from nybble.app.bench.gpu.family_checks import FamilyChecks
 from nybble.app.bench.gpu.kernel_checks import KernelChecks
 from nybble.app.bench.gpu.report import Row, Section
 from nybble.app.bench.gpu.shapes import FULL, Scale
@@ -32,6 +33,7 @@ def gpu_sections(scale: Scale, dtype: str) -> Iterator[Section]:
     bandwidth = measure_bandwidth(backend.device)
     yield _machine(backend, bandwidth)
     yield _section("Kernels against the reference", KernelChecks(backend, scale).rows())
+    yield _section("Kernels of other families against the reference", FamilyChecks(backend, scale).rows())
     yield _section("The engine against its plain ways", engine_checks(scale, dtype))
     specs = scale.model.weights.values()
     yield _section(f"Linear layers of {name}'s shape", _times(backend, specs, scale.token_counts, bandwidth))
@@ -46,7 +48,7 @@ def kernel_sections(model: str | None, quantization: str | None, dtype: str, tun
     if model is not None:
         options = EngineOptions(backend="triton", dtype=dtype, quantization=quantization)
         decoder = describe_target(model, options, download_weights=False).model
-        linears = [each for each in decoder.loader.parameters if isinstance(each, Linear) and each.role != "embedding"]
+        linears = [each for each in decoder.loader.parameters if type(each) is Linear and each.role != "embedding"]
         backend, specs = (
             TritonBackend(decoder.backend.dtype),
             [*dict.fromkeys(spec for each in linears for spec in _stacked(each))],

@@ -21,6 +21,7 @@ from nybble.engine.options import EngineOptions
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import OptionError
 from nybble.kernels.cpu.bandwidth import measure_bandwidth
+from nybble.models.layers import GatedMlp
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,8 @@ class TimedLLM(LLM):
     @property
     def peer_type(self) -> str:
         """llama.cpp's fastest type with as many bits as most of the layers' weights."""
-        bits = median(spec.bits for layer in self.engine.runner.model.layers for spec in layer.mlp.gate_up_proj.specs)
+        mlps = [layer.mlp for layer in self.engine.runner.model.layers if isinstance(layer.mlp, GatedMlp)]
+        bits = median(spec.bits for mlp in mlps for spec in mlp.gate_up_proj.specs)
         return "Q4_0" if bits <= 4 else "Q8_0" if bits <= 8 else "F16"
 
 

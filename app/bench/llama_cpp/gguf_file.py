@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from nybble.errors import OptionError
+from nybble.kernels.operands import Activation
+from nybble.models.attention import Attention
 from nybble.models.decoder import Decoder
+from nybble.models.layers import GatedMlp
 from nybble.models.parameters import Linear
 
 
 def check_writable(model: Decoder) -> None:
     has_bias = any(isinstance(each, Linear) and each.bias for each in model.loader.parameters)
-    if model.config.family != "llama" or has_bias:
-        found = "has biases" if model.config.family == "llama" else f"is a {model.config.family} model"
+    if model.config.family != "llama" or has_bias or model.config.activation != Activation():
+        found = "has biases or no silu" if model.config.family == "llama" else f"is a {model.config.family} model"
         raise OptionError(f"--against-llama-cpp takes Llama models without biases, and this one {found}.")
 
 
@@ -50,16 +53,17 @@ def _tensors(model: Decoder) -> Iterator[tuple[str, Tensor]]:
     if model.lm_head is not model.embed_tokens:
         yield "output", _matrix(model.lm_head)
     for index, layer in enumerate(model.layers):
+        assert isinstance(layer.self_attn, Attention) and isinstance(layer.mlp, GatedMlp)
         heads = _matrix(layer.self_attn.qkv_proj).view(-1, config.head_dim, config.hidden_size)
         queries, keys, values = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads])
         gate, up = _matrix(layer.mlp.gate_up_proj).chunk(2)
         tensors = {
-            "attn_norm": layer.input_layernorm.gain.read(),
+            "attn_norm": layer.first_norm.gain.read(),
             "attn_q": _pair_up(queries),
             "attn_k": _pair_up(keys),
             "attn_v": values.flatten(0, 1),
             "attn_output": _matrix(layer.self_attn.o_proj),
-            "ffn_norm": layer.post_attention_layernorm.gain.read(),
+            "ffn_norm": layer.second_norm.gain.read(),
             "ffn_gate": gate,
             "ffn_up": up,
             "ffn_down": _matrix(layer.mlp.down_proj),

@@ -59,14 +59,16 @@ def runs_of(*chunks):
 @pytest.mark.parametrize("weights", WEIGHT_TYPES)
 def test_a_layer_of_a_decode_step_takes_at_most_ten_launches(launches_of, target, weights):
     backend = meta_backend(target, torch.float16)
-    one, two = (blank_forward(backend, replace(LLAMA_8B, num_layers=count), WEIGHT_TYPES[weights]) for count in (1, 2))
+    one, two = (
+        blank_forward(backend, replace(LLAMA_8B, num_layers=count).config, WEIGHT_TYPES[weights]) for count in (1, 2)
+    )
     for runs in (runs_of((1000, 1)), runs_of(*[(20, 1)] * 64), runs_of(*[(3000, 4)] * 16)):
         assert 9 <= len(launches_of(lambda runs=runs: two(runs))) - len(launches_of(lambda runs=runs: one(runs))) <= 10
 
 
 @interpreted
 def test_two_batches_of_one_bucket_make_the_same_launches_and_read_nothing_back(launches_of):
-    forward = blank_forward(meta_backend("sm_90", torch.float16), replace(LLAMA_8B, num_layers=1))
+    forward = blank_forward(meta_backend("sm_90", torch.float16), replace(LLAMA_8B, num_layers=1).config)
     plain, drafted = runs_of(*[(600 + at, 1) for at in range(24)]), runs_of((1000, 9), (3, 1), (40, 7))
     assert launches_of(lambda: forward(plain)) == launches_of(lambda: forward(drafted))
     assert launches_of(lambda: forward(plain)) != launches_of(lambda: forward(plain[:16]))
@@ -74,7 +76,7 @@ def test_two_batches_of_one_bucket_make_the_same_launches_and_read_nothing_back(
 
 @interpreted
 def test_sampling_reads_nothing_back_until_it_is_finished(launches_of):
-    forward = blank_forward(meta_backend("sm_90", torch.float16), replace(LLAMA_8B, num_layers=1))
+    forward = blank_forward(meta_backend("sm_90", torch.float16), replace(LLAMA_8B, num_layers=1).config)
     chosen = torch.empty(2, dtype=torch.long, device="meta")
     penalties = {"repetition_penalty": 2, "presence_penalty": 1, "logit_bias": {3: 1}, "min_tokens": 5, "ends": [1]}
     draws = [each._replace(unseen=(chosen, 1)) for each in draws_of(1, top_k=9, top_p=0.9, logprobs=3, **penalties)]

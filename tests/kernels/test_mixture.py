@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from nybble.kernels.operands import Activation, Experts
+from tests.kernels.cases import ROUNDING, activations, random_weight, worst_row_error
+
+NUM_EXPERTS, WIDTH, SIZE = 3, 64, 40
+WEIGHTS = {
+    "dense": {"kind": "dense"},
+    "int4-act-order": {"kind": "integer", "group": 32, "reordered": True},
+    "fp8": {"kind": "fp8", "size": 0.05},
+    "table": {"kind": "table", "group": 32, "size": 8},
+}
+
+
+def random_stack(backend, n, k, options):
+    """The packed experts, and each one's matrix and bias."""
+    weights = []
+    for _ in range(NUM_EXPERTS):
+        weight, matrix = random_weight(n=n, k=k, **options)
+        if weights and options["kind"] == "table":
+            weight = replace(weight, table=weights[0][0].table)
+            matrix = weight.table.double()[weight.codes.long()] * weight.scales.repeat_interleave(32, 1)[:, :k]
+        weights.append((weight, matrix, torch.randn(n) / 4))
+    packed = backend.pack_experts(weight.spec, NUM_EXPERTS, [(weight, bias) for weight, _, bias in weights])
+    return packed, [(matrix, bias) for _, matrix, bias in weights]
+
+
+def make_experts(backend, options, normalizes):
+    sizes = [SIZE] * 2 if options.get("reordered") else [2 * SIZE]
+    stacks, down = (
+        [random_stack(backend, n, WIDTH, options) for n in sizes],
+        random_stack(backend, WIDTH, SIZE, options),
+    )
+    scales = torch.rand(NUM_EXPERTS) + 0.5
+
+    def expected(x, scores):
+        chosen = sorted(range(NUM_EXPERTS), key=lambda expert: -scores[expert])[:2]
+        shares, total = scores.exp() / (scores[chosen] if normalizes else scores).exp().sum() * scales, 0
+        for expert in chosen:
+            gate, up = torch.cat([each[expert][0] @ x + each[expert][1] for _, each in stacks]).chunk(2)
+            total += shares[expert] * (down[1][expert][0] @ (gate * gate.sigmoid() * up) + down[1][expert][1])
+        return total
+
+    gate_up = tuple(packed for packed, _ in stacks)
+    return Experts(gate_up, down[0], Activation(), 2, normalizes, scales.to(backend.device)), expected
+
+
+@pytest.mark.parametrize(("name", "num_tokens"), [("dense", 17), ("int4-act-order", 3), ("fp8", 1), ("table", 2)])
+def test_each_token_goes_through_its_own_experts(backend, name, num_tokens):
+    experts, expected = make_experts(backend, WEIGHTS[name], normalizes=name != "dense")
+    x, scores = activations(backend, num_tokens, WIDTH), torch.randn(num_tokens, NUM_EXPERTS)
+    scores[:, 1], scores[0] = 5, 1  # one expert takes more than a tile, and one token has a tie
+    got = backend.mixture(x, scores.to(backend.device), experts)
+    rounds_inputs = getattr(backend, "round_inputs", False) and name in ("int4-act-order", "table")
+    wanted = torch.stack(list(map(expected, x.double().cpu(), scores.double())))
+    assert worst_row_error(got, wanted) < 2 * ROUNDING[backend.dtype] + 0.03 * rounds_inputs + 1e-3 * (name == "table")
+
+
+def test_scores_that_are_nan_spoil_only_their_own_token(backend):
+    experts, expected = make_experts(backend, WEIGHTS["dense"], normalizes=True)
+    x, scores = activations(backend, 2, WIDTH), torch.tensor([[torch.nan] * 3, [0.0, 1, 2]])
+    got = backend.mixture(x, scores.to(backend.device), experts)
+    assert got[0].isnan().all()
+    assert worst_row_error(got[1:], expected(x[1].double().cpu(), scores[1])[None]) < 2 * ROUNDING[backend.dtype]
