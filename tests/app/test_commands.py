@@ -24,7 +24,7 @@ def invoke(*arguments, **options):
 
 def one_error(*arguments):
     done = subprocess.run([*NYBBLE, *arguments], capture_output=True, text=True, timeout=120)
-    [line] = done.stderr.splitlines()
+    [line] = [each for each in done.stderr.splitlines() if not each.startswith("Loading ")]
     assert done.returncode == 1 and line.startswith("Error: ")
     return line
 
@@ -80,6 +80,14 @@ def test_terminal_chat_keeps_its_history_until_cleared(tiny):
     llm, flags = LLM(tiny, **EXACT), ["--temperature", 0, "--max-tokens", 5, *EXACT_FLAGS]
     printed = invoke("chat", tiny, *flags, input="Hi\n\nMore\n/clear\nMore\n/exit\nNever\n")
     assert printed == f"{answer('Hi')}\n{answer('Hi', answer('Hi'), 'More')}\n{answer('More')}\n".replace("\r\n", "\n")
+
+
+def test_terminal_chat_keeps_reasoning_out_of_its_output(tiny):
+    template = "{{ messages[-1].content.split('</think>')[-1] }}<think>"
+    flags = ["--chat-template", template, "--temperature", "0", "--max-tokens", "9", *EXACT_FLAGS]
+    done = CliRunner().invoke(app, ["chat", str(tiny), *flags], input="Hi\n")
+    thought = LLM(tiny, **EXACT).generate("Hi<think>", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text
+    assert done.stdout == "\n" and thought.strip() and thought.strip() in done.stderr
 
 
 def test_terminal_input_in_another_encoding_is_refused(tiny):

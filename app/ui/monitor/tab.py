@@ -1,0 +1,65 @@
+"""The Monitor tab's components and events."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import gradio as gr
+import pandas as pd
+
+from nybble.app.ui.monitor import view
+from nybble.app.ui.monitor.history import NUM_SAMPLES, SAMPLE_S
+from nybble.app.ui.services import Services
+from nybble.app.ui.wiring import panel, poll
+
+TIME, KIND = "Seconds", "Kind"
+ORANGE, PURPLE = "#f97316", "#8b5cf6"
+
+
+class MonitorTab:
+    def __init__(self, services: Services) -> None:
+        self._appliance, self._history = services.appliance, services.history
+        summary = panel(poll_s=1, elem_id="figures")
+        with gr.Row():
+            speed = _plot("Throughput", "Tokens/s", {"written": ORANGE})
+            load = _plot("Requests", "Requests", {"waiting": PURPLE, "running": ORANGE})
+        poll(summary, self.draw_monitor, None, [summary, speed, load, panel(elem_id="blocks")])
+
+    async def draw_monitor(self) -> list[Any]:
+        appliance, history = self._appliance, self._history
+        history.keep_sampling()
+        stats, engine = appliance.stats(), appliance.engine if appliance.state == "ready" else None
+        speeds = [(ago, round(rate, 1), "written") for ago, rate in history.rates("num_generated_tokens")]
+        requests = [
+            (history.ago(each), number, kind)
+            for each in history.samples
+            for kind, number in (("waiting", each.num_waiting), ("running", each.num_running))
+        ]
+        return [
+            view.summary(stats, history, has_drafts=appliance.entry.options.speculative_model is not None),
+            _plotted(speeds, "Tokens/s"),
+            _plotted(requests, "Requests"),
+            view.blocks(engine.block_states() if engine else b"", stats),
+        ]
+
+
+def _plot(label: str, unit: str, colours: dict[str, str]) -> gr.LinePlot:
+    return gr.LinePlot(
+        x=TIME,
+        y=unit,
+        color=KIND,
+        color_map=colours,
+        x_lim=[-SAMPLE_S * (NUM_SAMPLES - 1), 0],
+        label=label,
+        color_title="",
+        height=290,
+        elem_classes="ny-plot",
+        min_width=300,
+    )
+
+
+def _plotted(points: Sequence[tuple[float, float, str]], unit: str) -> Any:
+    """With a round top, so that the axis keeps still, and has whole numbers even for an idle server."""
+    highest = max((value for _, value, _ in points), default=0)
+    top = next(top for power in count() for base in (5, 10, 20) if (top := base * 10**power) >= highest)
+    return gr.update(value=pd.DataFrame(points, columns=[TIME, unit, KIND]), y_lim=[0, top])
