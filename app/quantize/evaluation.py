@@ -135,12 +135,17 @@ def _by_layer(
     ours: Subject, theirs: Subject, windows: Sequence[list[int]], backend: str
 ) -> tuple[list[LayerError], list[str]]:
     """The engine does not show its hidden states, so these come from the weights alone, in float32."""
+    different = "There is no error per layer, because the two models have different layers."
     if len({(each.config.family, each.config.num_layers, each.config.hidden_size) for each in (ours, theirs)}) > 1:
-        return [], ["There is no error per layer, because the two models have different layers."]
+        return [], [different]
     gc.collect()
     device = torch.device("cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu")
+    base, model = (each.layered(device, torch.float32) for each in (theirs, ours))
+    if base.anatomy.state_width != model.anatomy.state_width:
+        return [], [different]
     try:
-        base, model = (each.layered(device, torch.float32) for each in (theirs, ours))
         return Comparison(base, model, windows).layer_errors, []
-    except CheckpointError:  # the engine has read both, so only the names can differ
-        return [], ["There is no error per layer, because a model stores its projections fused, or apart, unusually."]
+    except CheckpointError as error:  # the engine has read both, so only the names can differ
+        return [], [
+            f"There is no error per layer, because a model names its tensors unusually: {str(error).split('. ')[0]}."
+        ]

@@ -10,6 +10,7 @@ from nybble.models.tokenizer import OLD_VOCABULARY_FILES
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.hub import HubSource
 from nybble.quant.checkpoint.source import Source
+from nybble.quant.pipeline.contents import quantization_config
 from nybble.quant.pipeline.plan import Plan, Specs
 from nybble.quant.writers.shards import write_durably, write_json
 
@@ -21,6 +22,9 @@ CARRIED_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
     *OLD_VOCABULARY_FILES,
     "LICENSE",
     "LICENSE.txt",
@@ -50,10 +54,11 @@ def carry_over(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_config(plan: Plan, specs: Specs, folder: Path) -> None:
-    model = plan.model
-    settings = plan.writer.settings(plan.storages(specs), model.stored_dtype)
-    tying = {"tie_word_embeddings": model.config.tie_word_embeddings}
-    write_json(folder / "config.json", {**model.checkpoint.config, **tying, "quantization_config": settings})
+    settings, tying = quantization_config(plan, specs), {"tie_word_embeddings": plan.model.config.tie_word_embeddings}
+    config = {**plan.model.checkpoint.config, **tying, "quantization_config": settings}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = config["text_config"] | tying
+    write_json(folder / "config.json", config)
     if plan.format == "gptq":  # auto-gptq reads only this one
         write_json(folder / "quantize_config.json", settings)
 

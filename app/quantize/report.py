@@ -1,15 +1,19 @@
 """What quantizing cost, or how two checkpoints differ: as JSON, and as rows for people."""
 
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nybble.app.quantize.job import REPORT_VERSION
+from nybble.app.quantize.job import REPORT_FILE, REPORT_VERSION
 from nybble.app.quantize.subject import Size
 from nybble.engine.sizing import format_bytes
 from nybble.quant.divergence import Divergence, Estimate
 from nybble.quant.layerwise.comparison import LayerError
+from nybble.quant.methods.task import ExpertTokens
 
 LAYER_HEADERS = ("Layer", "Own error", "Accumulated")
+IN_LAYER = re.compile(r"\.(?:layers|h)\.(\d+)\.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,9 +65,10 @@ class Quantization(Report):
     method: str
     format: str
     recipe: dict[str, Any]  # as it was given
-    grids: dict[str, dict[str, Any]]  # by stage, and for the head
+    grids: dict[str, dict[str, Any]]  # by stage or mixture, and for the head
     calibration: dict[str, Any] | None
-    fallbacks: dict[str, str]  # by stage
+    fallbacks: dict[str, str]  # by stage or expert
+    experts: dict[str, ExpertTokens] = field(default_factory=dict)  # by mixture, where the method calibrates
 
     def rows(self) -> list[tuple[str, str]]:
         made = [("Method", f"{self.method}, in the {self.format} format"), ("Weights", self._weights())]
@@ -71,26 +76,60 @@ class Quantization(Report):
             made.append(
                 ("Calibration", "{num_tokens:,} tokens in {num_windows} windows of {text}".format(**self.calibration))
             )
+        if self.experts:
+            rounded, count = _count_rounded(self.experts), sum(len(each.num_tokens) for each in self.experts.values())
+            made.append(("Experts", f"{count - rounded:,} calibrated, {rounded:,} rounded plainly for too few tokens"))
         return [*made, *super().rows()]
 
     def layer_table(self) -> tuple[tuple[str, ...], list[tuple[str, ...]]]:
         headers, rows = super().layer_table()
-        if not self.recipe["target_bytes"]:
-            return headers, rows
-        bits = (
-            " ".join(_brief(grid) for name, grid in self.grids.items() if f".layers.{row[0]}." in name) for row in rows
-        )
-        return (*headers, "Bits/group: qkv, o, gate and up, down"), [
-            (*row, each) for row, each in zip(rows, bits, strict=True)
-        ]
+        columns, layers = {}, [each.layer for each in self.layers]
+        if self.experts:
+            columns["Experts rounded plainly"] = [str(_count_rounded(_in_layer(self.experts, at))) for at in layers]
+        if self.recipe["target_bytes"]:
+            grids = [_in_layer(self.grids, at) for at in layers]
+            is_usual = all(len(each) == 4 and next(iter(each)).endswith("qkv_proj") for each in grids)
+            columns["Bits/group: qkv, o, gate and up, down" if is_usual else "Bits/group"] = [
+                " ".join(map(_brief, each.values()))
+                if is_usual
+                else ", ".join(f"{name.rpartition('.')[2]} {_brief(grid)}" for name, grid in each.items())
+                for each in grids
+            ]
+        return (*headers, *columns), [(*row, *more) for row, *more in zip(rows, *columns.values(), strict=True)]
 
     def _weights(self) -> str:
-        grids = [grid for name, grid in self.grids.items() if ".layers." in name]
+        grids = [grid for name, grid in self.grids.items() if IN_LAYER.search(name)]
         head = "; the head in 8 bits" if len(grids) < len(self.grids) else ""
         if any(grid != grids[0] for grid in grids):
             return f"a mixture of {' and '.join(map(str, sorted({grid['bits'] for grid in grids})))} bits{head}"
         groups = f"groups of {grids[0]['group_size']}" if grids[0]["group_size"] else "one scale per row"
         return f"{grids[0]['bits']} bits, {groups}, {'symmetric' if grids[0]['symmetric'] else 'asymmetric'}{head}"
+
+
+def fallback_notes(fallbacks: Mapping[str, str], experts: Mapping[str, ExpertTokens]) -> list[str]:
+    """One for each stage. Experts are only counted, since there may be thousands."""
+    of_experts = {name for name in fallbacks if ".experts." in name}
+    notes = [f"{name}: {note}." for name, note in fallbacks.items() if name not in of_experts]
+    if rounded := _count_rounded(experts):
+        fewest = max(each.fewest_tokens for each in experts.values())
+        notes.append(
+            f"Experts that saw fewer than {fewest} calibration tokens fell back to plain rounding: {rounded:,}, listed "
+            f"in {REPORT_FILE}. More --samples, or more varied text, reaches more of them."
+        )
+    if damped := len(of_experts) - rounded:
+        notes.append(
+            f"Stages of other experts whose singular Hessian meant more damping or plain rounding: {damped:,}, listed "
+            f"in {REPORT_FILE}."
+        )
+    return notes
+
+
+def _count_rounded(experts: Mapping[str, ExpertTokens]) -> int:
+    return sum(count < each.fewest_tokens for each in experts.values() for count in each.num_tokens)
+
+
+def _in_layer(named: Mapping[str, Any], layer: int) -> dict[str, Any]:
+    return {name: each for name, each in named.items() if (found := IN_LAYER.search(name)) and int(found[1]) == layer}
 
 
 def _brief(grid: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ import torch
 from nybble.app.quantize.calibration import Budget, Calibration, Text, announce, from_bundle, from_file
 from nybble.app.quantize.folder import carry_over, source_name, write_card, write_config
 from nybble.app.quantize.job import BUNDLED_KEYWORD, DEFAULT_SAMPLES, DEFAULT_SEQ_LEN, REPORT_FILE, Job
-from nybble.app.quantize.report import Quantization
+from nybble.app.quantize.report import Quantization, fallback_notes
 from nybble.app.quantize.self_written import Author
 from nybble.app.quantize.subject import Subject
 from nybble.app.quantize.windows import Cutter
@@ -21,6 +21,7 @@ from nybble.engine.machine import usable_cores
 from nybble.errors import OptionError
 from nybble.kernels.threads import torch_threads
 from nybble.models.tokenizer import load_tokenizer
+from nybble.quant.formats.fp4 import Mxfp4
 from nybble.quant.layerwise.comparison import Comparison
 from nybble.quant.layerwise.model import matmul_dtype
 from nybble.quant.pipeline.allocation import check_target
@@ -48,6 +49,11 @@ class Run:
     def __init__(self, job: Job) -> None:
         self.job, self.destination, self.device = job, Destination(job.out), choose_device(job.device)
         self.subject = subject = Subject(job.model)
+        if isinstance(subject.checkpoint.format, Mxfp4):
+            raise OptionError(
+                f"{job.model} is already quantized: its experts, most of its weights, are 4-bit MXFP4, and rounding "
+                "them again would only add error. Serve it as it is, or give a 16-bit version of the model."
+            )
         if subject.checkpoint.format:
             raise OptionError(
                 f"{job.model} is already quantized ({subject.checkpoint.format.name}), and rounding it again would add "
@@ -76,7 +82,7 @@ class Run:
             carry_over(self.subject.checkpoint, workspace.output)
             text = self.given or self._own_text(workspace, on_progress)
             if self.plan.needs_text:
-                announce(text.used, max(stage.width for stage in self.plan.stages))
+                announce(text.used, max(self.plan.widths))
             pipeline = Pipeline(self.plan, text.used.windows, workspace)
             # Two float32 passes over the held-back text, each worth three of the others.
             share = text.held_back.num_tokens / (text.used.num_tokens or text.held_back.num_tokens)
@@ -138,8 +144,8 @@ class Run:
         result = Subject(folder)
         base, model = (each.layered(self.device, torch.float32) for each in (self.subject, result))
         comparison = Comparison(base, model, text.held_back.windows)
-        grids = {**pipeline.specs, **({plan.head_name: plan.head_spec} if plan.head_name else {})}
-        fallbacks = pipeline.notes()
+        grids = {**pipeline.specs, **plan.table_specs}
+        fallbacks, experts = pipeline.notes(), pipeline.experts()
         self.report = Quantization(
             model=self.destination.path.name,
             base=name,
@@ -148,7 +154,7 @@ class Run:
             text=text.held_back.origin + ", held back" * plan.needs_text,
             layers=comparison.layer_errors,
             divergence=comparison.divergence(),
-            notes=[*plan.caveats(pipeline.specs), *(f"{stage}: {note}." for stage, note in fallbacks.items())],
+            notes=[*plan.caveats(pipeline.specs), *fallback_notes(fallbacks, experts)],
             nybble_version=version("nybble"),
             method=plan.recipe.method,
             format=plan.format,
@@ -159,6 +165,7 @@ class Run:
             },
             calibration=_summary(text.used) if plan.needs_text else None,
             fallbacks=fallbacks,
+            experts=experts,
         )
         write_json(folder / REPORT_FILE, self.report.as_json())
         write_card(self.report, self.subject.source, self.job.command(name), folder)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,12 +13,17 @@ from nybble.errors import OptionError
 from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.decoder import Decoder
 from nybble.models.families import config_of, describe_model
+from nybble.models.loader import NOT_THE_TEXT_MODEL
 from nybble.models.parameters import Linear
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.source import open_source
 from nybble.quant.layerwise.model import LayeredModel
 
 FINGERPRINT_ELEMENTS = 1024  # from the start of each tensor
+NO_PROJECTION = re.compile(
+    r"norm|\bln_|embed_|\bw[tp]e\.|lm_head|rotary_emb|conv1d|A_log|dt_bias|sinks|layer_scalar|\.attn\.(masked_)?bias"
+    r"|self_attn\.\w+_(scale|zero_point)$"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Subject:
         return digest.hexdigest()
 
     def layered(self, device: torch.device, dtype: torch.dtype) -> LayeredModel:
-        return LayeredModel(self.checkpoint, self.config.extra, device, dtype, self._conversion)
+        return LayeredModel(self.checkpoint, self.config.extra, NOT_THE_TEXT_MODEL, device, dtype, self._conversion)
 
     def window_length(self, asked: int | None, usual: int) -> int:
         longest = self.config.rope.context_length
@@ -64,14 +70,18 @@ class Subject:
         return asked or min(usual, longest)
 
     def size(self) -> Size:
-        inner = [each for each in self._linears if each not in (self.decoder.embed_tokens, self.decoder.lm_head)]
+        inner, num_weights = [each for each in self._linears if each.is_in_layer], self.num_weights
         if self._conversion:
             total, in_layers = self.decoder.loader.num_bytes, sum(each.num_bytes for each in inner)
         else:
-            tensors = self.checkpoint.store.tensors
+            tensors, in_layers = self.checkpoint.store.tensors, 0
             total = sum(map(self.source.size, {tensor.file_name for tensor in tensors.values()}))
-            in_layers = sum(each.num_bytes for name, each in tensors.items() if "_proj." in name)
-        return Size(total, round(8 * in_layers / _count(inner), 3), round(8 * total / self.num_weights, 3))
+            for name, each in tensors.items():
+                if NOT_THE_TEXT_MODEL.match(name):
+                    num_weights += math.prod(each.shape)
+                elif not NO_PROJECTION.search(name):
+                    in_layers += each.num_bytes
+        return Size(total, round(8 * in_layers / _count(inner), 3), round(8 * total / num_weights, 3))
 
     @property
     def _linears(self) -> list[Linear]:

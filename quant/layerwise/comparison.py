@@ -29,17 +29,16 @@ class Comparison:
         self.layer_errors = self._run_layers()
 
     def _run_layers(self) -> list[LayerError]:
-        errors = []
+        errors, hidden = [], self._base.hidden
         for index in range(self._base.num_layers):
             x, layer = next(iter(self._exact)), self._model.layer(index)
             self._rough.advance(layer)
-            own = layer(x) - x  # on one batch, to save a third pass over them all
+            own = hidden(layer(x)) - hidden(x)  # on one batch, to save a third pass over them all
             del layer
             self._exact.advance(self._base.layer(index))
-            accumulated = torch.cat([*map(_relative, self._rough, self._exact)]).mean()
-            errors.append(
-                LayerError(index, float(_relative(own, next(iter(self._exact)) - x).mean()), float(accumulated))
-            )
+            accumulated = torch.cat([*map(_relative, map(hidden, self._rough), map(hidden, self._exact))]).mean()
+            added = hidden(next(iter(self._exact))) - hidden(x)
+            errors.append(LayerError(index, float(_relative(own, added).mean()), float(accumulated)))
         return errors
 
     def divergence(self) -> Divergence:
@@ -55,8 +54,8 @@ def _relative(got: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _logits(model: LayeredModel, hidden: Tensor) -> Iterator[Tensor]:
-    for normed in model.final_norm()(hidden).split(LOGIT_TOKENS):
+    for normed in model.ending()(hidden).split(LOGIT_TOKENS):
         logits = normed.new_empty(len(normed), model.config.vocab_size)
         for rows, values in model.vocabulary_slices(model.head_name):
             logits[:, rows] = normed @ values.T
-        yield logits
+        yield model.capped(logits)

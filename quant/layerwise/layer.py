@@ -1,15 +1,18 @@
-"""One decoder layer as the methods see it: two halves, each with two stages of projections that share an input."""
+"""One decoder layer as the methods see it: mixtures of experts, and sublayers with two stages of projections."""
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-Positions = Callable[[Tensor], dict]  # a batch's rotary embedding and mask, as arguments of the attention module
+if TYPE_CHECKING:  # each of its experts is a `Layer`
+    from nybble.quant.layerwise.mixture import Mixture
+
+Finish = Callable[[Tensor, Tensor], Tensor]  # a sublayer's input and its last projection's output, to its own output
+Shapes = dict[str, tuple[int, int]]  # outputs and inputs, by projection
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,18 @@ class Stage:
 
     name: str
     linears: dict[str, nn.Linear]  # by their names in the checkpoint
+    spellings: Sequence[Mapping[str, int]] = ()  # other ways to store the same rows: each matrix's name and height
+    is_transposed: bool = False  # where it is stored plain
+    is_interleaved: bool = False  # where it is stored fused, its two projections' rows alternate
+    is_balanced: bool = False  # by the engine, when it converts it on load
 
     @property
     def width(self) -> int:
         return next(iter(self.linears.values())).in_features
+
+    @property
+    def shapes(self) -> Shapes:
+        return {name: (linear.out_features, linear.in_features) for name, linear in self.linears.items()}
 
     def weight(self) -> Tensor:
         return torch.cat([linear.weight for linear in self.linears.values()])
@@ -37,112 +48,126 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Half:
-    """x + last(mix(norm(x))), where `mix` starts with the projections of `first`."""
+class Gain:
+    """The norm that makes a stage's input, and can take factors from its columns."""
 
     norm: nn.Module
-    module: nn.Module
+    offset: float = 0.0  # some families store a gain less one
+    other_readers: Sequence[nn.Linear] = ()  # unquantized projections of the same input
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """Rows of a first stage that the last one takes in linearly, such as the values or an MLP's up projection."""
+
+    name: str
+    rows: slice
+    head_dim: int = 1
+
+    def by_row(self, columns: Tensor) -> Tensor:
+        """The last axis, the last stage's columns, as [kv heads, query heads that share one, head_dim]."""
+        return columns.unflatten(-1, ((self.rows.stop - self.rows.start) // self.head_dim, -1, self.head_dim))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer:
+    """finish(x, last(mix(norm(x)))), where `mix` starts with the projections of `first`."""
+
     first: Stage
     last: Stage
-    # Rows of a projection in `first` that `last` takes in linearly: the values, or the MLP's up projection.
-    carrier: tuple[str, slice]
-    positions: Positions | None  # None for the MLP
-    head_dim: int  # 1 for the MLP
+    norm: Callable[[Tensor], Tensor]
+    inner: Callable[[Tensor, Tensor], Tensor]  # `mix`, in whatever type it is called with
+    finish: Finish = torch.add
+    # Each is None where no factor can be folded without changing the model.
+    gain: Gain | None = None
+    carrier: Carrier | None = None
     dtype: torch.dtype  # of the matmuls
 
     @property
     def projection(self) -> nn.Linear:
         return next(iter(self.last.linears.values()))
 
-    @property
-    def carrier_linear(self) -> nn.Linear:
-        return self.first.linears[self.carrier[0]]
-
-    def by_carrier_row(self, columns: Tensor) -> Tensor:
-        """The last axis, the columns of `last`, as [kv heads, query heads that share one, head_dim]."""
-        num_rows = self.carrier[1].stop - self.carrier[1].start
-        return columns.unflatten(-1, (num_rows // self.head_dim, -1, self.head_dim))
-
-    def mix(self, normed: Tensor) -> Tensor:
-        """The input of `last`."""
-        name, projection = next(iter(self.last.linears)).rpartition(".")[2], self.projection
-        setattr(self.module, name, nn.Identity())
-        try:
-            with self._autocast(normed):
-                if self.positions is None:
-                    return self.module(normed)
-                # A GPU's fused attention sums its gradients in any order, and a rerun must give the same tensors.
-                with sdpa_kernel(SDPBackend.MATH) if normed.is_cuda and torch.is_grad_enabled() else nullcontext():
-                    return self.module(normed, **self.positions(normed))[0]
-        finally:
-            setattr(self.module, name, projection)
+    def mix(self, normed: Tensor, x: Tensor) -> Tensor:
+        """The input of `last`. It needs `x` only for what that carries beside the hidden state."""
+        with autocast(x, self.dtype):
+            return self.inner(normed, x)
 
     def mixed(self, x: Tensor) -> Tensor:
-        return self.mix(self.norm(x))
+        return self.mix(self.norm(x), x)
 
     def project(self, mixed: Tensor) -> Tensor:
-        with self._autocast(mixed):
+        with autocast(mixed, self.dtype):
             return self.projection(mixed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x + self.project(self.mixed(x))
-
-    def _autocast(self, x: Tensor) -> torch.autocast:
-        return torch.autocast(x.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
+        return self.finish(x, self.project(self.mixed(x)))
 
 
 @dataclass(frozen=True)
 class Layer:
-    """Its parameters are float32, and methods change them in place."""
+    """Its parameters are float32, and methods change them in place. Those of a mixture's experts are not among them."""
 
-    index: int
     name: str
     module: nn.Module
-    attention: Half
-    mlp: Half
-    stored_dtypes: dict[str, torch.dtype] = field(repr=False)  # of each parameter, by its name in the checkpoint
+    parts: Sequence["Sublayer | Mixture"]
+    stored_dtypes: dict[str, torch.dtype] = field(default_factory=dict, repr=False)  # of each unquantized tensor
 
     @property
-    def halves(self) -> tuple[Half, Half]:
-        return self.attention, self.mlp
+    def sublayers(self) -> list[Sublayer]:
+        return [part for part in self.parts if isinstance(part, Sublayer)]
+
+    @property
+    def mixtures(self) -> list["Mixture"]:
+        return [part for part in self.parts if not isinstance(part, Sublayer)]
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for half in self.halves for stage in (half.first, half.last)]
+        return [stage for sublayer in self.sublayers for stage in (sublayer.first, sublayer.last)]
 
     @property
     def linears(self) -> dict[str, nn.Linear]:
         return {name: linear for stage in self.stages for name, linear in stage.linears.items()}
 
-    def vectors(self) -> Iterator[tuple[str, Tensor]]:
-        """The norms and biases, in the types that the checkpoint has them in."""
-        for name, parameter in self.module.named_parameters(self.name):
-            if parameter.ndim == 1:
-                yield name, parameter.detach().to("cpu", self.stored_dtypes[name])
+    def units(self) -> dict[str, Shapes]:
+        """What gets its bits as one: a stage, or all the experts of a mixture, which engines run in one kernel."""
+        units: dict[str, Shapes] = {}
+        for part in self.parts:
+            if isinstance(part, Sublayer):
+                units |= {stage.name: stage.shapes for stage in (part.first, part.last)}
+            else:
+                stages = (stage for expert in part.outlines() for stage in expert.stages)
+                units[part.name] = {name: shape for stage in stages for name, shape in stage.shapes.items()}
+        return units
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.module.state_dict(prefix=f"{self.name}.", keep_vars=True)
+
+    def unquantized(self) -> Iterator[tuple[str, Tensor]]:
+        """Norms, biases, routers and the like, in the types that the checkpoint has them in."""
+        for name, tensor in self.tensors().items():
+            if name in self.stored_dtypes:
+                yield name, tensor.detach().to("cpu", self.stored_dtypes[name], copy=True)
 
     def as_stored(self, parameter: Tensor, values: Tensor) -> Tensor:
         """`values` as they would come back from the file, were they saved as `parameter`."""
-        name = next(name for name, each in self.module.named_parameters(self.name) if each is parameter)
+        name = next(name for name, each in self.tensors().items() if each is parameter)
         return values.to(self.stored_dtypes[name]).float()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.mlp(self.attention(x))
+        for part in self.parts:
+            x = part(x)
+        return x
 
 
-def split_layer(module: nn.Module, name: str, positions: Positions, dtype: torch.dtype) -> tuple[Half, Half]:
-    def half(norm: str, part: str, last: str, carriers: tuple[str, str], positions: Positions | None) -> Half:
-        inner, prefix = module.get_submodule(part), f"{name}.{part}"
-        first = {f"{prefix}.{key}": child for key, child in inner.named_children() if isinstance(child, nn.Linear)}
-        projection = first.pop(f"{prefix}.{last}")
-        carrier = next(f"{prefix}.{key}" for key in carriers if hasattr(inner, key))
-        # In a fused projection the carrier's rows come last.
-        stop = first[carrier].out_features
-        rows = slice(stop - projection.in_features // getattr(inner, "num_key_value_groups", 1), stop)
-        stages = Stage(f"{prefix}.{carriers[1]}", first), Stage(f"{prefix}.{last}", {f"{prefix}.{last}": projection})
-        head_dim = getattr(inner, "head_dim", 1)
-        return Half(module.get_submodule(norm), inner, *stages, (carrier, rows), positions, head_dim, dtype)
+class BlankLinear(nn.Linear):
+    """A shape that waits for its weights."""
 
-    return (
-        half("input_layernorm", "self_attn", "o_proj", ("v_proj", "qkv_proj"), positions),
-        half("post_attention_layernorm", "mlp", "down_proj", ("up_proj", "gate_up_proj"), None),
-    )
+    def __init__(self, in_features: int, out_features: int, bias: bool) -> None:
+        super().__init__(in_features, out_features, bias, device="meta")
+
+    def reset_parameters(self) -> None:
+        """Drawing numbers takes time even on the meta device, and a model may have 100,000 of these."""
+
+
+def autocast(x: Tensor, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(x.device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)

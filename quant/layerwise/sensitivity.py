@@ -25,6 +25,9 @@ class Sensitivity:
     # Both by projection.
     covariances: dict[str, Tensor] = field(default_factory=dict)  # of a gradient's direction: [blocks, size, size]
     token_weights: dict[str, Tensor] = field(default_factory=dict)  # its squared length: [tokens], in stream order
+    # By mixture: at its output, [tokens, hidden]. Each expert's covariances come from it when its turn comes, since all
+    # of them together would take far more room.
+    gradients: dict[str, Tensor] = field(default_factory=dict)
 
     def row_effects(self, name: str) -> Tensor:
         """The mean squared gradient of each output."""
@@ -42,26 +45,30 @@ class Sensitivity:
         sensitivity = cls()
         for key, tensor in tensors.items():
             kind, name = key.split("/")
-            getattr(sensitivity, kind)[name] = tensor.to(device)
+            getattr(sensitivity, kind)[name] = tensor if kind == "gradients" else tensor.to(device)
         return sensitivity
 
 
 def start_gradients(model: LayeredModel, outputs: Stream, generator: torch.Generator) -> Stream:
     """The gradient at the last layer's output."""
-    norm, head = model.final_norm(), model.head(model.dtype)
+    norm, head = model.ending(), model.head(model.dtype)
     # Drawing a sign for every logit would take longer than the head itself, so a table is reused under new flips.
     signs = _signs((HEAD_TOKENS, len(head)), generator).to(head.device)
 
     def at_normed(normed: Tensor) -> Tensor:
-        p = (normed.to(head.dtype) @ head.T).softmax(1, dtype=torch.float32)
+        logits = model.capped(normed.to(head.dtype) @ head.T)
+        p = logits.softmax(1, dtype=torch.float32)
         noise = p.sqrt().mul_(signs[: len(p)]).mul_(_signs((len(head),), generator).to(head.device))
-        return noise.addcmul_(p, noise.sum(1, keepdim=True), value=-1).to(head.dtype) @ head
+        noise.addcmul_(p, noise.sum(1, keepdim=True), value=-1)
+        if cap := model.anatomy.logit_cap:
+            noise.mul_(1 - (logits / cap).square_())
+        return noise.to(head.dtype) @ head
 
     def at_output(x: Tensor) -> Tensor:
         with torch.enable_grad():
             normed = norm(x := x.detach().requires_grad_())
         gradient = torch.cat([*map(at_normed, normed.detach().flatten(0, 1).split(HEAD_TOKENS))])
-        return torch.autograd.grad(normed, x, gradient.view_as(x).float())[0]
+        return torch.autograd.grad(normed, x, gradient.view_as(normed).float())[0]
 
     return outputs.map(at_output)
 
@@ -69,7 +76,8 @@ def start_gradients(model: LayeredModel, outputs: Stream, generator: torch.Gener
 def pass_back(layer: Layer, inputs: Stream, gradients: Stream) -> Sensitivity:
     """Moves `gradients` from the layer's output to its input."""
     covariances: dict[str, Tensor] = {}
-    lengths = defaultdict(list)
+    lengths, at_mixtures = defaultdict(list), defaultdict(list)
+    arrived: dict[str, Tensor] = {}  # in this batch. A projection whose keys are reused runs twice
 
     def record(name: str, gradient: Tensor) -> None:
         gradient = gradient.flatten(0, 1)
@@ -79,17 +87,26 @@ def pass_back(layer: Layer, inputs: Stream, gradients: Stream) -> Sensitivity:
         covariances[name] = torch.stack([block.T @ block for block in blocks]).float() + covariances.get(name, 0)
         lengths[name].append(length[:, 0].square())
 
-    def watch(name: str, _: nn.Module, __: tuple, output: Tensor) -> None:
-        output.register_hook(partial(record, name))
+    def arrive(name: str, gradient: Tensor) -> None:
+        arrived[name] = arrived[name] + gradient if name in arrived else gradient
 
-    hooks = [linear.register_forward_hook(partial(watch, name)) for name, linear in layer.linears.items()]
+    def watch(name: str, _: nn.Module, __: tuple, output: Tensor) -> None:
+        output.register_hook(partial(arrive, name))
+
+    watched = {**layer.linears, **{mixture.name: mixture.output for mixture in layer.mixtures}}
+    hooks = [module.register_forward_hook(partial(watch, name)) for name, module in watched.items()]
     for index, (x, gradient) in enumerate(zip(inputs, gradients, strict=True)):
         with torch.enable_grad():
             output = layer(x := x.detach().requires_grad_())
         gradients.batches[index] = torch.autograd.grad(output, x, gradient)[0].cpu()
+        for name in layer.linears:
+            record(name, arrived.pop(name))
+        for mixture in layer.mixtures:
+            at_mixtures[mixture.name].append(arrived.pop(mixture.name).flatten(0, 1).to("cpu", torch.bfloat16))
     for hook in hooks:
         hook.remove()
-    return Sensitivity(covariances, {name: torch.cat(parts) for name, parts in lengths.items()})
+    joined = ({name: torch.cat(parts) for name, parts in each.items()} for each in (lengths, at_mixtures))
+    return Sensitivity(covariances, *joined)
 
 
 def _num_blocks(size: int) -> int:

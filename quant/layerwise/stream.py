@@ -57,6 +57,15 @@ class Stream:
         for index, batch in enumerate(self):
             self.batches[index] = function(batch).cpu()
 
-    def add(self, changes: Iterable[Tensor]) -> None:
-        for index, (batch, change) in enumerate(zip(self, changes, strict=True)):
-            self.batches[index] = (batch + change).cpu()
+    def combine(self, function: Callable[[Tensor, Tensor], Tensor], others: Iterable[Tensor]) -> None:
+        for index, pair in enumerate(zip(self, others, strict=True)):
+            self.batches[index] = function(*pair).cpu()
+
+    def rows(self) -> Tensor:
+        """[tokens, width], in host memory."""
+        return torch.cat([batch.flatten(0, 1) for batch in self.batches])
+
+    def batches_of(self, rows: Tensor) -> "Stream":
+        """The inverse of `rows`, for any width."""
+        parts = zip(rows.split(self.batch_tokens), self.batches, strict=True)
+        return Stream([part.view(*batch.shape[:2], -1) for part, batch in parts], self.device)

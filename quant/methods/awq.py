@@ -9,7 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from nybble.quant.layerwise.layer import Half, Stage
+from nybble.quant.layerwise.layer import Stage, Sublayer
 from nybble.quant.layerwise.stream import Stream
 from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
 from nybble.quant.methods.grid import Grid, GridSpec, extremes, full_grid, least_error, shrinks_for
@@ -17,48 +17,49 @@ from nybble.quant.methods.hessian import group_errors, second_moment
 from nybble.quant.methods.task import Task
 
 EXPONENTS = [step / 20 for step in range(20)]
-TRIAL_BATCHES = 2  # each exponent of a first stage runs the half on this many batches
+TRIAL_BATCHES = 2  # each exponent of a first stage runs the sublayer on this many batches
 
 
 def quantize_awq(task: Task) -> None:
-    for half in task.layer.halves:
-        normed = task.exact.map(half.norm)
-        mixed = normed.map(half.mix)
-        first, last = second_moment(normed, half.dtype), second_moment(mixed, half.dtype)
-        task.exact.add(map(half.project, mixed))
+    for sublayer in task.layer.sublayers:
+        normed, mixed = task.exact.map(sublayer.norm), task.exact.map(sublayer.mixed)
+        first, last = second_moment(normed, sublayer.dtype), second_moment(mixed, sublayer.dtype)
+        trials = list(islice(zip(normed, task.exact, strict=True), TRIAL_BATCHES))
+        task.exact.combine(sublayer.finish, map(sublayer.project, mixed))
 
-        factors = _search_first(half, normed, task.spec(half.first))
-        factors = fold_into_norm(task.layer, half, factors)
-        first /= torch.outer(factors, factors)
-        factors = _search_last(half, mixed, last, task.spec(half.last))
-        fold_into_carrier(task, half, factors)
-        _clip_and_round(task, half.first, first)
-        _clip_and_round(task, half.last, last / torch.outer(factors, factors))
+        if sublayer.gain:
+            factors = _search_first(sublayer, normed, trials, task.spec(sublayer.first))
+            factors = fold_into_norm(task.layer, sublayer, factors)
+            first /= torch.outer(factors, factors)
+        if sublayer.carrier:
+            factors = fold_into_carrier(task, sublayer, _search_last(sublayer, mixed, last, task.spec(sublayer.last)))
+            last /= torch.outer(factors, factors)
+        _clip_and_round(task, sublayer.first, first)
+        _clip_and_round(task, sublayer.last, last)
 
 
-def _search_first(half: Half, normed: Stream, spec: GridSpec) -> Tensor:
-    """By the error of the whole half: a query's error and a value's count in different ways."""
-    trials, weight = list(islice(normed, TRIAL_BATCHES)), half.first.weight()
-    wanted = [half.project(half.mix(x)).float() for x in trials]
+def _search_first(sublayer: Sublayer, normed: Stream, trials: list[tuple[Tensor, Tensor]], spec: GridSpec) -> Tensor:
+    """By the error of the whole sublayer: a query's error and a value's count in different ways."""
+    weight, wanted = sublayer.first.weight(), [sublayer.project(sublayer.mix(*x)).float() for x in trials]
 
     def error(rounded: Tensor) -> Tensor:
-        half.first.set_weight(rounded)
+        sublayer.first.set_weight(rounded)
         return torch.stack(
-            [(half.project(half.mix(x)) - y).square().sum() for x, y in zip(trials, wanted, strict=True)]
+            [(sublayer.project(sublayer.mix(*x)) - y).square().sum() for x, y in zip(trials, wanted, strict=True)]
         ).sum()
 
     factors = _search(weight, spec, _candidates(_mean_size(normed), _relative_size(weight, spec)), error)
-    half.first.set_weight(weight)
+    sublayer.first.set_weight(weight)
     return factors
 
 
-def _search_last(half: Half, mixed: Stream, hessian: Tensor, spec: GridSpec) -> Tensor:
-    weight, hessian = half.projection.weight, hessian.to(half.dtype)
+def _search_last(sublayer: Sublayer, mixed: Stream, hessian: Tensor, spec: GridSpec) -> Tensor:
+    weight, hessian = sublayer.projection.weight, hessian.to(sublayer.dtype)
 
     def error(rounded: Tensor) -> Tensor:
-        return ((rounded - weight).to(half.dtype) @ hessian * (rounded - weight)).sum()
+        return ((rounded - weight).to(sublayer.dtype) @ hessian * (rounded - weight)).sum()
 
-    sizes = (shared_by_heads(half, each) for each in (_mean_size(mixed), _relative_size(weight, spec)))
+    sizes = (shared_by_heads(sublayer, each) for each in (_mean_size(mixed), _relative_size(weight, spec)))
     return _search(weight, spec, _candidates(*sizes), error)
 
 

@@ -2,15 +2,17 @@
 
 1. Refit it, so that the quantized model's input gives the original's output. Tokens count by their effect on the
    predictions (the idea of Kim et al., GuidedQuant, 2025).
-2. Balance its columns, into the norm or the projection before it.
+2. Balance its columns, into the norm or the projection before it, where there is one that can take the factors.
 3. Round it with error feedback along the rows and down the columns.
 4. Solve for the scales that suit the chosen levels.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from nybble.quant.layerwise.layer import Half, Stage
+from nybble.quant.layerwise.layer import Stage, Sublayer
 from nybble.quant.methods.folding import centred, fold_into_carrier, fold_into_norm, shared_by_heads
 from nybble.quant.methods.grid import Grid, feedback_grid
 from nybble.quant.methods.hessian import conditioned, damped, feedback, pivoted_order
@@ -29,18 +31,28 @@ BALANCE_EXPONENT = 0.2  # a quarter would be best if a group's range followed it
 
 
 def quantize_best(task: Task) -> None:
-    for half in task.layer.halves:
-        refit = Refit(_token_weights(task, half.first), half.dtype)
+    for sublayer in task.layer.sublayers:
+        refit = Refit(_token_weights(task, sublayer.first), sublayer.dtype)
         for rough, exact in zip(task.rough, task.exact, strict=True):
-            refit.add(x := half.norm(rough), half.norm(exact) - x)
-        task.exact.advance(half)
-        _quantize_stage(task, half, half.first, refit)
+            refit.add(x := sublayer.norm(rough), sublayer.norm(exact) - x)
+        outputs = _advance_exact(task, sublayer)
+        _quantize_stage(task, sublayer, sublayer.first, refit)
 
-        mixed, refit = task.rough.map(half.mixed), Refit(_token_weights(task, half.last), half.dtype)
-        for x, rough, exact in zip(mixed, task.rough, task.exact, strict=True):
-            refit.add(x, exact - rough - half.project(x))
-        factors = _quantize_stage(task, half, half.last, refit)
-        task.rough.add(half.project(x / factors) for x in mixed)
+        mixed, refit = task.rough.map(sublayer.mixed), Refit(_token_weights(task, sublayer.last), sublayer.dtype)
+        for x, wanted in zip(mixed, outputs, strict=True):
+            refit.add(x, wanted - sublayer.project(x))
+        factors = _quantize_stage(task, sublayer, sublayer.last, refit)
+        task.rough.combine(sublayer.finish, (sublayer.project(x / factors) for x in mixed))
+
+
+def _advance_exact(task: Task, sublayer: Sublayer) -> Iterable[Tensor]:
+    """Returns what the last stage should make. Where that is simply added, it can undo the residual's error too."""
+    if sublayer.finish is torch.add:
+        task.exact.advance(sublayer)
+        return map(torch.sub, task.exact, task.rough)
+    outputs = task.exact.map(lambda x: sublayer.project(sublayer.mixed(x)).float())
+    task.exact.combine(sublayer.finish, outputs)
+    return outputs
 
 
 def _token_weights(task: Task, stage: Stage) -> Tensor:
@@ -48,9 +60,9 @@ def _token_weights(task: Task, stage: Stage) -> Tensor:
     return (effects / effects.mean().clamp_min(1e-30)).clamp_min(1e-3) ** TOKEN_EXPONENT
 
 
-def _quantize_stage(task: Task, half: Half, stage: Stage, refit: Refit) -> Tensor:
+def _quantize_stage(task: Task, sublayer: Sublayer, stage: Stage, refit: Refit) -> Tensor:
     """Returns the factors that the stage's inputs are divided by from now on."""
-    spec, weight, is_first = task.spec(stage), stage.weight(), stage is half.first
+    spec, weight, is_first = task.spec(stage), stage.weight(), stage is sublayer.first
     hessian = conditioned(task, stage, refit.hessian, INPUT_DAMPING)
     if hessian is None:
         round_stage(task, stage)
@@ -66,16 +78,18 @@ def _quantize_stage(task: Task, half: Half, stage: Stage, refit: Refit) -> Tenso
     along, pivots = feedback(hessian[order][:, order])
     pivots = pivots[order.argsort()]
     if is_first:
-        factors = fold_into_norm(task.layer, half, centred((pivots / column_sizes) ** BALANCE_EXPONENT))
+        factors = fold_into_norm(task.layer, sublayer, centred((pivots / column_sizes) ** BALANCE_EXPONENT))
     else:
-        factors = centred((shared_by_heads(half, pivots) / shared_by_heads(half, column_sizes)) ** BALANCE_EXPONENT)
-        fold_into_carrier(task, half, factors)
+        factors = centred(
+            (shared_by_heads(sublayer, pivots) / shared_by_heads(sublayer, column_sizes)) ** BALANCE_EXPONENT
+        )
+        factors = fold_into_carrier(task, sublayer, factors)
     hessian, along = hessian / torch.outer(factors, factors), along * factors[order, None] / factors[order]
     for name, linear in stage.linears.items():
         outputs = damped(task.sensitivity.covariances[name], OUTPUT_DAMPING)
         grid = feedback_grid(linear.weight, spec, pivots / factors.square())
         levels = _round(linear.weight, grid, order, along, outputs)
-        task.commit(name, solve_scales(linear.weight, grid, levels, hessian, outputs, half.dtype).encode(levels))
+        task.commit(name, solve_scales(linear.weight, grid, levels, hessian, outputs, sublayer.dtype).encode(levels))
     return factors
 
 

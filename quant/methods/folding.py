@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from nybble.quant.layerwise.layer import Half, Layer
+from nybble.quant.layerwise.layer import Layer, Sublayer
 from nybble.quant.methods.grid import SMALLEST_FLOAT16, float16_scales
 from nybble.quant.methods.task import Task
 
@@ -17,29 +18,40 @@ def centred(factors: Tensor) -> Tensor:
     return (logs - logs.nanmean()).nan_to_num(0).exp().clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)
 
 
-def fold_into_norm(layer: Layer, half: Half, factors: Tensor) -> Tensor:
-    """Scales the columns of `half.first`. Returns the factors, changed so that the norm's stored type holds them."""
-    gain = half.norm.get_parameter("weight")
-    stored = layer.as_stored(gain, gain / factors)
-    usable = stored.isfinite() & (stored != 0)
-    factors = (gain / stored).where(usable, 1)
+def fold_into_norm(layer: Layer, sublayer: Sublayer, factors: Tensor) -> Tensor:
+    """Scales the columns of `sublayer.first`. Returns the factors as far as the norm and its stored type take them."""
+    if sublayer.gain is None:
+        return torch.ones_like(factors)
+    norm, offset = sublayer.gain.norm, sublayer.gain.offset
+    gain = norm.get_parameter("weight")
+    stored = layer.as_stored(gain, (gain + offset) / factors - offset)
+    usable = stored.isfinite() & (stored + offset != 0)
+    factors = ((gain + offset) / (stored + offset)).where(usable, 1)
     gain.copy_(stored.where(usable, gain))
-    for linear in half.first.linears.values():
+    if (bias := getattr(norm, "bias", None)) is not None:
+        bias.copy_(layer.as_stored(bias, bias / factors))
+    for linear in sublayer.gain.other_readers:
+        linear.weight.copy_(layer.as_stored(linear.weight, linear.weight * factors))
+    for linear in sublayer.first.linears.values():
         linear.weight.mul_(factors)
     return factors
 
 
-def shared_by_heads(half: Half, per_column: Tensor) -> Tensor:
+def shared_by_heads(sublayer: Sublayer, per_column: Tensor) -> Tensor:
     """Query heads that read the same values can only be scaled together: each gets their mean."""
-    heads = half.by_carrier_row(per_column)
+    if sublayer.carrier is None:
+        return per_column
+    heads = sublayer.carrier.by_row(per_column)
     return heads.mean(1, keepdim=True).expand_as(heads).flatten()
 
 
-def fold_into_carrier(task: Task, half: Half, factors: Tensor) -> None:
-    """Scales the columns of `half.last`, by factors that are `shared_by_heads`."""
-    (name, rows), linear = half.carrier, half.carrier_linear
-    by_row = half.by_carrier_row(factors)[:, 0].flatten()
-    half.projection.weight.mul_(factors)
+def fold_into_carrier(task: Task, sublayer: Sublayer, factors: Tensor) -> Tensor:
+    """Scales the columns of `sublayer.last`, by factors that are `shared_by_heads`. Returns those that it applied."""
+    if sublayer.carrier is None:
+        return torch.ones_like(factors)
+    name, rows = sublayer.carrier.name, sublayer.carrier.rows
+    linear, by_row = sublayer.first.linears[name], sublayer.carrier.by_row(factors)[:, 0].flatten()
+    sublayer.projection.weight.mul_(factors)
     linear.weight[rows] /= by_row[:, None]
     if linear.bias is not None:
         linear.bias[rows] = task.layer.as_stored(linear.bias, linear.bias[rows] / by_row)
@@ -47,3 +59,4 @@ def fold_into_carrier(task: Task, half: Half, factors: Tensor) -> None:
         scales = task.weights[name].scales.clone()
         scales[rows] = float16_scales(scales[rows] / by_row[:, None]).clamp_min(SMALLEST_FLOAT16)
         task.commit(name, replace(task.weights[name], scales=scales))
+    return factors

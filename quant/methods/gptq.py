@@ -19,11 +19,11 @@ COLUMNS_AT_ONCE = 64  # the errors of earlier runs of columns arrive in one matm
 
 
 def quantize_gptq(task: Task) -> None:
-    for half in task.layer.halves:
-        round_stage_by_gptq(task, half.first, map(half.norm, task.rough), half.dtype)
-        mixed = task.rough.map(half.mixed)
-        round_stage_by_gptq(task, half.last, mixed, half.dtype)
-        task.rough.add(map(half.project, mixed))
+    for sublayer in task.layer.sublayers:
+        round_stage_by_gptq(task, sublayer.first, map(sublayer.norm, task.rough), sublayer.dtype)
+        mixed = task.rough.map(sublayer.mixed)
+        round_stage_by_gptq(task, sublayer.last, mixed, sublayer.dtype)
+        task.rough.combine(sublayer.finish, map(sublayer.project, mixed))
 
 
 def round_stage_by_gptq(task: Task, stage: Stage, inputs: Iterable[Tensor], dtype: torch.dtype) -> None:

@@ -18,15 +18,15 @@ MIGRATION = 0.5  # the paper's alpha: weights and inputs end up with equal peaks
 
 
 def quantize_w8a8(task: Task) -> None:
-    for half in task.layer.halves:
-        mixed = task.exact.map(half.mixed)
-        first = _factors(half.first, map(half.norm, task.exact))
+    for sublayer in task.layer.sublayers:
+        mixed = task.exact.map(sublayer.mixed)
+        first = _factors(sublayer.first, map(sublayer.norm, task.exact))
         # The first token of a window can be hundreds of times larger than the rest, and has a scale of its own.
-        last = _factors(half.last, (x[:, 1:] if x.shape[1] > 1 else x for x in mixed))
-        task.exact.add(map(half.project, mixed))
-        fold_into_norm(task.layer, half, first)
-        fold_into_carrier(task, half, shared_by_heads(half, last))
-        for stage in (half.first, half.last):
+        last = _factors(sublayer.last, (x[:, 1:] if x.shape[1] > 1 else x for x in mixed))
+        task.exact.combine(sublayer.finish, map(sublayer.project, mixed))
+        fold_into_norm(task.layer, sublayer, first)
+        fold_into_carrier(task, sublayer, shared_by_heads(sublayer, last))
+        for stage in (sublayer.first, sublayer.last):
             task.commit_stage(stage, replace(round_plainly(stage.weight(), task.spec(stage)), eight_bit_inputs=True))
 
 

@@ -1,15 +1,22 @@
 """What a method is given for one layer, and where it leaves its results."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from nybble.kernels.weights import QuantizedWeight
 from nybble.quant.layerwise.layer import Layer, Stage
 from nybble.quant.layerwise.sensitivity import Sensitivity
 from nybble.quant.layerwise.stream import Stream
 from nybble.quant.methods.grid import GridSpec
+
+
+@dataclass(frozen=True)
+class ExpertTokens:
+    num_tokens: list[int]  # of the calibration text, that each expert of a mixture saw
+    fewest_tokens: int  # one that saw fewer was rounded plainly
 
 
 @dataclass
@@ -25,6 +32,8 @@ class Task:
     num_tuning_steps: int
     weights: dict[str, QuantizedWeight] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)  # for the report: what was not done as usual, by stage
+    experts: dict[str, ExpertTokens] = field(default_factory=dict)  # by mixture
+    expert_biases: dict[str, Tensor] = field(default_factory=dict)
 
     def spec(self, stage: Stage) -> GridSpec:
         return self.specs[stage.name]
@@ -37,3 +46,11 @@ class Task:
     def commit_stage(self, stage: Stage, weight: QuantizedWeight) -> None:
         for name, rows in stage.rows().items():
             self.commit(name, weight.rows(rows))
+
+    def adopt(self, expert: "Task") -> None:
+        """Its results, in host memory: a mixture's may not fit on the device."""
+        for name, weight in expert.weights.items():
+            on_host: dict = {key: getattr(weight, key).cpu() for key in weight.ROW_FIELDS}
+            self.weights[name] = replace(weight, **on_host)
+        self.expert_biases.update(expert.layer.unquantized())
+        self.notes.update(expert.notes)

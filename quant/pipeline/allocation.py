@@ -1,4 +1,4 @@
-"""`--target-size`: bits and a group size for each stage, by the KL divergence that each choice would add."""
+"""`--target-size`: bits and a group size for each unit, by the KL divergence that each choice would add."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from nybble.errors import OptionError
 from nybble.quant.layerwise.layer import Layer, Stage
-from nybble.quant.layerwise.sensitivity import Sensitivity
+from nybble.quant.layerwise.mixture import Mixture
+from nybble.quant.layerwise.sensitivity import Sensitivity, pass_back
 from nybble.quant.layerwise.stream import Stream
 from nybble.quant.methods.best import BALANCE_EXPONENT, INPUT_DAMPING, OUTPUT_DAMPING
-from nybble.quant.methods.catalog import Method
+from nybble.quant.methods.catalog import METHODS, Method
 from nybble.quant.methods.folding import centred
 from nybble.quant.methods.grid import GridSpec, full_grid
 from nybble.quant.methods.hessian import damped, feedback, second_moment
@@ -21,7 +22,7 @@ from nybble.quant.pipeline.plan import Plan
 
 # A mixture must be predicted to beat the best uniform file by this much, since the prediction is rough.
 MIXING_MARGIN = 0.95
-Losses = Mapping[str, Sequence[float]]  # by stage, for each of the plan's choices
+Losses = Mapping[str, Sequence[float]]  # by unit, for each of the plan's choices
 
 
 def check_target(plan: Plan, target_bytes: int) -> None:
@@ -39,13 +40,13 @@ def predict_losses(
 ) -> dict[str, Tensor]:
     """To second order, with each rounding error as noise of a twelfth of a step squared."""
 
-    def predict(stage: Stage, batches: Stream) -> Tensor:
+    def predict(stage: Stage, batches: Stream, is_foldable: bool) -> Tensor:
         effects = torch.stack([sensitivity.token_weights[name] for name in stage.linears]).sum(0)
         roots = (effects / effects.sum().clamp_min(1e-30)).sqrt().split(batches.batch_tokens)
         weighted = (x.flatten(0, 1) * root[:, None] for x, root in zip(batches, roots, strict=True))
-        columns = _costs(second_moment(weighted, layer.mlp.dtype), INPUT_DAMPING, method.feedback_sides >= 1)
+        columns = _costs(second_moment(weighted, layer.parts[0].dtype), INPUT_DAMPING, method.feedback_sides >= 1)
         rows, weight = torch.cat([*map(row_costs, stage.linears)]), stage.weight()
-        if method.balances_columns:
+        if method.balances_columns and is_foldable:
             factors = centred((columns / (rows @ weight.square())) ** BALANCE_EXPONENT)
             weight, columns = weight * factors, columns / factors.square()
         return torch.stack([*map(partial(_loss, weight, rows, columns), choices)])
@@ -55,12 +56,30 @@ def predict_losses(
         return costs.flatten() * sensitivity.token_weights[name].mean() / sum(inputs.batch_tokens)
 
     losses = {}
-    for half in layer.halves:
-        mixed = inputs.map(half.mixed)
-        losses[half.first.name] = predict(half.first, inputs.map(half.norm))
-        losses[half.last.name] = predict(half.last, mixed)
-        inputs.add(map(half.project, mixed))
+    for part in layer.parts:
+        if isinstance(part, Mixture):
+            losses[part.name] = _predict_experts(method, choices, part, inputs, sensitivity.gradients[part.name])
+            inputs.advance(part)
+        else:
+            mixed = inputs.map(part.mixed)
+            losses[part.first.name] = predict(part.first, inputs.map(part.norm), part.gain is not None)
+            losses[part.last.name] = predict(part.last, mixed, part.carrier is not None)
+            inputs.combine(part.finish, map(part.project, mixed))
     return losses
+
+
+def _predict_experts(
+    method: Method, choices: Sequence[GridSpec], mixture: Mixture, inputs: Stream, gradients: Tensor
+) -> Tensor:
+    """Each expert counts by its share of the tokens."""
+    rows, total = inputs.map(mixture.norm).rows(), torch.zeros(len(choices), device=inputs.device)
+    for index, share in enumerate(mixture.shares(inputs)):
+        if count := len(share.tokens):
+            expert, own = mixture.expert(index), share.of(rows)
+            sensitivity = pass_back(expert, own, share.gradients(gradients))
+            used = method if count >= mixture.fewest_tokens else METHODS["rtn"]
+            total += sum(predict_losses(used, choices, expert, own, sensitivity).values()) * count / len(rows)
+    return total
 
 
 def _costs(hessians: Tensor, damping: float, has_feedback: bool) -> Tensor:
@@ -77,7 +96,7 @@ def _loss(weight: Tensor, rows: Tensor, columns: Tensor, spec: GridSpec) -> Tens
 
 def allocate_bits(plan: Plan, losses: Losses, target_bytes: int) -> dict[str, GridSpec]:
     choices = plan.choices()
-    sizes = {stage.name: [_stage_bytes(plan, stage, spec) for spec in choices] for stage in plan.stages}
+    sizes = {unit: [_unit_bytes(plan, unit, spec) for spec in choices] for unit in plan.units}
 
     def specs(picks: Mapping[str, int]) -> dict[str, GridSpec]:
         return {name: choices[pick] for name, pick in picks.items()}
@@ -96,8 +115,8 @@ def allocate_bits(plan: Plan, losses: Losses, target_bytes: int) -> dict[str, Gr
     return specs(uniform)
 
 
-def _stage_bytes(plan: Plan, stage: Stage, spec: GridSpec) -> int:
-    storages = plan.stage_storages(stage, spec)
+def _unit_bytes(plan: Plan, unit: str, spec: GridSpec) -> int:
+    storages = plan.unit_storages(unit, spec)
     return sum(entry.num_bytes for name, storage in storages for entry in module_entries(plan, name, storage))
 
 
@@ -110,5 +129,5 @@ def _spend(sizes: Losses, losses: Losses, budget: float) -> dict[str, int]:
         worth = (saved / extra.clamp_min(1)).where(extra <= budget - size.gather(1, picks).sum(), 0)
         if not worth.max() > 0:
             return dict(zip(sizes, picks.flatten().tolist(), strict=True))
-        stage, choice = divmod(int(worth.argmax()), size.shape[1])
-        picks[stage] = choice
+        unit, choice = divmod(int(worth.argmax()), size.shape[1])
+        picks[unit] = choice

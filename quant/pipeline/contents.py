@@ -2,28 +2,30 @@
 
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import Fp8Weight, IntegerWeight, QuantizedWeight, TableWeight
-from nybble.quant.formats.base import FLOATS
-from nybble.quant.layerwise.model import EMBEDDING, HEAD
+from nybble.quant.layerwise.tensors import HEAD
 from nybble.quant.methods.nf4 import NF4_LEVELS
 from nybble.quant.pipeline.plan import Plan, Specs
 from nybble.quant.writers import WRITERS
-from nybble.quant.writers.base import Storage
+from nybble.quant.writers.base import Skipped, Storage
 from nybble.quant.writers.shards import Entry, file_bytes, split_into_shards
 
 
 def encoded(plan: Plan, name: str, weight: QuantizedWeight, storage: Storage) -> dict[str, Tensor]:
     tensors = plan.writer.tensors(weight, storage, plan.model.stored_dtype)
+    name = plan.model.tensors.published_name(name)
     return {f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}
 
 
 def module_entries(plan: Plan, name: str, storage: Storage) -> list[Entry]:
     """Without their values."""
     outline = _outline(plan.format, storage, plan.model.stored_dtype)
+    name = plan.model.tensors.published_name(name)
     return [Entry.of(f"{name}.{suffix}", tensor) for suffix, tensor in outline.items()]
 
 
@@ -36,19 +38,29 @@ def output_bytes(plan: Plan, specs: Specs) -> int:
     return sum(map(file_bytes, output_shards(plan, specs).values()))
 
 
+def quantization_config(plan: Plan, specs: Specs) -> dict[str, Any]:
+    model, published = plan.model, plan.model.tensors.published_name
+    towers = {name.removeprefix("model.").partition(".")[0] for name in model.foreign_tensors()}
+    skipped = Skipped([*map(published, model.unquantized_projections())], sorted(towers))
+    modules = {published(name): storage for name, storage in plan.storages(specs).items()}
+    return plan.writer.settings(modules, skipped, model.stored_dtype)
+
+
 def _entries(plan: Plan, specs: Specs) -> Iterator[Entry]:
     model, storages = plan.model, plan.storages(specs)
-    # Each parameter's module in the output, and in the source: a tied pair may be stored under either name.
-    modules = {EMBEDDING: model.embedding_name}
+    # Each table's module in the output, and in the source: a tied pair may be stored under either name.
+    modules = {model.embedding: model.embedding_name}
     if not model.config.tie_word_embeddings:
         modules[HEAD] = HEAD
-    parameters = {f"{name}.weight": f"{stored}.weight" for name, stored in modules.items()}
-    parameters |= {name: name for name in model.body_parameter_names()}
-    for name, stored in parameters.items():
+    tables = {f"{name}.weight": model.tensors.plain(f"{stored}.weight") for name, stored in modules.items()}
+    for name, stored in {**tables, **model.body_tensors}.items():
         if (module := name.removesuffix(".weight")) in storages:
             yield from module_entries(plan, module, storages[module])
         else:
-            yield Entry.copying(name, model.checkpoint.store.claim(stored, FLOATS))
+            assert stored
+            yield Entry.copying(model.tensors.published_name(name), stored)
+    for name, stored in model.foreign_tensors().items():
+        yield Entry.copying(name, stored)
 
 
 @cache

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from nybble.errors import OptionError
 from nybble.kernels.weights import WeightSpec
-from nybble.quant.layerwise.layer import Stage
-from nybble.quant.layerwise.model import EMBEDDING, HEAD, LayeredModel
+from nybble.quant.layerwise.model import LayeredModel
+from nybble.quant.layerwise.tensors import HEAD
 from nybble.quant.methods.catalog import METHODS
 from nybble.quant.methods.grid import GridSpec
 from nybble.quant.pipeline.recipe import BIT_WIDTHS, FIXED_BITS, PER_ROW, Recipe
@@ -17,14 +17,14 @@ log = logging.getLogger(__name__)
 
 GROUP_SIZES = (128, 64, 32)
 DEFAULT_TUNING_STEPS = {"cpu": 50, "cuda": 200}
-Specs = Mapping[str, GridSpec]  # by stage
+Specs = Mapping[str, GridSpec]  # by unit: a stage, or the experts of a mixture
 
 
 class Plan:
     def __init__(self, recipe: Recipe, model: LayeredModel) -> None:
         self.recipe, self.model, self.method = recipe, model, METHODS[recipe.method]
-        self.stages = [stage for index in range(model.num_layers) for stage in model.outline(index).stages]
-        self._widths = sorted({stage.width for stage in self.stages})
+        self.units = {name: shapes for layer in model.outlines for name, shapes in layer.units().items()}
+        self.widths = sorted({width for shapes in self.units.values() for _, width in shapes.values()})
         bits = recipe.bits or FIXED_BITS.get(recipe.method, 4)
         self.format = recipe.format or _default_format(recipe, bits)
         self.writer = WRITERS[self.format]
@@ -32,8 +32,6 @@ class Plan:
         symmetric = bits == 8 or recipe.method == "nf4" if recipe.symmetric is None else recipe.symmetric
         self.spec = GridSpec(bits, self._group_size(), symmetric, self.writer.lowest_zero)
         self.tuning_steps = recipe.tuning_steps or DEFAULT_TUNING_STEPS[model.device.type]
-        head_group = next((size for size in GROUP_SIZES if model.config.hidden_size % size == 0), None)
-        self.head_spec = GridSpec(8, head_group, True)
         self._refuse_what_the_format_cannot_hold()
 
     @property
@@ -41,7 +39,19 @@ class Plan:
         """In the output, if it is quantized."""
         if self.recipe.head_bits != 8:
             return None
-        return EMBEDDING if self.model.config.tie_word_embeddings else HEAD
+        return self.model.embedding if self.model.config.tie_word_embeddings else HEAD
+
+    @property
+    def table_specs(self) -> dict[str, GridSpec]:
+        """What --head-bits quantizes. Once an embedding is among it, so are a model's others."""
+        if not self.head_name:
+            return {}
+        names = [self.head_name, *(() if self.head_name == HEAD else self.model.anatomy.token_tables)]
+        widths = {name: self.model.table_shapes[name][1] for name in names}
+        return {
+            name: GridSpec(8, next((size for size in GROUP_SIZES if width % size == 0), None), True)
+            for name, width in widths.items()
+        }
 
     @property
     def needs_text(self) -> bool:
@@ -50,7 +60,7 @@ class Plan:
     def caveats(self, specs: Specs) -> list[str]:
         """What someone who takes the file to another engine should know."""
         caveats = []
-        if self.head_name == EMBEDDING:
+        if self.head_name == self.model.embedding:
             caveats.append(
                 "Only nybble loads this checkpoint: --head-bits 8 stores the head and its tied embedding as one "
                 "quantized matrix. Leave the option out for other engines."
@@ -65,13 +75,13 @@ class Plan:
             caveats.append(
                 "The settings differ by module, so a GPTQ reader must follow `dynamic`, which auto-gptq lacks."
             )
-        return caveats
+        return caveats + self._family_caveats()
 
     def uniform(self, spec: GridSpec | None = None) -> dict[str, GridSpec]:
-        return {stage.name: spec or self.spec for stage in self.stages}
+        return dict.fromkeys(self.units, spec or self.spec)
 
     def choices(self) -> list[GridSpec]:
-        """What --target-size may give a stage, from the smallest on."""
+        """What --target-size may give a unit, from the smallest on."""
         dividing = [size for size in GROUP_SIZES if self._divides(size)]
         sizes = [self.spec.group_size] if self.recipe.group_size or not dividing else dividing
         specs = (
@@ -81,31 +91,36 @@ class Plan:
             for bits in BIT_WIDTHS
             for size in sizes
         )
-        return [spec for spec in specs if not self._objection(self.format, self.storages(self.uniform(spec)))]
+        shapes = {shape for shapes in self.units.values() for shape in shapes.values()}
+        return [
+            spec
+            for spec in specs
+            if not any(self.writer.objection(self._storage(*shape, spec), is_head=False) for shape in shapes)
+        ]
 
-    def stage_storages(self, stage: Stage, spec: GridSpec) -> Iterator[tuple[str, Storage]]:
-        for name, linear in stage.linears.items():
-            shape = WeightSpec(
-                self.method.kind,
-                linear.out_features,
-                stage.width,
-                spec.bits,
-                spec.group_size or stage.width,
-                eight_bit_inputs=self.method.eight_bit_inputs,
-            )
-            yield name, Storage(shape, spec.symmetric, spec.group_size)
+    def unit_storages(self, unit: str, spec: GridSpec) -> Iterator[tuple[str, Storage]]:
+        alike = {shape: self._storage(*shape, spec) for shape in set(self.units[unit].values())}
+        return ((name, alike[shape]) for name, shape in self.units[unit].items())
 
     def storages(self, specs: Specs) -> dict[str, Storage]:
         """Every quantized module."""
-        storages = dict(pair for stage in self.stages for pair in self.stage_storages(stage, specs[stage.name]))
-        if self.head_name:
-            config, size = self.model.config, self.head_spec.group_size
-            shape = WeightSpec("integer", config.vocab_size, config.hidden_size, 8, size or config.hidden_size)
-            storages[self.head_name] = Storage(shape, True, size)
+        storages = dict(pair for unit in self.units for pair in self.unit_storages(unit, specs[unit]))
+        for name, spec in self.table_specs.items():
+            num_rows, width = self.model.table_shapes[name]
+            shape = WeightSpec("integer", num_rows, width, 8, spec.group_size or width)
+            storages[name] = Storage(shape, True, spec.group_size)
         return storages
 
+    def _storage(self, height: int, width: int, spec: GridSpec) -> Storage:
+        kind, rounds_inputs = self.method.kind, self.method.eight_bit_inputs
+        shape = WeightSpec(kind, height, width, spec.bits, spec.group_size or width, eight_bit_inputs=rounds_inputs)
+        return Storage(shape, spec.symmetric, spec.group_size)
+
+    def _family_caveats(self) -> list[str]:
+        return []
+
     def _divides(self, size: int) -> bool:
-        return all(width % size == 0 for width in self._widths)
+        return all(width % size == 0 for width in self.widths)
 
     def _group_size(self) -> int | None:
         asked, method = self.recipe.group_size, self.recipe.method
@@ -113,7 +128,7 @@ class Plan:
             return None
         usual = GROUP_SIZES[1:] if method == "nf4" else GROUP_SIZES  # NF4's own is 64
         fitting = next((size for size in (*usual, 16) if self._divides(size)), None)
-        widths = " and ".join(map(str, self._widths))
+        widths = " and ".join(map(str, self.widths))
         if asked and not self._divides(asked):
             raise OptionError(
                 f"--group-size {asked} does not divide this model's widths, {widths}, and other engines cannot run a "
@@ -125,10 +140,10 @@ class Plan:
         return asked or fitting
 
     def _objection(self, format_name: str, storages: Mapping[str, Storage]) -> str | None:
-        writer = WRITERS[format_name]
+        writer, tables = WRITERS[format_name], self.table_specs
         if self.recipe.target_bytes and not writer.mixes_bits:
             return "has the same bits in every layer, so it cannot follow --target-size"
-        objections = (writer.objection(storage, name == self.head_name) for name, storage in storages.items())
+        objections = (writer.objection(storage, name in tables) for name, storage in storages.items())
         return next(filter(None, objections), None)
 
     def _refuse_what_the_format_cannot_hold(self) -> None:

@@ -1,16 +1,19 @@
 """The steps that quantize a model: forward and back to weigh its layers, then forward again to round them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import QuantizedWeight, stack
+from nybble.quant.layerwise.layer import Layer
 from nybble.quant.layerwise.sensitivity import LARGEST_BLOCK, Sensitivity, pass_back, start_gradients
 from nybble.quant.layerwise.stream import Stream, Window, batch_windows
+from nybble.quant.methods.experts import quantize_layer
 from nybble.quant.methods.rtn import round_plainly
-from nybble.quant.methods.task import Task
+from nybble.quant.methods.task import ExpertTokens, Task
 from nybble.quant.pipeline.allocation import allocate_bits, predict_losses
 from nybble.quant.pipeline.contents import encoded, output_bytes, output_shards
 from nybble.quant.pipeline.plan import Plan, Specs
@@ -48,9 +51,15 @@ class Pipeline:
         """About the most that the workspace ever holds."""
         num_bytes = self.plan.recipe.target_bytes or output_bytes(self.plan, self.plan.uniform())
         weights = 2 * min(num_bytes, sum(each.num_bytes for each in self.model.checkpoint.store.tensors.values()))
-        stream = 4 * self.model.config.hidden_size * num_tokens
-        heights = [linear.out_features for linear in self.model.outline(0).linears.values()]
-        per_layer = max(stream // 2, sum(4 * height * min(height, LARGEST_BLOCK) for height in heights))
+        stream = 4 * self.model.anatomy.state_width * num_tokens
+
+        def sensitivity(layer: Layer) -> int:
+            heights = [linear.out_features for linear in layer.linears.values()]
+            return (
+                sum(4 * height * min(height, LARGEST_BLOCK) for height in heights) + len(layer.mixtures) * stream // 2
+            )
+
+        per_layer = max(stream // 2, *map(sensitivity, self.model.outlines))
         return max(weights, self._measures * per_layer * len(self._layers)) + 2 * len(self.plan.method.streams) * stream
 
     @cached_property
@@ -64,12 +73,18 @@ class Pipeline:
         return allocate_bits(self.plan, losses, self.plan.recipe.target_bytes)
 
     def notes(self) -> dict[str, str]:
+        return self._noted("notes")
+
+    def experts(self) -> dict[str, ExpertTokens]:
+        return {name: ExpertTokens(**each) for name, each in self._noted("experts").items()}
+
+    def _noted(self, kind: str) -> dict:
         saved = (self.workspace.read_json(f"notes-{i}") or {} for i in self._layers)
-        return {name: note for each in saved for name, note in each.get("notes", {}).items()}
+        return {name: note for each in saved for name, note in each.get(kind, {}).items()}
 
     @property
     def _head_cost(self) -> float:
-        layer = sum(linear.weight.numel() for linear in self.model.outline(0).linears.values())
+        layer = sum(linear.weight.numel() for linear in self.model.outlines[0].linears.values())
         return self.model.config.vocab_size * self.model.config.hidden_size / layer
 
     def _forward(self, index: int) -> None:
@@ -107,18 +122,22 @@ class Pipeline:
             generator=self._generator(index),
             num_tuning_steps=self.plan.tuning_steps,
         )
-        method.quantize(task)
+        quantize_layer(method, task)
         for name, stream in streams.items():
             self._save_stream(name, index + 1, stream)
-        self._save_weights(f"layer-{index}", task.weights, dict(task.layer.vectors()))
-        if task.notes:
-            self.workspace.write_json(f"notes-{index}", {"notes": task.notes})
+        self._save_weights(f"layer-{index}", task.weights, dict(task.layer.unquantized()) | task.expert_biases)
+        if task.notes or task.experts:
+            experts = {name: asdict(each) for name, each in task.experts.items()}
+            self.workspace.write_json(f"notes-{index}", {"notes": task.notes, "experts": experts})
 
     def _quantize_head(self) -> None:
-        slices = self.model.vocabulary_slices(self.model.head_name)
-        weight = stack([round_plainly(values.cpu(), self.plan.head_spec) for _, values in slices])
-        assert self.plan.head_name and isinstance(weight, QuantizedWeight)
-        self._save_weights("head", {self.plan.head_name: weight}, {})
+        weights: dict[str, QuantizedWeight] = {}
+        for name, spec in self.plan.table_specs.items():
+            slices = self.model.vocabulary_slices(self.model.head_name if name == self.plan.head_name else name)
+            weight = stack([round_plainly(values.cpu(), spec) for _, values in slices])
+            assert isinstance(weight, QuantizedWeight)
+            weights[name] = weight
+        self._save_weights("head", weights, {})
 
     def _write(self) -> None:
         names = [*(f"layer-{index}" for index in self._layers), *["head"] * bool(self.plan.head_name)]
@@ -127,8 +146,9 @@ class Pipeline:
         filled = {file: [made.get(entry.name, entry) for entry in entries] for file, entries in shards.items()}
         write_shards(self.workspace.output, filled)
 
-    def _save_weights(self, name: str, weights: dict[str, QuantizedWeight], vectors: dict[str, Tensor]) -> None:
-        storages, tensors = self.plan.storages(self.specs), _finite(vectors)
+    def _save_weights(self, name: str, weights: dict[str, QuantizedWeight], unquantized: dict[str, Tensor]) -> None:
+        storages, published = self.plan.storages(self.specs), self.model.tensors.published_name
+        tensors = {published(key): tensor for key, tensor in _finite(unquantized).items()}
         _finite({module: weight.scales for module, weight in weights.items()})
         for module, weight in weights.items():
             tensors |= encoded(self.plan, module, weight, storages[module])

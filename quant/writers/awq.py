@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
 from nybble.quant.formats.awq import FIELD_OF_OUTPUT
-from nybble.quant.writers.base import Storage, pack_words
+from nybble.quant.writers.base import Skipped, Storage, pack_words
 
 OUTPUT_OF_FIELD = [FIELD_OF_OUTPUT.index(field) for field in range(8)]
 
@@ -32,10 +32,11 @@ class AwqWriter:
             "scales": weight.scales.T.half(),
         }
 
-    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+    def settings(self, modules: Mapping[str, Storage], skipped: Skipped, dtype: torch.dtype) -> dict[str, Any]:
         group_size = next(iter(modules.values())).group_size or -1
         # A symmetric grid is written with its zero points, as the GEMM kernels read them in any case.
-        return {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": group_size, "zero_point": True}
+        settings = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": group_size, "zero_point": True}
+        return settings | ({"modules_to_not_convert": ["lm_head", *left]} if (left := skipped.prefixes()) else {})
 
 
 def _pack_outputs(fields: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """What a format writer is given and what it returns."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -21,6 +22,20 @@ class Storage:
     group_size: int | None  # as it was asked for, even where a row has room for just one group; None: per row
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """What stays unquantized, the head aside, that an engine would otherwise expect to be quantized."""
+
+    modules: Sequence[str]
+    towers: Sequence[str]  # such as `visual` and `mtp`, without the `model.` that some engines put before them
+
+    def prefixes(self) -> list[str]:
+        return [*self.modules, *self.towers, *(f"model.{each}" for each in self.towers)]
+
+    def tower_patterns(self) -> list[str]:
+        return [rf"(.*\.)?{each}(\..*)?$" for each in self.towers]
+
+
 class Writer(Protocol):
     lowest_zero: int  # the least zero point that every reader of the format takes
     mixes_bits: bool
@@ -31,7 +46,7 @@ class Writer(Protocol):
     def tensors(self, weight: QuantizedWeight, storage: Storage, dtype: torch.dtype) -> dict[str, Tensor]:
         """By suffix. `dtype` is the model's. Meta tensors go through too, which tells a file's size beforehand."""
 
-    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+    def settings(self, modules: Mapping[str, Storage], skipped: Skipped, dtype: torch.dtype) -> dict[str, Any]:
         """The quantization_config."""
 
 
@@ -40,6 +55,14 @@ def pack_words(fields: Tensor, bits: int) -> Tensor:
     num_words = -(-fields.shape[1] * bits // 32)
     fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % 32))
     return pack_fields(fields, bits).contiguous().view(torch.int32)[:, :num_words].contiguous()
+
+
+def name_pattern(name: str) -> str:
+    """Matches a module, or all experts of its layer, under any root that an engine gives a model with a tower."""
+    rest, has_tower = re.subn(r"^(model\.)?language_model\.(model\.)?", "", name)
+    experts, found, _ = rest.partition(".experts.")
+    body = re.escape(experts) + r"\.(moe\.)?experts(\..*)?" if found else re.escape(rest)
+    return r"(.*\.)?" * has_tower + body
 
 
 def group_alike(modules: Mapping[str, Storage]) -> list[list[str]]:

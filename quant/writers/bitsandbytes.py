@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nybble.kernels.weights import QuantizedWeight, TableWeight
 from nybble.quant.formats.bitsandbytes import BLOCK_SIZES, STATE
-from nybble.quant.writers.base import Storage
+from nybble.quant.writers.base import Skipped, Storage
 
 
 class BitsAndBytesWriter:
@@ -46,7 +46,7 @@ class BitsAndBytesWriter:
             STATE + "nf4": torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8),
         }
 
-    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+    def settings(self, modules: Mapping[str, Storage], skipped: Skipped, dtype: torch.dtype) -> dict[str, Any]:
         is_nf4 = next(iter(modules.values())).spec.kind == "table"
         return {
             "quant_method": "bitsandbytes",
@@ -57,7 +57,7 @@ class BitsAndBytesWriter:
             "bnb_4bit_compute_dtype": _name(dtype),
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_threshold": 6.0,
-            "llm_int8_skip_modules": ["lm_head"],
+            "llm_int8_skip_modules": ["lm_head", *skipped.prefixes()],
         }
 
 

@@ -1,6 +1,5 @@
 """GPTQ v1, which every GPTQ reader takes. Modules that differ from the rest get a rule in `dynamic`."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
-from nybble.quant.writers.base import Storage, group_alike, pack_words
+from nybble.quant.writers.base import Skipped, Storage, group_alike, name_pattern, pack_words
 
 
 class GptqWriter:
@@ -34,24 +33,29 @@ class GptqWriter:
             "g_idx": columns // weight.group_size,
         }
 
-    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+    def settings(self, modules: Mapping[str, Storage], skipped: Skipped, dtype: torch.dtype) -> dict[str, Any]:
         def rule(storage: Storage) -> dict[str, Any]:
             return {"bits": storage.spec.bits, "group_size": storage.group_size or -1, "sym": storage.symmetric}
 
         usual, *others = group_alike(modules)
-        dynamic = {_pattern(name): rule(modules[name]) for names in others for name in names}
+        # The first rule that matches counts.
+        left = [*skipped.tower_patterns(), *(f"{name_pattern(name)}$" for name in skipped.modules)]
+        dynamic: dict[str, Any] = {f"-:{pattern}": {} for pattern in left}
+        dynamic |= {_pattern(name): rule(modules[name]) for names in others for name in names}
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq",
             **rule(modules[usual[0]]),
             "desc_act": False,
-            "lm_head": "lm_head" in modules,
+            "lm_head": any(name.endswith("lm_head") for name in modules),
             **({"dynamic": dynamic} if dynamic else {}),
         }
 
 
 def _pattern(name: str) -> str:
     """vLLM looks a rule up under the name of the fused projection, so the pattern matches that too."""
-    parent, dot, last = name.rpartition(".")
-    fused = {"q_proj": "|qkv_proj", "gate_proj": "|gate_up_proj"}.get(last, "")
-    return f"+:{re.escape(parent + dot)}({last}{fused})$"
+    if ".experts." in name:
+        return f"+:{name_pattern(name)}$"
+    last = name.rpartition(".")[2]
+    fused = {"q_proj": "|qkv_proj", "gate_proj": "|gate_up_proj", "in_proj_qkv": "|in_proj_qkvz"}.get(last, "")
+    return f"+:{name_pattern(name).removesuffix(last)}({last}{fused})$"
