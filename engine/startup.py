@@ -31,10 +31,10 @@ class Blueprint:
 
     @property
     def generation_settings(self) -> dict[str, Any]:
-        """config.json. Beside a vision tower, the end tokens are at either level."""
+        """config.json. Beside a vision tower, the end tokens may differ between its two levels."""
         stored = self.checkpoint.config
-        ends = stored.get("eos_token_id")
-        ends = text_settings(stored).get("eos_token_id") if ends is None else ends
+        listed = [level.get("eos_token_id") for level in (stored, text_settings(stored))]
+        ends = [each for some in listed for each in (some if isinstance(some, list) else [some])]
         return stored | {"vocab_size": self.model.config.vocab_size, "eos_token_id": ends}
 
 

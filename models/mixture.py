@@ -77,7 +77,8 @@ def _find_experts(
             return gate_ups, GATE_UP_DOWN[0][:2], downs
     name = loader.find([name, f"{name}.experts"], ".0.down_proj")
     gate, up, down = GATE_UP_DOWN[loader.has(f"{name}.0.w2")]
-    for projection in ("gate_up_proj", gate, up, down):
-        unstack(loader.checkpoint.store, name, projection, spec.num_experts, spec.interleaved)
+    if not loader.has(f"{name}.0.{down}"):
+        for projection in ("gate_up_proj", gate, up, down):
+            unstack(loader.checkpoint.store, name, projection, spec.num_experts, spec.interleaved)
     gate_ups, downs = ([(f"{name}.{index}", each) for index in indices] for each in ("gate_up_proj", down))
     return gate_ups, (gate, up), downs

@@ -31,9 +31,9 @@ def report_of(tmp_path, *options):
 
 
 def test_the_smoke_run_checks_everything_and_gives_no_speed(tmp_path):
-    [machine], kernels, engine, linear, steps = report_of(tmp_path, "--smoke")
+    [machine], kernels, others, engine, linear, steps = report_of(tmp_path, "--smoke")
     assert "interpreter" in machine["kernels"] and len(kernels) > 30 and len(engine) == 4
-    assert not any(row["fault"] for row in kernels + engine)
+    assert not any(row["fault"] for row in kernels + others + engine) and len(others) > 15
     assert {row["nybble_us"] for row in linear} == {row["tokens_per_s"] for row in steps} == {None}
 
 

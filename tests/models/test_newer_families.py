@@ -54,9 +54,9 @@ def test_triton_matches_transformers_on_a_prompt_and_a_decode(folders, name):
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "gemma4"])
 def test_triton_replays_padded_steps_as_it_runs_them(folders, name):
     pytest.importorskip("triton")
-    prompts, params = [[5, 6], [7], [8, 9, 10]], SamplingParams(seed=0, max_tokens=5, ignore_eos=True, logprobs=0)
+    prompts, params = [[5, 6], [7], [8, 9, 10]], SamplingParams(seed=0, n=2, max_tokens=5, ignore_eos=True, logprobs=0)
     eager, replaying = (
-        LLM(folders[name], backend="triton", num_blocks=4, enforce_eager=each) for each in (True, False)
+        LLM(folders[name], backend="triton", num_blocks=8, enforce_eager=each) for each in (True, False)
     )
     assert replaying.generate(prompts, params) == eager.generate(prompts, params)
     assert replaying.stats()["num_replayed_steps"]
@@ -179,6 +179,23 @@ def test_a_checkpoint_with_a_vision_tower_runs_its_text_model(tmp_path, family):
     assert 9 in llm._engine.info.end_token_ids
     with pytest.raises(RequestError, match=r"only text.*image_url"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [
+        ("gemma3", {"rope_theta": 5000.0, "rope_local_base_freq": 100.0, "sliding_window_pattern": 2}),
+        ("gpt-oss", {"rope_theta": 150000, "experts_per_token": 2, "initial_context_length": 4096}),
+        ("gemma4", {"global_head_dim": 48, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}),
+    ],
+)
+def test_configs_as_the_published_ones_spell_them(tmp_path, name, spelling):
+    expected = oracle_logits(folder := write_newer(tmp_path, name), prompt := random_tokens(40))
+    yarn = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+    scaling = {"gemma3": {"rope_type": "linear", "factor": 8.0}, "gpt-oss": yarn}.get(name)
+    dropped = ["rope_parameters", "layer_types", "_sliding_window_pattern"] if scaling else ["per_layer_config"]
+    edit_json(folder / "config.json", dropped, **spelling, **{"rope_scaling": scaling} if scaling else {})
+    assert relative_error(LLM(folder, **EXACT).logits(prompt), expected) < 1e-4
 
 
 def test_gpt2_as_it_was_published(tmp_path):

@@ -67,5 +67,5 @@ def test_a_nan_value_is_not_rounded_into_a_number(backend_as, cache_dtype):
 
 
 def test_a_head_too_large_for_the_tiles_is_refused(backend_as):
-    with pytest.raises(OptionError, match=r"512 dimensions.*at most 256.*--backend reference"):
-        backend_as("sm_80").new_cache(CacheSpec(1, 512, "fp8"), 4, 16)
+    with pytest.raises(OptionError, match=r"640 dimensions.*at most 512.*--backend reference"):
+        backend_as("sm_80").new_cache(CacheSpec(1, 640, "fp8"), 4, 16)
