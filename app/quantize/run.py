@@ -25,6 +25,7 @@ from nybble.quant.formats.fp4 import Mxfp4
 from nybble.quant.layerwise.comparison import Comparison
 from nybble.quant.layerwise.model import matmul_dtype
 from nybble.quant.pipeline.allocation import check_target
+from nybble.quant.pipeline.caveats import caveats
 from nybble.quant.pipeline.plan import Plan
 from nybble.quant.pipeline.progress import OnProgress
 from nybble.quant.pipeline.run import Pipeline
@@ -72,7 +73,7 @@ class Run:
         model.check_dropped_biases()
         if job.recipe.target_bytes:
             check_target(self.plan, job.recipe.target_bytes)
-        for caveat in self.plan.caveats(self.plan.uniform()):  # now, while another choice costs nothing
+        for caveat in caveats(self.plan, self.plan.uniform()):  # now, while another choice costs nothing
             log.warning(caveat)
 
     def finish(self, on_progress: OnProgress) -> Quantization:
@@ -154,7 +155,7 @@ class Run:
             text=text.held_back.origin + ", held back" * plan.needs_text,
             layers=comparison.layer_errors,
             divergence=comparison.divergence(),
-            notes=[*plan.caveats(pipeline.specs), *fallback_notes(fallbacks, experts)],
+            notes=[*caveats(plan, pipeline.specs), *fallback_notes(fallbacks, experts)],
             nybble_version=version("nybble"),
             method=plan.recipe.method,
             format=plan.format,

@@ -82,9 +82,8 @@ class LayeredModel:
 
     def unquantized_projections(self) -> list[str]:
         """Routers and other small matrices whose errors would cost much."""
-        tables = {
-            name for name, each in self.anatomy.body.named_modules(prefix=self.anatomy.root[:-1]) if _is_table(each)
-        }
+        modules = self.anatomy.body.named_modules(prefix=self.anatomy.root.removesuffix("."))
+        tables = {name for name, each in modules if isinstance(each, nn.Embedding)}
         matrices = (name for name, each in self.body_tensors.items() if each and len(each.shape) == 2)
         return [module for name in matrices if (module := name.removesuffix(".weight")) not in tables]
 
@@ -160,7 +159,3 @@ class LayeredModel:
     def _layer(self, index: int, module: nn.Module) -> Layer:
         name = f"{self.anatomy.root}{self.anatomy.LAYERS}.{index}"
         return Layer(name, module, self.anatomy.parts(module, name, index))
-
-
-def _is_table(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding)

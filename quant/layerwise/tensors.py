@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.errors import CheckpointError
-from nybble.kernels.weights import IntegerWeight, Weight
+from nybble.kernels.weights import DenseWeight, IntegerWeight, Weight
 from nybble.quant.checkpoint.checkpoint import Checkpoint
 from nybble.quant.checkpoint.tensor_files import StoredTensor
 from nybble.quant.checkpoint.views import transpose_weight, unstack
@@ -84,9 +84,11 @@ class Tensors:
 
     def fill_stage(self, layer: Layer, stage: Stage, values: StageValues) -> None:
         """A quantized stage computes as its format says, with rounded inputs where it has them."""
-        whole = torch.cat([weight.dequantize() for weight in values.weights])
+        # Experts are filled again for every batch, so plain ones travel to the device as they are stored.
+        parts = (each.values if isinstance(each, DenseWeight) else each.dequantize() for each in values.weights)
+        whole = torch.cat([part.to(self._device) for part in parts]).float()
         whole = whole if values.order is None else whole[values.order]
-        whole = whole.mul_(values.column_sizes()) if values.column_sizes else whole
+        whole = whole.mul_(values.column_sizes().to(self._device)) if values.column_sizes else whole
         for name, rows in stage.rows().items():
             linear = stage.linears[name]
             linear.weight = self._parameter(f"{name}.weight", whole[rows])

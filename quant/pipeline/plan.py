@@ -57,26 +57,6 @@ class Plan:
     def needs_text(self) -> bool:
         return bool(self.method.streams or self.recipe.target_bytes)
 
-    def caveats(self, specs: Specs) -> list[str]:
-        """What someone who takes the file to another engine should know."""
-        caveats = []
-        if self.head_name == self.model.embedding:
-            caveats.append(
-                "Only nybble loads this checkpoint: --head-bits 8 stores the head and its tied embedding as one "
-                "quantized matrix. Leave the option out for other engines."
-            )
-        if any(spec.bits < 4 for spec in specs.values()):
-            caveats.append("Some weights have 2 or 3 bits, for which many other engines have slow kernels or none.")
-        if self.format == "gptq" and not all(spec.symmetric for spec in specs.values()):
-            caveats.append(
-                "vLLM's Marlin kernel runs only symmetric GPTQ. For vLLM, use --sym or --format compressed-tensors."
-            )
-        if self.format == "gptq" and len(set(specs.values())) + bool(self.head_name) > 1:
-            caveats.append(
-                "The settings differ by module, so a GPTQ reader must follow `dynamic`, which auto-gptq lacks."
-            )
-        return caveats + self._family_caveats()
-
     def uniform(self, spec: GridSpec | None = None) -> dict[str, GridSpec]:
         return dict.fromkeys(self.units, spec or self.spec)
 
@@ -115,9 +95,6 @@ class Plan:
         kind, rounds_inputs = self.method.kind, self.method.eight_bit_inputs
         shape = WeightSpec(kind, height, width, spec.bits, spec.group_size or width, eight_bit_inputs=rounds_inputs)
         return Storage(shape, spec.symmetric, spec.group_size)
-
-    def _family_caveats(self) -> list[str]:
-        return []
 
     def _divides(self, size: int) -> bool:
         return all(width % size == 0 for width in self.widths)

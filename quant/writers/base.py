@@ -35,6 +35,14 @@ class Skipped:
     def tower_patterns(self) -> list[str]:
         return [rf"(.*\.)?{each}(\..*)?$" for each in self.towers]
 
+    def pattern(self, name: str) -> str:
+        """Matches a module, or all experts of its layer. Beside a tower, each engine has its own root for it."""
+        if self.towers:
+            name = re.sub(r"^(model\.|language_model\.)+", "", name)
+        layer, is_expert, _ = name.partition(".experts.")
+        body = re.escape(layer) + r"\.(moe\.)?experts(\..*)?" if is_expert else re.escape(name)
+        return r"(.*\.)?" * bool(self.towers) + body
+
 
 class Writer(Protocol):
     lowest_zero: int  # the least zero point that every reader of the format takes
@@ -55,14 +63,6 @@ def pack_words(fields: Tensor, bits: int) -> Tensor:
     num_words = -(-fields.shape[1] * bits // 32)
     fields = torch.nn.functional.pad(fields, (0, -fields.shape[1] % 32))
     return pack_fields(fields, bits).contiguous().view(torch.int32)[:, :num_words].contiguous()
-
-
-def name_pattern(name: str) -> str:
-    """Matches a module, or all experts of its layer, under any root that an engine gives a model with a tower."""
-    rest, has_tower = re.subn(r"^(model\.)?language_model\.(model\.)?", "", name)
-    experts, found, _ = rest.partition(".experts.")
-    body = re.escape(experts) + r"\.(moe\.)?experts(\..*)?" if found else re.escape(rest)
-    return r"(.*\.)?" * has_tower + body
 
 
 def group_alike(modules: Mapping[str, Storage]) -> list[list[str]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
-from nybble.quant.writers.base import Skipped, Storage, group_alike, name_pattern, pack_words
+from nybble.quant.writers.base import Skipped, Storage, group_alike, pack_words
 
 EMBEDDINGS = ("embed_tokens", "embed_tokens_per_layer", "wte")
 ROUNDED_INPUTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
@@ -37,9 +37,11 @@ class CompressedTensorsWriter:
     def settings(self, modules: Mapping[str, Storage], skipped: Skipped, dtype: torch.dtype) -> dict[str, Any]:
         alike = group_alike(modules)
         # Where one group serves every linear layer, it is named by class, as engines expect.
-        groups = [_group(modules[names[0]], _targets(names) if len(alike) > 1 else ["Linear"]) for names in alike]
+        groups = [
+            _group(modules[names[0]], _targets(names, skipped) if len(alike) > 1 else ["Linear"]) for names in alike
+        ]
         if len(alike) == 1:
-            groups[0]["targets"] += _targets([name for name in modules if name.endswith(EMBEDDINGS)])
+            groups[0]["targets"] += _targets([name for name in modules if name.endswith(EMBEDDINGS)], skipped)
         # An engine may keep the head of a model with a tower under either name.
         head = ["lm_head", *["re:.*lm_head$"] * bool(skipped.towers)] * (not any("lm_head" in each for each in modules))
         layouts = {group["format"] for group in groups}
@@ -48,16 +50,18 @@ class CompressedTensorsWriter:
             "quantization_status": "compressed",
             "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-            "ignore": [*head, *_targets(skipped.modules), *(f"re:{each}" for each in skipped.tower_patterns())],
+            "ignore": [
+                *head,
+                *_targets(skipped.modules, skipped),
+                *(f"re:{each}" for each in skipped.tower_patterns()),
+            ],
         }
 
 
-def _targets(names: Sequence[str]) -> list[str]:
+def _targets(names: Sequence[str], skipped: Skipped) -> list[str]:
     """A name where every engine has the same one, and a pattern elsewhere."""
-    varies = (".experts." in name or "language_model." in name for name in names)
-    return [
-        *dict.fromkeys(f"re:{name_pattern(name)}$" if each else name for name, each in zip(names, varies, strict=True))
-    ]
+    targets = (f"re:{skipped.pattern(name)}$" if skipped.towers or ".experts." in name else name for name in names)
+    return [*dict.fromkeys(targets)]
 
 
 def _group(storage: Storage, targets: list[str]) -> dict[str, Any]:

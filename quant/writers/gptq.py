@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
-from nybble.quant.writers.base import Skipped, Storage, group_alike, name_pattern, pack_words
+from nybble.quant.writers.base import Skipped, Storage, group_alike, pack_words
 
 
 class GptqWriter:
@@ -39,9 +39,9 @@ class GptqWriter:
 
         usual, *others = group_alike(modules)
         # The first rule that matches counts.
-        left = [*skipped.tower_patterns(), *(f"{name_pattern(name)}$" for name in skipped.modules)]
+        left = [*skipped.tower_patterns(), *(f"{skipped.pattern(name)}$" for name in skipped.modules)]
         dynamic: dict[str, Any] = {f"-:{pattern}": {} for pattern in left}
-        dynamic |= {_pattern(name): rule(modules[name]) for names in others for name in names}
+        dynamic |= {_pattern(name, skipped): rule(modules[name]) for names in others for name in names}
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq",
@@ -52,10 +52,10 @@ class GptqWriter:
         }
 
 
-def _pattern(name: str) -> str:
+def _pattern(name: str, skipped: Skipped) -> str:
     """vLLM looks a rule up under the name of the fused projection, so the pattern matches that too."""
     if ".experts." in name:
-        return f"+:{name_pattern(name)}$"
+        return f"+:{skipped.pattern(name)}$"
     last = name.rpartition(".")[2]
     fused = {"q_proj": "|qkv_proj", "gate_proj": "|gate_up_proj", "in_proj_qkv": "|in_proj_qkvz"}.get(last, "")
-    return f"+:{name_pattern(name).removesuffix(last)}({last}{fused})$"
+    return f"+:{skipped.pattern(name).removesuffix(last)}({last}{fused})$"

@@ -10,9 +10,12 @@ import pytest
 import torch
 import transformers
 
-from nybble import LLM, OptionError
+from nybble import LLM, CheckpointError, OptionError
 from nybble.app.quantize.evaluation import evaluate
 from nybble.engine.options import EngineOptions
+from nybble.models.families import FAMILIES
+from nybble.quant.layerwise.anatomy import ANATOMIES
+from nybble.quant.methods import gptq
 from tests.models.newer import NEWER, VARIANTS, write_newer
 from tests.models.test_newer_families import SIZES, TOWERS
 from tests.quant.methods.test_methods import UNSEEN
@@ -34,7 +37,8 @@ from tests.tiny import (
 
 # Widths that every format can group.
 GROUPABLE = {
-    "gemma4": {"hidden_size_per_layer_input": 32},
+    "gemma3": {"head_dim": 32},
+    "gemma4": {"hidden_size_per_layer_input": 32, "head_dim": 32, "global_head_dim": 64},
     "qwen3.5": {"linear_key_head_dim": 16},
     "qwen3.5-moe": {"linear_key_head_dim": 16},
     "gpt2": {"n_inner": 96},
@@ -44,7 +48,8 @@ RECIPES = {
     "best": {},
     "gptq": {"method": "gptq"},
     "awq": {"method": "awq"},
-    "autoround": {"method": "autoround"},
+    # A few large steps on one batch would only learn that batch.
+    "autoround": {"method": "autoround", "tuning_steps": 50, "samples": 24},
     "3 bits": {"method": "rtn", "bits": 3, "max_shard_bytes": 30_000},
     "int8": {"method": "int8", "format": "bitsandbytes"},
     "w8a8": {"method": "w8a8"},
@@ -53,9 +58,8 @@ RECIPES = {
     "head": {"method": "rtn", "head_bits": 8},
 }
 CALIBRATED = ("best", "gptq", "awq", "autoround")
-QUICK = {("gemma3", "awq"), ("gemma4", "best"), ("mixtral", "gptq"), ("qwen3-moe", "autoround"), ("gpt-oss", "best")}
-QUICK |= {("qwen3.5", "w8a8"), ("qwen3.5-moe", "awq"), ("gpt2", "best"), ("opt", "gptq"), ("gemma4", "head")}
-QUICK |= {("gpt2", "fp8"), ("gpt-oss", "nf4")}
+QUICK = {("gemma3", "gptq"), ("gemma4", "head"), ("mixtral", "awq"), ("qwen3-moe", "best"), ("gpt-oss", "nf4")}
+QUICK |= {("qwen3.5", "w8a8"), ("qwen3.5-moe", "gptq"), ("gpt2", "gptq"), ("opt", "fp8")}
 
 
 def cases(names, recipes, quick=()):
@@ -100,7 +104,7 @@ def test_the_result_is_what_its_files_say_and_calibration_helps(sources, tokens,
     kl = mean_kl(exact, logits)
     assert report.base_size.bits_per_weight == pytest.approx(32, rel=0.05)
     if recipe in CALIBRATED:
-        plain = run(source, tmp_path / "rtn", method="rtn", format=report.format)
+        plain = run(source, tmp_path / "rtn", method="rtn", format=report.format, samples=1)
         assert kl < mean_kl(exact, LLM(tmp_path / "rtn", **EXACT).logits(tokens))
         assert report.size == plain.size
     else:
@@ -142,7 +146,7 @@ def fade_last_layer(tensors):
 
 
 @pytest.mark.parametrize(
-    "method", ["best", *(pytest.param(each, marks=pytest.mark.slow) for each in (*CALIBRATED[1:], "w8a8"))]
+    "method", ["autoround", *(pytest.param(each, marks=pytest.mark.slow) for each in (*CALIBRATED[:3], "w8a8"))]
 )
 def test_an_expert_with_too_few_tokens_is_rounded_and_the_report_says_so(sources, tmp_path, method):
     def shun(tensors):
@@ -166,8 +170,6 @@ def test_an_expert_with_too_few_tokens_is_rounded_and_the_report_says_so(sources
 
 
 def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(sources, tokens, tmp_path, monkeypatch):
-    from nybble.quant.methods import gptq
-
     def spy(task, stage, inputs, dtype):
         seen[stage.name] = torch.cat([each.flatten(0, 1) for each in inputs])
         gptq.round_stage(task, stage)
@@ -187,10 +189,10 @@ def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(sources, tokens, t
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe"), cases(["gemma4", "qwen3.5-moe"], ["best", "autoround"], {("gemma4", "best")})
+    ("name", "recipe"), cases(["gemma4", "qwen3.5-moe"], ["best", "autoround", "gptq"], {("gemma4", "gptq")})
 )
 def test_a_resumed_run_gives_the_same_tensors_and_report(sources, tmp_path, name, recipe):
-    options = RECIPES[recipe] | {"samples": 2}
+    options = RECIPES[recipe] | {"samples": 4}
     whole = run(sources(name), tmp_path / "whole", **options)
     interrupt(sources(name), out := tmp_path / "out", last := f"Quantizing layer {len(whole.layers)}", **options)
     assert activities(sources(name), out, **options)[0].startswith(last) and same_tensors(out, tmp_path / "whole")
@@ -227,7 +229,7 @@ FORMATS = {"compressed-tensors": "best", "gptq": "rtn", "awq": "rtn", "bitsandby
 
 @pytest.mark.parametrize(
     ("family", "format"),
-    cases(TOWERS, FORMATS, {("qwen3_5_moe", "gptq"), ("gemma3", "compressed-tensors"), ("qwen3_5", "awq")}),
+    cases(TOWERS, FORMATS, {("qwen3_5_moe", "gptq"), ("gemma3", "awq")}),
 )
 def test_a_tower_is_copied_and_listed_as_not_quantized(tokens, tmp_path, family, format):
     model = write_with_tower(source := tmp_path / "source", family)
@@ -290,8 +292,8 @@ def as_modules(tensors):
 
 def with_unused_keys(tensors):
     tensors["model.layers.2.self_attn.k_proj.weight"], tensors["model.layers.2.self_attn.k_proj.bias"] = (
-        torch.ones(48, 64),
-        torch.ones(48),
+        torch.ones(64, 64),
+        torch.ones(64),
     )
 
 
@@ -312,6 +314,30 @@ def test_eval_gives_the_error_of_each_layer(sources, name, conversion):
     options = EngineOptions(**EXACT, quantization=conversion)
     report = evaluate(str(sources(name)), str(sources(name)), TEXT, options, samples=2, seq_len=32)
     assert report.layers and all(0 < each.own < 0.6 for each in report.layers) and not report.notes
+
+
+def test_every_family_that_the_engine_serves_can_be_quantized():
+    assert ANATOMIES.keys() == FAMILIES.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "warning"),
+    [
+        ("mixtral", {}, "add --sym"),
+        ("mixtral", {"method": "nf4"}, "experts from bitsandbytes"),
+        ("gpt-oss", {"symmetric": True}, "one by one"),
+        ("gpt2", {}, "Conv1D"),
+    ],
+)
+def test_what_other_engines_cannot_load_is_told_before_the_work(sources, tmp_path, caplog, name, recipe, warning):
+    interrupt(sources(name), tmp_path / "out", "", **recipe)
+    assert warning in caplog.text
+
+
+def test_a_config_that_describes_no_model_is_refused(sources, tmp_path):
+    edit_json(copy_of(sources("gemma4"), tmp_path / "source") / "config.json", num_experts=None)
+    with pytest.raises(CheckpointError, match=r"config\.json"):
+        run(tmp_path / "source", tmp_path / "out")
 
 
 def test_gpt_oss_in_mxfp4_is_refused_before_its_weights_are_opened(sources, tmp_path):

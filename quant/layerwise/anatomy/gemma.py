@@ -154,10 +154,10 @@ class Gemma4(Gemma3):
     def _layer_input(self, layer: Any, name: str, index: int) -> Sublayer:
         def inner(hidden: Tensor, x: Tensor) -> Tensor:
             digits = (x[..., self.config.hidden_size : self._first_width].detach() / BYTE_UNIT).long().cpu()
-            token_ids = (digits << torch.tensor(BYTE_SHIFTS)).sum(-1)
+            used, places = (digits << torch.tensor(BYTE_SHIFTS)).sum(-1).unique(return_inverse=True)
             with autocast(x, torch.float32):
-                own = torch.stack([each[index] for each in self._inputs_of(token_ids.flatten().tolist())])
-            return layer.act_fn(layer.per_layer_input_gate(hidden)) * own.view(*token_ids.shape, -1).to(x.device)
+                own = torch.stack([each[index] for each in self._inputs_of(used.tolist())])
+            return layer.act_fn(layer.per_layer_input_gate(hidden)) * own[places].to(x.device)
 
         return Sublayer(
             first=stage_of_one(layer, name, "per_layer_input_gate"),

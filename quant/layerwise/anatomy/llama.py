@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nybble.errors import CheckpointError
 from nybble.quant.layerwise.layer import Carrier, Gain, Stage, Sublayer
 from nybble.quant.layerwise.mixture import Mixture
 from nybble.quant.layerwise.tensors import Naming, Tensors
@@ -30,8 +31,14 @@ class Anatomy:
         from transformers import AutoModel
 
         self.config, self.tensors, self.device, self.dtype = config, tensors, device, dtype
-        with torch.device("meta"):
-            model = AutoModel.from_config(config, attn_implementation=self.ATTENTION).eval()
+        try:
+            with torch.device("meta"):
+                model = AutoModel.from_config(config, attn_implementation=self.ATTENTION).eval()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise CheckpointError(
+                f"config.json of {tensors.checkpoint.source.name} describes no valid {config.model_type} model "
+                f"({str(error).splitlines()[0]}). Restore the one that came with the weights."
+            ) from None
         self.body, self.root = getattr(model, "decoder", model), self.NAMING.roots[0]
         self.layers = self.body.get_submodule(self.LAYERS)
         for layer in self.layers:
