@@ -1,7 +1,8 @@
 """What a format writer is given and what it returns."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -21,6 +22,28 @@ class Storage:
     group_size: int | None  # as it was asked for, even where a row has room for just one group; None: per row
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """What stays unquantized, the head aside, that an engine would otherwise expect to be quantized."""
+
+    modules: Sequence[str]
+    towers: Sequence[str]  # such as `visual` and `mtp`, without the `model.` that some engines put before them
+
+    def prefixes(self) -> list[str]:
+        return [*self.modules, *self.towers, *(f"model.{each}" for each in self.towers)]
+
+    def tower_patterns(self) -> list[str]:
+        return [rf"(.*\.)?{each}(\..*)?$" for each in self.towers]
+
+    def pattern(self, name: str) -> str:
+        """Matches a module, or all experts of its layer. Beside a tower, each engine has its own root for it."""
+        if self.towers:
+            name = re.sub(r"^(model\.|language_model\.)+", "", name)
+        layer, is_expert, _ = name.partition(".experts.")
+        body = re.escape(layer) + r"\.(moe\.)?experts(\..*)?" if is_expert else re.escape(name)
+        return r"(.*\.)?" * bool(self.towers) + body
+
+
 class Writer(Protocol):
     lowest_zero: int  # the least zero point that every reader of the format takes
     mixes_bits: bool
@@ -31,7 +54,7 @@ class Writer(Protocol):
     def tensors(self, weight: QuantizedWeight, storage: Storage, dtype: torch.dtype) -> dict[str, Tensor]:
         """By suffix. `dtype` is the model's. Meta tensors go through too, which tells a file's size beforehand."""
 
-    def settings(self, modules: Mapping[str, Storage], dtype: torch.dtype) -> dict[str, Any]:
+    def settings(self, modules: Mapping[str, Storage], skipped: Skipped, dtype: torch.dtype) -> dict[str, Any]:
         """The quantization_config."""
 
 
