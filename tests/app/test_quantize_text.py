@@ -149,9 +149,9 @@ def test_every_sample_counts_whatever_its_length(tiny, tmp_path, notes):
 def test_autoround_tunes_on_short_samples_that_outnumber_its_steps(tiny, tmp_path, monkeypatch):
     def layer(self, x):
         tuned_on.update([x.shape[1]] * torch.is_grad_enabled())
-        return self.mlp(self.attention(x))
+        return call(self, x)
 
-    tuned_on, lengths = set(), range(10, 50)
+    tuned_on, lengths, call = set(), range(10, 50), Layer.__call__
     monkeypatch.setattr(Layer, "__call__", layer)
     text = write_jsonl(tmp_path / "short.jsonl", [random_tokens(length, length) for length in lengths])
     run(tiny, tmp_path / "out", text, samples=16, method="autoround", tuning_steps=2)
