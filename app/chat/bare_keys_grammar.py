@@ -7,7 +7,7 @@ from typing import Any
 
 from nybble.app.chat.lark import Lark
 from nybble.app.chat.tools import Tool
-from nybble.engine.structured import json_rule, literal
+from nybble.engine.structured import is_beyond_llguidance, json_rule, literal
 from nybble.errors import RequestError
 
 Schema = Mapping[str, Any]
@@ -190,7 +190,9 @@ class BareKeysGrammar:
         rules, least, most = [], self._count(schema, "minLength"), self._count(schema, "maxLength")
         if least or most is not None:
             rules.append(f"/(?s:.{{{least or 0},{'' if most is None else most}}})/")
-        if (pattern := schema.get("pattern")) is not None:
+        if is_beyond_llguidance(pattern := schema.get("pattern")):
+            self._pass_over("look-around in a pattern")
+        elif pattern is not None:
             if not isinstance(pattern, str):
                 raise self._refusal("a pattern must be text")
             # A pattern is searched for, while a terminal matches the whole.

@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 from nybble import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from nybble.engine.structured import json_rule
 from tests.tiny import EXACT, tokens_of
 
 WORD = {"type": "string", "maxLength": 6}
@@ -45,12 +46,38 @@ def test_every_answer_has_its_form(llm, form, check, settings):
     assert outputs and all(check(each.text) for each in outputs)
 
 
+def takes(llm, lark, value):
+    guide = llm._engine.grammars.guide(lark)
+    for token_id in llm.get_tokenizer().encode(json.dumps(value)):
+        guide.advance(token_id)
+    return guide.is_complete
+
+
 @pytest.mark.parametrize("day", ["0000-02-01", "1900-02-29", "2000-02-29", "2023-02-29", "2024-02-29", "0001-04-30"])
 def test_a_date_is_one_that_python_reads(llm, day):
-    guide = llm._engine.grammars.guide(StructuredOutputsParams(json={"type": "string", "format": "date"}).lark())
-    for token_id in llm.get_tokenizer().encode(f'"{day}"'):
-        guide.advance(token_id)
-    assert guide.is_complete == jsonschema.FormatChecker().conforms(day, "date")
+    lark = StructuredOutputsParams(json={"properties": {"enum": {"type": "string", "format": "date"}}}).lark()
+    assert takes(llm, lark, {"enum": day}) == jsonschema.FormatChecker().conforms(day, "date")
+
+
+@pytest.mark.parametrize(("form", "day"), [("time", ""), ("date-time", "2024-02-29T")])
+def test_a_time_has_no_leap_second(llm, form, day):
+    lark = StructuredOutputsParams(json={"type": "string", "format": form}).lark()
+    assert [takes(llm, lark, f"{day}23:59:{second}+05:30") for second in (59, 60)] == [True, False]
+
+
+def test_keywords_that_rule_nothing_out_are_taken(llm):
+    """zod writes the first for every record."""
+    schema = {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "array", "uniqueItems": False}}
+    lark = StructuredOutputsParams(json=schema).lark()
+    assert takes(llm, lark, {"a": [1, 1]}) and not takes(llm, lark, {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_kept"),
+    [(r"^(?!\.)a+$", False), (r"(?<=b)a", False), (r"(a)\1", False), (r"\ba", False), (r"\(?=\\b", True)],
+)
+def test_a_lenient_rule_passes_over_only_the_patterns_that_cannot_be_enforced(llm, pattern, is_kept):
+    assert takes(llm, f"start: {json_rule({'type': 'string', 'pattern': pattern}, True)}", "x") != is_kept
 
 
 def test_a_greedy_answer_is_the_best_allowed_token_each_time(llm):
