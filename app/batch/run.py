@@ -21,7 +21,7 @@ from nybble.app.hosting.catalog import Catalog, ModelEntry
 from nybble.app.hosting.engine_process import UnavailableError
 from nybble.errors import EngineError, OptionError
 
-NUM_TRIES = 3  # of a line whose engine died under it
+NUM_TRIES = 3  # of a line whose engine died under it, the last one alone; and to restart the engine
 COUNTS = ("answered", "failed", "unfinished", "prompt_tokens", "cached_tokens", "generated_tokens")
 
 
@@ -42,15 +42,22 @@ def run_batch(entry: ModelEntry, source: Path, destination: Path, overwrite: boo
 class _Run:
     def __init__(self, appliance: Appliance, results: Results, counts: Counter[str]) -> None:
         self._appliance, self._service, self._results, self._counts = appliance, Service(appliance), results, counts
+        self._suspects: list[Line] = []
 
     async def all(self, lines: list[Line], total: int) -> None:
         model, queue = await self._appliance.start(), iter(lines)
         with tqdm(total=total, initial=total - len(lines), unit="request", smoothing=0.05) as bar:
-            await asyncio.gather(*(self._work(queue, bar) for _ in range(2 * model.info.limits.max_num_seqs)))
+            workers = [self._work(queue, bar, False) for _ in range(2 * model.info.limits.max_num_seqs)]
+            await asyncio.gather(*workers)
+            # A line that kills the engine ends all the lines beside it, and would do so again in every rerun.
+            await self._work(iter(self._suspects), bar, True)
 
-    async def _work(self, queue: Iterator[Line], bar: tqdm) -> None:
+    async def _work(self, queue: Iterator[Line], bar: tqdm, is_alone: bool) -> None:
         for line in queue:
-            answer, error = await self._try(line), None
+            answer, error = await self._try(line, 1 if is_alone else NUM_TRIES - 1), None
+            if isinstance(answer, Refusal) and answer.status == 503 and not is_alone:
+                self._suspects.append(line)
+                continue
             if isinstance(answer, Refusal):
                 status, body = answer.status, answer.for_anthropic() if "messages" in line.url else answer.for_openai()
                 message = f"Line {line.number}: {answer.message}"
@@ -63,8 +70,8 @@ class _Run:
             bar.set_postfix(tokens=self._counts["generated_tokens"], failed=self._counts["failed"], refresh=False)
             bar.update()
 
-    async def _try(self, line: Line) -> dict[str, Any] | Refusal:
-        for _ in range(NUM_TRIES):
+    async def _try(self, line: Line, num_tries: int) -> dict[str, Any] | Refusal:
+        for _ in range(num_tries):
             await self._wait_for_engine()
             try:
                 return await self._answer(line)

@@ -1,11 +1,17 @@
+import asyncio
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from nybble import LLM, OptionError, SamplingParams
+from nybble.app.batch import run
 from nybble.app.batch.lines import read_lines
 from nybble.app.batch.results import Results
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.hosting.engine_process import UnavailableError
+from nybble.engine.options import EngineOptions
 from tests.app.serving import EXACT_FLAGS, NYBBLE, wait_for
 from tests.tiny import EXACT
 
@@ -48,6 +54,29 @@ def test_a_killed_run_resumes_and_bad_lines_fail_alone(tiny, tmp_path):
     settings = [SamplingParams(max_tokens=100, seed=number, ignore_eos=True) for number in range(60)]
     expected = [each.outputs[0].text for each in LLM(tiny, **EXACT).chat([*map(chat, range(60))], settings)]
     assert [each["response"]["body"]["choices"][0]["message"]["content"] for each in good] == expected
+
+
+def test_a_line_that_kills_the_engine_fails_alone(tmp_path, monkeypatch):
+    async def start():
+        return SimpleNamespace(info=SimpleNamespace(limits=SimpleNamespace(max_num_seqs=4)))
+
+    async def answer(_, line):
+        running.add(line.custom_id)
+        await asyncio.sleep(0)
+        dies = "r3" in running
+        await asyncio.sleep(0)
+        running.remove(line.custom_id)
+        if dies:
+            raise UnavailableError("The engine process stopped.")
+        return {}
+
+    running, source, out = set(), tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    monkeypatch.setattr(run, "Appliance", lambda *_: SimpleNamespace(start=start, problem=None, close=lambda: None))
+    monkeypatch.setattr(run._Run, "_answer", answer)
+    source.write_text("\n".join(map(request, range(12))))
+    counts = run.run_batch(ModelEntry("gpt-4o", "tiny", EngineOptions()), source, out, False, 60)
+    assert [each["custom_id"] for each in map(json.loads, out.read_text().splitlines()) if each["error"]] == ["r3"]
+    assert (counts["answered"], counts["unfinished"]) == (11, 1)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
