@@ -189,8 +189,8 @@ class Appliance:
         if self.state == "stopping":
             raise UnavailableError(STOPPING)
         self.state = "restarting" if self._failure else "loading"
-        self.engine = engine = self.engine or EngineProcess(entry.source, entry.options)
         try:
+            self.engine = engine = self.engine or EngineProcess(entry.source, entry.options)
             ready = await engine.wait_until_ready(self._timeout_s, self._notice_failure)
             model = await asyncio.to_thread(ServedModel, entry, ready, await tokenizer)
             if engine.failure:

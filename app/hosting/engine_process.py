@@ -39,14 +39,12 @@ class Inbox:
 class EngineProcess:
     def __init__(self, model: str, options: EngineOptions) -> None:
         """Starts loading, and needs no event loop yet. Call it from the main thread: the child ends with its thread."""
-        self._link, far_end = socket.socketpair()
-        with far_end:
-            command = [sys.executable, "-P", "-m", "nybble.app.hosting.worker", str(far_end.fileno())]
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()], env=environment
-            )
-        self._link.sendall(frame((model, options)))
+        try:
+            self._link, self._process = _start_worker()
+        except OSError as error:  # out of memory, processes or files, as a machine may be when an engine has just died
+            raise UnavailableError(f"Cannot start the engine's process: {error.strerror}.") from None
+        with suppress(OSError):  # if it has died already, `wait_until_ready` says so
+            self._link.sendall(frame((model, options)))
         self.stats: dict[str, Any] = {}
         self.failure: str | None = None
         self._request_ids, self._inboxes = count(), dict[int, Inbox]()
@@ -161,3 +159,16 @@ class EngineProcess:
             await asyncio.sleep(0.1)
         hint = " It may have run out of memory." if self._process.returncode == -signal.SIGKILL else ""
         return f"The engine process stopped, with exit code {self._process.returncode}.{hint}"
+
+
+def _start_worker() -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    link, far_end = socket.socketpair()
+    command = [sys.executable, "-P", "-m", "nybble.app.hosting.worker", str(far_end.fileno())]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with far_end:
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()], env=environment)
+        except OSError:
+            link.close()
+            raise
+    return link, process

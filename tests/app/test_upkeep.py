@@ -1,11 +1,18 @@
 """A server that is left alone: faults, signals, idle hours and other models."""
 
+import asyncio
+import errno
 import signal
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
+from nybble.app.hosting import appliance
+from nybble.app.hosting.catalog import Catalog, ModelEntry
+from nybble.engine.options import EngineOptions
 from tests.app.serving import is_gone, running_server, wait_for
 from tests.tiny import copy_of, edit_tensors, oracle_greedy, write_tiny
 
@@ -52,6 +59,37 @@ def test_an_engine_that_raises_or_hangs_is_restarted_and_sigterm_drains(served_f
             *chunks, last, _ = lines
         assert len(chunks) == 298 and '"finish_reason":"length"' in last
         assert server.process.wait(60) == 0 and is_gone(engine)
+
+
+def test_a_restart_that_cannot_start_a_process_is_tried_again(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    async def restart():
+        box.engine = None
+        box._has_started.set()
+        box._recover("It died.")
+        async with asyncio.timeout(5):
+            while not box.num_failed_restarts:
+                await asyncio.sleep(0.01)
+        assert box.state == "restarting" and box._tasks
+
+    with monkeypatch.context() as patch:
+        patch.setattr(appliance, "EngineProcess", lambda *_: None)
+        box = appliance.Appliance(Catalog(ModelEntry("tiny", str(tmp_path), EngineOptions())))
+    monkeypatch.setattr(appliance, "tokenizer_of", lambda _: None)
+    monkeypatch.setattr(subprocess, "Popen", refuse)
+    asyncio.run(restart())
+
+
+@pytest.mark.slow
+def test_a_killed_server_leaves_no_child_and_frees_its_port(served_folder, tmp_path):
+    with running_server(served_folder, tmp_path, "--no-ui") as server, streaming(server):
+        (engine := server.engine()).suspend()  # as in a step that hangs
+        server.process.kill()
+        server.process.wait()
+        wait_for(lambda: is_gone(engine))
+        socket.create_server(("127.0.0.1", server.http.base_url.port)).close()
 
 
 def test_requests_switch_models_in_turn_and_an_idle_one_is_unloaded(served_folder, tmp_path):
