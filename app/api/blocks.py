@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nybble.app.api.bodies import Body, ChatBody, Json, Named
+from nybble.app.api.bodies import UNSUPPORTED, Body, ChatBody, Json, Named
 from nybble.app.api.chatting import prepare_chat
 from nybble.app.api.parsing import validate
 from nybble.app.api.reply import Answer, Reply, compact, new_id
@@ -12,8 +12,10 @@ from nybble.app.hosting.served import ServedModel
 from nybble.engine.outputs import Update
 from nybble.errors import RequestError
 
-# A chat's fields that either API lacks, and that clients send as extras.
-PASSED_ON = {*Body.model_fields, "chat_template_kwargs"} - {"n", "stream_options", "prompt_logprobs"}
+# A chat's fields that either API lacks, and that clients send as extras. The chat refuses the unsupported ones.
+PASSED_ON = {*Body.model_fields, *UNSUPPORTED, "chat_template_kwargs", "reasoning_effort"}
+PASSED_ON -= {"n", "stream_options", "prompt_logprobs"}
+ONLY_IN_CHAT = " This route has no place for it. Use /v1/chat/completions."
 
 
 class TranslatedBody(Named):
@@ -24,6 +26,9 @@ class TranslatedBody(Named):
         raise NotImplementedError
 
     def as_chat(self) -> ChatBody:
+        self.refuse(
+            "logprobs", "prompt_logprobs", *["n"] * ((self.model_extra or {}).get("n") != 1), advice=ONLY_IN_CHAT
+        )
         extras = {key: value for key, value in (self.model_extra or {}).items() if key in PASSED_ON}
         own = {key: value for key, value in self.chat_fields().items() if value is not None}
         return validate(ChatBody, extras | own)

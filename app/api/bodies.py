@@ -28,6 +28,8 @@ UNSUPPORTED = (
     "json_schema",
     "regex",
     "ebnf",
+    "structural_tag",
+    "logits_processors",
     "allowed_token_ids",
     "bad_words",
     "truncate_prompt_tokens",

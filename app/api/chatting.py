@@ -1,6 +1,6 @@
 """A chat request as a job: its prompt, its grammar, and what to expect of its answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from nybble.app.chat.reader import Expected
 from nybble.app.chat.syntax import Channels
 from nybble.app.chat.tools import Tool
 from nybble.app.hosting.commands import Job
+from nybble.app.hosting.late_stops import Lead
 from nybble.app.hosting.served import ServedModel
 from nybble.errors import RequestError
 from nybble.models.messages import text_of
@@ -31,7 +32,8 @@ def prepare_chat(model: ServedModel, body: ChatBody) -> Chat:
     text, expected = _render(model, body)
     with _about_messages():
         job = model.prepare(model.encode(text, False), settings, body.cache_salt)
-    guides_calls = expected.must_call or any(tool.is_strict for tool in expected.tools.values())
+    is_narrowed = isinstance(body.tool_choice, dict) and bool(expected.tools)  # the model still sees the other tools
+    guides_calls = expected.must_call or is_narrowed or any(tool.is_strict for tool in expected.tools.values())
     if form or guides_calls:
         has_begun = body.template_options()["continue_final_message"] and body.messages[-1].get("content")
         if has_begun and (form or expected.must_call):
@@ -41,13 +43,24 @@ def prepare_chat(model: ServedModel, body: ChatBody) -> Chat:
         expected = replace(expected, is_constrained=form is not None)
         job = replace(job, grammar=answer_grammar(expected, form, model.control_tokens))
     if expected.calls or expected.reasoning:
-        job = replace(job, shown_token_ids=model.markup_token_ids)
+        job = replace(job, shown_token_ids=model.markup_token_ids, lead=_lead(expected, job.params.stop_strings))
     return Chat(job, expected, param if form and not expected.must_call else "tools")
 
 
 def chat_tokens(model: ServedModel, body: ChatBody, most_tokens: int) -> list[int]:
     with _about_messages():
         return model.encode(_render(model, body)[0], False, most_tokens)
+
+
+def _lead(expected: Expected, stops: Sequence[str]) -> Lead | None:
+    if not stops or not (marks := expected.reasoning):
+        return None
+    if isinstance(marks, Channels):
+        lead = Lead((marks.channel, marks.start, "to="), (f"{marks.channel}final", marks.message))
+        return None if expected.starts_in_content else lead
+    if any(marks.close in each for each in stops):  # the client wants only the reasoning
+        return None
+    return Lead(() if expected.starts_in_reasoning else (marks.open,), (marks.close,))
 
 
 @contextmanager
@@ -62,7 +75,7 @@ def _about_messages() -> Iterator[None]:
 def _render(model: ServedModel, body: ChatBody) -> tuple[str, Expected]:
     expected, options = _tool_use(model, body), body.template_options()
     if options.get("enable_thinking") is True and model.dialect.only_effort:
-        options.setdefault("reasoning_effort", model.dialect.only_effort)
+        options["reasoning_effort"] = body.chat_template_kwargs.get("reasoning_effort") or model.dialect.only_effort
     options, ending = fit_effort(options) if isinstance(model.dialect.reasoning, Channels) else (options, "")
 
     def rendered(gaps: Json) -> str:

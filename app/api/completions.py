@@ -100,6 +100,8 @@ class CompletionReply(ChoicesReply):
         echo = self._echoes[job] if self._echoes and unsent.is_first else None
         if self.params.logprobs is not None:
             unrated, rated = ([], ()) if echo is None else (self.jobs[job].prompt[:1], self.prompt_choices[job])
+            if echo:  # the tokenizer may have put a BOS or a space before it, which the text does not have
+                self._offsets[index] = len(echo) - self.speller.num_characters(self.jobs[job].prompt)
             logprobs, self._offsets[index] = self.speller.for_completion(
                 unrated, [*rated, *unsent.tokens], self._offsets[index]
             )

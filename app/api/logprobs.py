@@ -36,8 +36,11 @@ class Speller:
             "tokens": tokens,
             "token_logprobs": [*nothing, *(each.logprob for each in choices)],
             "top_logprobs": [*nothing, *map(self._by_spelling, choices)],
-            "text_offset": offsets[:-1],
+            "text_offset": [max(each, 0) for each in offsets[:-1]],
         }, offsets[-1]
+
+    def num_characters(self, token_ids: Sequence[int]) -> int:
+        return sum(_num_characters(self.spell(each)) for each in token_ids)
 
     def by_token_id(self, choice: Choice) -> Json:
         ranked = [(*pair, rank) for rank, pair in enumerate(choice.top, 1)]

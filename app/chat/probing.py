@@ -56,6 +56,7 @@ def find_dialect(tokenizer: Tokenizer, end_token_ids: Iterable[int]) -> Dialect:
         only_effort=efforts[0] if len(efforts) == 1 else None,
         takes_system=SYSTEM["content"] in render(SYSTEM, QUESTION),
         takes_later_system=render(SYSTEM, QUESTION, ANSWER, SYSTEM, QUESTION).count(SYSTEM["content"]) == 2,
+        must_alternate=bool(render(QUESTION)) and not render(QUESTION, QUESTION),
     )
     listing = render(QUESTION, tools=TOOLS, add_generation_prompt=True)
     before, _, after = render(QUESTION, ANSWER, tools=TOOLS).rpartition(ANSWER["content"])
@@ -76,6 +77,7 @@ def find_dialect(tokenizer: Tokenizer, end_token_ids: Iterable[int]) -> Dialect:
                     dialect,
                     calls=syntax,
                     lists_tools=True,
+                    drops_words=ANSWER["content"] not in render(QUESTION, calling | ANSWER, tools=TOOLS),
                     holds_results="ProbeResult" in render(QUESTION, held, tools=TOOLS),
                     # Some of Gemma 4's templates end the first message's turn, and open none for the second.
                     joins_turns=ANSWER["content"] + after + syntax.first

@@ -8,10 +8,12 @@ from typing import Any
 from nybble.app.chat.listing import simplified_tool
 from nybble.app.chat.replaying import (
     for_harmony,
+    with_alternating_roles,
     with_one_call_each,
     with_one_system_message,
     with_results_held,
     with_results_in_order,
+    with_words_apart,
 )
 from nybble.app.chat.syntax import BareKeys, Channels, Dialect, Marks
 from nybble.errors import RequestError
@@ -35,8 +37,8 @@ def fit_to_template(
     """The messages, and the template's options."""
     fitted, syntax = with_results_in_order([*map(plain_message, messages)]), dialect.calls
     is_taught = bool(tools) and not dialect.lists_tools
-    if dialect.takes_system and not dialect.takes_later_system:
-        fitted = with_one_system_message(fitted)
+    if not (dialect.takes_system and dialect.takes_later_system):
+        fitted = with_one_system_message(fitted, dialect.takes_system)
     if isinstance(syntax, Channels):
         if is_taught:
             raise RequestError(
@@ -50,6 +52,9 @@ def fit_to_template(
     else:
         fitted = fitted if syntax.between is not None else with_one_call_each(fitted)
         fitted = [*map(_with_short_ids, fitted)] if dialect.needs_short_ids else fitted
+        fitted = with_words_apart(fitted) if dialect.drops_words and not dialect.must_alternate else fitted
+    if dialect.must_alternate:
+        fitted = with_alternating_roles(fitted)
     if isinstance(syntax, Channels) or isinstance(syntax.body, BareKeys):
         tools = [simplified_tool(each, isinstance(syntax, Channels)) for each in tools]
     if is_taught:

@@ -7,6 +7,7 @@ from nybble.app.chat.syntax import HARMONY
 from nybble.errors import RequestError
 
 Turn = dict[str, Any]
+NO_WORDS = " "  # some templates refuse a message that is empty
 
 
 class Round(NamedTuple):
@@ -16,19 +17,48 @@ class Round(NamedTuple):
     calls: list[tuple[Turn, list[Turn]]]
 
 
-def with_one_system_message(messages: list[Turn]) -> list[Turn]:
-    """Those at the start are joined, and a later one is said by the user."""
+def with_one_system_message(messages: list[Turn], takes_system: bool = True) -> list[Turn]:
+    """Those at the start are joined, and a later one is said by the user. All are, if the template takes none."""
     joined: list[Turn] = []
     follows_system = False
     for message in messages:
         is_system, last_role = message["role"] == "system", joined[-1]["role"] if joined else None
-        role = "user" if is_system and last_role not in (None, "system") else message["role"]
+        may_stay = takes_system and last_role in (None, "system")
+        role = "user" if is_system and not may_stay else message["role"]
         if role == last_role and (is_system or (follows_system and role == "user")):  # roles may have to alternate
             joined[-1]["content"] += f"\n\n{message['content']}"
         else:
             joined.append(message | {"role": role})
         follows_system = is_system
     return joined
+
+
+def with_alternating_roles(messages: list[Turn]) -> list[Turn]:
+    """Neighbours of one role are joined, and a turn that is missing is left blank. Calls and results count as none."""
+    turns: list[Turn] = []
+    for message in messages:
+        role, last = message["role"], turns[-1] if turns else {"role": "system"}
+        if role == last["role"] and role in ("user", "assistant") and "tool_calls" not in last:
+            words = "\n\n".join(filter(None, [last.get("content"), message.get("content")]))
+            turns[-1] = last | message | {"content": words}
+            continue
+        if role == "assistant" and last["role"] == "system":
+            turns.append({"role": "user", "content": NO_WORDS})
+        elif role == "user" and (last["role"] == "tool" or "tool_calls" in last):
+            turns.append({"role": "assistant", "content": NO_WORDS})
+        turns.append(message)
+    return turns
+
+
+def with_words_apart(messages: list[Turn]) -> list[Turn]:
+    """For a template that shows either a message's words or its calls."""
+    turns: list[Turn] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            turns.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        turns.append(message)
+    return turns
 
 
 def with_results_in_order(messages: list[Turn]) -> list[Turn]:

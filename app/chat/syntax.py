@@ -115,6 +115,8 @@ class Dialect:
     needs_short_ids: bool = False
     takes_system: bool = True
     takes_later_system: bool = True  # one that is not the first message
+    must_alternate: bool = False  # it refuses two messages of one role in a row
+    drops_words: bool = False  # those beside a call
     only_effort: str | None = None  # the one reasoning_effort at which it reasons, if there is just one
     holds_results: bool = False  # results are a field of the message that called, as in Gemma 4
     joins_turns: bool = True  # calls can follow an assistant's message in one of their own

@@ -15,7 +15,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nybble.app.console import set_up_console
-from nybble.app.hosting.commands import HEARTBEAT_S, LENGTH, Abort, Add, Ready, Report, ShowBlocks, frame
+from nybble.app.hosting.commands import HEARTBEAT_S, LENGTH, Abort, Add, Job, Ready, Report, ShowBlocks, frame
+from nybble.app.hosting.late_stops import LateStops
 from nybble.app.imports import quick_imports
 from nybble.engine.outputs import Update
 from nybble.errors import NybbleError, RequestError
@@ -24,6 +25,7 @@ from nybble.models.tokenizer import import_transformers
 if TYPE_CHECKING:
     from nybble.engine.engine import Engine
     from nybble.engine.grammar import Guide
+    from nybble.engine.request import Request
 
 PR_SET_PDEATHSIG = 1
 STACK_BYTES = 64 * 2**20  # llguidance recurses, and a grammar that passed its trial has had the main thread's 8 MiB
@@ -72,15 +74,18 @@ class Worker:
                 self._blocks = self._engine.scheduler.cache.pool.states()
 
     def _add(self, add: Add, compiled: Future[Guide] | None) -> None:
-        job = add.job
         try:
             guide = compiled.result() if compiled else None
-            request = self._engine.new_request(
-                add.request_id, job.prompt, job.params, job.cache_salt, guide, job.shown_token_ids
-            )
-            self._engine.scheduler.add(request)
+            self._engine.scheduler.add(request_of(self._engine, add.request_id, add.job, guide))
         except NybbleError as error:
             self._updates.append(Update(add.request_id, 0, (), "", is_last=True, error=error))
+
+
+def request_of(engine: Engine, request_id: int, job: Job, guide: Guide | None) -> Request:
+    request = engine.new_request(request_id, job.prompt, job.params, job.cache_salt, guide, job.shown_token_ids)
+    if job.lead and (sequence := request.sequences[0]).text:
+        sequence.text = LateStops(sequence.text, job.lead)
+    return request
 
 
 def main() -> None:

@@ -84,6 +84,11 @@ def test_echo_scores_the_prompt(client, served_folder):
         assert choice.text[:35] == "".join(rated.tokens[:35]) and rated.text_offset[:35] == list(range(35))
 
 
+def test_offsets_point_into_the_echo_though_a_bos_was_added(client):
+    [choice] = client.completions.create(model="tiny", prompt="xyz", echo=True, logprobs=0, max_tokens=1).choices
+    assert (choice.logprobs.tokens[:2], choice.logprobs.text_offset) == (["<s>", "x"], [0, 0, 1, 2, 3])
+
+
 def test_chat_logprobs_carry_each_tokens_bytes(client):
     request = {"model": "tiny", "messages": HELLO, "temperature": 0, "max_tokens": 20}
     [choice] = client.chat.completions.create(**request, logprobs=True, top_logprobs=3).choices

@@ -9,6 +9,7 @@ from nybble.app.api.service import REPLIES
 from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.commands import Ready
 from nybble.app.hosting.served import ServedModel
+from nybble.app.hosting.worker import request_of
 from nybble.engine.outputs import Choice, Update
 from nybble.models.tokenizer import Tokenizer
 from tests.tiny import CHAT_TEMPLATE
@@ -115,7 +116,7 @@ def generated(engine, model, body):
     """The reply as the engine writes it, with no server between them."""
     [job], updates = (reply := reply_to(model, body)).jobs, []
     guide = job.grammar and engine.grammars.guide(job.grammar)
-    engine.scheduler.add(engine.new_request(0, job.prompt, job.params, None, guide, job.shown_token_ids))
+    engine.scheduler.add(request_of(engine, 0, job, guide))
     while engine.has_work:
         updates += engine.step()
     assert not any(update.error for update in updates)

@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from tests.app.chat.channel_dialects import allows, tool_of
 from tests.app.chat.dialects import ASK, OPENS_THOUGHT, PARAMETERS, SAMPLES, WEATHER, generated, reply_to, served
 from tests.app.chat.test_reading import joined, summary
 
@@ -47,6 +48,19 @@ def test_a_named_call_at_each_length_is_the_same_streamed(engine, models, brief,
         cut = summary(generated(engine, models[name], body | {"max_tokens": max_tokens})["choices"][0])
         assert cut == joined(generated(engine, models[name], body | {"max_tokens": max_tokens, "stream": True}))
         assert (cut[1], cut[3]) == ("", "length")
+
+
+def test_allowed_tools_hold_also_where_the_model_may_answer_in_words(engine, models):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    texts = ["No.", '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', SAMPLES["hermes"].written]
+    verdicts = [allows(engine, models["hermes"], each, tools=TOOLS, tool_choice=choice) for each in texts]
+    assert verdicts == [True, True, False]
+
+
+def test_look_around_in_a_tool_that_is_not_strict_is_passed_over(channel_engine, gemma):
+    tools = [tool_of({"properties": {"to": {"type": "string", "pattern": "^(?!a)"}}}, strict=False)]
+    written = '<|tool_call>call:f{to:<|"|>b<|"|>}<tool_call|>'
+    assert allows(channel_engine, gemma, written, tools=tools, tool_choice="required")
 
 
 def test_free_text_in_a_tagged_parameter_ends_at_its_tag(engine, models):

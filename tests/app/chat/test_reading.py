@@ -146,5 +146,40 @@ def test_a_later_system_message_is_the_users_where_the_template_refuses_it(engin
     assert "system: Be brief" in prompt_of(models["hermes"], messages)
 
 
+# As Mistral's templates have it: calls and their results do not count, and no message may be empty.
+ALTERNATION = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('Roles must alternate') if not m.content or (m.role == 'user') != loop.index % 2 }}{% endfor %}"
+)
+CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "weather", "arguments": ROME}}]}
+RESULT, GREETING = {"role": "tool", "tool_call_id": "a", "content": "Sun"}, {"role": "assistant", "content": "Hi"}
+
+
+@pytest.mark.parametrize(
+    ("messages", "shown"),
+    [
+        ([*ASK, *ASK], "user: Rain?\n\nRain?</s>"),
+        ([*ASK, GREETING, GREETING, *ASK], "assistant: Hi\n\nHi</s>user: Rain?"),
+        ([GREETING, *ASK], "user:  </s>assistant: Hi</s>user: Rain?"),
+        ([*ASK, CALL, RESULT, *ASK], "tool: Sun</s>assistant:  </s>user: Rain?"),
+    ],
+)
+def test_roles_are_made_to_alternate_only_where_the_template_insists(engine, models, messages, shown):
+    assert shown in prompt_of(served(engine, ALTERNATION + SAMPLES["hermes"].template), messages)
+    assert shown not in prompt_of(models["hermes"], messages)
+
+
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('No system role') }}"])
+def test_a_template_with_no_system_role_still_gets_its_words(engine, on_system):
+    template = "{% for m in messages %}{% if m.role == 'system' %}" + on_system + "{% else %}{{ m.role }}: "
+    model = served(engine, template + "{{ m.content }}{% endif %}{% endfor %}")
+    assert prompt_of(model, [{"role": "system", "content": "Be brief"}, *ASK], tools=[]) == "user: Be brief\n\nRain?"
+
+
+def test_words_beside_a_replayed_call_are_kept(models):
+    prompt = prompt_of(models["llama"], [*ASK, CALL | {"content": "Let me look."}, RESULT])
+    assert 'assistant: Let me look.</s>assistant: {"name": "weather"' in prompt
+
+
 def test_llama_may_start_a_call_with_its_tag(models):
     assert read(models["llama"], "<|python_tag|>" + SAMPLES["llama"].written)[1:3] == ("", [("weather", OSLO)])

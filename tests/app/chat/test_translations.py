@@ -9,6 +9,7 @@ import anthropic
 import openai
 import pytest
 
+from nybble import RequestError
 from tests.app.chat.dialects import ASK, OSLO, PARAMETERS, ROME, SAMPLES, WEATHER, recited, reply_to, served
 
 WRITTEN = "<think>Cold?</think>Let me look." + SAMPLES["thinking"].written
@@ -112,3 +113,13 @@ def test_thinking_names_an_effort_only_where_the_template_needs_it(engine, effor
     model = served(engine, check + "{{ enable_thinking }} {{ reasoning_effort | default('none') }}")
     reply = reply_to(model, {"messages": ASK, "thinking": {"type": "adaptive"}}, "/v1/messages")
     assert model.tokenizer.decode(reply.jobs[0].prompt) == shown
+    reply = reply_to(model, {"input": ASK, "reasoning": {"effort": "medium"}}, "/v1/responses")
+    assert model.tokenizer.decode(reply.jobs[0].prompt) == shown.replace("none", "medium")
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+@pytest.mark.parametrize("extra", [{"bad_words": ["a"]}, {"guided_grammar": "a"}, {"n": 2}, {"logprobs": True}])
+def test_an_extra_that_would_change_the_answer_is_not_ignored(models, path, extra):
+    reply_to(models["hermes"], body := {"input": ASK, "messages": ASK, "n": 1}, path)
+    with pytest.raises(RequestError, match=f"does not support {next(iter(extra))}"):
+        reply_to(models["hermes"], body | extra, path)
