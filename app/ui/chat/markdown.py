@@ -4,27 +4,30 @@ import re
 
 from markdown_it import MarkdownIt
 
-MATHS_MARK = "\u2063"  # invisible. It tells the dollars around a formula from those of a price
+# Invisible. Gradio looks for formulas before it reads the Markdown, so it would find them in code and among prices.
+MATHS_MARK = "\u2063"
+CANDIDATE = "\ud800"  # in no valid text. It stands before a bracket of maths until its partner is looked for
 DELIMITERS = [
-    {"left": "$$", "right": "$$", "display": True},
-    {"left": "\\[", "right": "\\]", "display": True},
-    {"left": "\\(", "right": "\\)", "display": False},
-    {"left": f"{MATHS_MARK}$", "right": f"${MATHS_MARK}", "display": False},
+    {"left": MATHS_MARK + left, "right": right + MATHS_MARK, "display": is_display}
+    for left, right, is_display in (("$$", "$$", True), ("\\[", "\\]", True), ("\\(", "\\)", False), ("$", "$", False))
 ]
 BLOCKS = MarkdownIt("js-default").disable("inline")
 ACTIVE = r"(?P<active><|!(?=\[)|&(?=#?\w+;))"
-ESCAPED = r"\\."
+BRACKET, ESCAPED = r"(?P<bracket>\$\$|\\[][()])", r"\\."
 CODE = r"(?P<ticks>`+)(?!`)(?:.{0,2000}?[^`](?P=ticks)(?!`))?"  # bounded, or stray ticks would take minutes
 # As in Pandoc, no digit follows a formula. Spaces within its dollars are taken only where it looks like maths.
-FORMULA = r"\$\$|(?P<formula>\$(?:(?!\s)[^$`\n]*[^$`\s\\]| (?:[a-zA-Z]|(?=[^$`\n]*[\\^_=])[^$`\n]+) )\$(?![\w$]))"
-INLINE = re.compile("|".join([ESCAPED, CODE, FORMULA, ACTIVE]), re.DOTALL)
+FORMULA = r"(?P<formula>\$(?:(?!\s)[^$`\n]*[^$`\s\\]| (?:[a-zA-Z]|(?=[^$`\n]*[\\^_=])[^$`\n]+) )\$(?![\w$]))"
+INLINE = re.compile("|".join([BRACKET, ESCAPED, CODE, FORMULA, ACTIVE]), re.DOTALL)
+CLOSING, ENDS_FORMULA = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}, re.compile(r"`|~~~|\n\s*\n")
+DIAGRAM = re.compile(r"\A.*?```mermaid")  # Gradio would take such a block for HTML, and then draw it
 WITHIN_FORMULA, CELL_BORDER = re.compile(ACTIVE), re.compile(r"((?<!\\)\|)")
 STARTS_HTML = re.compile(r"[\r\n][ \t>]*<")  # such a line ends a paragraph, even within backticks
 LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
 def inert(text: str) -> str:
-    if not re.search(r"[<&$]|!\[", text):
+    text = text.replace(MATHS_MARK, "")
+    if not re.search(r"[<&$\\]|!\[|```mermaid", text):
         return text
     lines, pieces, done = LINE.findall(text), [], 0
     for block in BLOCKS.parse(text):
@@ -35,13 +38,33 @@ def inert(text: str) -> str:
                 source = _inline(source)
             elif block.type == "tr_open":
                 source = "".join(map(_inline, CELL_BORDER.split(source)))
+            elif block.type == "fence":
+                source = DIAGRAM.sub(rf"\g<0>{MATHS_MARK}", source)
             pieces += [_inline("".join(lines[done:start])), source]
             done = end
-    return "".join([*pieces, _inline("".join(lines[done:]))])
+    return _with_formulas_marked("".join([*pieces, _inline("".join(lines[done:]))]))
 
 
 def original(text: str) -> str:
     return re.sub(r"&#00000(33|38|60|96);", lambda found: chr(int(found[1])), text.replace(MATHS_MARK, ""))
+
+
+def _with_formulas_marked(text: str) -> str:
+    """Apart from `_inline`, since a formula's lines may look like a list or a heading, and so be several blocks."""
+    pieces, start = text.split(CANDIDATE), None
+    for index, piece in enumerate(pieces[1:], 1):
+        if start is not None and piece[:2] == CLOSING[pieces[start][:2]]:
+            formula = "".join(pieces[start:index]).replace(MATHS_MARK, "")
+            if (body := formula[2:].strip()) and not ENDS_FORMULA.search(body):
+                pieces[start:index] = [MATHS_MARK + formula, *[""] * (index - start - 1)]
+                pieces[index], start = piece[:2] + MATHS_MARK + piece[2:], None
+                continue
+            start = None
+        if start is None and piece[:2] in CLOSING:
+            start = index
+        if ENDS_FORMULA.search(piece[2:].strip()):
+            start = None
+    return "".join(pieces)
 
 
 def _inline(source: str) -> str:
@@ -49,6 +72,8 @@ def _inline(source: str) -> str:
 
 
 def _defused(found: re.Match[str]) -> str:
+    if found.lastgroup == "bracket":
+        return CANDIDATE + found[0]
     if found.lastgroup == "formula":
         return MATHS_MARK + WITHIN_FORMULA.sub(_as_reference, found[0]) + MATHS_MARK
     if found.lastgroup == "ticks" and STARTS_HTML.search(found[0]):

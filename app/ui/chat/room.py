@@ -14,12 +14,19 @@ from nybble.errors import RequestError
 MOST_CHARACTERS = 10**6  # a quarter of a million tokens, and still quick to tokenize and to draw
 
 
+def check_message(message: str, system: str) -> None:
+    if not message.strip():
+        raise RequestError("Type a message first.")
+    if len(message) + len(system) > MOST_CHARACTERS:
+        raise RequestError(f"The message and the system prompt may have {MOST_CHARACTERS:,} characters together.")
+
+
 class Answer:
     """It is saved however it ends."""
 
-    def __init__(self, room: "ChatRoom", owner: str, chat: Chat, settings: dict[str, Any]) -> None:
-        self.chat, self._room, self._owner = chat, room, owner
-        self.is_watched = True  # until its page turns to another chat
+    def __init__(self, room: "ChatRoom", owner: str, tab: str | None, chat: Chat, settings: dict[str, Any]) -> None:
+        self.chat, self.tab, self._room, self._owner = chat, tab, room, owner
+        self.is_watched = True  # until its tab goes on to something else
         self.unsaved_because: str | None = None
         self.is_listed = asyncio.Event()
         self.writing = Background(write_answer(room.appliance, chat, settings, owner))
@@ -65,13 +72,20 @@ class ChatRoom:
     async def titles(self, owner: str) -> dict[str, str]:
         return await asyncio.to_thread(self.store.titles, owner)
 
-    async def stop(self, owner: str, chat_id: str, is_left: bool = False) -> None:
+    async def stop(self, owner: str, chat_id: str) -> None:
         if answer := self.answers.get((owner, chat_id)):
-            answer.is_watched &= not is_left
             await answer.stop()
 
+    async def stop_in_tab(self, owner: str, tab: str | None, is_left: bool = False) -> bool:
+        """Whether it had an answer under way. Those that the browser's other tabs watch go on."""
+        own = [answer for key, answer in self.answers.items() if (key[0], answer.tab) == (owner, tab)]
+        for answer in own:
+            answer.is_watched &= not is_left
+            await answer.stop()
+        return bool(own)
+
     async def delete(self, owner: str, chat_id: str) -> None:
-        await self.stop(owner, chat_id, is_left=True)
+        await self.stop(owner, chat_id)
         await asyncio.to_thread(self.store.delete, owner, chat_id)
 
     async def settled(self, owner: str, chat_id: str) -> Chat:
@@ -80,17 +94,13 @@ class ChatRoom:
         return (await self.open(owner, chat_id)).model_copy(deep=True)
 
     def ask(
-        self, owner: str, chat: Chat, message: str, system: str, settings: dict[str, Any], instead_of: int | None = None
+        self, owner: str, tab: str | None, chat: Chat, message: str, settings: dict[str, Any], instead_of: int | None
     ) -> Answer:
         """A message instead of an earlier one than the last starts a new chat, so that what followed is kept."""
-        if not message.strip():
-            raise RequestError("Type a message first.")
-        if len(message) + len(system) > MOST_CHARACTERS:
-            raise RequestError(f"The message and the system prompt may have {MOST_CHARACTERS:,} characters together.")
         if (owner, chat.id) in self.answers:
             raise RequestError("This chat is being answered in another tab. Stop that answer first.")
         kept = chat.exchanges[:instead_of]
-        chat = Chat() if len(kept) < len(chat.exchanges) - 1 else chat
-        chat.system, chat.exchanges = system, [*kept, Exchange(message=message)]
-        answer = self.answers[owner, chat.id] = Answer(self, owner, chat, settings)
+        chat = Chat(system=chat.system) if len(kept) < len(chat.exchanges) - 1 else chat
+        chat.exchanges = [*kept, Exchange(message=message)]
+        answer = self.answers[owner, chat.id] = Answer(self, owner, tab, chat, settings)
         return answer

@@ -12,7 +12,7 @@ import gradio as gr
 
 from nybble.app.ui.chat.markdown import DELIMITERS, original
 from nybble.app.ui.chat.records import CHAT_VERSION, Chat
-from nybble.app.ui.chat.room import Answer
+from nybble.app.ui.chat.room import Answer, check_message
 from nybble.app.ui.chat.settings import Settings, read_settings
 from nybble.app.ui.chat.view import answer_messages, exchange_at, messages_of
 from nybble.app.ui.chat.visitor import STORAGE_KEY, Visitor
@@ -58,7 +58,7 @@ class ChatTab:
         listen([history.example_select], self.send_example, inputs, outputs)
         listen([history.retry], self.retry, inputs, outputs)
         listen([history.edit], self.edit, inputs, outputs)
-        listen([box.stop], self.stop, kept)
+        listen([box.stop], self.stop, kept, box)
         listen([titles.input], self.turn_to, [kept, titles], outputs, trigger_mode="always_last")
         listen([new.click], self.turn_to, kept, outputs)
         listen([delete.click], self.delete, kept, outputs, js="kept => confirm('Delete this chat?') ? kept : null")
@@ -69,33 +69,35 @@ class ChatTab:
         visitor = Visitor.arriving(kept)
         return await self._opened(visitor, visitor.chat_id)
 
-    async def turn_to(self, kept: object, chat_id: str = "") -> Changes:
+    async def turn_to(self, request: gr.Request, kept: object, chat_id: str = "") -> Changes:
         visitor = Visitor.of(kept)
-        await self._room.stop(visitor.owner, visitor.chat_id, is_left=True)
+        await self._room.stop_in_tab(visitor.owner, request.session_hash, is_left=True)
         return await self._opened(visitor, str(chat_id))
 
-    async def delete(self, kept: object) -> Any:
+    async def delete(self, request: gr.Request, kept: object) -> Any:
         if kept is None:
             return gr.skip()
         visitor = Visitor.of(kept)
+        await self._room.stop_in_tab(visitor.owner, request.session_hash, is_left=True)
         await self._room.delete(visitor.owner, visitor.chat_id)
         return await self._opened(visitor, "")
 
-    async def stop(self, kept: object) -> None:
-        visitor = Visitor.of(kept)
-        await self._room.stop(visitor.owner, visitor.chat_id)
+    async def stop(self, request: gr.Request, kept: object) -> Any:
+        """An answer's last drawing brings the send button back, unless the connection broke before it."""
+        was_answering = await self._room.stop_in_tab(Visitor.of(kept).owner, request.session_hash)
+        return gr.skip() if was_answering else _buttons(is_answering=False)
 
-    def send(self, message: object, kept: object, *settings: object) -> Stream:
-        return self._answer(kept, settings, str(message or ""), box={"value": ""})
+    def send(self, request: gr.Request, message: object, kept: object, *settings: object) -> Stream:
+        return self._answer(request.session_hash, kept, settings, str(message or ""), box={"value": ""})
 
-    def send_example(self, event: gr.SelectData, kept: object, *settings: object) -> Stream:
-        return self._answer(kept, settings, str(event.value["text"]))
+    def send_example(self, request: gr.Request, event: gr.SelectData, kept: object, *settings: object) -> Stream:
+        return self._answer(request.session_hash, kept, settings, str(event.value["text"]))
 
-    def retry(self, event: gr.RetryData, kept: object, *settings: object) -> Stream:
-        return self._answer(kept, settings, None, event.index)
+    def retry(self, request: gr.Request, event: gr.RetryData, kept: object, *settings: object) -> Stream:
+        return self._answer(request.session_hash, kept, settings, None, event.index)
 
-    def edit(self, event: gr.EditData, kept: object, *settings: object) -> Stream:
-        return self._answer(kept, settings, original(str(event.value)), event.index)
+    def edit(self, request: gr.Request, event: gr.EditData, kept: object, *settings: object) -> Stream:
+        return self._answer(request.session_hash, kept, settings, original(str(event.value)), event.index)
 
     async def export(self, kept: object) -> dict[str, str]:
         visitor = Visitor.of(kept)
@@ -132,6 +134,7 @@ class ChatTab:
 
     async def _answer(
         self,
+        tab: str | None,
         kept: object,
         settings: tuple[object, ...],
         message: str | None,
@@ -140,11 +143,15 @@ class ChatTab:
     ) -> Stream:
         """`replaced` is the index of a message on the screen. With no `message`, that one is sent again."""
         visitor, (system, sampling) = Visitor.of(kept), read_settings(*settings)
+        if message is not None:  # before it stops an answer
+            check_message(message, system)
+        await self._room.stop_in_tab(visitor.owner, tab, is_left=True)
         chat = await self._room.settled(visitor.owner, visitor.chat_id)
         if (instead_of := exchange_at(chat, replaced)) is None and replaced is not None:
             raise RequestError(CHANGED_ELSEWHERE)
         message = chat.exchanges[instead_of or 0].message if message is None else message
-        answer = self._room.ask(visitor.owner, chat, message, system, sampling, instead_of)
+        chat.system = system
+        answer = self._room.ask(visitor.owner, tab, chat, message, sampling, instead_of)
         try:
             await answer.is_listed.wait()
             earlier = await asyncio.to_thread(messages_of, answer.chat, with_last_answer=False)
@@ -166,8 +173,9 @@ class ChatTab:
             if answer.unsaved_because:
                 gr.Warning(html.escape(f"This chat is not saved, and a restart will lose it. {answer.unsaved_because}"))
             changes[self._box] = changes.get(self._box, {}) | _buttons(is_answering=False)
-            # Gradio sends the last yield once more at the end, so for a chat that was left it must not hold the chat.
-            yield changes | await drawn(None) if answer.is_watched else {self._box: _buttons(is_answering=False)}
+            changes |= await drawn(None)
+            # Gradio sends the last yield once more at the end, where it would undo what the tab has gone on to.
+            yield changes if answer.is_watched else {self._box: gr.skip()}
         finally:
             await answer.stop()
 

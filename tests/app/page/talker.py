@@ -9,6 +9,8 @@ REASONING = "They want <b>tags</b>."
 RECITED = (
     "A List<String> for <your name>: <script>window.ran = 1</script> <img src=/planted.png onerror='window.ran = 1'> "
     "![a picture](/planted.png) &lt; costs $5 or $6, and $x^2 < y$.\n\n```html\n<p>kept &amp; shown</p>\n```"
+    "\n\n$$ is its id:\n```sh\necho $$ <img src=/planted.png>\n```\n\\[\na\n- b\n\\]\n"
+    "```mermaid\n<img src=/planted.png>\n```"
 )
 SCRIPT = ["[[go]]", "<think>", REASONING, "</think>", RECITED]
 TEMPLATE = (

@@ -130,8 +130,10 @@ def test_tags_stay_text_reasoning_is_folded_and_a_copy_is_the_original(person):
     expect(person.messages).to_have_text([message])
     expect(person.answers).to_contain_text(RECITED.partition(" ![")[0])
     expect(person.answers).to_contain_text("&lt; costs $5 or $6")
-    expect(person.answers.locator("pre code")).to_have_text("<p>kept &amp; shown</p>")
-    expect(person.answers.locator(".katex annotation")).to_have_text("x^2 < y")
+    expect(person.answers.locator("pre code")).to_have_text(
+        ["<p>kept &amp; shown</p>", "echo $$ <img src=/planted.png>", "<img src=/planted.png>"]
+    )
+    expect(person.answers.locator(".katex annotation")).to_have_text(["x^2 < y", "a - b"])
     expect(page.get_by_text(REASONING)).to_be_hidden()
     page.get_by_text("Thought").click()
     expect(page.get_by_text(REASONING)).to_be_visible()
@@ -181,6 +183,20 @@ def test_a_new_chat_stops_the_answer_and_stays_empty(person, server):
     assert person.messages.count() == 0
     person.page.locator("#chats").get_by_text("Left behind").click()
     expect(person.footers).to_contain_text("Stopped.")
+
+
+def test_an_answer_is_not_stopped_by_another_tab_or_an_empty_message(server):
+    first, second, visitor = Session(server.http), Session(server.http), {"secret": "t" * 32}
+    first.join("send", "Go on and on", visitor, "", ENDLESS)
+    wait_for(lambda: server.stats()["num_running"])
+    [(_, chat_id)] = second.call("arrive", visitor)["data"][3]["choices"]
+    visitor["chat"] = chat_id
+    second.call("turn_to", visitor, "")
+    assert "Type a message" in second.call("send", " ", visitor)["error"]
+    assert second.call("stop", visitor)["data"][0]["submit_btn"]  # as after a broken connection
+    assert "Stopped." not in json.dumps(second.call("arrive", visitor))
+    first.join("stop", visitor)
+    server.wait_until_idle()
 
 
 def test_eight_sessions_share_their_steps(server):

@@ -37,6 +37,9 @@ PIECES = [
     "    ",
     "> ",
     "- ",
+    "$$",
+    "\\(",
+    "\\)",
     "a",
 ]
 
@@ -140,8 +143,14 @@ def test_markdown_shows_no_tag_or_image_and_code_is_untouched(text):
     [
         ("$a$ and $ \\frac{1}{2} $ and $ x $", ["$a$", "$ \\frac{1}{2} $", "$ x $"]),
         ("From $5 to $10, or 5 $ or 10 $, or $5-$10", []),
-        ("`$a$` and $$b$$ and $HOME/$USER and \\$c$", []),
+        ("`$a$` and $$b$$ and $HOME/$USER and \\$c$", ["$$b$$"]),
+        (
+            "\\(a\\)\\(b\\)\n\\[\nc \\\\[2pt]\n- \\text{$d$}\n\\]",
+            ["\\(a\\)", "\\(b\\)", "\\[\nc \\\\[2pt]\n- \\text{$d$}\n\\]"],
+        ),
+        ("It costs $$ a lot.\n\nThen $$\n\na\n\n$$", ["$$\n\na\n\n$$"]),
+        ("`$$` or $$ is the id:\n```sh\necho $$ | sed 's/\\(a\\)//'\n```\nUse `\\(` and `\\)`.", []),
     ],
 )
-def test_dollars_around_maths_are_told_from_prices(text, formulas):
+def test_maths_is_told_from_prices_and_code(text, formulas):
     assert inert(text).split(MATHS_MARK)[1::2] == formulas
