@@ -11,6 +11,8 @@ from nybble.app.ui.background import Background
 from nybble.app.ui.children import run_in_child
 from nybble.errors import NybbleError
 
+CACHE_TOKENS = 1000
+
 
 @dataclass
 class Side:
@@ -21,7 +23,7 @@ class Side:
     first_token_s: float = 0
     tokens_per_s: float | None = None
     weight_bytes: int = 0
-    cache_bytes_per_token: int = 0
+    cache_bytes: int = 0  # for CACHE_TOKENS
 
 
 @dataclass

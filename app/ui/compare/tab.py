@@ -41,7 +41,7 @@ class CompareTab:
         for model, precision in (choices[:2], choices[2:]):
             listen([model.input], self.offer_precisions, [model, precision], precision, trigger_mode="always_last")
         listen([start.click, prompt.submit], self.run_both, [prompt, length, *choices], [result, start, stop])
-        listen([stop.click], self.stop_comparing)
+        listen([stop.click], self.stop_comparing, None, [start, stop])
 
     async def offer_models(self, *chosen: Any) -> list[Any]:
         """At first, the served model against its original."""
@@ -84,9 +84,11 @@ class CompareTab:
             del self._running[request.session_hash]
             await work.stop()
 
-    async def stop_comparing(self, request: gr.Request) -> None:
+    async def stop_comparing(self, request: gr.Request) -> tuple[Any, Any]:
+        """It also brings the first button back to a tab whose connection broke."""
         if work := self._running.get(request.session_hash):
             await work.stop()
+        return gr.update(visible=True), gr.update(visible=False)
 
 
 def _model(letter: str) -> gr.Dropdown:

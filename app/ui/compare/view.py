@@ -4,7 +4,7 @@ import re
 from difflib import SequenceMatcher
 
 from nybble.app.ui import figures
-from nybble.app.ui.compare.comparison import Outcome, Side
+from nybble.app.ui.compare.comparison import CACHE_TOKENS, Outcome, Side
 from nybble.app.ui.markup import Content, Html, badge, joined, note, progress_bar, tag, tiles
 
 BEFORE = (
@@ -77,6 +77,6 @@ def _figures(side: Side) -> str | None:
         f"first token in {figures.duration(side.first_token_s)}",
         figures.count(side.num_tokens, "token"),
         f"{figures.size(side.weight_bytes)} of weights",
-        f"{figures.size(1000 * side.cache_bytes_per_token)} of cache for 1,000 tokens",
+        f"{figures.size(side.cache_bytes)} of cache for {CACHE_TOKENS:,} tokens",
     ]
     return " · ".join(parts)

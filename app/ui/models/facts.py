@@ -30,6 +30,7 @@ class Facts:
     format: str = ""
     num_weights: int = 0
     stored_bytes: int = 0
+    has_chat_template: bool = True
     context: int = 0
     free_bytes: int = 0
     is_on_gpu: bool = False

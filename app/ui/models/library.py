@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
@@ -13,6 +14,7 @@ from nybble.errors import RequestError
 from nybble.quant.checkpoint.hub import cached_snapshots
 
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt")
+WRITES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,17 @@ def _examined(entry: ModelEntry, folder: Path) -> LocalModel | None:
         return None
     config = _json_of(folder / "config.json")
     has_settings = any((folder / each).is_file() for each in ("quantize_config.json", "quant_config.json"))
-    is_quantized = has_settings or bool(config.get("quantization_config") or config.get("compression_config"))
-    return LocalModel(entry, folder, is_quantized, stamp)
+    levels = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    is_stated = any(each.get("quantization_config") or each.get("compression_config") for each in levels)
+    return LocalModel(entry, folder, has_settings or is_stated, stamp)
 
 
 def _writes_text(folder: Path) -> bool:
-    """Other programs keep their embedders and classifiers in the same cache."""
-    return "ForCausalLM" in str(_json_of(folder / "config.json").get("architectures"))
+    """Other programs keep their embedders, classifiers and translators in the same cache."""
+    config = _json_of(folder / "config.json")
+    if not (named := config.get("architectures")):
+        return "model_type" in config
+    return bool(WRITES_TEXT.search(str(named))) and not config.get("is_encoder_decoder")
 
 
 def _is_whole(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from nybble.app.ui.models.suggestions import Suggestion
 # A token reads every weight once, and a CPU reads some 20 GB a second: beyond this it falls behind a reader.
 MOST_BYTES_FOR_A_CPU = 2.5e9
 BEST = badge("Best for this machine", "accent")
+CANNOT_CHAT = "It cannot chat, since it has no chat template. It continues a text, under Compare or through the API."
 FORMATS = {"plain": "Not quantized", "gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8"}
 
 
@@ -30,10 +31,11 @@ def local_row(
     if not loaded_as or precision != loaded_as:
         actions.append(button("Reload" if loaded_as else "Load", "load", model.name, is_primary=True))
     serving = badge(f"Serving {_spelled(loaded_as)}", "good") if loaded_as else None
+    is_mute = facts and not facts.has_chat_template and not model.entry.chat_template
     return row(
         short_name(model.name),
         [serving, BEST if is_best else None],
-        _details(facts, precision, "on disk"),
+        [_details(facts, precision, "on disk"), tag("div.ny-fit.warn", CANNOT_CHAT) if is_mute else None],
         actions if may_act else None,
     )
 

@@ -70,4 +70,16 @@ def blocks(states: bytes, stats: Mapping[str, Any]) -> Html:
     )
     squares = {state: tag(f"i.{name}") for state, (name, _) in STATES.items()}
     picture = tag("div.ny-blocks", (squares[each] for each in shown), role="img", aria_label=", ".join(counts.values()))
-    return joined(tag("div.ny-heading", title, tag("span.ny-dim", about)), picture, tag("div.ny-legend", legend))
+    heading = tag("div.ny-heading", title, tag("span.ny-dim", about))
+    return joined(heading, picture, tag("div.ny-legend", legend), _other_pools(stats))
+
+
+def _other_pools(stats: Mapping[str, Any]) -> Html | None:
+    """Any of them can run out while the picture still has free blocks."""
+    pools = [
+        f"{each['num_used_blocks']:,} of {each['num_blocks']:,} blocks for layers that see {each['window']:,} tokens"
+        for each in stats.get("cache_groups", [])[1:]
+    ]
+    if stats.get("num_states"):
+        pools.append(f"{stats['num_used_states']:,} of {stats['num_states']:,} states for recurrent layers")
+    return tag("p.ny-dim", f"Also in use, and not drawn: {'; '.join(pools)}.") if pools else None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.ui.compare.comparison import CACHE_TOKENS
 from nybble.app.ui.work.main import Tell
 from nybble.engine.engine import Engine
 from nybble.engine.outputs import Update
@@ -20,7 +21,7 @@ from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import RequestError
 from nybble.models.tokenizer import NO_TOKENIZER
 
-MOST_PROMPT_TOKENS = 1024  # the logits of every token are in memory at once
+MOST_PROMPT_TOKENS = 1024  # it is read up to three times, while all other requests wait
 
 
 class Contender:
@@ -37,6 +38,7 @@ class Contender:
                 f"The prompt has {len(self.prompt):,} tokens, and a comparison takes up to {MOST_PROMPT_TOKENS:,}. "
                 "Shorten it, or measure a long text with `nybble eval`."
             )
+        self.end_token_ids = engine.info.end_token_ids
         self.room = engine.info.limits.max_model_len - len(self.prompt)
         self.vocabulary = engine.info.limits.vocab_size, tokenizer.inner.get_vocab()
 
@@ -44,7 +46,10 @@ class Contender:
         engine, token_ids, text, times = self._engine, list[int](), "", list[float]()
         engine.warm_up()
         start_s = time.perf_counter()
-        engine.scheduler.add(engine.new_request(0, self.prompt, SamplingParams(temperature=0, max_tokens=max_tokens)))
+        params = SamplingParams(temperature=0, max_tokens=max_tokens)
+        # Without its marks, reasoning would run into the answer.
+        marks = frozenset(self.tokenizer.special_tokens) - self.end_token_ids
+        engine.scheduler.add(engine.new_request(0, self.prompt, params, shown_token_ids=marks))
         while engine.has_work:
             for update in self._step():
                 times.append(time.perf_counter())
@@ -56,7 +61,7 @@ class Contender:
             first_token_s=times[0] - start_s,
             tokens_per_s=(len(token_ids) - 1) / (times[-1] - times[0]) if len(times) > 1 else None,
             weight_bytes=engine.stats()["weight_bytes"],
-            cache_bytes_per_token=engine.memory.block_bytes // engine.info.limits.block_size,
+            cache_bytes=self._cache_bytes(),
         )
         return token_ids
 
@@ -65,13 +70,21 @@ class Contender:
         token_ids = [*self.prompt, *answer[: self.room]][:-1]
         request = self._engine.new_request(1, token_ids, SamplingParams(max_tokens=0))
         request.num_to_score, request.keeps_logits = len(token_ids), True
+        request.scores = [None] * (len(self.prompt) - 1)  # as if scored: with Gemma's vocabulary they would take 1 GB
         self._engine.scheduler.add(request)
         while self._engine.has_work:
             self._step()
         return torch.stack(request.scores[len(self.prompt) - 1 :])
 
     def spell(self, token_id: int) -> bytes:
-        return b" [end]" if token_id in self._engine.info.end_token_ids else self.tokenizer.token_bytes(token_id)
+        return b" [end]" if token_id in self.end_token_ids else self.tokenizer.token_bytes(token_id)
+
+    def _cache_bytes(self) -> int:
+        """Of one sequence. A layer with a window keeps only that much, and a recurrent one only its state."""
+        model = self._engine.runner.model
+        layers = zip(model.cache_specs(self._engine.options.kv_cache_dtype), model.windows, strict=True)
+        paged = sum(spec.bytes_per_token * min(window or CACHE_TOKENS, CACHE_TOKENS) for spec, window in layers)
+        return paged + sum(spec.num_bytes for spec in model.state_specs)
 
     def _step(self) -> list[Update]:
         updates = self._engine.step()
@@ -137,7 +150,7 @@ def _marked(model: Contender, answer: Sequence[int], choices: Sequence[int]) -> 
     for index, token_id in enumerate(answer):
         if index < len(choices) and choices[index] != token_id:
             other = other or model.spell(choices[index]).decode(errors="replace")
-        is_hidden = token_id in model.tokenizer.special_tokens and other is None
+        is_hidden = token_id in model.end_token_ids and other is None
         # A token may be a part of a character, which then shows with its last part.
         if text := decoder.decode(b"" if is_hidden else model.spell(token_id), index == len(answer) - 1):
             pieces.append((text, other))

@@ -13,6 +13,9 @@ from nybble.app.ui.work import compare
 from nybble.engine.engine import Engine
 from nybble.engine.options import EngineOptions
 from nybble.errors import RequestError
+from tests.app.chat.dialects import add_special_tokens
+from tests.app.page.talker import CUE, REASONING, write_talker
+from tests.models.newer import NEWER, write_newer
 from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, mean_kl, oracle_greedy, oracle_logits, write_tiny
 
 PROMPT, LENGTH = "Why <b>so</b>?", 24
@@ -84,6 +87,29 @@ def test_only_one_model_is_in_memory_at_a_time(pair, monkeypatch):
 def test_a_model_does_not_differ_from_itself(tiny):
     outcome = compared(tiny, tiny)
     assert outcome.kl < 1e-9 and "<mark" not in view.drawn(outcome, is_running=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NEWER)
+def test_every_family_is_compared(tmp_path, family):
+    folder = write_newer(tmp_path, family)
+    assert (outcome := compared(folder, folder)).kl < 1e-6 and outcome.num_agreed == outcome.num_compared
+
+
+@pytest.mark.parametrize(
+    ("family", "num_values"),  # keys and values in 2 heads; the state of 4 heads, and 4 inputs of the convolution
+    [("gemma3", (1000 + 12) * 2 * 2 * 24), ("qwen3.5", 1000 * 2 * 2 * 32 + 4 * 12 * 40 + 4 * (2 * 2 * 12 + 4 * 40))],
+)
+def test_the_cache_of_a_window_or_a_state_does_not_grow(tmp_path, family, num_values):
+    entry, side = ModelEntry(family, str(write_newer(tmp_path, family)), EngineOptions(**EXACT)), {}
+    compare.Contender(entry, PROMPT).answer(1, side.update, 0)
+    assert side["cache_bytes"] == 4 * num_values
+
+
+def test_marks_of_reasoning_show(tmp_path):
+    add_special_tokens(write_talker(tmp_path), ["<think>", "</think>"])
+    [side, _] = compared(tmp_path, tmp_path, prompt=CUE).sides
+    assert side.text.startswith(f"<think>{REASONING}</think>") and "".join(dict(side.tokens)) == side.text
 
 
 def test_a_shorter_context_compares_the_tokens_that_it_holds(pair, tmp_path):

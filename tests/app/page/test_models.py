@@ -11,9 +11,9 @@ import transformers
 from huggingface_hub import constants
 
 from nybble import LLM, CheckpointError
-from nybble.app.ui.models import view
+from nybble.app.ui.models import library, view
 from nybble.app.ui.models.downloads import Downloads
-from nybble.app.ui.models.facts import AUTOMATIC, Facts, Question
+from nybble.app.ui.models.facts import AUTOMATIC, Facts, Fit, Question
 from nybble.app.ui.models.library import Library
 from nybble.app.ui.models.suggestions import SUGGESTIONS
 from nybble.app.ui.permission import Permission
@@ -22,10 +22,12 @@ from nybble.engine.machine import Memory
 from nybble.engine.options import EngineOptions
 from nybble.errors import RequestError
 from nybble.quant.checkpoint.hub import hub_name_in
+from tests.models.newer import NEWER, write_newer
 from tests.quant.test_hub import hub  # noqa: F401
 from tests.tiny import EXACT, copy_of, edit_json, load_oracle, write_tiny
 
 OPTIONS = EngineOptions(**EXACT)
+QUANTIZED = {"quantization_config": {"quant_method": "gptq"}}
 
 
 def surveyed(*questions):
@@ -47,6 +49,23 @@ def test_the_survey_says_what_loading_then_gives(tiny):
     for precision, conversion in (("stored", None), ("int4", "int4")):
         stats, fit = LLM(tiny, quantization=conversion, **options).stats(), facts.fits[precision]
         assert (fit.weight_bytes, fit.context) == (stats["weight_bytes"], 80)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NEWER)
+def test_the_survey_sizes_every_family(tmp_path, family):
+    [facts] = surveyed(Question(str(write_newer(tmp_path, family)), OPTIONS))
+    assert facts.num_weights == pytest.approx(load_oracle(tmp_path).num_parameters(), rel=0.05)
+    stats = LLM(tmp_path, quantization="int4", **EXACT).stats()
+    assert facts.fits["int4"] == Fit(stats["weight_bytes"], stats["max_model_len"])
+
+
+def test_the_survey_counts_a_draft_model_and_knows_what_rules_drafts_out(tiny, tmp_path):
+    drafting, recurrent = EngineOptions(**EXACT, speculative_model=str(tiny)), write_newer(tmp_path, "qwen3.5")
+    cases = (tiny, OPTIONS), (tiny, drafting), (recurrent, drafting)
+    alone, both, refused = surveyed(*(Question(str(folder), options) for folder, options in cases))
+    assert both.fits["int4"].weight_bytes == 2 * alone.fits["int4"].weight_bytes
+    assert "--speculative-model" in refused.problem
 
 
 @pytest.mark.parametrize(("family", "is_tied"), [("llama", True), ("qwen3", False)])
@@ -98,7 +117,7 @@ def test_a_download_reports_its_bytes_and_then_loads_with_no_network(home, hub, 
 @pytest.mark.parametrize("message", ["does not support", "whose disk has 1.0 kB free"])
 def test_what_could_not_run_or_be_stored_is_refused_before_its_weights(home, hub, folder, monkeypatch, message):  # noqa: F811
     if "support" in message:
-        edit_json(folder / "config.json", model_type="gpt2")
+        edit_json(folder / "config.json", model_type="falcon")
     else:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(CheckpointError, match=message):
@@ -122,7 +141,34 @@ def test_no_typed_name_becomes_a_path(home, tiny, tmp_path, monkeypatch):
     assert hub_name_in(f" {constants.ENDPOINT}/org/model/tree/main ") == "org/model"
 
 
-def test_a_quantized_model_is_not_converted_again(home):
-    edit_json(home.folder / "plain" / "config.json", quantization_config={"quant_method": "gptq"})
+@pytest.mark.parametrize(
+    ("config", "is_listed"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, True),
+        ({"architectures": ["Gemma3ForConditionalGeneration"]}, True),
+        ({"architectures": None}, True),
+        ({"architectures": ["T5ForConditionalGeneration"], "is_encoder_decoder": True}, False),
+        ({"architectures": ["BertModel"]}, False),
+    ],
+)
+def test_the_hub_cache_lists_what_writes_text(home, tiny, monkeypatch, tmp_path, config, is_listed):
+    edit_json(copy_of(tiny, tmp_path / "snapshot") / "config.json", **config)
+    monkeypatch.setattr(library, "cached_snapshots", lambda: {"org/model": tmp_path / "snapshot"})
+    assert len(home.library.models()) == 1 + is_listed
+
+
+def test_a_model_with_no_chat_template_says_so(home):
+    def row():
+        [facts] = surveyed(Question(str(home.folder / "plain"), OPTIONS))
+        return view.local_row(home.library.find("plain"), facts, AUTOMATIC, None, True, False)
+
+    assert "cannot chat" not in row()
+    (home.folder / "plain" / "chat_template.jinja").unlink()
+    assert "cannot chat" in row()
+
+
+@pytest.mark.parametrize("level", [QUANTIZED, {"text_config": QUANTIZED}])
+def test_a_quantized_model_is_not_converted_again(home, level):
+    edit_json(home.folder / "plain" / "config.json", **level)
     with pytest.raises(RequestError, match="already quantized"):
         home.library.find("plain").at("int4")

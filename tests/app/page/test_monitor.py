@@ -34,3 +34,9 @@ def test_every_block_that_is_not_free_is_in_the_picture(num_touched, width):
     assert cells[0] == SHARED and cells[(num_touched - 1) // width] == USED
     drawn = view.blocks(states, {"block_size": 16, "kv_cache_dtype": "fp8", "kv_cache_bytes": 1})
     assert f"1 shared, 1 used, {num_touched - 2:,} cached, {40000 - num_touched:,} free" in drawn
+
+
+def test_the_pools_of_windows_and_states_are_counted():
+    groups = [{"window": each, "num_blocks": 40, "num_used_blocks": 7} for each in (None, 512)]
+    stats = Counter(cache_groups=groups, num_states=20, num_used_states=3)
+    assert "7 of 40 blocks for layers that see 512 tokens; 3 of 20 states" in view.blocks(bytes([USED]), stats)
