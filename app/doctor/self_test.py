@@ -1,11 +1,13 @@
 """Every op of a back end against the reference, on small random inputs: the checks of `bench gpu`, cut short."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
+from nybble.app.bench.gpu.family_checks import FamilyChecks
 from nybble.app.bench.gpu.kernel_checks import ROUNDED_INPUTS, KernelChecks, compare
 from nybble.app.bench.gpu.report import Row
 from nybble.app.bench.gpu.shapes import TINY, Scale, random_weight
@@ -33,8 +35,14 @@ class CpuChecks(KernelChecks):
         yield compare(f"{spec}: embedding", run, expected, self._rounding, 1)
 
 
+class CpuFamilyChecks(FamilyChecks):
+    def _check(self, name: str, op: Callable[[Backend], Tensor], most_error: float) -> Row:
+        # Each of an expert's two projections rounds its inputs.
+        return super()._check(name, op, most_error + 2 * ROUNDED_INPUTS["integer"] * name.startswith("experts"))
+
+
 def self_test(backend: Backend) -> list[Row]:
     torch.manual_seed(0)
-    checks = CpuChecks if backend.name == "cpu" else KernelChecks
+    kinds = (CpuChecks, CpuFamilyChecks) if backend.name == "cpu" else (KernelChecks, FamilyChecks)
     with torch_threads(1), backend.stepping():
-        return list(checks(cast(Any, backend), SCALE).rows())
+        return [row for checks in kinds for row in checks(cast(Any, backend), SCALE).rows()]

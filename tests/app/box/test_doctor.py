@@ -178,15 +178,15 @@ def test_slow_kernels_that_a_variable_chose(setup, monkeypatch):
 
 
 def test_the_self_test_finds_one_wrong_output_of_one_op(setup, monkeypatch):
-    right = CpuBackend.activate
+    right = CpuBackend.delta_net
 
     def wrong(*arguments):
         (result := right(*arguments))[-1, -1] += 1
         return result
 
-    monkeypatch.setattr(CpuBackend, "activate", wrong)
+    monkeypatch.setattr(CpuBackend, "delta_net", wrong)
     found = serving.examine_kernels(setup)
-    assert found.status == "failed" and found.facts["faults"] == ["gated SiLU differs from the reference"]
+    assert found.status == "failed" and {each.partition(":")[0] for each in found.facts["faults"]} == {"delta rule"}
 
 
 def test_little_memory(setup, monkeypatch):
