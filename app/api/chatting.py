@@ -18,6 +18,7 @@ from nybble.app.hosting.served import ServedModel
 from nybble.errors import RequestError
 from nybble.models.messages import text_of
 
+NO_CONTENT = "A user's message needs content."
 CHOICES = 'tool_choice must be "none", "auto", "required", or {"type": "function", "function": {"name": …}}.'
 
 
@@ -73,6 +74,8 @@ def _about_messages() -> Iterator[None]:
 
 
 def _render(model: ServedModel, body: ChatBody) -> tuple[str, Expected]:
+    if any(each.get("role") == "user" and each.get("content") is None for each in body.messages):
+        raise RequestError(NO_CONTENT, "messages")  # or a misspelt key would get the answer to an empty question
     expected, options = _tool_use(model, body), body.template_options()
     if options.get("enable_thinking") is True and model.dialect.only_effort:
         options["reasoning_effort"] = body.chat_template_kwargs.get("reasoning_effort") or model.dialect.only_effort

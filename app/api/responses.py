@@ -11,6 +11,7 @@ from pydantic import Field
 
 from nybble.app.api.blocks import Block, BlocksReply, TranslatedBody, call_message, function_tool, one_conversation
 from nybble.app.api.bodies import MOST_TOOLS, Json, Many
+from nybble.app.api.chatting import NO_CONTENT
 from nybble.app.api.errors import Refusal
 from nybble.app.hosting.served import ServedModel
 from nybble.errors import RequestError
@@ -217,6 +218,8 @@ def _tool_choice(choice: Any) -> Any:
 
 def _message(item: Json) -> Json | None:
     match kind := item.get("type") or "message":
+        case "message" if item.get("role") == "user" and item.get("content") is None:
+            raise RequestError(NO_CONTENT, "input")
         case "message" if item.get("role") in ("system", "developer", "user", "assistant"):
             return {
                 "role": item["role"].replace("developer", "system"),

@@ -117,6 +117,13 @@ def test_thinking_names_an_effort_only_where_the_template_needs_it(engine, effor
     assert model.tokenizer.decode(reply.jobs[0].prompt) == shown.replace("none", "medium")
 
 
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_question_under_another_key_is_not_taken_for_an_empty_one(models, path):
+    turns = [{"role": "user", "text": "Rain?"}]
+    with pytest.raises(RequestError, match="content"):
+        reply_to(models["hermes"], {"input": turns, "messages": turns}, path)
+
+
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
 @pytest.mark.parametrize("extra", [{"bad_words": ["a"]}, {"guided_grammar": "a"}, {"n": 2}, {"logprobs": True}])
 def test_an_extra_that_would_change_the_answer_is_not_ignored(models, path, extra):
