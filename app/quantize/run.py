@@ -61,6 +61,7 @@ class Run:
                 "to its error. Give the original model."
             )
         model = subject.layered(self.device, matmul_dtype(self.device))
+        model.config.tie_word_embeddings = subject.config.tied_head  # some text models' own configs do not say
         self.plan = Plan(job.recipe, model)
         tokenizer = load_tokenizer(subject.source, job.trust_remote_code)
         length = subject.window_length(job.seq_len, DEFAULT_SEQ_LEN)
