@@ -5,17 +5,22 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint
 CSRC := kernels/cpu/csrc
 C_SOURCES := $(wildcard $(CSRC)/*)
 C_FLAGS := -std=gnu11 -pthread -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror -I$(CSRC)
+PARALLEL_PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 EMULATION := tests/kernels/emulation
 EMULATED_PYTEST := $(BIN)/python -m pytest -p tests.kernels.emulation.plugin
 OP_TESTS := $(wildcard tests/kernels/test_*.py) tests/kernels/cpu/test_invariance.py tests/kernels/cpu/test_numbers.py
 
-.PHONY: run test test-slow oracles clients emulated sanitized gpu-matrix quality lint format dev clean
+.PHONY: run test test-long test-slow oracles clients emulated sanitized gpu-matrix quality lint format dev clean
 
 run: $(VENV)/.installed
 	$(BIN)/nybble serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PARALLEL_PYTEST) -m 'not slow and not long' $(ARGS)
+
+# Tests that compile or interpret many kernels, or start many processes.
+test-long: dev
+	$(PARALLEL_PYTEST) -m 'long and not slow' $(ARGS)
 
 # Real models, packaging and large checkpoints.
 test-slow: dev

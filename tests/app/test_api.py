@@ -199,6 +199,7 @@ def test_of_two_tokens_with_one_spelling_the_likelier_is_listed():
     assert logprobs["top_logprobs"] == [{"A": -1.0}]
 
 
+@pytest.mark.long
 def test_a_model_with_no_tokenizer_scores_token_ids(folder, tmp_path):
     for file in folder.glob("tokenizer*"):
         file.unlink()

@@ -30,6 +30,7 @@ def request(number, **body):
     return json.dumps({"custom_id": f"r{number}", "method": "POST", "url": "/v1/chat/completions", "body": body})
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_and_bad_lines_fail_alone(tiny, tmp_path):
     source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     bad = ["{broken", request(0), request(100, temperature=-1), request(101, messages=chat(1) * 9), "[]"]

@@ -29,6 +29,7 @@ def one_error(*arguments):
     return line
 
 
+@pytest.mark.long
 def test_a_missing_model(tmp_path):
     assert "There is no folder" in one_error("serve", tmp_path / "nowhere", "--port", "0", "--no-ui")
 
@@ -57,6 +58,7 @@ def test_help_needs_no_torch():
     assert subprocess.run([NYBBLE[0], "-c", code]).returncode == 0
 
 
+@pytest.mark.long
 def test_with_no_template_completions_work_and_no_child_outlives_the_server(folder, tmp_path):
     (folder / "chat_template.jinja").unlink()
     with running_server(folder, tmp_path, "--no-ui", "--num-blocks", "4") as server:

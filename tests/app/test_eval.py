@@ -55,6 +55,7 @@ def test_the_figures_are_those_of_transformers(tiny, altered):
     assert first["own"] == first["accumulated"] == 0 < second["accumulated"] < second["own"] < 0.3
 
 
+@pytest.mark.long
 def test_the_cache_type_and_conversion_are_measured(tiny):
     exact = evaluate(tiny, tiny, *EXACT_FLAGS)
     caches = [evaluate(tiny, tiny, "--dtype", "float32", "--kv-cache-dtype", kind) for kind in ("int8", "fp8")]

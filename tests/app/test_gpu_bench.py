@@ -30,6 +30,7 @@ def report_of(tmp_path, *options):
     return [each["rows"] for each in sections]
 
 
+@pytest.mark.long
 def test_the_smoke_run_checks_everything_and_gives_no_speed(tmp_path):
     [machine], kernels, others, engine, linear, steps = report_of(tmp_path, "--smoke")
     assert "interpreter" in machine["kernels"] and len(kernels) > 30 and len(engine) == 4

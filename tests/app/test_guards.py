@@ -124,6 +124,7 @@ def test_huge_bodies_are_refused_while_others_are_served(small):
     small.wait_until_idle()
 
 
+@pytest.mark.long
 def test_a_reader_that_stalls_is_ended_and_its_blocks_are_freed(served_folder, monkeypatch):
     async def stall(engine):
         await engine.wait_until_ready(120, lambda: None)

@@ -49,6 +49,7 @@ def test_sharing_counts_blocks_as_the_paper_does():
     assert saved == pytest.approx(100 * (1 - (2 + 4) / (4 + 6)))
 
 
+@pytest.mark.long
 def test_paging_fills_the_cache_with_tokens_and_reserving_does_not():
     [experiment] = memory({"trace": paper_lengths("ShareGPT-like", 100, 0)}, 0)
     shares = [row["tokens_percent"] for row in experiment.rows]
@@ -81,6 +82,7 @@ def test_a_users_trace(tmp_path):
             read_lengths(path)
 
 
+@pytest.mark.long
 def test_the_command_reports_and_plots_and_says_what_was_simulated(folder, tmp_path, monkeypatch):
     edit_json(folder / "config.json", max_position_embeddings=2048)
     monkeypatch.setattr(measured, "NUM_REPEATS", 1)

@@ -26,6 +26,7 @@ from tests.tiny import (
 )
 
 
+@pytest.mark.long
 def test_no_options_at_all_and_ctrl_c(tmp_path):
     source = write_tiny(tmp_path / "source", max_position_embeddings=32, num_hidden_layers=3, **WIDE)
     command = [*NYBBLE, "quantize", source, out := tmp_path / "out", "--threads", "1"]

@@ -33,6 +33,7 @@ def greedy(server, model=None):
     return server.http.post("/v1/completions", json=body)
 
 
+@pytest.mark.long
 def test_an_engine_that_raises_or_hangs_is_restarted_and_sigterm_drains(served_folder, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(FAULT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -92,6 +93,7 @@ def test_a_killed_server_leaves_no_child_and_frees_its_port(served_folder, tmp_p
         socket.create_server(("127.0.0.1", server.http.base_url.port)).close()
 
 
+@pytest.mark.long
 def test_requests_switch_models_in_turn_and_an_idle_one_is_unloaded(served_folder, tmp_path):
     other = write_tiny(tmp_path / "models" / "org" / "other", seed=1, tokenizer=False)
     edit_tensors(copy_of(other, tmp_path / "models" / "broken"), lambda tensors: tensors.pop("lm_head.weight"))

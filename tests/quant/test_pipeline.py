@@ -71,6 +71,7 @@ def test_a_run_that_is_interrupted_again_and_again_gives_the_same_tensors(source
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_other_methods_resume_too(source, tmp_path, options):
     run(source, tmp_path / "whole", **options)
     interrupt(source, tmp_path / "out", "Quantizing layer 3", **options)
@@ -78,6 +79,7 @@ def test_other_methods_resume_too(source, tmp_path, options):
     assert same_tensors(tmp_path / "out", tmp_path / "whole")
 
 
+@pytest.mark.long
 def test_a_killed_run_cannot_be_served_and_resumes(source, unbroken, tmp_path):
     script = (
         "import os, sys; from tests.quant.quantizing import run; "
@@ -92,6 +94,7 @@ def test_a_killed_run_cannot_be_served_and_resumes(source, unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("file_name", ["exact-3.safetensors", "model.safetensors", "README.md"])
+@pytest.mark.long
 def test_a_full_disk_loses_nothing(source, unbroken, tmp_path, monkeypatch, file_name):
     def sync(_):
         if any(tmp_path.rglob(f"{file_name}.unfinished")):

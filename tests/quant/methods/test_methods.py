@@ -79,6 +79,7 @@ def test_smoothing_makes_inputs_easier_to_round(source, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.long
 def test_every_family_quantizes(family, tmp_path):
     source = write_tiny(tmp_path / "source", family, dtype=torch.bfloat16, **FAMILIES[family])
     for method in ("rtn", "best", "awq"):
