@@ -65,6 +65,10 @@ class BlockPool:
             del self._block_of[self._key_of.pop(block)]
         self._empty.append(block)
 
+    def evict_first(self, block: int) -> None:
+        if block in self._evictable:
+            self._evictable.move_to_end(block, last=False)
+
     def publish(self, block: int, key: bytes) -> None:
         self._block_of[key], self._key_of[block] = block, key
 

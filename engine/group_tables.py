@@ -58,8 +58,9 @@ class GroupTables:
             self._release_before(sequence, self.first_visible(sequence.num_computed))
 
     def first_visible(self, position: int) -> int:
-        """The first block that the token at this position attends to."""
-        return max(position - self.window + 1, 0) // self.block_size if self.window else 0
+        """The first block that any token of this position's block attends to: a hit or a swap resumes at its start."""
+        block_start = position - position % self.block_size
+        return max(block_start - self.window + 1, 0) // self.block_size if self.window else 0
 
     def cached_ends(self, keys: Items[bytes], start: int, end: int) -> Iterator[int]:
         """The blocks after `start` from which a sequence could go on, with all that it then attends to at hand."""
@@ -104,10 +105,13 @@ class GroupTables:
             yield block
 
     def _release_before(self, sequence: Sequence, end: int) -> None:
-        table = sequence.block_tables[self.index]
+        table, request = sequence.block_tables[self.index], sequence.request
         for index in range(sequence.num_released[self.index], end):
             if table[index] != NULL_BLOCK:
-                self.pool.release(table[index], not sequence.request.is_private)
+                self.pool.release(table[index], not request.is_private)
+                # Few prompts part from an answer in its middle, and a long one would flush the whole pool.
+                if index * self.block_size >= request.num_prompt_tokens:
+                    self.pool.evict_first(table[index])
             table[index], sequence.num_released[self.index] = NULL_BLOCK, index + 1
 
     def _swap_in(self, key: bytes) -> int:

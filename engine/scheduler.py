@@ -276,7 +276,7 @@ class Scheduler:
         request, limits = sequence.request, self.limits
         sequence.append(choice)
         self.totals.num_generated_tokens += 1
-        if sequence.num_published < sequence.num_computed // limits.block_size or limits.has_window:
+        if sequence.num_published < sequence.num_computed // limits.block_size:
             self.cache.settle(sequence)
         update = request.update(sequence, 0)
         if sequence.finish_reason:

@@ -2,10 +2,13 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from nybble.engine.limits import window_blocks
 from nybble.kernels.backend import CacheSpec
+
+LONG_PROMPT_TOKENS = 16384  # however few the seats, a window's pool may keep this many for prefix hits
 
 
 class Shares:
@@ -25,33 +28,31 @@ class Shares:
         self._needed = [
             min(self.whole_context, window_blocks(each or context + 1, block_size)) for each in self.windows
         ]
-        self.one_context, self._num_seqs, self._step_blocks = self._needed[0], num_seqs, -(-step_tokens // block_size)
+        self._useful = [max(2 * num_seqs * needed, LONG_PROMPT_TOKENS // block_size) for needed in self._needed]
+        self.one_context, self._step_blocks = self._needed[0], -(-step_tokens // block_size)
 
-    def blocks(self, first: int, is_lean: bool = False) -> list[int]:
+    def blocks(self, first: int, share: int | None = None) -> list[int]:
         """A window's group gets half as many: with chats a few windows long, both then fill at about the same time.
 
-        It never gets more than all seats could use twice over. `is_lean` leaves it only what one sequence needs.
+        `share` takes the place of that half. Either way it gets at least what one sequence needs.
         """
-        usual = [0 if is_lean else min(first // 2, 2 * self._num_seqs * needed) for needed in self._needed]
-        others = [
-            min(first, max(needed + self._step_blocks, count))
-            for needed, count in zip(self._needed, usual, strict=True)
-        ]
-        return [first, *others[1:]]
+        share = first // 2 if share is None else share
+        others = zip(self._needed[1:], self._useful[1:], strict=True)
+        return [first, *(min(first, max(needed + self._step_blocks, min(share, useful))) for needed, useful in others)]
 
     def num_bytes(self, blocks: Sequence[int]) -> int:
         return sum(count * size for count, size in zip(blocks, self.block_bytes, strict=True))
 
     def fit(self, num_bytes: int) -> list[int]:
-        """One whole context comes first."""
+        """One whole context comes first, and the windows get what that leaves."""
 
-        def most(is_lean: bool) -> int:
-            counts = range(1, max(num_bytes // self.block_bytes[0], 0) + 1)
-            return bisect_right(counts, num_bytes, key=lambda first: self.num_bytes(self.blocks(first, is_lean)))
+        def most(limit: int, blocks_of: Callable[[int], list[int]]) -> int:
+            return bisect_right(range(1, limit + 1), num_bytes, key=lambda count: self.num_bytes(blocks_of(count)))
 
-        if (first := most(False)) >= self.one_context:
+        if (first := most(num_bytes // self.block_bytes[0], self.blocks)) >= self.one_context:
             return self.blocks(first)
-        return self.blocks(min(most(True), self.one_context), is_lean=True)
+        first = most(self.one_context, partial(self.blocks, share=0))
+        return self.blocks(first, most(first // 2, partial(self.blocks, first)))
 
 
 def count_states(state_bytes: int, most_bytes: int, num_seqs: int, may_lower: bool) -> tuple[int, int]:

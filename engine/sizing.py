@@ -106,7 +106,7 @@ def plan_memory(
             f"{format_bytes(memory.free_bytes)} of memory is free. Use a smaller or more quantized model "
             "(--quantization int4 converts a plain one), or free some memory."
         )
-    context_bytes = shares.num_bytes(shares.blocks(shares.one_context, is_lean=True)) + 2 * state_bytes
+    context_bytes = shares.num_bytes(shares.blocks(shares.one_context, share=0)) + 2 * state_bytes
     cache_bytes = _cache_bytes(options, memory, spare, context_bytes, block_bytes)
     num_seqs, num_states = count_states(state_bytes, cache_bytes // 2, num_seqs, options.max_num_seqs is None)
     blocks = (

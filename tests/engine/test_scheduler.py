@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from nybble import RequestError, SamplingParams
+from nybble.engine.limits import CacheGroup
 from tests.engine.simulation import Simulation, limits_of
 
 
@@ -86,6 +87,28 @@ def test_a_window_lets_a_sequence_outgrow_the_pool():
     simulation = Simulation(limits_of(num_blocks=3, window=8))
     simulation.add([1] * 30, forever(30))
     assert len(simulation.drain()[0][0]) == 30
+
+
+@pytest.mark.parametrize("window", [6, 8])
+@pytest.mark.parametrize("num_steps", range(4, 8))
+def test_a_swapped_window_resumes_from_its_last_full_block(window, num_steps):
+    simulation = Simulation(limits_of(window=window, num_host_blocks=8), "swap", prefix_caching=False)
+    simulation.add([1] * 13, forever(20))
+    for _ in range(num_steps):
+        simulation.step()
+    scheduler = simulation.scheduler
+    scheduler._preempt(scheduler.running.popitem()[1])
+    simulation.step()
+    assert simulation.plans[-1] == [(0, 16, 13 + num_steps)]
+
+
+def test_a_long_answer_leaves_its_prompts_window_cached():
+    simulation = Simulation(limits_of(other_groups=(CacheGroup(8, 8),)))
+    simulation.add(prompt := [1] * 13, forever(44))
+    [[answer]] = simulation.drain()
+    requests = [simulation.add(prompt + tail, forever(1)) for tail in ([2], [*answer, 2])]
+    simulation.drain()
+    assert [each.num_cached_tokens for each in requests] == [12, 56]
 
 
 def test_samples_that_could_never_fit_are_refused_at_once():

@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nybble import LLM, OptionError, SamplingParams
 from nybble.engine import forward, loading, sizing
 from nybble.engine.machine import Memory, host_memory, usable_cores
+from nybble.engine.shares import Shares
+from nybble.kernels.backend import CacheSpec
 from tests.tiny import EXACT, edit_json, oracle_greedy, random_tokens, tokens_of, write_tiny
 
 MB = 10**6
@@ -157,3 +159,17 @@ def test_scoring_long_prompts_stays_within_the_planned_memory(tmp_path):
         results = llm.generate([random_tokens(2000, seed) for seed in range(4)], SamplingParams(prompt_logprobs=5))
     assert all(len(result.prompt_logprobs) == 2000 for result in results)
     assert peak - before < plan.step_bytes + plan.cache_bytes < 200 * MB
+
+
+def gemma_shares(num_seqs):
+    return Shares([CacheSpec(4, 256, "fp8")] * 6, [1024] * 5 + [None], 16, 131072, num_seqs, 256)
+
+
+@pytest.mark.parametrize("num_bytes", range(100 * MB, 1500 * MB, 200 * MB))
+def test_windows_get_the_memory_that_a_whole_context_leaves(num_bytes):
+    shares = gemma_shares(64)
+    assert num_bytes - sum(shares.block_bytes) < shares.num_bytes(shares.fit(num_bytes)) <= num_bytes
+
+
+def test_with_one_seat_a_windows_pool_still_keeps_a_long_prompt():
+    assert gemma_shares(1).fit(1000 * MB)[1] * 16 == 16384
