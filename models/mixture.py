@@ -76,7 +76,8 @@ def _find_experts(
             gate_ups, downs = ([(f"{name}.{each}", str(index)) for index in indices] for each in (gate_up, down))
             return gate_ups, GATE_UP_DOWN[0][:2], downs
     name = loader.find([name, f"{name}.experts"], ".0.down_proj")
-    gate, up, down = GATE_UP_DOWN[loader.has(f"{name}.0.w2")]
+    numbered = f"{name}.0.w2", f"{name}.w2"
+    gate, up, down = GATE_UP_DOWN[any(each.startswith(numbered) for each in loader.checkpoint.store.tensors)]
     if not loader.has(f"{name}.0.{down}"):
         for projection in ("gate_up_proj", gate, up, down):
             unstack(loader.checkpoint.store, name, projection, spec.num_experts, spec.interleaved)

@@ -30,8 +30,9 @@ def unstack(store: TensorStore, experts: str, projection: str, count: int, is_tr
     stem = f"{experts}.{projection}"
     for name in [each for each in store.tensors if each.startswith(stem) and each[len(stem) :][:1] in "._"]:
         tensor, rest = store.tensors[name], name.removeprefix(stem)
-        suffix = f"weight{rest}" if rest in OF_THE_WEIGHT else rest[1:]
-        suffix = suffix if f"{stem}_qweight" in store else OWN_SUFFIXES.get(rest, suffix)
+        suffix = rest[1:]
+        if f"{stem}_qweight" not in store:  # GPTQ and AWQ mean their own tensors by _scales and _g_idx
+            suffix = f"weight{rest}" if rest in OF_THE_WEIGHT else OWN_SUFFIXES.get(rest, suffix)
         store.unclaimed.discard(name)
         if suffix in ("weight_shape", "input_scale", "activation_scale"):  # no reader needs these
             continue

@@ -20,6 +20,7 @@ class ScaleGrid:
     tensor: StoredTensor
     shape: tuple[int, int]
     block_rows: int
+    part_rows: int  # the blocks start afresh after this many
     group_size: int
 
     @classmethod
@@ -28,14 +29,18 @@ class ScaleGrid:
         tensor, n = module.claim(suffix, SCALE_TYPES), module.out_features
         rows, groups = tensor.shape if len(tensor.shape) == 2 else (math.prod(tensor.shape), 1)
         heights = (1, n, stated_block[0]) if groups == 1 else (1, stated_block[0])
-        block_rows = next((each for each in heights if isinstance(each, int) and each and -(-n // each) == rows), None)
-        if block_rows is None:
-            raise module.store.wrong_shape(tensor, f"one scale, or one per row or block of {n} rows")
-        return cls(module, tensor, (rows, groups), block_rows, module.group_size(tensor, groups, stated_block[1]))
+        # A gate and up that were joined after they were quantized each keep their own grid.
+        for part in (n, n // 2) if module.name.endswith("gate_up_proj") else (n,):
+            for height in heights:
+                if isinstance(height, int) and height > 0 and -(-part // height) * (n // part) == rows:
+                    group_size = module.group_size(tensor, groups, stated_block[1])
+                    return cls(module, tensor, (rows, groups), height, part, group_size)
+        raise module.store.wrong_shape(tensor, f"one scale, or one per row or block of {n} rows")
 
     def per_row(self, cells: Tensor) -> Tensor:
         """[N, groups] from one value for each cell of the grid."""
-        return cells.reshape(self.shape)[torch.arange(self.module.out_features) // self.block_rows]
+        parts = cells.reshape(self.module.out_features // self.part_rows, -1, self.shape[1])
+        return parts[:, torch.arange(self.part_rows) // self.block_rows].flatten(0, 1)
 
     def read(self) -> Tensor:
         stored = self.tensor.read()

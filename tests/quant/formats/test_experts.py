@@ -41,7 +41,7 @@ def stack_experts(tensors, spell):
 def fuse_gate_and_up(tensors):
     for name in [each for each in tensors if ".experts." in each and "gate_proj" in each]:
         both = [tensors.pop(name), tensors.pop(name.replace("gate_proj", "up_proj"))]
-        tensors[name.replace("gate_proj", "gate_up_proj")] = torch.cat(both)
+        tensors[name.replace("gate_proj", "gate_up_proj")] = torch.vstack(both)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -55,12 +55,24 @@ def test_experts_one_by_one_and_stacked(plain, tmp_path, name):
         assert error_of(quantized, twin) < 1e-4
 
 
-@pytest.mark.parametrize("name", [None, "fp8-block"])
+@pytest.mark.parametrize("name", [None, "fp8-block", "fp8-tensor"])
 def test_stacks_as_transformers_holds_them(plain, tmp_path, name):
     stored, twin = write_case(plain, tmp_path, name) if name else (copy_of(plain, tmp_path / "copy"), plain)
     edit_tensors(stored, fuse_gate_and_up)
     edit_tensors(stored, lambda tensors: stack_experts(tensors, lambda suffix: f"_{suffix}".removeprefix("_weight")))
     assert error_of(stored, twin) < 1e-4
+
+
+def test_gptq_stacks_whose_names_have_no_dots(plain, tmp_path):
+    stored, twin = write_case(plain, tmp_path, "gptq-act-order")
+    edit_tensors(stored, lambda tensors: stack_experts(tensors, lambda suffix: f"_{suffix}"))
+    assert error_of(stored, twin) < 1e-4
+
+
+def test_stacks_under_mixtrals_names(tmp_path):
+    expected = oracle_logits(folder := write_newer(tmp_path, "mixtral"), PROMPT)
+    edit_tensors(folder, lambda tensors: stack_experts(tensors, lambda suffix: f".{suffix}"))
+    assert relative_error(LLM(folder, **EXACT).logits(PROMPT), expected) < 1e-4
 
 
 def test_gpt_oss_in_mxfp4_as_it_is_published(tmp_path):
