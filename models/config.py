@@ -23,6 +23,11 @@ OTHER_SIZES = (
 )
 LISTS_BY_LAYER = ("layer_types", "no_rope_layers")
 NOT_ARCHITECTURE = ("model_type", "quantization_config", "compression_config", "dtype", "torch_dtype", "auto_map")
+# Keys that other families read, and that transformers' code for this one does not.
+IGNORED_BY_FAMILY = {
+    **dict.fromkeys(("gpt2", "opt"), ("num_key_value_heads", "head_dim", "hidden_act")),
+    **dict.fromkeys(("mixtral", "qwen3_moe"), ("layer_types",)),
+}
 ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), Activation("silu")),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation("gelu_tanh")),
@@ -82,7 +87,10 @@ def read_config(family: str, whole: dict[str, Any], name: str) -> ModelConfig:
         value, is_needed = stored.get(key), key in sizes and stored is whole  # a text_config leaves its defaults out
         if (is_needed or value is not None) and (type(value) is not int or value < 1):
             raise invalid(f"needs a positive whole number for {key}, and has {value!r}")
-    settings = copy.deepcopy({key: value for key, value in stored.items() if key not in NOT_ARCHITECTURE})
+    ignored = (*NOT_ARCHITECTURE, *IGNORED_BY_FAMILY.get(family, ()))
+    settings = copy.deepcopy({key: value for key, value in stored.items() if key not in ignored})
+    if family == "gemma3_text" and stored is not whole:  # beside a vision tower, transformers' head has no cap
+        settings["final_logit_softcapping"] = None
     if isinstance(window := settings.get("sliding_window"), int) and window < 1:  # some tools' way to say none
         settings["sliding_window"] = None
     for key in ("rope_parameters", "rope_scaling"):

@@ -67,7 +67,9 @@ def read_ropes(config: Any, head_dims: Sequence[int]) -> tuple[Rope, Rope]:
     ropes = {}
     for kind, head_dim in dict(zip(config.layer_types, head_dims, strict=False)).items():
         sizes = {"head_dim": head_dim, "max_position_embeddings": config.max_position_embeddings}
-        alone = AutoConfig.for_model("llama", rope_parameters=dict(config.rope_parameters[kind]), **sizes)
+        # transformers looks for yarn's `truncate` beside the kinds, and ignores it within one.
+        own = {key: value for key, value in config.rope_parameters[kind].items() if key != "truncate"}
+        alone = AutoConfig.for_model("llama", rope_parameters=own, **sizes)
         ropes[kind] = rope = _checked(_read_rope(alone, head_dim), head_dim)
         if rope.short_length:
             raise CheckpointError("config.json has longrope for one kind of layer, which nybble cannot run.")

@@ -29,6 +29,9 @@ class Gpt2(Decoder):
         for each in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"):
             transpose_weight(loader.checkpoint.store, f"{name}.{each}")
         loader.checkpoint.module(f"{name}.attn", 0, 0).ignore("bias", "masked_bias")  # the causal mask
+        if config.extra.add_cross_attention:  # with no encoder to attend to, it never runs
+            for each in ("crossattention", "ln_cross_attn"):
+                loader.ignore(f"{name}.{each}")
         return DecoderLayer(
             layer_norm(loader, f"{name}.ln_1", config),
             Attention(loader, f"{name}.attn", config, index, self.layer_spec(index)),

@@ -72,6 +72,4 @@ VARIANTS = {
 
 def write_newer(folder, name, **changes):
     family, config = (NEWER | VARIANTS)[name]
-    if family in ("gpt2", "opt"):
-        config = config | {"num_key_value_heads": 4}
     return write_tiny(folder, family, **config | changes)

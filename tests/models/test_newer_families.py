@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from nybble import LLM, CheckpointError, OptionError, RequestError, SamplingParams
-from tests.models.newer import GEMMA3, GEMMA4, NEWER, QWEN35, QWEN35_MOE, VARIANTS, write_newer
+from tests.models.newer import GEMMA3, GEMMA4, KINDS, NEWER, QWEN35, QWEN35_MOE, VARIANTS, write_newer
 from tests.tiny import (
     EOS,
     EXACT,
@@ -21,6 +21,7 @@ from tests.tiny import (
 
 CPU = {"backend": "cpu", "threads": 1}
 SLOWER = sorted({*NEWER, "opt-350m"} - {"qwen3.5-moe"})
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 
 
@@ -154,7 +155,7 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
 TOWERS = {
-    "gemma3": (GEMMA3 | {"final_logit_softcapping": None}, TOWER | {"image_size": 28, "patch_size": 14}),
+    "gemma3": (GEMMA3, TOWER | {"image_size": 28, "patch_size": 14}),
     "gemma4": (GEMMA4, TOWER | {"num_key_value_heads": 2}),
     "qwen3_5": (QWEN35, QWEN_TOWER),
     "qwen3_5_moe": (QWEN35_MOE, QWEN_TOWER),
@@ -196,6 +197,21 @@ def test_configs_as_the_published_ones_spell_them(tmp_path, name, spelling):
     dropped = ["rope_parameters", "layer_types", "_sliding_window_pattern"] if scaling else ["per_layer_config"]
     edit_json(folder / "config.json", dropped, **spelling, **{"rope_scaling": scaling} if scaling else {})
     assert relative_error(LLM(folder, **EXACT).logits(prompt), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "stray"),
+    [
+        ("gpt2", {"head_dim": 8, "hidden_act": "silu", "add_cross_attention": True}),
+        ("opt", {"head_dim": 8, "hidden_act": "silu"}),
+        ("gemma3", {"rope_parameters": dict.fromkeys(KINDS, YARN)}),
+        ("mixtral", {"layer_types": KINDS}),
+        ("qwen3-moe-window", {"layer_types": KINDS}),
+    ],
+)
+def test_settings_that_change_nothing_in_transformers_change_nothing_here(tmp_path, name, stray):
+    expected = oracle_logits(write_newer(tmp_path, name, **stray), prompt := random_tokens(24))
+    assert relative_error(LLM(tmp_path, **EXACT).logits(prompt), expected) < 1e-4
 
 
 def test_gpt2_as_it_was_published(tmp_path):
