@@ -31,6 +31,18 @@
   };
   document.addEventListener("click", () => requestAnimationFrame(restoreEditedText), true);
 
+  // Gradio reloads the page by itself when a broken connection comes back, and would start again at Chat.
+  const TABS = "#tabs :is([role=tablist], .overflow-dropdown) button";
+  document.addEventListener("click", ({ target }) => {
+    if (target.matches(TABS)) history.replaceState({ tab: target.textContent.trim() }, "");
+  }, true);
+  const returnToTab = () => {
+    const tab = [...document.querySelectorAll(TABS)].find((each) => each.textContent.trim() === history.state.tab);
+    if (tab) tab.click();
+    else setTimeout(returnToTab, 200);
+  };
+  if (history.state?.tab) returnToTab();
+
   // Gradio's own timer would show an error at every tick while the server is away.
   const readStats = async () => {
     const stats = await fetch("stats").then((reply) => (reply.ok ? reply.json() : null)).catch(() => null);

@@ -108,9 +108,10 @@ class QuantizeTab:
             for key, label in ERRORS.items()
             for each in report.layers
         ]
+        top = 1.1 * max((error for _, error, _ in errors), default=0) or 1  # from 0, or small changes would look large
         return {
             self._report: gr.update(visible=True),
             self._summary: view.report_summary(name, report),
-            self._plot: pd.DataFrame(errors, columns=["Layer", "Error, %", "Error"]),
+            self._plot: gr.update(value=pd.DataFrame(errors, columns=["Layer", "Error, %", "Error"]), y_lim=[0, top]),
             self._table: view.layer_table(report),
         }

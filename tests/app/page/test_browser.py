@@ -17,6 +17,8 @@ from tests.app.serving import KEY, running_server, wait_for
 from tests.quant.test_hub import COMMIT, Hub
 from tests.tiny import copy_of, edit_tensors, oracle_greedy
 
+pytestmark = pytest.mark.long
+
 NAME, ENDLESS = "org/talker", 50000
 ODD_NAME = "<img src=x onerror=ran=1>${ran=1}"
 
@@ -252,6 +254,15 @@ def test_models_are_sized_offline_and_a_failed_load_leaves_the_last_one_serving(
     )
     assert server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).json()["model"] == NAME
     assert person.page.evaluate("window.ran") is None
+
+
+@pytest.mark.slow
+def test_the_page_comes_back_to_its_tab_after_a_broken_connection(person):
+    person.go_to("Monitor")
+    expect(person.tile("Running")).to_be_visible()
+    with person.page.expect_event("load"):
+        person.page.route("**/run/predict*", lambda route: route.abort(), times=1)
+    expect(person.tile("Running")).to_be_visible()
 
 
 @pytest.mark.slow
