@@ -7,6 +7,7 @@ import torch
 
 from nybble.kernels.backend import CacheSpec, HeadTransform
 from tests.kernels.cases import ROUNDING, activations, make_batch, poison, worst_row_error
+from tests.kernels.conftest import BACKENDS
 
 CASES = {
     "fp8": {},
@@ -25,6 +26,7 @@ CASES = {
     "window": {"window": 21},
     "window-of-one": {"window": 1, "cache_dtype": "float32"},
 }
+QUICK_ON_TRITON = {("triton-float16", "fp8"), ("triton-bfloat16", "sinks-value-norm"), ("triton-float32", "window")}
 # Each sequence's last chunk, as (tokens already cached, length): decodes and prefills round block and tile edges.
 CHUNKS = [(0, 1), (16, 17), (127, 128), (280, 281), (0, 17), (62, 65), (90, 140)]
 
@@ -99,7 +101,15 @@ def check_attention(
     assert worst_row_error(got, torch.stack(expected)) < ROUNDING[backend.dtype] + boundary
 
 
-@pytest.mark.parametrize("case", CASES)
+def on_backend(name, case):
+    """The interpreter takes seconds for a case, so `make test` has a few of them."""
+    is_long = name.startswith("triton") and (name, case) not in QUICK_ON_TRITON
+    return pytest.param(name, case, marks=[pytest.mark.long] * is_long)
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"), [on_backend(name, case) for name in BACKENDS for case in CASES], indirect=["backend"]
+)
 def test_attention_matches_softmax_over_the_rounded_cache(backend, case):
     check_attention(backend, **CASES[case])
 

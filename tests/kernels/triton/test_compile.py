@@ -12,6 +12,8 @@ from nybble.kernels.weights import WeightSpec
 from tests.kernels.triton import launches
 from tests.kernels.triton.launches import assert_sound
 
+pytestmark = pytest.mark.long
+
 AMPERE_AND_HOPPER = ("sm_80", "sm_90")
 AMD = ("gfx942", "gfx1100")
 TIGHTEST_AND_HOPPER = ("sm_86", "sm_90")  # no card has less shared memory than the first

@@ -59,6 +59,7 @@ def test_families_match_the_reference(tmp_path, family, config):
     assert error_against_reference(folder, 33, "float32", kv_cache_dtype="float32") < 1e-4
 
 
+@pytest.mark.long
 def test_every_launch_of_a_step_compiles(llama, compile_on):
     for target, compiled in compile_on(("sm_80", "sm_90"), launches.model_step, torch.bfloat16, llama, "int4").items():
         assert_sound(compiled, CARDS[target])
