@@ -1,6 +1,7 @@
 """A checkpoint's model with no weights in memory but those of the layer that is asked for."""
 
 import copy
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -24,6 +25,12 @@ def matmul_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+def _keep_few_cpu_kernels() -> None:
+    """torch and oneDNN each keep a bfloat16 kernel for 1,024 shapes, in 300 MB, and each expert brings new shapes."""
+    for variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):  # read at the first such matmul
+        os.environ.setdefault(variable, "128")
+
+
 class LayeredModel:
     def __init__(
         self,
@@ -38,6 +45,7 @@ class LayeredModel:
 
         `foreign` matches the tensors that are no part of the language model.
         """
+        _keep_few_cpu_kernels()
         self.checkpoint, self.config, self.device, self.dtype = checkpoint, copy.deepcopy(config), device, dtype
         self.config.pad_token_id = None  # nothing is padded, and torch asserts on one that is outside the vocabulary
         anatomy, self._foreign = ANATOMIES[config.model_type], foreign
