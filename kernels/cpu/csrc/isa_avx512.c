@@ -16,8 +16,15 @@ INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
 INLINE ints larger_ints(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE float sum_of_lanes(floats v) { return _mm512_reduce_add_ps(v); }
 INLINE float largest_lane(floats v) { return _mm512_reduce_max_ps(v); }
-INLINE uint32_t sum_of_word_lanes(words v) { return _mm512_reduce_add_epi32((__m512i)v); }
 INLINE int32_t largest_int_lane(ints v) { return _mm512_reduce_max_epi32((__m512i)v); }
+
+// A checksum wraps, and GCC's _mm512_reduce_add_epi32 adds signed numbers.
+INLINE uint32_t sum_of_word_lanes(words v) {
+    __m256i eight = _mm256_add_epi32(_mm512_castsi512_si256((__m512i)v), _mm512_extracti64x4_epi64((__m512i)v, 1));
+    __m128i four = _mm_add_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+    __m128i two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
+    return (uint32_t)_mm_cvtsi128_si32(two) + (uint32_t)_mm_extract_epi32(two, 1);
+}
 
 INLINE words in_register(words v) { return v; }
 

@@ -42,7 +42,6 @@ static inline __m512 widen(__m256i v) {
     })
 #define _mm512_reduce_add_ps(v) REDUCE(v, float, SUM)
 #define _mm512_reduce_max_ps(v) REDUCE(v, float, LARGER)
-#define _mm512_reduce_add_epi32(v) REDUCE(v, uint32_t, SUM)
 #define _mm512_reduce_max_epi32(v) REDUCE(v, int32_t, LARGER)
 
 #include "isa_avx512.c"
