@@ -69,10 +69,9 @@ def conv_kernel(
     qkv += start.to(tl.int64) * stride + channels
     history, exists = recent + state * (S.conv_width * S.num_channels) + channels, channels < S.num_channels
     total, inside = tl.zeros((ROWS, CHANNELS), tl.float32), exists & (offsets < end - start)
-    for row in tl.static_range(S.conv_width):
-        x = _inputs_at(
-            offsets + row + 1 - S.conv_width, inside, qkv, history, num_past, stride, split_stride, SPLITS, S
-        )
+    WIDTH: tl.constexpr = S.conv_width  # Triton 3.6 does not take a field for a constant
+    for row in tl.static_range(WIDTH):
+        x = _inputs_at(offsets + row + 1 - WIDTH, inside, qkv, history, num_past, stride, split_stride, SPLITS, S)
         total += x * tl.load(weights + row * S.num_channels + channels, exists, other=0.0)
     tl.store(mixed + (start + offsets).to(tl.int64) * S.num_channels + channels, total * tl.sigmoid(total), inside)
     if tl.program_id(2) == 0:
