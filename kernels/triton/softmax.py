@@ -7,6 +7,7 @@ from nybble.kernels.triton.dot import dot, finish_dot
 from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
 
 FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
+HEAD_PARTS = tl.constexpr(4)
 
 
 @triton.jit
@@ -21,6 +22,18 @@ def _decode(codes: tl.tensor, H: tl.constexpr, ISA: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load_head(pointers: tl.tensor, dims: tl.tensor, H: tl.constexpr) -> tl.tensor:
     return tl.load(pointers) if H.dim == H.padded_dim else tl.load(pointers, dims < H.dim, other=0)
+
+
+@triton.jit
+def _score(query: tl.tensor, key: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
+    """On RDNA, whole queries of 512 would fill a warp's registers. There the warps each sum a part of the head."""
+    if not ISA.ptx and ISA.warp_size == 32 and query.shape[1] > 256:
+        PART: tl.constexpr = query.shape[1] // HEAD_PARTS
+        parts = query.reshape(query.shape[0], HEAD_PARTS, PART).permute(1, 0, 2)
+        score = tl.sum(dot(parts, key.reshape(HEAD_PARTS, PART, key.shape[1]), None, ISA.ptx), 0)
+    else:
+        score = dot(query, key, None, ISA.ptx)
+    return score
 
 
 @triton.jit
@@ -52,7 +65,7 @@ def attend(
         slot = head_block * H.block_size + within
 
         key = _decode(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
-        score = dot(query, key.to(query.dtype), None, ISA.ptx)
+        score = _score(query, key.to(query.dtype), ISA)
         score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
         if own_position is None:
             visible = live[None, :]

@@ -43,6 +43,21 @@ def test_one_sequence_among_nan_blocks(backend_as, target, heads, length, chunk,
     assert worst_row_error(got, scores.softmax(-1) @ v) < ROUNDING[backend.dtype]
 
 
+@pytest.mark.parametrize("chunk", [1, 20])
+@pytest.mark.parametrize("head_dim", [320, 512])
+def test_rdna_sums_a_large_head_in_parts(backend_as, head_dim, chunk):
+    backend, length = backend_as("gfx1100"), 40
+    cache = backend.new_cache(CacheSpec(1, head_dim, "fp8"), 3, BLOCK_SIZE)
+    qkv = activations(backend, length, 5 * head_dim)
+    got = attend_last(backend, cache, [2, 0, 1], qkv, chunk)
+
+    q, k, v = qkv.float().cpu().view(length, -1, head_dim).split([3, 1, 1], 1)
+    k, v = as_cached(k[:, 0], "fp8").double(), as_cached(v[:, 0], "fp8").double()
+    is_later = torch.arange(length - chunk, length)[:, None, None] < torch.arange(length)
+    scores = (q[-chunk:].double() @ k.T * 0.3).masked_fill(is_later, -torch.inf)
+    assert worst_row_error(got, scores.softmax(-1) @ v) < ROUNDING[backend.dtype]
+
+
 @pytest.mark.parametrize("chunk", [1, 16])
 def test_a_block_past_two_gib_answers_as_the_first_does(backend_as, chunk):
     """Only those two blocks are touched, and on a CPU untouched memory is free."""

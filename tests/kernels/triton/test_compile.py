@@ -140,6 +140,12 @@ def test_amd_decodes_on_matrix_cores_with_no_spills(compile_on):
             assert any(launch.count(TENSOR_CORES) for launch in compiled)
 
 
+def test_amd_decodes_heads_of_512_with_no_spills(compile_on):
+    shape = {"heads": 8, "kv_heads": 1, "head_dim": 512}
+    for target, compiled in compile_on(AMD, launches.attention, torch.float16, [1] * 16, **shape).items():
+        assert not named(compiled, "decode_kernel").faults(CARDS[target].shared_bytes, may_spill=False)
+
+
 @pytest.mark.parametrize(
     "spec",
     [weight("integer", 4, 128, k=4096, reordered=True), weight("integer", 8, k=4096, eight_bit_inputs=True)],
