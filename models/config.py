@@ -74,6 +74,8 @@ def text_settings(stored: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(inner := stored.get("text_config"), dict):
         return stored
     outer = {key: stored[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if stored.get(key)}
+    if stored.get("tie_word_embeddings") is False:  # the text model's default may be to tie
+        inner = {"tie_word_embeddings": False} | inner
     return inner | outer
 
 

@@ -139,8 +139,7 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
     threading.stack_size(STACK_BYTES)
     with quick_imports():
         from nybble.engine.engine import Engine
-        from nybble.models.checkpoint.gguf.checkpoint import GGUF_FAMILIES
-        from nybble.models.families import FAMILIES, WRAPPERS
+        from nybble.models.families import NATIVE_NAMES
 
         import_transformers_for_one_device()
     engine = Engine(model, options)
@@ -149,8 +148,7 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
         control_tokens = engine.grammars.control_tokens  # now, or building this would hold up the streams
     except RequestError:  # a request that needs a grammar gets the reason
         control_tokens = {}
-    families = [*FAMILIES, *WRAPPERS, *GGUF_FAMILIES, *(name.removesuffix("_text") for name in FAMILIES)]
-    parent.send(Ready(engine.info, engine.stats(), control_tokens, frozenset(families)))
+    parent.send(Ready(engine.info, engine.stats(), control_tokens, NATIVE_NAMES))
     commands = queue.SimpleQueue[Any]()
     threading.Thread(target=_receive, args=(parent, commands), daemon=True).start()
     Worker(engine, parent, commands).run()

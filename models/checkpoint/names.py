@@ -12,14 +12,15 @@ from nybble.models.layers.moe import ExpertsLinear
 
 # The others are beside a vision tower.
 ALIASES = {
-    "model": ("model", "model.language_model", "language_model.model", "language_model"),
+    "model": ("model", "model.language_model", "language_model.model", "language_model", "model.text_model"),
     "lm_head": ("lm_head", "language_model.lm_head"),
 }
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 # Towers for images and sound, and the layer for multi-token prediction.
 NOT_THE_TEXT_MODEL = re.compile(
-    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|image_newline|mtp)\b.*"
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector|image_newline"
+    r"|mtp)\b.*"
 )
 Matrices = list[tuple[str, int]]  # the name and the outputs of each
 

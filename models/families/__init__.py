@@ -17,7 +17,10 @@ FAMILIES: dict[str, type[CausalLM]] = {
     for model_type in vars(value).get("model_types", ())
 }
 # Types with a vision tower whose text_config may name any family, and the one that it means if it names none.
-WRAPPERS = {"mistral3": "mistral", "llava": "llama"}
+WRAPPERS = {"mistral3": "mistral", "llava": "llama", "idefics3": "llama", "smolvlm": "llama"}
+GGUF_FAMILIES = {name: family for family in FAMILIES.values() if vars(family).get("gguf") for name in family.gguf.names}
+# Each model_type and GGUF architecture that a family runs.
+NATIVE_NAMES = frozenset([*FAMILIES, *WRAPPERS, *GGUF_FAMILIES, *(name.removesuffix("_text") for name in FAMILIES)])
 WRITES_TEXT = re.compile(r"(.*)(ForCausalLM|ForConditionalGeneration|LMHeadModel)", re.IGNORECASE)
 
 

@@ -9,7 +9,7 @@ from nybble.models.layers.mlp import GatedMlp
 
 
 class Qwen2(CausalLM):
-    model_types = ("qwen2", "qwen2_5_vl_text")
+    model_types = ("qwen2", "qwen2_vl_text", "qwen2_5_vl_text")
     gguf = Architecture(("qwen2", "qwen2vl", "qwen25vl"))
 
     def make_layer(self, index: int) -> nn.Module:

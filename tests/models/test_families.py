@@ -161,9 +161,12 @@ TOWERS = {
     "gemma4": (GEMMA4, TOWER | {"num_key_value_heads": 2}),
     "qwen3_5": (QWEN35, QWEN_TOWER),
     "qwen3_5_moe": (QWEN35_MOE, QWEN_TOWER),
+    "qwen2_vl": (SECTIONS, {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 64}),
     "qwen2_5_vl": (SECTIONS, QWEN_TOWER),
     "qwen3_vl": (SECTIONS | {"head_dim": 16}, QWEN_TOWER),
     "mistral3": ({"model_type": "mistral"}, TOWER | {"model_type": "pixtral"}),
+    "idefics3": ({"model_type": "llama"}, TOWER),
+    "smolvlm": ({"model_type": "llama"}, TOWER),
     "llava": ({"model_type": "llama"}, TOWER | {"model_type": "clip_vision_model"}),
 }
 

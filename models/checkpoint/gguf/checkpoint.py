@@ -8,7 +8,7 @@ from nybble.models.checkpoint.gguf.metadata import Metadata
 from nybble.models.checkpoint.gguf.store import GgufStore
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import GGUF_ORIGIN
-from nybble.models.families import FAMILIES
+from nybble.models.families import GGUF_FAMILIES
 from nybble.models.layers.decoder import CausalLM
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,6 @@ log = logging.getLogger(__name__)
 TOWERS = ("v.", "a.", "mm.", "model.vision_tower.")  # Ollama keeps them in the model's file
 # Inputs are not rounded as the quantizer planned, and the KV cache has scales of its own.
 UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
-GGUF_FAMILIES = {name: family for family in FAMILIES.values() if vars(family).get("gguf") for name in family.gguf.names}
 
 
 def family_of(store: GgufStore) -> type[CausalLM]:
