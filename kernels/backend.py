@@ -13,7 +13,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from nybble.kernels.operands import Activation, DeltaRule, LayerState, Norm, PackedExperts
+from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.weights import Weight, WeightSpec
 
 # The largest code of each one-byte cache type. These have a scale per token and head; the float types have none.
@@ -51,6 +51,9 @@ class Batch:
     longest_decode: int  # of the sequences whose chunk is one token
     states: Tensor | None = None  # [sequences]: each one's place in the recurrent layers' states
     other_groups: tuple[Batch, ...] = ()  # the same, with the slots and tables of each further cache group
+    # [tokens]: for two-way attention, how many of its sequence's tokens each one sees. It takes in the token itself,
+    # is at most the sequence's length, and never falls along a chunk.
+    visible_ends: Tensor | None = None
 
     def of_group(self, index: int) -> Batch:
         return self.other_groups[index - 1] if index else self
@@ -63,6 +66,11 @@ class CacheSpec:
     num_kv_heads: int
     head_dim: int
     dtype: str  # a key of CACHE_STORAGE
+    latent_dim: int = 0  # MLA: the one head's value is the latent, and its key is only the part that rope turns
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def hadamard_size(self) -> int:
@@ -70,12 +78,13 @@ class CacheSpec:
 
         The queries are rotated alike, so no score changes.
         """
-        return self.head_dim & -self.head_dim if self.dtype == "int8" else 1
+        return self.head_dim & -self.head_dim if self.dtype == "int8" and not self.latent_dim else 1
 
     @property
     def bytes_per_token(self) -> int:
         scale_bytes = 4 if self.dtype in CACHE_CODE_LIMITS else 0
-        return 2 * self.num_kv_heads * (self.head_dim * CACHE_STORAGE[self.dtype].itemsize + scale_bytes)
+        code_bytes = (self.head_dim + self.value_dim) * CACHE_STORAGE[self.dtype].itemsize
+        return self.num_kv_heads * (code_bytes + 2 * scale_bytes)
 
 
 @dataclass(frozen=True)
@@ -85,7 +94,7 @@ class LayerCache:
     spec: CacheSpec
     block_size: int
     keys: Tensor  # [blocks, kv_heads, block_size, head_dim], or transposed in the last two
-    values: Tensor
+    values: Tensor  # the same, with `value_dim`
     key_scales: Tensor | None  # [blocks, kv_heads, block_size] float32
     value_scales: Tensor | None
     has_transposed_keys: bool = False
@@ -103,6 +112,17 @@ class HeadTransform:
     eps: float = 0.0
     value_norm: Tensor | None = None  # values may have a norm too, and never turn
     only_queries: bool = False  # the layer reads another's keys and values, and has none to write
+    query_scales: Tensor | None = None  # [positions] float32: multiplies the queries
+
+
+@dataclass(frozen=True)
+class LatentTransform:
+    """What happens before MLA: the latent gets an RMS norm, and the key and the end of each query head turn."""
+
+    rope_table: Tensor  # as in `HeadTransform`, and as wide as the key
+    norm: Tensor  # [latent_dim] float32
+    eps: float
+    is_interleaved: bool = False  # in the inputs, element 2i turns with element 2i + 1. The outputs are in halves
 
 
 @dataclass(frozen=True)
@@ -234,11 +254,32 @@ class Backend(Protocol):
         window: int | None,
         next_weight: Any = None,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Intermediate:
-        """Causal attention over the cache, which holds this chunk too. Returns [tokens, heads * head_dim].
+        """Attention over the cache, which holds this chunk too. Returns [tokens, heads * head_dim].
 
-        With a window, a token sees that many positions, its own included.
+        It is causal, unless the batch has `visible_ends`. A window is how far back a token sees, itself included.
         sinks: [heads] float32, one more score in each softmax, which has no value.
+        With `soft_cap`, each scaled score s becomes soft_cap * tanh(s / soft_cap).
+        """
+
+    def latent_write(
+        self, queries: Tensor, kv: Tensor, transform: LatentTransform, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        """Transform and store [tokens, latent_dim + head_dim]: the latent, and then the key.
+
+        Returns the last `head_dim` of each head of the [tokens, heads, width] queries, turned.
+        """
+
+    def linear_heads(self, x: Tensor, weights: Any) -> Tensor:
+        """Each head of [tokens, heads, inputs] through its own matrix, from `pack_experts`. Heads may lie apart."""
+
+    def latent_attention(
+        self, queries: Tensor, rope_queries: Tensor, cache: LayerCache, batch: Batch, scale: float
+    ) -> Tensor:
+        """Causal MLA. A score is query · latent + rope query · key, and the latent is also the value.
+
+        The queries and the result are [tokens, heads, latent_dim].
         """
 
     def activate(
@@ -251,11 +292,14 @@ class Backend(Protocol):
     ) -> Intermediate:
         """activation(gate) * up. A gate of one column serves all of up's. `in_place` overwrites a contiguous gate."""
 
-    def moe(self, x: Tensor, scores: Tensor, experts: PackedExperts) -> Tensor:
-        """Each token through the experts that it scores highest, summed by their shares. scores: [tokens, experts].
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """From contiguous float32 [tokens, experts], the int32 experts and their float32 shares: [tokens, top_k].
 
-        Scores are contiguous float32. Of equal ones, the first expert wins.
+        The best comes first, and of equal ones the first wins. They are distinct and in range whatever the row holds.
         """
+
+    def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Tensor:
+        """Each token through its experts, summed by their shares. Those two are contiguous, as `route` gives them."""
 
     def delta_net(
         self,
@@ -270,6 +314,15 @@ class Backend(Protocol):
 
         qkv: [tokens, channels]. The next two: [tokens, value heads]. Returns [tokens, value heads * value_dim].
         """
+
+    def mamba(self, xbc: Tensor, steps: Tensor, rule: Mamba, state: LayerState, batch: Batch) -> Tensor:
+        """As `delta_net`, by `Mamba`. xbc: [tokens, channels], which are x, B and C. steps: [tokens, value heads]."""
+
+    def short_conv(self, x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch) -> Tensor:
+        """As `delta_net`, but only its convolution, with no activation. conv: [conv_width, channels] float32."""
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, slots: Tensor) -> Tensor:
+        """Adds B A x to y in place, and returns it. y may be float32. slots: [tokens] int32, and -1 is no adapter."""
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         """Of each float32 row. It is NaN if the row holds NaN or +inf, or only -inf."""

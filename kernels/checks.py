@@ -21,24 +21,28 @@ from nybble.kernels.backend import (
     Batch,
     HeadTransform,
     Intermediate,
+    LatentTransform,
     LayerCache,
     Sampling,
 )
 from nybble.kernels.examples import example_batch
+from nybble.kernels.layout import round_up
 from nybble.kernels.memory import allocate_state
-from nybble.kernels.operands import Activation, DeltaRule, LayerState, Norm, PackedExperts
+from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.kernels.weights import Weight
 
 OPS = (
     *("embed", "linear", "project", "add", "add_norm", "activate", "rope_write", "attention"),
-    *("moe", "delta_net", "log_sum_exp", "adjust", "sample", "copy_blocks"),
+    *("latent_write", "linear_heads", "latent_attention", "route", "moe", "delta_net", "mamba", "short_conv"),
+    *("add_lora", "log_sum_exp", "adjust", "sample", "copy_blocks"),
 )
 # Errors are those of a row, relative to its length.
 ROUNDING = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-3}
 INT8_ROUNDING, FP8_ROUNDING = 2e-2, 6e-2  # of a GEMM's inputs, which the reference does not quantize
 MAX_DEPTH = 3000  # tokens; several spans and tiles
 SHORT_CHUNK = 21
+TWO_WAY_SPAN = 13  # tokens that see each other
 SAMPLING_SETTINGS = [(0.7, 0, 0.9, 0), (1.5, 40, 0.95, 0), (0, 0, 1, 0), (1, 0, 1, 0.01)]
 
 # What to run, the results that it should give, and the error that is allowed.
@@ -146,19 +150,7 @@ class OpChecker:
         yield run, [self._quantized_for(next_weight, expected)], self._allowed(next_weight)
 
     def rope_write(self, qkv: Tensor, transform: HeadTransform, cache: LayerCache, _: object) -> Comparisons:
-        num_tokens = qkv.shape[-2]
-        cache, table = self._random_blocks(cache, num_tokens)
-        positions = self._integers(1 if transform.rope_table is None else len(transform.rope_table), num_tokens)
-
-        def write(backend: Backend, qkv: Tensor, cache: LayerCache, table: Sequence[int]) -> list[Tensor]:
-            whole = example_batch([range(num_tokens)], table, cache.block_size, self._device)
-            queries = backend.rope_write(qkv, transform, cache, replace(whole, positions=positions))
-            return [queries.flatten(1), *_decoded(_reference_cache(cache, table))]
-
-        expected = write(self._reference, self._fill(qkv), _reference_cache(cache, table), range(len(table)))
-        run = partial(write, self.backend, qkv, cache, table)
-        yield lambda: run()[:1], expected[:1], self._rounding
-        yield run, expected, self._rounding + (self.cache_rounding if cache.spec.dtype in CACHE_CODE_LIMITS else 0)
+        return self._write("rope_write", [qkv], transform, cache, qkv.shape[-2])
 
     def attention(
         self,
@@ -169,56 +161,75 @@ class OpChecker:
         window: int | None,
         next_weight: Any = None,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Comparisons:
-        depth = max(min(batch.longest_decode, MAX_DEPTH), len(queries))
-        cache, table = self._random_blocks(cache, depth)
-        their_cache = _reference_cache(cache, table)
-        queries.normal_(std=queries.shape[2] ** -0.5 / scale, generator=self._random)  # scores of about 1
+        def attend(backend: Backend, queries: list[Tensor], cache: LayerCache, batch: Batch) -> Tensor:
+            attended = backend.attention(queries[0], cache, batch, scale, window, next_weight, sinks, soft_cap)
+            return self._floats(attended, next_weight)
 
-        def run(batch: Batch, num_rows: int) -> list[Tensor]:
-            attended = self.backend.attention(queries, cache, batch, scale, window, next_weight, sinks)
-            return [self._floats(attended, next_weight)[:num_rows]]
+        return self._attend(attend, [queries], cache, batch, scale)
 
-        for chunks in _example_chunks(batch, depth):
-            ours, num_rows = self._batch_like(batch, chunks, table, cache.block_size), sum(map(len, chunks))
-            theirs = example_batch(chunks, range(len(table)), cache.block_size, self._device)
-            expected = self._reference.attention(queries.float(), their_cache, theirs, scale, window, None, sinks)
-            yield partial(run, ours, num_rows), [expected[:num_rows]], self._rounding
+    def latent_write(
+        self, queries: Tensor, kv: Tensor, transform: LatentTransform, cache: LayerCache, _: object
+    ) -> Comparisons:
+        return self._write("latent_write", [queries, kv], transform, cache, len(kv))
 
-    def moe(self, x: Tensor, scores: Tensor, experts: PackedExperts) -> Comparisons:
+    def linear_heads(self, x: Tensor, weights: Any) -> Comparisons:
+        expected = self._reference.linear_heads(
+            x.normal_(generator=self._random).float(), self._reference_weight(weights)
+        )
+        yield lambda: [self.backend.linear_heads(x, weights).flatten(1)], [expected.flatten(1)], self._allowed(weights)
+
+    def latent_attention(
+        self, queries: Tensor, rope_queries: Tensor, cache: LayerCache, batch: Batch, scale: float
+    ) -> Comparisons:
+        def attend(backend: Backend, queries: list[Tensor], cache: LayerCache, batch: Batch) -> Tensor:
+            return backend.latent_attention(queries[0], queries[1], cache, batch, scale).flatten(1)
+
+        return self._attend(attend, [queries, rope_queries], cache, batch, scale)
+
+    def route(self, scores: Tensor, routing: Routing) -> Comparisons:
+        """Rounding may change a choice between near equals, so scores lie apart."""
+        order = self._fill(scores).argsort(1)
+        scores.copy_(order * (6 / scores.shape[1]) - 3)
+
+        def run(backend: Backend) -> list[Tensor]:
+            chosen, shares = backend.route(scores, routing)
+            return [shares, chosen + 1]
+
+        yield partial(run, self.backend), run(self._reference), 1e-4
+
+    def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Comparisons:
         gate_up = tuple(map(self._reference_weight, experts.gate_up))
         theirs = experts._replace(gate_up=gate_up, down=self._reference_weight(experts.down))
-        expected = self._reference.moe(self._fill(x), self._fill(scores), theirs)
+        scores = self._fill(shares.new_empty(len(x), len(theirs.down)))
+        chosen, shares = self._reference.route(scores, Routing(chosen.shape[1]))
+        expected = self._reference.moe(self._fill(x), chosen, shares, theirs)
         allowed = self._allowed(experts.gate_up[0]) + self._allowed(experts.down)
-        yield lambda: [self.backend.moe(x, scores, experts)], [expected], allowed
+        yield lambda: [self.backend.moe(x, chosen, shares, experts)], [expected], allowed
 
     def delta_net(
         self, qkv: Tensor, strengths: Tensor, decays: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
     ) -> Comparisons:
-        """The reference goes token by token, so only a few chunks are filled."""
-        inputs = [qkv, strengths, decays]
-        if batch.longest_chunk == 1:
-            inputs = [part[..., :4, :] for part in inputs]
-            batch = replace(batch, lengths=batch.lengths[:4], slots=batch.slots[:4])
-        their_inputs = [self._fill(part) for part in inputs]
-        chunks = _example_chunks(batch, 2 * SHORT_CHUNK)[-1]
-        num_rows, num_live = sum(map(len, chunks)), sum(map(bool, chunks))
-        if len(state.recent) < num_live:
-            state = allocate_state(state.spec, num_live, self._device)
-        recent, matrices = state.recent[:num_live].flatten(1), state.matrices[:num_live].flatten(1)
-        recent_before, matrices_before = self._fill(recent), self._fill(matrices)
+        return self._recur("delta_net", [qkv, strengths, decays], [rule], state, batch)
 
-        def run(backend: Any, inputs: Sequence[Tensor], batch: Batch) -> list[Tensor]:
-            recent.copy_(recent_before)
-            matrices.copy_(matrices_before)
-            out = backend.delta_net(*inputs, rule, state, batch)[:num_rows]
-            return [out, recent.clone(), matrices.clone()]
+    def mamba(self, xbc: Tensor, steps: Tensor, rule: Mamba, state: LayerState, batch: Batch) -> Comparisons:
+        return self._recur("mamba", [xbc, steps], [rule], state, batch)
 
-        first_chunks = [range(len(chunk)) for chunk in chunks]  # these must ignore the state
-        for ranges in (chunks, first_chunks):
-            expected = run(self._reference, their_inputs, example_batch(ranges[:num_live], [0], 2**20, self._device))
-            ours = self._batch_like(batch, ranges, [0], 2**20)
-            yield partial(run, self.backend, inputs, ours), expected, 2 * self._rounding
+    def short_conv(self, x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch) -> Comparisons:
+        return self._recur("short_conv", [x], [conv, bias], state, batch)
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, slots: Tensor) -> Comparisons:
+        """With adapters of its own, since those of a real step may be loaded already."""
+        max_rank, num_inputs = lora.down.shape[2:]
+        lora = lora._replace(
+            down=torch.empty_like(lora.down).normal_(std=num_inputs**-0.5, generator=self._random),
+            up=torch.empty_like(lora.up).normal_(std=max_rank**-0.5, generator=self._random),
+            ranks=self._integers(max_rank + 1, lora.ranks.numel()).view(lora.ranks.shape),
+        )
+        slots = self._integers(len(lora.ranks) + 1, len(slots)) - 1
+        expected = self._reference.add_lora(self._fill(y), self._fill(x), lora, slots)
+        yield lambda: [self.backend.add_lora(y.clone(), x, lora, slots)], [expected], 2 * self._rounding
 
     def log_sum_exp(self, logits: Tensor) -> Comparisons:
         expected = self._reference.log_sum_exp(self._fill(logits))[:, None]
@@ -274,6 +285,66 @@ class OpChecker:
             allowed *= 4
         yield lambda: [self._floats(run())], [expected], allowed
 
+    def _write(self, op: str, inputs: list[Tensor], transform: Any, cache: LayerCache, num_tokens: int) -> Comparisons:
+        cache, table = self._random_blocks(cache, num_tokens)
+        positions = self._integers(1 if transform.rope_table is None else len(transform.rope_table), num_tokens)
+
+        def write(backend: Backend, inputs: list[Tensor], cache: LayerCache, table: Sequence[int]) -> list[Tensor]:
+            whole = example_batch([range(num_tokens)], table, cache.block_size, self._device)
+            queries = getattr(backend, op)(*inputs, transform, cache, replace(whole, positions=positions))
+            return [queries.flatten(1), *_decoded(_reference_cache(cache, table))]
+
+        # Heads are filled as rows, or they would be taken for split-K partials.
+        theirs = [self._fill(part.flatten(1)).view(part.shape) for part in inputs[:-1]] + [self._fill(inputs[-1])]
+        expected = write(self._reference, theirs, _reference_cache(cache, table), range(len(table)))
+        run = partial(write, self.backend, inputs, cache, table)
+        yield lambda: run()[:1], expected[:1], self._rounding
+        yield run, expected, self._rounding + (self.cache_rounding if cache.spec.dtype in CACHE_CODE_LIMITS else 0)
+
+    def _attend(
+        self, attend: Callable[..., Tensor], queries: list[Tensor], cache: LayerCache, batch: Batch, scale: float
+    ) -> Comparisons:
+        depth = max(min(batch.longest_decode, MAX_DEPTH), len(queries[0]))
+        cache, table = self._random_blocks(cache, depth)
+        their_cache, width = _reference_cache(cache, table), sum(part.shape[2] for part in queries)
+        their_queries = [part.normal_(std=width**-0.5 / scale, generator=self._random).float() for part in queries]
+
+        def run(batch: Batch, num_rows: int) -> list[Tensor]:
+            return [attend(self.backend, queries, cache, batch)[:num_rows]]
+
+        for chunks in _example_chunks(batch, depth):
+            ours, num_rows = self._batch_like(batch, chunks, table, cache.block_size), sum(map(len, chunks))
+            theirs = example_batch(chunks, range(len(table)), cache.block_size, self._device)
+            expected = attend(
+                self._reference, their_queries, their_cache, replace(theirs, visible_ends=ours.visible_ends)
+            )
+            yield partial(run, ours, num_rows), [expected[:num_rows]], self._rounding
+
+    def _recur(self, op: str, inputs: list[Tensor], rule: list[Any], state: LayerState, batch: Batch) -> Comparisons:
+        """The reference goes token by token, so only a few chunks are filled."""
+        if batch.longest_chunk == 1:
+            inputs = [part[..., :4, :] for part in inputs]
+            batch = replace(batch, lengths=batch.lengths[:4], slots=batch.slots[:4])
+        their_inputs = [self._fill(part) for part in inputs]
+        chunks = _example_chunks(batch, 2 * SHORT_CHUNK)[-1]
+        num_rows, num_live = sum(map(len, chunks)), sum(map(bool, chunks))
+        if len(state.recent) < num_live:
+            state = allocate_state(state.spec, num_live, self._device)
+        live = [part[:num_live].flatten(1) for part in (state.recent, state.matrices) if part.numel()]
+        before = [self._fill(part) for part in live]
+
+        def run(backend: Backend, inputs: Sequence[Tensor], batch: Batch) -> list[Tensor]:
+            for part, values in zip(live, before, strict=True):
+                part.copy_(values)
+            out = getattr(backend, op)(*inputs, *rule, state, batch)[:num_rows]
+            return [out, *(part.clone() for part in live)]
+
+        first_chunks = [range(len(chunk)) for chunk in chunks]  # these must ignore the state
+        for ranges in (chunks, first_chunks):
+            expected = run(self._reference, their_inputs, example_batch(ranges[:num_live], [0], 2**20, self._device))
+            ours = self._batch_like(batch, ranges, [0], 2**20)
+            yield partial(run, self.backend, inputs, ours), expected, 2 * self._rounding
+
     def _reference_weight(self, weight: Any) -> Any:
         return self._reference_weights[id(weight)]
 
@@ -324,6 +395,9 @@ class OpChecker:
         """With the shape of `batch`, which chooses the kernels."""
         example = example_batch(chunks, table, block_size, self._device)
         bounds = {name: getattr(batch, name) for name in ("longest_chunk", "longest_sequence", "longest_decode")}
+        if batch.visible_ends is not None:
+            ends = [min(round_up(position + 1, TWO_WAY_SPAN), chunk.stop) for chunk in chunks for position in chunk]
+            example = replace(example, visible_ends=batch.slots.new_tensor(ends + [1] * (len(batch.slots) - len(ends))))
         return replace(example, slots=batch.slots, **bounds)
 
 

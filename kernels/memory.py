@@ -50,8 +50,8 @@ def allocate_cache(
     transpose_keys: bool = False,
     transpose_values: bool = False,
 ) -> LayerCache:
-    def codes(transposed: bool) -> Tensor:
-        head = (spec.head_dim, block_size) if transposed else (block_size, spec.head_dim)
+    def codes(width: int, transposed: bool) -> Tensor:
+        head = (width, block_size) if transposed else (block_size, width)
         return allocate((num_blocks, spec.num_kv_heads, *head), CACHE_STORAGE[spec.dtype], device)
 
     def scales() -> Tensor | None:
@@ -59,7 +59,7 @@ def allocate_cache(
             return None
         return allocate((num_blocks, spec.num_kv_heads, block_size), torch.float32, device)
 
-    keys, values = codes(transpose_keys), codes(transpose_values)
+    keys, values = codes(spec.head_dim, transpose_keys), codes(spec.value_dim, transpose_values)
     return LayerCache(spec, block_size, keys, values, scales(), scales(), transpose_keys, transpose_values)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch.nn import functional
 
 from nybble.kernels.backend import CacheSpec, KernelChoice, LayerCache
 from nybble.kernels.memory import CPU, allocate_cache, copy_blocks
-from nybble.kernels.operands import Activation, Norm, PackedExperts
-from nybble.kernels.reference import attention, delta_net, linear, sampling
+from nybble.kernels.operands import Activation, Lora, Norm, PackedExperts, Routing
+from nybble.kernels.reference import attention, linear, recurrent, sampling
 from nybble.kernels.reference.linear import ReferenceWeight
 from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, WeightSpec
@@ -29,9 +30,15 @@ def activate(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
             values = functional.gelu(gate, approximate="tanh" if name == "gelu_tanh" else "none")
         case "soft_cap":
             values = limit * (gate / limit).tanh()
+        case "relu2":
+            values = gate.relu().square()
         case _:
-            values = {"relu": Tensor.relu, "sigmoid": Tensor.sigmoid}[name](gate)
+            values = {"relu": Tensor.relu, "sigmoid": Tensor.sigmoid, "identity": Tensor.clone}[name](gate)
     return values if up is None else values * up.float()
+
+
+def _best_first(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)
 
 
 class ReferenceBackend:
@@ -70,23 +77,31 @@ class ReferenceBackend:
 
     linear = project = staticmethod(linear.linear)
 
+    def linear_heads(self, x: Tensor, weights: list[ReferenceWeight]) -> Tensor:
+        return torch.stack([linear.linear(x[:, head], weight) for head, weight in enumerate(weights)], 1)
+
     def add(self, x: Tensor, y: Tensor | None = None, x_scale: float = 1.0, y_scale: float = 1.0) -> Tensor:
         return (x.float() * x_scale + (0 if y is None else y.float() * y_scale)).to(self.dtype)
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, norm: Norm, next_weight: object = None
     ) -> tuple[Tensor, Tensor]:
-        x, shape = x.float(), norm.weight.shape
+        x, shape = x.float(), x.shape[1:]
         if norm.post_norm is not None:
-            x = functional.rms_norm(x, shape, norm.post_norm, norm.eps)
+            x = functional.rms_norm(x, shape, norm.post_norm, norm.post_eps or norm.eps)
         residual = (x.clone() if residual is None else residual.add_(x)).mul_(norm.scale)
-        if norm.bias is None:
+        if norm.weight.ndim == 2:
+            normed = functional.rms_norm(residual, shape, None, norm.eps).view(-1, *norm.weight.shape) * norm.weight
+            normed = normed.flatten(0, 1)
+        elif norm.bias is None:
             normed = functional.rms_norm(residual, shape, norm.weight, norm.eps)
         else:
             normed = functional.layer_norm(residual, shape, norm.weight, norm.bias, norm.eps)
         return normed.to(self.dtype), residual
 
     rope_write = staticmethod(attention.rope_write)
+    latent_write = staticmethod(attention.latent_write)
+    latent_attention = staticmethod(attention.latent_attention)
     attention = staticmethod(attention.attention)
 
     def activate(
@@ -100,21 +115,45 @@ class ReferenceBackend:
         values = activate(gate, up, activation)
         return gate.copy_(values) if in_place else values.to(self.dtype)
 
-    def moe(self, x: Tensor, scores: Tensor, experts: PackedExperts) -> Tensor:
-        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
-        shares = scores.gather(1, chosen).softmax(1) if experts.normalizes else scores.softmax(1).gather(1, chosen)
-        if experts.scales is not None:
-            shares *= experts.scales[chosen]
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        shares = scores.sigmoid() if routing.is_sigmoid else scores.softmax(1)
+        merits = shares if routing.is_sigmoid else scores
+        if routing.bias is not None:
+            merits = merits + routing.bias
+        if routing.num_groups > 1:
+            groups = merits.unflatten(1, (routing.num_groups, -1))
+            places = _best_first(groups.topk(2).values.sum(2)).argsort(1)
+            merits = groups.masked_fill(places[..., None] >= routing.top_groups, -torch.inf).flatten(1)
+        chosen = _best_first(merits)[:, : routing.top_k]
+        shares = shares.gather(1, chosen)
+        if routing.normalizes:
+            shares /= shares.sum(1, keepdim=True) + routing.eps
+        if routing.scales is not None:
+            shares *= routing.scales[chosen]
+        return chosen.int(), shares
+
+    def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             tokens, ranks = (chosen == expert).nonzero().unbind(1)
             gate_up = torch.cat([linear.linear(x[tokens].float(), weights[expert]) for weights in experts.gate_up], 1)
-            gate, up = gate_up.chunk(2, 1)
+            gate, up = gate_up.chunk(2, 1) if experts.is_gated else (gate_up, None)
             out = linear.linear(activate(gate, up, experts.activation), experts.down[expert])
             total[tokens] += out * shares[tokens, ranks, None]
         return total.to(x.dtype)
 
-    delta_net = staticmethod(delta_net.delta_net)
+    delta_net = staticmethod(recurrent.delta_net)
+    mamba = staticmethod(recurrent.mamba)
+    short_conv = staticmethod(recurrent.short_conv)
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, slots: Tensor) -> Tensor:
+        parts = [slice(start, end) for start, end in pairwise((0, *lora.part_ends))]
+        for slot in slots[slots >= 0].unique().tolist():
+            rows = slots == slot
+            for outputs, down, rank in zip(parts, lora.down[slot], lora.ranks[slot].tolist(), strict=True):
+                update = x[rows].float() @ down[:rank].float().T @ lora.up[slot, :rank, outputs].float()
+                y[rows, outputs] = (y[rows, outputs] + update).to(y.dtype)
+        return y
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         peaks = logits.amax(1)

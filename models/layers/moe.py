@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble.errors import CheckpointError
-from nybble.kernels import operands
-from nybble.kernels.operands import Activation
+from nybble.kernels.operands import Activation, PackedExperts, Routing
 from nybble.models.config import ModelConfig
 from nybble.models.layers.linear import Linear, Router
 from nybble.models.layers.op import Op
@@ -60,10 +59,8 @@ class Experts(Op):
 
     def forward(self, x: Tensor, scores: Tensor, scales: Tensor | None = None) -> Tensor:
         gate_up = tuple(weight for _, weight in self.gate_up_proj.weights)
-        experts = operands.PackedExperts(
-            gate_up, self.down_proj.weight, self.activation, self.top_k, self.normalize, scales
-        )
-        return self.backend.moe(x, scores, experts)
+        chosen, shares = self.backend.route(scores, Routing(self.top_k, self.normalize, scales))
+        return self.backend.moe(x, chosen, shares, PackedExperts(gate_up, self.down_proj.weight, self.activation))
 
 
 class SparseMoe(nn.Module):

@@ -44,7 +44,7 @@ def test_a_wrong_op_fails_all_of_its_cases_and_no_others(monkeypatch, op):
         if op == "copy_blocks":
             return right(*args[:2], [(1, 1)])
         result = right(*args)
-        (result[0] if op == "add_norm" else result).view(-1)[0] += 30
+        (result[0] if isinstance(result, tuple) else result).view(-1)[0] += 30
         return result
 
     monkeypatch.setattr(backend, op, wrong)
