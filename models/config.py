@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -18,9 +18,8 @@ OTHER_SIZES = (
     *("linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads", "linear_num_value_heads"),
 )
 MAX_LAYERS, MAX_SIZE = 1024, 2**30  # the tree is built before any tensor can contradict them
-LISTS_BY_LAYER = ("layer_types", "no_rope_layers")
-# Only in a config that was made from a GGUF file: that file, and a length beyond which the family is not exact.
-GGUF_ORIGIN, CONTEXT_LIMIT = "gguf_origin", "gguf_context_limit"
+LISTS_BY_LAYER = ("layer_types", "no_rope_layers", "layer_rope_theta")
+GGUF_ORIGIN = "gguf_origin"  # only in a config that was made from a GGUF file: that file
 NOT_ARCHITECTURE = ("model_type", "quantization_config", "compression_config", "dtype", "torch_dtype", "auto_map")
 ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), Activation("silu")),
@@ -121,8 +120,6 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         raise
     except Exception as error:  # transformers' checks raise many types
         raise invalid(f"is not valid for {family}: {' '.join(str(error).split())}") from None
-    if limit := whole.get(CONTEXT_LIMIT):
-        rope = replace(rope, context_length=min(rope.context_length, limit))
     activation = getattr(config, keys.activation, None)
     if str(activation).lower() not in ACTIVATIONS:
         raise CheckpointError(f"{name} uses the activation {activation!r}. nybble runs {', '.join(ACTIVATIONS)}.")

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, and transformers as their oracle."""
 
+import copy
 import json
 import shutil
 from functools import cache
@@ -15,6 +16,14 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+MUSE_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+MUSE_TOWER |= {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}
+# transformers has a head for these only beside a vision tower.
+WITH_TOWER = {
+    "qwen3_vl_moe": {"vision_config": QWEN_TOWER},
+    "muse_glimmer": {"vision_config": MUSE_TOWER, "out_hidden_size": 64, "projector_hidden_size": 16},
+}
 
 transformers.logging.disable_progress_bar()
 
@@ -33,15 +42,20 @@ def write_tokenizer(folder, adds_bos=False, chat_template=CHAT_TEMPLATE):
     ).save_pretrained(folder)
 
 
+def auto_class(model_type):
+    return transformers.AutoModelForImageTextToText if model_type in WITH_TOWER else transformers.AutoModelForCausalLM
+
+
 def write_tiny(folder, family="llama", seed=0, dtype=torch.float32, tokenizer=True, **config):
     """Weights large enough that attention, positions and biases all change the logits."""
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
     tokens = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "tie_word_embeddings": False}
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **{**sizes, **heads, **tokens, **config})
-    )
+    settings = {**sizes, **heads, **tokens, **config}
+    if (whole := family.removesuffix("_text")) in WITH_TOWER:
+        family, settings = whole, {"text_config": settings, **copy.deepcopy(WITH_TOWER[whole])}
+    model = auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings))
     randomize(model)
     model.to(dtype).save_pretrained(folder)
     if tokenizer:
@@ -59,7 +73,9 @@ def randomize(model):
             parameter.normal_(0, 1.5 * parameter.shape[-2 if is_transposed else -1] ** -0.5)
         elif name.endswith("A_log"):  # from heads that remember the whole prompt to some that forget at once
             parameter.copy_(torch.linspace(-5, 1, len(parameter)))
-        elif family.startswith(("gemma3", "qwen3_5")) and "linear_attn.norm" not in name:  # they add one to a gain
+        elif family.startswith(("gemma3", "qwen3_5", "qwen3_next", "qwen4")) and "linear_attn.norm" not in name:
+            parameter.normal_(0, 0.2)  # they add one to a norm weight
+        elif family == "muse_glimmer" and name.endswith("layernorm.weight"):
             parameter.normal_(0, 0.2)
         elif family.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no scale of their own
             parameter.normal_(0.25, 0.05)
@@ -87,7 +103,8 @@ def edit_tensors(folder, change):
 
 
 def load_oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model_type = transformers.AutoConfig.from_pretrained(folder).model_type
+    return auto_class(model_type).from_pretrained(folder, dtype=torch.float32).eval()
 
 
 cached_oracle = cache(load_oracle)

@@ -23,6 +23,15 @@ def transpose_weight(store: TensorStore, module_name: str) -> None:
         store.add_view(name, _transposed(tensor))
 
 
+def _stacks_are_transposed(store: TensorStore, experts: str) -> bool:
+    """Qwen3-VL was published with experts by inputs by outputs, and transformers now saves them the other way."""
+    gate_up, down = (store.tensors.get(f"{experts}.{name}") for name in ("gate_up_proj", "down_proj"))
+    if gate_up is None or down is None or len(down.shape) != 3:
+        return False
+    count, size, hidden_size = down.shape
+    return gate_up.shape == (count, hidden_size, 2 * size)
+
+
 def unstack(store: TensorStore, experts: str, projection: str, count: int, is_transposed: bool) -> None:
     """Makes `experts.N.projection.suffix` of each tensor that holds the projection of all `count` experts.
 
@@ -30,6 +39,7 @@ def unstack(store: TensorStore, experts: str, projection: str, count: int, is_tr
     """
     stem = f"{experts}.{projection}"
     is_modelopt = f"{stem}_weight_scale" in store
+    is_all_transposed = _stacks_are_transposed(store, experts) or (is_transposed and is_modelopt)
     for name in [key for key in store.tensors if key.startswith(stem) and key[len(stem) :][:1] in "._"]:
         tensor, rest = store.tensors[name], name.removeprefix(stem)
         suffix = rest[1:]
@@ -43,7 +53,7 @@ def unstack(store: TensorStore, experts: str, projection: str, count: int, is_tr
             raise store.wrong_shape(tensor, f"one part for each of {count} experts")
         for index in range(count):
             part = tensor if is_shared else _part(tensor, index)
-            if is_transposed and (is_modelopt or (suffix == "weight" and part.dtype in FLOATS)):
+            if is_all_transposed or (is_transposed and suffix == "weight" and part.dtype in FLOATS):
                 part = _transposed(part)
             store.add_view(f"{experts}.{index}.{projection}.{suffix}", part)
 

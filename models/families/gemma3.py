@@ -19,14 +19,14 @@ from nybble.models.layers.residual import Residual
 
 
 class GemmaLayer(nn.Module):
-    def __init__(self, config: ModelConfig, self_attn: Attention, mlp: GatedMlp) -> None:
+    def __init__(self, config: ModelConfig, self_attn: Attention, mlp: GatedMlp, post_eps: float | None = None) -> None:
         super().__init__()
         self.input_layernorm = rms_norm(config)
         self.self_attn = self_attn
-        self.post_attention_layernorm = PostNorm(config.hidden_size, config.norm_offset)
+        self.post_attention_layernorm = PostNorm(config.hidden_size, config.norm_offset, post_eps)
         self.pre_feedforward_layernorm = rms_norm(config)
         self.mlp = mlp
-        self.post_feedforward_layernorm = PostNorm(config.hidden_size, config.norm_offset)
+        self.post_feedforward_layernorm = PostNorm(config.hidden_size, config.norm_offset, post_eps)
 
     def forward(self, x: Residual, batch: Batch) -> Residual:
         x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), batch))

@@ -1,6 +1,6 @@
 """Granite: Llama with constant multipliers on the embedding, the attention scores, each sublayer and the logits."""
 
-from torch import Tensor, nn
+from torch import nn
 
 from nybble.kernels.backend import Batch
 from nybble.models.checkpoint.gguf.architecture import Architecture, interleaved_rope
@@ -8,7 +8,7 @@ from nybble.models.checkpoint.gguf.config import Config, llama_like
 from nybble.models.checkpoint.gguf.metadata import Metadata
 from nybble.models.config import ModelConfig
 from nybble.models.layers.attention import Attention
-from nybble.models.layers.decoder import CausalLM, Decoder, DecoderLayer, MakeLayer
+from nybble.models.layers.decoder import CausalLM, Decoder, DecoderLayer
 from nybble.models.layers.elementwise import Add
 from nybble.models.layers.mlp import GatedMlp
 from nybble.models.layers.residual import Residual
@@ -23,16 +23,6 @@ class GraniteLayer(DecoderLayer):
     def forward(self, x: Residual, batch: Batch) -> Residual:
         x = x + self.scale_attention(self.self_attn(self.input_layernorm(x), batch))
         return x + self.scale_mlp(self.mlp(self.post_attention_layernorm(x)))
-
-
-class GraniteDecoder(Decoder):
-    def __init__(self, config: ModelConfig, make_layer: MakeLayer) -> None:
-        super().__init__(config, make_layer, embedding_scale=config.hf.embedding_multiplier)
-        # The head has no bias, so dividing its input divides the logits.
-        self.scale_logits = Add(1 / config.hf.logits_scaling)
-
-    def forward(self, embedded: Tensor, batch: Batch) -> Tensor:
-        return self.scale_logits(super().forward(embedded, batch))
 
 
 def _gguf_config(metadata: Metadata) -> Config:
@@ -58,4 +48,5 @@ class Granite(CausalLM):
         return GraniteLayer(config, attention, GatedMlp(config, bias=hf.mlp_bias))
 
     def make_decoder(self) -> Decoder:
-        return GraniteDecoder(self.config, self.make_layer)
+        embedding_scale, logit_scale = self.config.hf.embedding_multiplier, 1 / self.config.hf.logits_scaling
+        return Decoder(self.config, self.make_layer, embedding_scale=embedding_scale, logit_scale=logit_scale)

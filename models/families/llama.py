@@ -3,7 +3,7 @@
 from torch import nn
 
 from nybble.models.checkpoint.gguf.architecture import Architecture, interleaved_rope
-from nybble.models.checkpoint.gguf.config import Config, experts, llama_like, unscaled_context, window_of_all_layers
+from nybble.models.checkpoint.gguf.config import Config, experts, llama_like, window_of_all_layers
 from nybble.models.checkpoint.gguf.metadata import Metadata
 from nybble.models.layers.attention import Attention
 from nybble.models.layers.decoder import CausalLM, DecoderLayer
@@ -13,18 +13,18 @@ from nybble.models.layers.mlp import GatedMlp
 def _gguf_config(metadata: Metadata) -> Config:
     """Mistral and Mixtral are also converted to this architecture."""
     window = window_of_all_layers(metadata)
-    config = {"sliding_window": window, **unscaled_context(metadata)}
+    config: Config = {"sliding_window": window}
     if metadata.size("expert_count", 0):
         count, top_k, _ = experts(metadata)
         config |= {"model_type": "mixtral", "num_local_experts": count, "num_experts_per_tok": top_k}
-    elif window or metadata.architecture == "mistral3":
+    elif window:
         config["model_type"] = "mistral"
     return llama_like(metadata) | config
 
 
 class Llama(CausalLM):
     model_types = ("llama",)
-    gguf = Architecture(("llama", "mistral3"), _gguf_config, changes=interleaved_rope)
+    gguf = Architecture(("llama",), _gguf_config, changes=interleaved_rope)
 
     def make_layer(self, index: int) -> nn.Module:
         config, bias = self.config, self.config.hf.attention_bias

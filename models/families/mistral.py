@@ -1,5 +1,7 @@
 """Mistral: Llama with a sliding window, on every layer unless the config lists them."""
 
+from typing import ClassVar
+
 from torch import nn
 
 from nybble.models.layers.attention import Attention
@@ -8,7 +10,7 @@ from nybble.models.layers.mlp import GatedMlp
 
 
 class Mistral(CausalLM):
-    model_types = ("mistral",)
+    model_types: ClassVar[tuple[str, ...]] = ("mistral",)
 
     def make_layer(self, index: int) -> nn.Module:
         config = self.config

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import StateSpec
 from nybble.models.checkpoint.gguf.architecture import Architecture, Change
-from nybble.models.checkpoint.gguf.config import Config, every_nth_off, experts, llama_like
+from nybble.models.checkpoint.gguf.config import Config, every_nth_off, llama_like
 from nybble.models.checkpoint.gguf.metadata import MAX_SMALL_SIZE, Metadata
 from nybble.models.config import SIZES, ConfigKeys, ModelConfig
+from nybble.models.families.qwen3 import gguf_experts
 from nybble.models.layers.attention import Attention
 from nybble.models.layers.decoder import CausalLM, DecoderLayer, rms_norm
 from nybble.models.layers.delta_net import GatedDeltaNet
@@ -45,19 +47,22 @@ def _gates_first(num_heads: int, head_dim: int) -> Tensor:
     return torch.cat([gates, queries]).flatten()
 
 
+def state_spec(config: ModelConfig) -> StateSpec:
+    hf = config.hf
+    return StateSpec(
+        hf.linear_num_key_heads,
+        hf.linear_num_value_heads,
+        hf.linear_key_head_dim,
+        hf.linear_value_head_dim,
+        hf.linear_conv_kernel_dim,
+    )
+
+
 class LinearAttentionLayer(nn.Module):
-    def __init__(self, config: ModelConfig, mlp: nn.Module) -> None:
+    def __init__(self, config: ModelConfig, linear_attn: GatedDeltaNet, mlp: nn.Module) -> None:
         super().__init__()
-        hf = config.hf
-        spec = StateSpec(
-            hf.linear_num_key_heads,
-            hf.linear_num_value_heads,
-            hf.linear_key_head_dim,
-            hf.linear_value_head_dim,
-            hf.linear_conv_kernel_dim,
-        )
         self.input_layernorm = rms_norm(config)
-        self.linear_attn = GatedDeltaNet(config, spec)
+        self.linear_attn = linear_attn
         self.post_attention_layernorm = rms_norm(config)
         self.mlp = mlp
 
@@ -67,9 +72,10 @@ class LinearAttentionLayer(nn.Module):
 
 
 class SharedExpertMoe(SparseMoe):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, normalize: bool = True) -> None:
         hf = config.hf
-        super().__init__(config, Experts(config, hf.num_experts, hf.num_experts_per_tok, hf.moe_intermediate_size))
+        top_k, size = hf.num_experts_per_tok, hf.moe_intermediate_size
+        super().__init__(config, Experts(config, hf.num_experts, top_k, size, normalize=normalize))
         self.shared_expert = GatedMlp(config, size=hf.shared_expert_intermediate_size)
         self.shared_expert_gate = Gate(config.hidden_size, 1)
         self.sigmoid, self.add = Activate(SIGMOID), Add()
@@ -95,6 +101,7 @@ GGUF_NAMES = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
+GGUF_DECAYS = {"linear_attn.A_log": Change(values=lambda decay: decay.neg().log())}
 
 
 def _gguf_config(metadata: Metadata) -> Config:
@@ -115,23 +122,18 @@ def _gguf_config(metadata: Metadata) -> Config:
     }
 
 
-def _gguf_moe_config(metadata: Metadata) -> Config:
-    count, top_k, size = experts(metadata)
-    return _gguf_config(metadata) | {
-        "num_experts": count,
-        "num_experts_per_tok": top_k,
-        "moe_intermediate_size": size,
-        "shared_expert_intermediate_size": metadata.size("expert_shared_feed_forward_length", size),
-    }
+def gguf_moe_config(metadata: Metadata) -> Config:
+    experts = gguf_experts(metadata)
+    shared_size = metadata.size("expert_shared_feed_forward_length", experts["moe_intermediate_size"])
+    return _gguf_config(metadata) | experts | {"shared_expert_intermediate_size": shared_size}
 
 
 def _gguf_changes(config: ModelConfig) -> dict[str, Change]:
     """The value heads of one key head are neighbours here. A file has the first of each, then the second, and so on."""
     hf = config.hf
     key_heads, value_heads, value_dim = hf.linear_num_key_heads, hf.linear_num_value_heads, hf.linear_value_head_dim
-    decays = Change(values=lambda decay: decay.neg().log())
     if key_heads in (1, value_heads):
-        return {"linear_attn.A_log": decays}
+        return GGUF_DECAYS
     heads = torch.arange(value_heads).view(-1, key_heads).T.flatten()
     values = torch.arange(value_heads * value_dim).view(value_heads, -1)[heads].flatten()
     queries_and_keys = torch.arange(2 * key_heads * hf.linear_key_head_dim)
@@ -141,29 +143,32 @@ def _gguf_changes(config: ModelConfig) -> dict[str, Change]:
         "linear_attn.conv1d.weight": Change(rows=channels),
         "linear_attn.in_proj_z": Change(rows=values),
         "linear_attn.out_proj": Change(columns=values),
-        "linear_attn.A_log": replace(decays, rows=heads),
+        "linear_attn.A_log": replace(GGUF_DECAYS["linear_attn.A_log"], rows=heads),
         **{f"linear_attn.{name}": Change(rows=heads) for name in ("in_proj_b", "in_proj_a", "dt_bias")},
     }
 
 
 class Qwen35(CausalLM):
-    model_types = ("qwen3_5_text",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text",)
     config_keys = ConfigKeys(norm_offset=1.0, positions="partial rope")
     gguf = Architecture(("qwen35",), _gguf_config, GGUF_NAMES, _gguf_changes)
 
     def make_layer(self, index: int) -> nn.Module:
         if self.config.hf.layer_types[index] == "linear_attention":
-            return LinearAttentionLayer(self.config, self.make_mlp())
-        return DecoderLayer(self.config, GatedAttention(self.config, index), self.make_mlp())
+            return LinearAttentionLayer(self.config, self.make_linear_attention(), self.make_mlp(index))
+        return DecoderLayer(self.config, GatedAttention(self.config, index), self.make_mlp(index))
 
-    def make_mlp(self) -> nn.Module:
+    def make_linear_attention(self) -> GatedDeltaNet:
+        return GatedDeltaNet(self.config, state_spec(self.config))
+
+    def make_mlp(self, index: int) -> nn.Module:
         return GatedMlp(self.config)
 
 
 class Qwen35Moe(Qwen35):
     model_types = ("qwen3_5_moe_text",)
     config_keys = replace(Qwen35.config_keys, sizes=tuple(key for key in SIZES if key != "intermediate_size"))
-    gguf = Architecture(("qwen35moe",), _gguf_moe_config, GGUF_NAMES, _gguf_changes)
+    gguf = Architecture(("qwen35moe",), gguf_moe_config, GGUF_NAMES, _gguf_changes)
 
-    def make_mlp(self) -> nn.Module:
+    def make_mlp(self, index: int) -> nn.Module:
         return SharedExpertMoe(self.config)

@@ -1,5 +1,8 @@
 """Grouped-query attention over the paged KV cache."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor, nn
 
 from nybble.kernels.backend import Batch, HeadTransform, LayerCache
@@ -11,6 +14,18 @@ from nybble.models.layers.rope import Rope
 from nybble.models.protocol import AttentionSpec
 
 
+class QueryScaling(NamedTuple):
+    """Llama 4's attention temperature: a query is multiplied by 1 + beta * ln(1 + position // length)."""
+
+    beta: float
+    length: int
+
+    def table(self, rope: Rope, max_model_len: int) -> Tensor:
+        """For each row of the rope's table."""
+        positions = torch.cat([torch.arange(rope.switch(max_model_len) or 0), torch.arange(max_model_len)])
+        return 1 + self.beta * (positions // self.length).float().log1p()
+
+
 class PagedAttention(Op):
     """Norms and rotates each head, writes the keys and values to the cache, and attends."""
 
@@ -19,18 +34,23 @@ class PagedAttention(Op):
     cache: LayerCache
     cache_group: int
     rope_table: Tensor | None
+    query_scales: Tensor | None = None
 
     def __init__(self, index: int, num_heads: int, spec: AttentionSpec, scale: float, rope: Rope | None) -> None:
         super().__init__()
         self.index, self.spec, self.scale, self.rope = index, spec, scale, rope
         self.output_width = num_heads * spec.head_dim
         self.kv_layer = index  # an earlier layer's, if it reads those keys and values and is given only queries
+        self.query_scaling: QueryScaling | None = None
 
     def forward(self, qkv: Tensor, norms: list[RMSNorm | None], sinks: Tensor | None, batch: Batch) -> Tensor:
         """`norms` are those of the queries, keys and values."""
         query_norm, key_norm, value_norm = (norm.weight if norm else None for norm in norms)
         eps = next((norm.eps for norm in norms if norm), 0.0)
-        transform = HeadTransform(self.rope_table, query_norm, key_norm, eps, value_norm, self.kv_layer != self.index)
+        only_queries = self.kv_layer != self.index
+        transform = HeadTransform(
+            self.rope_table, query_norm, key_norm, eps, value_norm, only_queries, self.query_scales
+        )
         batch = batch.of_group(self.cache_group)
         queries = self.backend.rope_write(qkv, transform, self.cache, batch)
         return self.backend.attention(queries, self.cache, batch, self.scale, self.spec.window, self.next_weight, sinks)
@@ -49,6 +69,7 @@ class Attention(nn.Module):
         window: int | None = None,
         scale: float | None = None,
         sinks: bool = False,
+        query_scaling: QueryScaling | None = None,
     ) -> None:
         """`qk_norm` is an RMSNorm on each query and key head. `scale` multiplies the scores, in place of 1/√d."""
         super().__init__()
@@ -66,6 +87,7 @@ class Attention(nn.Module):
         self.attn = PagedAttention(
             index, config.num_heads, spec, scale or self.head_dim**-0.5, own_rope if rope else None
         )
+        self.attn.query_scaling = query_scaling
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.o_proj(self.attend(self.qkv_proj(x), batch))

@@ -10,8 +10,9 @@ from nybble.kernels.backend import Backend, Batch, LayerCache
 from nybble.kernels.operands import LayerState, StateSpec
 from nybble.models.checkpoint.gguf.architecture import Architecture
 from nybble.models.config import ConfigKeys, ModelConfig
-from nybble.models.layers.attention import PagedAttention
+from nybble.models.layers.attention import PagedAttention, QueryScaling
 from nybble.models.layers.delta_net import Recurrence
+from nybble.models.layers.elementwise import Add
 from nybble.models.layers.linear import Embedding, Linear, LMHead
 from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.residual import Residual
@@ -44,19 +45,26 @@ class DecoderLayer(nn.Module):
 
 class Decoder(nn.Module):
     def __init__(
-        self, config: ModelConfig, make_layer: MakeLayer, norm: MakeNorm = rms_norm, embedding_scale: float = 1.0
+        self,
+        config: ModelConfig,
+        make_layer: MakeLayer,
+        norm: MakeNorm = rms_norm,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
     ) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.embedding_scale = embedding_scale
         self.layers = nn.ModuleList(map(make_layer, range(config.num_layers)))
         self.norm = norm(config)
+        # The head has no bias, so a factor on its input is one on the logits.
+        self.scale_logits = Add(logit_scale) if logit_scale != 1 else None
 
     def forward(self, embedded: Tensor, batch: Batch) -> Tensor:
         x = Residual(embedded) * self.embedding_scale
         for layer in self.layers:
             x = layer(x, batch)
-        return self.norm(x)
+        return self.scale_logits(self.norm(x)) if self.scale_logits else self.norm(x)
 
 
 class CausalLM(nn.Module):
@@ -130,11 +138,17 @@ class CausalLM(nn.Module):
         def table_of(rope: Rope) -> Tensor:
             return rope.table(max_model_len).to(self.backend.device)
 
+        @cache
+        def scales_of(scaling: QueryScaling, rope: Rope) -> Tensor:
+            return scaling.table(rope, max_model_len).to(self.backend.device)
+
         attentions = self.find(PagedAttention)
         owners = [attn.index for attn in attentions if attn.kv_layer == attn.index]
         cache_of = dict(zip(owners, caches, strict=True))
         for attn in attentions:
             attn.cache, attn.cache_group = cache_of[attn.kv_layer], group_of(attn.spec.window)
             attn.rope_table = table_of(attn.rope) if attn.rope else None
+            if attn.query_scaling and attn.rope:
+                attn.query_scales = scales_of(attn.query_scaling, attn.rope)
         for recurrence, state in zip(self.find(Recurrence), states, strict=True):
             recurrence.state = state

@@ -20,7 +20,7 @@ class RMSNorm(Op):
 
     def forward(self, x: Tensor | Residual) -> Tensor:
         stream = x if isinstance(x, Residual) else Residual(x)
-        norm = Norm(self.weight, self.eps, self.bias, stream.post_norm, stream.scale)
+        norm = Norm(self.weight, self.eps, self.bias, stream.post_norm, stream.scale, stream.post_eps)
         normed, total = self.backend.add_norm(stream.update, stream.total, norm, self.next_weight)
         stream.settle(total)
         return normed
@@ -33,15 +33,15 @@ class LayerNorm(RMSNorm):
 
 
 class PostNorm(nn.Module):
-    """An RMSNorm of a sublayer's output, for `x + post_norm(y)`. It takes the eps of the norm that reads x next."""
+    """An RMSNorm of a sublayer's output, for `x + post_norm(y)`. Its default eps is that of the next norm."""
 
-    def __init__(self, size: int, offset: float = 0.0) -> None:
+    def __init__(self, size: int, offset: float = 0.0, eps: float | None = None) -> None:
         super().__init__()
-        self.offset = offset
+        self.offset, self.eps = offset, eps
         self.weight = parameter(size, convert=lambda weight: weight + offset)
 
     def forward(self, x: Tensor) -> PostNormed:
-        return PostNormed(x, self.weight)
+        return PostNormed(x, self.weight, self.eps)
 
 
 class ResidualSum(RMSNorm):

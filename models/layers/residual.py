@@ -6,10 +6,11 @@ from torch import Tensor
 
 
 class PostNormed(NamedTuple):
-    """A sublayer's output, and the weight of the RMSNorm that it passes before it is added."""
+    """A sublayer's output, and the RMSNorm that it passes before it is added."""
 
     values: Tensor
     weight: Tensor
+    eps: float | None = None
 
 
 class Residual:
@@ -18,6 +19,7 @@ class Residual:
     def __init__(self, update: Tensor | PostNormed, total: Tensor | None = None, scale: float = 1.0) -> None:
         self.update = update.values if isinstance(update, PostNormed) else update
         self.post_norm = update.weight if isinstance(update, PostNormed) else None
+        self.post_eps = update.eps if isinstance(update, PostNormed) else None
         self.total, self.scale = total, scale
         self._is_summed = self._is_used_up = False
 
@@ -28,7 +30,7 @@ class Residual:
         return Residual(update, self.update)
 
     def __mul__(self, scale: float) -> "Residual":
-        update = self.update if self.post_norm is None else PostNormed(self.update, self.post_norm)
+        update = self.update if self.post_norm is None else PostNormed(self.update, self.post_norm, self.post_eps)
         return Residual(update, self.total, scale if self.scale == 1 else self.scale * scale)
 
     def settle(self, total: Tensor) -> None:

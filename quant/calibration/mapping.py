@@ -240,13 +240,20 @@ class LayerMapping:
 class _WithHead(nn.Module):
     """For the text models of which transformers has a head only beside a vision tower."""
 
-    def __init__(self, model: nn.Module, head: LMHead) -> None:
+    def __init__(self, model: nn.Module, native: CausalLM) -> None:
         super().__init__()
+        head, scaling = native.lm_head, native.model.scale_logits
         self.model = model
+        self._scale, self._soft_cap = scaling.x_scale if scaling else 1.0, head.soft_cap
         self.lm_head = nn.Linear(head.in_features, head.out_features, bias=False)
 
     def forward(self, **inputs: Any) -> SimpleNamespace:
-        return SimpleNamespace(logits=self.lm_head(self.model(**inputs).last_hidden_state))
+        logits = self.lm_head(self.model(**inputs).last_hidden_state)
+        if self._scale != 1:
+            logits = logits * self._scale
+        if self._soft_cap:
+            logits = (logits / self._soft_cap.limit).tanh() * self._soft_cap.limit
+        return SimpleNamespace(logits=logits)
 
 
 def _build_transformers_model(native: CausalLM, model_name: str) -> nn.Module:
@@ -257,14 +264,13 @@ def _build_transformers_model(native: CausalLM, model_name: str) -> nn.Module:
     config.return_dict = True
     config.output_attentions = config.output_hidden_states = config.output_router_logits = False
     has_head = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    head = native.lm_head
-    if not has_head and (type(head) is not LMHead or head.soft_cap or type(native).logits is not CausalLM.logits):
+    if not has_head and (type(native.lm_head) is not LMHead or type(native).logits is not CausalLM.logits):
         raise CheckpointError(f"{model_name} cannot be quantized: transformers has no LM head for {config.model_type}.")
     kind: Any = (MODEL_FOR_CAUSAL_LM_MAPPING if has_head else MODEL_MAPPING)[type(config)]
     try:
         with torch.device("meta"):
             model = kind._from_config(config, attn_implementation="sdpa" if kind._supports_sdpa else "eager")
-            whole = model if has_head else _WithHead(model, head)
+            whole = model if has_head else _WithHead(model, native)
     except (TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"config.json of {model_name} describes no valid {config.model_type} model "

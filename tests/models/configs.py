@@ -36,6 +36,18 @@ QWEN35 = {
     "linear_value_head_dim": 40,
 }
 QWEN35_MOE = QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 32}
+QWEN3_NEXT = QWEN35_MOE | {"linear_num_value_heads": 6, "linear_value_head_dim": 16, "norm_topk_prob": False}
+MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 16}
+MINISTRAL3_ROPE |= {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}
+MUSE = {
+    "head_dim": 24,
+    "sliding_window": 12,
+    "qk_scale_factor": 1.7,
+    "output_multiplier": 0.6,
+    "final_logit_softcapping": 3.0,
+    "post_norm_eps": 0.3,
+}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
 # A line here has a family served and quantized by the tests: its model_type, and what its config adds to `write_tiny`.
 CONFIGS = {
     "gemma3": ("gemma3_text", GEMMA3),
@@ -60,6 +72,9 @@ CONFIGS = {
     ),
     "qwen3.5": ("qwen3_5_text", QWEN35),
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35_MOE),
+    "qwen3-next": ("qwen3_next", QWEN3_NEXT),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3_ROPE}),
+    "muse-glimmer": ("muse_glimmer_text", MUSE),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80, "tie_word_embeddings": True}),
     "opt": ("opt", {"ffn_dim": 80, "tie_word_embeddings": True}),
 }
@@ -74,6 +89,10 @@ VARIANTS = {
         "qwen3_5_text",
         QWEN35 | {"layer_types": ["linear_attention"] * 2, "linear_conv_kernel_dim": 2},
     ),
+    "qwen3-next-dense-layer": ("qwen3_next", QWEN3_NEXT | {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "qwen3-vl-moe": ("qwen3_vl_moe_text", EXPERTS | SECTIONS | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "ministral": ("ministral", {"head_dim": 24, "sliding_window": 12, "layer_types": KINDS}),
+    "muse-glimmer-biases": ("muse_glimmer_text", MUSE | {"attention_bias": True, "layer_rope_theta": [0, 10000]}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
     "opt-350m": ("opt", {"ffn_dim": 80, "do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "opt-bare": (

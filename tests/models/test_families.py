@@ -3,10 +3,11 @@ import torch
 import transformers
 
 from nybble import LLM, CheckpointError, OptionError, RequestError, SamplingParams
-from tests.models.configs import CONFIGS, GEMMA3, GEMMA4, KINDS, QWEN35, QWEN35_MOE, VARIANTS, write_family
+from tests.models.configs import CONFIGS, GEMMA3, GEMMA4, KINDS, QWEN35, QWEN35_MOE, SECTIONS, VARIANTS, write_family
 from tests.tiny import (
     EOS,
     EXACT,
+    QWEN_TOWER,
     VOCAB_SIZE,
     edit_json,
     edit_tensors,
@@ -154,8 +155,6 @@ def test_the_default_batch_gives_way_to_the_states(folders):
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256, "eos_token_id": 9}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
-QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
 TOWERS = {
     "gemma3": (GEMMA3, TOWER | {"image_size": 28, "patch_size": 14}),
     "gemma4": (GEMMA4, TOWER | {"num_key_value_heads": 2}),

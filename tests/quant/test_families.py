@@ -40,6 +40,7 @@ GROUPABLE = {
     "gemma4": {"hidden_size_per_layer_input": 32, "head_dim": 32, "global_head_dim": 64},
     "qwen3.5": {"linear_key_head_dim": 16},
     "qwen3.5-moe": {"linear_key_head_dim": 16},
+    "qwen3-next": {"linear_key_head_dim": 16},
     "gpt2": {"n_inner": 96},
     "opt": {"ffn_dim": 96},
 }

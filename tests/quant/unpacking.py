@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import numpy
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
+
+from tests.tiny import auto_class
 
 ENDINGS = (
     r"\.(qweight|qzeros|scales|g_idx|weight_(packed|scale|shape|zero_point|format)|SCB|weight\.(absmax|quant_.*))$"
@@ -79,7 +80,7 @@ def stack_experts(tensors, is_gpt_oss):
                 tensors[f"{experts}.{key}{ending}"] = stack.mT if is_gpt_oss and kind == "weight" else stack
 
 
-def unpacked(folder, plain, loader=transformers.AutoModelForCausalLM):
+def unpacked(folder, plain, loader=None):
     """The model, in float32. No tensor may be missing or left over."""
     config = json.loads((folder / "config.json").read_text())
     settings, modules = config.pop("quantization_config"), defaultdict(dict)
@@ -90,11 +91,12 @@ def unpacked(folder, plain, loader=transformers.AutoModelForCausalLM):
     for name, parts in modules.items():
         values = dequantize(name, parts | {"weight": tensors.get(f"{name}.weight")}, settings)
         tensors[f"{name}.weight"] = values.T if ".c_" in name else values
-    if config["model_type"].startswith(("gpt_oss", "gemma4")):  # for the others, transformers does it
+    if config["model_type"].startswith(("gpt_oss", "gemma4", "qwen3_vl_moe")):  # for the others, transformers does it
         stack_experts(tensors, config["model_type"] == "gpt_oss")
     plain.mkdir()
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, plain / "model.safetensors")
     (plain / "config.json").write_text(json.dumps(config))
+    loader = loader or auto_class(config["model_type"])
     model, problems = loader.from_pretrained(plain, dtype=torch.float32, output_loading_info=True)
     assert not any(problems.values()), problems
     return model.eval()

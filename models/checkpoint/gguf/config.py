@@ -1,13 +1,10 @@
 """From a GGUF file's metadata to the config that the model had in transformers: the parts that families share."""
 
-import logging
 import math
 from typing import Any
 
 from nybble.models.checkpoint.gguf.metadata import MAX_SMALL_SIZE, Metadata
-from nybble.models.config import CONTEXT_LIMIT, MAX_SIZE
-
-log = logging.getLogger(__name__)
+from nybble.models.config import MAX_SIZE
 
 Config = dict[str, Any]  # as in config.json
 MAX_EXPERTS_IN_ALL = 2**17
@@ -108,15 +105,6 @@ def two_ropes(metadata: Metadata, full: Config) -> Config:
     return {"full_attention": full, "sliding_attention": sliding}
 
 
-def unscaled_context(metadata: Metadata) -> Config:
-    """Ministral 3 scales its queries beyond its original context. Within that, it is exactly Mistral."""
-    if not metadata.number("attention.temperature_scale", 0):
-        return {}
-    length = _original_length(metadata)
-    log.info("The context ends at %s tokens: beyond, the model needs attention.temperature_scale.", f"{length:,}")
-    return {CONTEXT_LIMIT: length}
-
-
 def rope_parameters(metadata: Metadata, head_dim: int, is_partial: bool = False) -> Config:
     key = "rope.dimension_count"
     width = metadata.size(key, head_dim, limit=head_dim)
@@ -157,7 +145,7 @@ def _scaling(metadata: Metadata, num_pairs: int, is_partial: bool) -> Config:
 
 def _by_factors(metadata: Metadata, short: list[float], long: list[float], factor: float, magnitude: float) -> Config:
     """longrope divides each frequency by a number of its own, so it also stands for any scaling that is fixed."""
-    length = _original_length(metadata)
+    length = original_length(metadata)
     return {
         "rope_type": "longrope",
         "short_factor": [factor * divisor for divisor in short],
@@ -174,7 +162,7 @@ def _yarn(metadata: Metadata, factor: float, magnitude: float) -> Config:
 
     if (blend := metadata.number("rope.scaling.yarn_ext_factor", 1.0)) != 1:
         raise metadata.unsupported("rope.scaling.yarn_ext_factor", f"is {blend:g}")
-    length = _original_length(metadata)
+    length = original_length(metadata)
     if length * factor > MAX_SIZE:
         raise metadata.invalid("rope.scaling.factor", f"is {factor:g}, which makes a context above {MAX_SIZE:,}")
     rate = metadata.number("rope.scaling.yarn_log_multiplier", 0)
@@ -193,7 +181,7 @@ def _yarn(metadata: Metadata, factor: float, magnitude: float) -> Config:
     }
 
 
-def _original_length(metadata: Metadata) -> int:
+def original_length(metadata: Metadata) -> int:
     whole = metadata.size("context_length", limit=MAX_SIZE)
     return metadata.size("rope.scaling.original_context_length", whole, MAX_SIZE)
 

@@ -81,17 +81,21 @@ class _Views:
             own = self._usual_names[linear].rpartition(".")[2]
             self._add_matrix(linear, own, stem, height, range(height), self._change_of(path))
             return
+        stems = {part: self._stem(f"{parent}.{part}") for part, _ in linear.parts}
+        # A gate may lie beside fused queries, keys and values.
+        apart = {part for part in stems if not is_fused or f"{stems[part]}.weight" in self._store.tensors}
+        height -= sum(size for part, size in linear.parts if part in apart)
         unused_names = getattr(self._model.get_submodule(parent), "unused_names", ())
         if is_fused and unused_names:  # their rows may follow
             height = max(height, math.prod(self._store.shape_of(f"{stem}.weight")[:-1]))
         start = 0
         for part, size in linear.parts:
             change = self._change_of(f"{parent}.{part}")
-            if is_fused:
-                self._add_matrix(linear, part, stem, height, range(start, start + size), change)
+            if part in apart:
+                self._add_matrix(linear, part, stems[part], size, range(size), change)
             else:
-                self._add_matrix(linear, part, self._stem(f"{parent}.{part}"), size, range(size), change)
-            start += size
+                self._add_matrix(linear, part, stem, height, range(start, start + size), change)
+                start += size
 
     def _add_matrix(self, linear: Linear, own: str, stem: str, height: int, rows: range, change: Change) -> None:
         """Shows these `rows` of the file's matrix `stem`, or of each expert's, as the projection named `own`."""

@@ -1,6 +1,18 @@
 """A tiny model of each family, with every feature on that a GGUF file can record."""
 
-from tests.models.configs import EXPERTS, GEMMA3, GEMMA4, KINDS, QWEN35, QWEN35_MOE, VARIANTS
+from tests.models.configs import (
+    EXPERTS,
+    GEMMA3,
+    GEMMA4,
+    KINDS,
+    MINISTRAL3_ROPE,
+    MUSE,
+    QWEN3_NEXT,
+    QWEN35,
+    QWEN35_MOE,
+    SECTIONS,
+    VARIANTS,
+)
 from tests.tiny import write_tiny
 
 BIASES = {"attention_bias": True, "mlp_bias": True}
@@ -14,22 +26,22 @@ LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
     "long_factor": [1.0, 2.0, 3.0, 5.0, 7.0, 8.0],
 }
-MINISTRAL_YARN = YARN | {"factor": 2.0, "original_max_position_embeddings": 128, "llama_4_scaling_beta": 0.1}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.5}
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 12}
 CASES = {
     "llama": ("llama", BIASES | {"rope_parameters": LLAMA3 | ORIGINAL}),
     "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}, "tie_word_embeddings": True}),
     "mistral": ("mistral", {"head_dim": 24, "sliding_window": None}),
-    "ministral3": (
-        "ministral3",
-        {"head_dim": 24, "rope_parameters": MINISTRAL_YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
-    ),
+    "ministral": ("ministral", {"head_dim": 24, "sliding_window": 256, "layer_types": KINDS}),
+    "ministral3": ("ministral3", {"head_dim": 24, "rope_parameters": MINISTRAL3_ROPE | {"beta_fast": 4.0}}),
+    "muse-glimmer": ("muse_glimmer_text", MUSE | {"post_norm_eps": 1e-8}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "qwen2": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN | {"attention_factor": 1.5, "truncate": False}}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-vl-moe": ("qwen3_vl_moe_text", EXPERTS | SECTIONS),
+    "qwen3-next": ("qwen3_next", QWEN3_NEXT | {"norm_topk_prob": True}),
     "qwen3.5": ("qwen3_5_text", QWEN35 | {"linear_num_value_heads": 6}),
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35_MOE | {"shared_expert_intermediate_size": 48}),
     "gemma3": ("gemma3_text", GEMMA3 | {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 24}),

@@ -15,10 +15,13 @@ from tests.tiny import EXACT, load_oracle, random_tokens
 
 PROMPT = random_tokens(70)
 ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
+    **dict.fromkeys(("llama", "mistral", "ministral", "mixtral"), "llama"),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "gemma4"),
     "ministral3": "mistral3",
     "qwen3_moe": "qwen3moe",
+    "muse_glimmer_text": "muse-glimmer",
+    "qwen3_vl_moe_text": "qwen3vlmoe",
+    "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
@@ -47,6 +50,7 @@ KEYS = {  # by the attribute of transformers' config
     "attention_multiplier": "attention.scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
+    "output_multiplier": "logit_scale",
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
@@ -66,7 +70,9 @@ SPECIAL_NAMES = {  # which the package's map lacks
     "layer_scalar": "layer_output_scale.weight",
     "self_attn.sinks": "attn_sinks.weight",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.gate_proj.weight": "attn_gate.weight",
 }
+NAMED_AS = {"muse-glimmer": "gemma3"}  # architectures that the package lacks
 
 
 @dataclass
@@ -93,16 +99,17 @@ def logits_of(path, prompt=PROMPT, **options):
 def convert(folder):
     """Also returns transformers' logits for `PROMPT`."""
     model = load_oracle(folder).requires_grad_(False)
-    config = model.config
+    config = model.config.get_text_config()
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     converted = Converted(architecture, {}, {})
     _add_settings(converted, config)
     if architecture != "gpt2":
         _add_rope(converted, model)
-    known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == NAMED_AS.get(architecture, architecture))
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     for name, tensor in model.state_dict().items():
-        if name != "lm_head.weight" or not config.tie_word_embeddings:
+        if ".vis" not in name and (name != "lm_head.weight" or not config.tie_word_embeddings):
+            name = name.replace(".language_model", "")
             converted.tensors |= _tensors(architecture, config, names, name, tensor.numpy())
     return converted, model(torch.tensor([PROMPT]), use_cache=False).logits[0]
 
@@ -119,7 +126,12 @@ def _add_settings(converted, config):
         del settings["attention.head_count_kv"]
     if architecture == "smollm3":
         settings["attention.rope_pattern"] = list(map(bool, config.no_rope_layers))
-    if architecture.startswith("qwen35"):
+    if architecture == "muse-glimmer":
+        settings["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
+        for index in range(config.num_hidden_layers):
+            converted.tensors[f"blk.{index}.attn_q_norm.weight"] = np.full(config.head_dim, config.qk_scale_factor, "f")
+            converted.tensors[f"blk.{index}.attn_k_norm.weight"] = np.ones(config.head_dim, "f")
+    if architecture.startswith(("qwen35", "qwen3next")):
         settings["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         settings["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config.layer_types]
     if architecture == "gemma4":
@@ -131,7 +143,7 @@ def _add_settings(converted, config):
 
 
 def _add_rope(converted, model):
-    settings, config = converted.settings, model.config
+    settings, config = converted.settings, model.config.get_text_config()
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     kind, head_dim = rope["rope_type"], settings.get("attention.key_length") or config.hidden_size // 4
     width = int(head_dim * rope.get("partial_rotary_factor", 1))
@@ -158,11 +170,15 @@ def _tensors(architecture, config, names, name, values):
     layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
     if layer and "experts." in name:
         return _experts(architecture, f"blk.{layer[1]}", name, values)
-    if architecture in ("llama", "mistral3", "smollm3", "granite") and re.search(r"[qk]_proj", name):
+    if architecture in ("llama", "mistral3", "smollm3", "granite", "muse-glimmer") and re.search(r"[qk]_proj", name):
         num_heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
         values = swap_rows(values, num_heads, 2, -1)
-    if architecture.startswith(("gemma3", "qwen35")) and re.search(r"(?<!linear_attn\.)norm\.weight", name):
+    if architecture.startswith(("gemma3", "qwen35", "qwen3next")) and re.search(r"(?<!attn\.)norm\.weight", name):
         values = values + 1
+    if architecture == "muse-glimmer" and name.endswith("layernorm.weight"):
+        values = values + 1
+    if "in_proj_qkvz" in name:
+        return _split_in_proj(config, f"blk.{layer[1]}", values)
     if "linear_attn" in name:
         values = _recurrent(config, name, values)
     if ".c_" in name:
@@ -184,8 +200,17 @@ def _experts(architecture, layer, name, values):
     return {f"{layer}.ffn_gate_exps.{suffix}": gate, f"{layer}.ffn_up_exps.{suffix}": up}
 
 
+def _split_in_proj(config, layer, values):
+    key_dim, by_head = config.linear_key_head_dim, np.stack(np.split(values, config.linear_num_key_heads))
+    queries, keys, rest = np.split(by_head, [key_dim, 2 * key_dim], 1)
+    *qkv, z = (np.concatenate(part) for part in (queries, keys, *np.split(rest, 2, 1)))
+    return {f"{layer}.attn_qkv.weight": np.concatenate(qkv), f"{layer}.attn_gate.weight": z}
+
+
 def _recurrent(config, name, values):
     def tiled(rows):
+        if config.model_type == "qwen3_next":
+            return rows
         key_heads = config.linear_num_key_heads
         return swap_rows(rows, 1, key_heads, config.linear_num_value_heads // key_heads, -1)
 

@@ -3,14 +3,14 @@
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from nybble import LLM, OptionError
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.source import open_source
 from nybble.models.families import FAMILIES, config_of
 from tests.models.gguf.cases import CASES, write_case
 from tests.models.gguf.converting import PROMPT, convert, logits_of
-from tests.tiny import EXACT, relative_error
+from tests.tiny import relative_error
 
 TOWER = {"v.blk.0.attn_q.weight": np.ones((2, 2), "f"), "mm.0.weight": np.ones((2, 2), "f")}
 
@@ -54,7 +54,7 @@ def test_every_family_that_llama_cpp_converts_has_a_case():
     assert set(FAMILIES.values()) - tested == {FAMILIES["opt"]}
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["llama", "qwen3.5-moe", "muse-glimmer"])
 def test_fused_projections(case, path, name):
     converted, expected = case(name)
     converted = fused(converted, "attn_qkv", ["attn_q", "attn_k", "attn_v"])
@@ -155,10 +155,17 @@ def test_the_language_model_of_a_model_that_sees(case, path, name, architecture)
     assert matches(converted.changed(settings, TOWER, architecture).write(path), expected)
 
 
-def test_ministral_3_is_served_as_far_as_it_is_exact(case, path):
-    assert config_of_file(case("ministral3")[0].write(path)).rope.context_length == 128
-    with pytest.raises(OptionError, match="128"):
-        LLM(path, **EXACT, max_model_len=129)
+def test_ollamas_ministral_3(case, path):
+    converted, expected = case("ministral3")
+    settings = {"attention.temperature_scale": None, "rope.scaling_beta": 0.3}
+    assert matches(converted.changed(settings, TOWER).write(path), expected)
+
+
+def test_the_first_files_of_qwen3_next_keep_its_fused_projection(tmp_path, path):
+    converted, expected = convert(folder := write_case(tmp_path / "model", "qwen3-next"))
+    whole = load_file(folder / "model.safetensors")["model.layers.0.linear_attn.in_proj_qkvz.weight"]
+    tensors = {"blk.0.ssm_in.weight": whole, "blk.0.attn_qkv.weight": None, "blk.0.attn_gate.weight": None}
+    assert matches(converted.changed(tensors=tensors).write(path), expected)
 
 
 def test_a_window_that_a_llama_file_states_is_kept(tmp_path, path):
