@@ -1,0 +1,219 @@
+"""From texts and pairs to a pooling engine's requests, and from its outputs to scores. `LLM` and the server share it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy
+
+from nybble.app.hosting.requests import EngineRequest
+from nybble.engine.limits import EngineInfo
+from nybble.engine.pooling.params import PoolingSettings
+from nybble.engine.sampling_params import SamplingParams
+from nybble.errors import RequestError
+from nybble.models.cancellation import check_cancelled
+from nybble.models.tokenization.pairs import Cut, PairEncoder
+from nybble.models.tokenization.tokenizer import NO_TOKENIZER, Tokenizer
+
+NOT_SAMPLED = SamplingParams(max_tokens=0)
+# The names that a model's files may give its prompt for each kind of text.
+QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")
+QWEN3_START = "<|im_start|>system"
+QWEN3_TEMPLATE = (
+    QWEN3_START + "\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    'Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
+    "{{ instruction or 'Given a web search query, retrieve relevant passages that answer the query' }}\n"
+    "<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+)
+NO_EMBEDDINGS = (
+    "This model writes text, and makes no embeddings or scores. Name an embedding model or a reranker, such as "
+    "sentence-transformers/all-MiniLM-L6-v2. To pool this one's hidden states all the same, load it with --convert embed."
+)
+OTHER_TOKENS = (
+    " If these ids are another tokenizer's, send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
+)
+
+TextInput = str | list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """Settings of `LLM.embed` and `LLM.score`. What is left out is as the model's files say."""
+
+    dimensions: int | None = None  # keeps an embedding's first values, before it is normalized
+    normalize: bool | None = None
+    use_activation: bool | None = None  # of a score. For an embedding it means `normalize`, as in vLLM
+    prompt_name: str | None = None  # one of the model's prompts, to put before each text
+    instruction: str | None = None  # a prompt of your own
+    truncate_prompt_tokens: int | None = None  # cuts a text to this many tokens, or with -1 to the model's limit
+    truncation_side: str = "right"
+    max_tokens_per_doc: int | None = None  # cuts each document first
+
+    def __post_init__(self) -> None:
+        for name in ("dimensions", "truncate_prompt_tokens", "max_tokens_per_doc"):
+            value = getattr(self, name)
+            is_whole_limit = name == "truncate_prompt_tokens" and value == -1
+            if value is not None and not is_whole_limit and (type(value) is not int or value < 1):
+                raise RequestError(f"{name} must be a whole number above 0, not {value!r}.", name)
+        if self.truncation_side not in ("left", "right"):
+            raise RequestError("truncation_side must be left or right.", "truncation_side")
+        if self.prompt_name is not None and self.instruction is not None:
+            raise RequestError("Give prompt_name or instruction, not both.", "prompt_name")
+
+
+class Scoring(NamedTuple):
+    requests: list[EngineRequest]
+    compared: list[tuple[int, int]] | None  # for an embedding model: each pair's two requests
+
+    def scores(self, outputs: Sequence[Sequence[float]]) -> list[float]:
+        if self.compared is None:
+            return [output[0] for output in outputs]
+        return [float(numpy.dot(outputs[query], outputs[document])) for query, document in self.compared]
+
+    def prompts(self) -> list[list[int]]:
+        """The tokens of each pair."""
+        prompts = [request.prompt for request in self.requests]
+        return prompts if self.compared is None else [prompts[first] + prompts[second] for first, second in self.compared]
+
+
+class PoolingInputs:
+    """Its methods raise RequestError for whatever the engine could not run."""
+
+    def __init__(self, info: EngineInfo, tokenizer: Tokenizer | None, has_given_template: bool = False) -> None:
+        """`has_given_template`: the tokenizer's chat template is that of --chat-template."""
+        if info.pooling is None:
+            raise RequestError(NO_EMBEDDINGS, "model", "unsupported_model")
+        self.config, self._output_size, self._limits = info.pooling.config, info.pooling.output_size, info.limits
+        self._tokenizer, self._has_given_template = tokenizer, has_given_template
+
+    def embedding_requests(
+        self, inputs: Sequence[TextInput], params: PoolingParams, prompt_names: Sequence[str] = (), param: str = "input"
+    ) -> list[EngineRequest]:
+        """`prompt_names` are for the kind of text: the first that the model has is taken. Token ids get no prompt."""
+        config = self.config
+        if config.task != "embed":
+            raise RequestError(
+                "This model is a reranker: it scores pairs of texts (/v1/rerank, LLM.score), and makes no embeddings. "
+                "Name an embedding model.",
+                "model",
+                "unsupported_model",
+            )
+        if (params.dimensions or 0) > self._output_size:
+            raise RequestError(f"dimensions is {params.dimensions}, and this model has {self._output_size}.", "dimensions")
+        choices = params.normalize, params.use_activation, config.normalize, True
+        normalize = next(choice for choice in choices if choice is not None)
+        settings = PoolingSettings(normalize, params.dimensions or config.dimensions)
+        prompt, cut = self._prompt(params, prompt_names), self._cut(params)
+        requests: list[EngineRequest] = []
+        for is_text, run in groupby(inputs, lambda item: isinstance(item, str)):
+            first_pooled = 0
+            if not is_text:
+                encoded = (self._given_ids(token_ids, cut, param) for token_ids in run)
+            elif config.uses_template:
+                encoded = (self._encoder.templated(prompt, [str(text)], cut) for text in run)
+            else:
+                encoded = self._encoder.singles([prompt + str(text) for text in run], cut)
+                first_pooled = self._encoder.count_prompt(prompt) if prompt and not config.include_prompt else 0
+            for token_ids in encoded:
+                self._check(token_ids, f"{param}[{len(requests)}]", param)
+                own = settings._replace(first_pooled=min(first_pooled, len(token_ids) - 1))
+                requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=own))
+        return requests
+
+    def scoring(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
+        """One query for all the documents, or one for each. An embedding model gives their cosine similarity."""
+        if not documents or len(queries) not in (1, len(documents)):
+            raise RequestError("Give at least one document, and one query for all of them or one for each.", "documents")
+        pairs = [(index % len(queries), index) for index in range(len(documents))]
+        if self.config.task == "embed":
+            cuts = [count for count in (params.max_tokens_per_doc, params.truncate_prompt_tokens) if count and count > 0]
+            of_queries = replace(params, normalize=True)
+            of_documents = replace(
+                of_queries,
+                prompt_name=None,
+                instruction=None,
+                truncate_prompt_tokens=min(*cuts, self._limits.max_model_len) if cuts else params.truncate_prompt_tokens,
+            )
+            requests = self.embedding_requests(queries, of_queries, QUERY_PROMPTS, "query")
+            requests += self.embedding_requests(documents, of_documents, DOCUMENT_PROMPTS, "documents")
+            return Scoring(requests, [(query, len(queries) + document) for query, document in pairs])
+        prompt, cut = self._prompt(params, ()), self._cut(params)
+        requests, settings = [], PoolingSettings(use_activation=params.use_activation is not False)
+        encoder = self._encoder
+        # Clients of vLLM write Qwen3-Reranker's prompt round the query and the document themselves.
+        if encoder.has_template and not (self.config.is_qwen3_reranker and queries[0].startswith(QWEN3_START)):
+            encoded = ((encoder.templated(prompt, [queries[first], documents[second]], cut), None) for first, second in pairs)
+        else:
+            encoded = encoder.pairs([prompt + query for query in queries], documents, cut)
+        for token_ids, second_start in encoded:
+            self._check(token_ids, f"documents[{len(requests)}] with its query", "documents")
+            requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=settings._replace(second_start=second_start)))
+        return Scoring(requests, None)
+
+    @cached_property
+    def _encoder(self) -> PairEncoder:
+        config, tokenizer = self.config, self._tokenizer
+        if tokenizer is None:
+            raise RequestError(NO_TOKENIZER, "input")
+        names_roles = all(re.search(f"""["']{role}["']""", tokenizer.chat_template_text) for role in ("query", "document"))
+        template = None
+        if config.task == "embed":
+            template = tokenizer if config.uses_template else None
+        elif names_roles or self._has_given_template:
+            template = tokenizer
+        elif config.is_qwen3_reranker:
+            template = Tokenizer(tokenizer.inner, QWEN3_TEMPLATE)
+        elif config.label_tokens:
+            raise RequestError(
+                "This model scores by the next token, and has no template that asks it to. Start it with a "
+                "--chat-template that shows the messages whose roles are query and document.",
+                "model",
+            )
+        return PairEncoder(tokenizer.inner, config.lowercases, template, config.template_options)
+
+    def _prompt(self, params: PoolingParams, names: Sequence[str]) -> str:
+        prompts = self.config.prompts
+        if params.instruction is not None:
+            return params.instruction
+        if params.prompt_name is None:
+            return next(filter(None, map(prompts.get, names)), "") if names else self.config.default_prompt
+        if params.prompt_name not in prompts:
+            known = f"It has {', '.join(prompts)}" if prompts else "Its files have none: write it before the text"
+            raise RequestError(f"This model has no prompt {params.prompt_name[:80]!r}. {known}.", "prompt_name")
+        return prompts[params.prompt_name]
+
+    def _cut(self, params: PoolingParams) -> Cut:
+        limit, asked = self._limits.max_model_len, params.truncate_prompt_tokens
+        if (asked or 0) > limit:
+            raise RequestError(
+                f"truncate_prompt_tokens is {asked}, and this model takes up to {limit} tokens. Give -1 for that.",
+                "truncate_prompt_tokens",
+            )
+        max_tokens = limit if asked in (None, -1) else asked
+        may_cut = asked is not None or params.max_tokens_per_doc is not None
+        return Cut(max_tokens or limit, may_cut, params.truncation_side == "left", params.max_tokens_per_doc)
+
+    def _given_ids(self, token_ids: list[int], cut: Cut, param: str) -> list[int]:
+        try:
+            self._limits.check_token_ids(param, token_ids)
+        except RequestError as error:
+            raise RequestError(f"{error}{OTHER_TOKENS}", param) from None
+        return cut.kept(token_ids, cut.max_tokens) if cut.is_allowed else token_ids
+
+    def _check(self, token_ids: list[int], name: str, param: str) -> None:
+        check_cancelled()
+        limit = self._limits.max_model_len
+        if not token_ids:
+            raise RequestError(f"{name} has no tokens. Give some text.", param)
+        if len(token_ids) > limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens, and {name} has more. Split it, or ask for a "
+                "cut: truncate_prompt_tokens=-1, or truncate=true.",
+                param,
+                "context_length_exceeded",
+            )
+        self._limits.check_token_ids(param, token_ids)

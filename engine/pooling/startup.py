@@ -1,0 +1,87 @@
+"""From a checkpoint and the options to a checked, empty pooling model, and the memory that it will take."""
+
+from nybble.display import format_bytes
+from nybble.engine.limits import CacheGroup, Limits
+from nybble.engine.machine import usable_cores
+from nybble.engine.options import EngineOptions
+from nybble.engine.sizing import GPU_SLACK_BYTES
+from nybble.engine.startup import NGRAM, backend_for, cache_specs, online_quantization
+from nybble.errors import OptionError
+from nybble.models.checkpoint.checkpoint import Checkpoint
+from nybble.models.layers.encoder import Encoder
+from nybble.models.pooling.backbone import backbone_config
+from nybble.models.pooling.config import read_pooling_config
+from nybble.models.tokenization.tokenizer import Tokenizer
+from nybble.quant.load_pooling import PoolingLoader
+
+DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+DEFAULT_STEP_TOKENS_WITH_CACHE = {"cpu": 512, "cuda": 2048}  # where each layer keeps keys and values of its own
+DEFAULT_NUM_TEXTS, DEFAULT_NUM_RECURRENT_TEXTS = 256, 8  # in a step. A recurrent state is large
+
+
+class PendingPoolingModel(PoolingLoader):
+    """The options that size or type a KV cache do not apply: its keys and values last for one text."""
+
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
+        name = checkpoint.source.name
+        if options.speculative_model not in (None, NGRAM):
+            raise OptionError(f"{name} writes no text, so it has no use for --speculative-model. Leave it out.")
+        pooling = read_pooling_config(checkpoint.source, checkpoint.config, options.convert, options.pooler_config)
+        config = backbone_config(checkpoint.config, name)
+        backend, quantization = backend_for(config, options), online_quantization(checkpoint, options.quantization)
+        super().__init__(checkpoint, config, pooling, tokenizer, backend, quantization, options.threads or usable_cores())
+        if (pooling.dimensions or 0) > self.output_size:
+            raise OptionError(f"{name} has {self.output_size} dimensions, and cannot give {pooling.dimensions}.")
+        # With whole texts in a step, a layer's keys and values are needless once it has attended.
+        self.layers_share_cache = self.is_two_way and len(self.model.attention_specs) == config.num_layers
+        self.cache_dtype = str(backend.dtype).removeprefix("torch.")
+        if self.cache_dtype == "float32" and not self.is_two_way and options.dtype != "float32":
+            self.cache_dtype = "float32" if options.kv_cache_dtype == "float32" else "float16"
+        self.cache_specs = cache_specs(self.model, self.cache_dtype)
+        kept = set(self.cache_specs) if self.layers_share_cache else self.cache_specs
+        self.bytes_per_token = sum(spec.bytes_per_token for spec in kept)
+        self.context_length = self.model.max_tokens if isinstance(self.model, Encoder) else config.rope.context_length
+        self._set_limits(options)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Without what a text that is longer than a step takes while it runs."""
+        limits = self.limits
+        state_bytes = sum(spec.num_bytes for spec in self.model.state_specs)
+        return limits.num_blocks * limits.block_size * self.bytes_per_token + limits.num_states * state_bytes
+
+    @property
+    def step_bytes(self) -> int:
+        config, backend = self.model.config, self.model.backend
+        per_token = 2 * self.model.widest_activation + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
+        slack = GPU_SLACK_BYTES if backend.device.type == "cuda" else 0
+        return self.largest_step * per_token * backend.dtype.itemsize + slack
+
+    def memory_problem(self, free_bytes: int) -> str | None:
+        weight_bytes, running_bytes = self.footprint.num_bytes, self.step_bytes + self.cache_bytes
+        if weight_bytes + running_bytes <= free_bytes:
+            return None
+        return (
+            f"The model needs {format_bytes(weight_bytes)} for its weights and {format_bytes(running_bytes)} to run, "
+            f"and only {format_bytes(free_bytes)} of memory is free. Use a smaller or more quantized model "
+            "(--quantization int8 quantizes one while loading), or free some memory."
+        )
+
+    def _set_limits(self, options: EngineOptions) -> None:
+        model, longest = self.model, self.context_length
+        if (options.max_model_len or 0) > longest:
+            raise OptionError(f"--max-model-len is {options.max_model_len}, but the model was made for {longest} tokens.")
+        max_model_len = options.max_model_len or min(self.pooling.max_length or longest, longest)
+        defaults = DEFAULT_STEP_TOKENS if self.layers_share_cache else DEFAULT_STEP_TOKENS_WITH_CACHE
+        num_tokens = options.max_num_batched_tokens or defaults[model.backend.device.type]
+        num_texts = options.max_num_seqs or (DEFAULT_NUM_RECURRENT_TEXTS if model.state_specs else DEFAULT_NUM_TEXTS)
+        self.largest_step = max(num_tokens, max_model_len) if self.is_two_way else num_tokens
+        self.limits = Limits(
+            vocab_size=model.config.vocab_size,
+            max_model_len=max_model_len,
+            max_num_seqs=num_texts,
+            max_num_batched_tokens=num_tokens,
+            block_size=options.block_size,
+            groups=(CacheGroup(None, -(-self.largest_step // options.block_size)),),
+            num_states=num_texts + 2 if model.state_specs else 0,
+        )

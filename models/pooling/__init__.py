@@ -1,0 +1,1 @@
+"""From a text's hidden states to its embedding or its score."""
