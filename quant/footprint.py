@@ -19,6 +19,7 @@ class Footprint:
     backend: Backend
     specs: dict[Linear, list[WeightSpec]]  # of every matrix in each. A tied embedding is left to the head
     vector_bytes: int  # of the norm weights and their like
+    adapter_bytes: int = 0  # of the slots for LoRA
 
     @property
     def projections(self) -> list[Linear]:
@@ -27,12 +28,12 @@ class Footprint:
 
     @property
     def num_bytes(self) -> int:
-        return self.vector_bytes + self.bytes_of(self.specs)
+        return self.vector_bytes + self.adapter_bytes + self.bytes_of(self.specs)
 
     @property
     def multiplied_bytes(self) -> int:
-        """What a step reads whole: all but the embeddings."""
-        return self.num_bytes - self.bytes_of(linear for linear in self.specs if isinstance(linear, Embedding))
+        """What a step reads whole: all but the embeddings and adapters."""
+        return self.vector_bytes + self.bytes_of(linear for linear in self.specs if not isinstance(linear, Embedding))
 
     @property
     def num_weights(self) -> int:

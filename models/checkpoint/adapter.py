@@ -1,8 +1,9 @@
-"""A LoRA adapter beside a full model. transformers applies it, so the checkpoint's tensors are those of the merge."""
+"""A PEFT adapter's settings, and its merge into a checkpoint's tensors as they are read."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -64,10 +65,32 @@ class Adapter:
             )
         self.file_name = file_name
 
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Those that have not been merged."""
+        own = open_tensor_file(self.source, self.file_name)
+        if not own:
+            raise CheckpointError(f"{self.file_name} of {self.source.name} holds no tensors. Save the adapter again.")
+        return {name.removeprefix("base_model.model."): tensor for name, tensor in own.items()}
+
     def merge(self, tensors: dict[str, StoredTensor], model_config: dict[str, Any]) -> None:
         """Replaces the tensors that the adapter changes."""
+        with self.reading_settings():
+            _Merge(self, dict(self.tensors), tensors, model_config).run()
+
+    def merge_tables(self, tensors: dict[str, StoredTensor], model_config: dict[str, Any]) -> None:
+        """Of a quantized checkpoint. Its embedding and head seldom are, and can then take whole rows."""
+        stored = [tensor for name, tensor in tensors.items() if is_table(name)]
+        if not all(tensor.dtype in FLOATS and tensor.name.endswith(".weight") for tensor in stored):
+            return
+        names = [name for name in self.tensors if is_table(name) and ".lora_" not in name]
+        with self.reading_settings():
+            _Merge(self, {name: self.tensors.pop(name) for name in names}, tensors, model_config).run()
+
+    @contextmanager
+    def reading_settings(self) -> Iterator[None]:
         try:
-            _Merge(self, tensors, model_config).run()
+            yield
         except (re.error, TypeError, AttributeError) as error:
             raise CheckpointError(f"{self._place} is not valid: {error}.") from None
 
@@ -126,12 +149,16 @@ class Adapter:
 
 
 class _Merge:
-    def __init__(self, adapter: Adapter, tensors: dict[str, StoredTensor], model_config: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        own: dict[str, StoredTensor],
+        tensors: dict[str, StoredTensor],
+        model_config: dict[str, Any],
+    ) -> None:
         self._place = f"{adapter.file_name} of {adapter.source.name}"
-        self._adapter, self._tensors = adapter, tensors
-        own = open_tensor_file(adapter.source, adapter.file_name)
-        self._unused = {name.removeprefix("base_model.model."): tensor for name, tensor in own.items()}
-        self._stored_names = {_common_name(name): name for name in tensors}
+        self._adapter, self._unused, self._tensors = adapter, own, tensors
+        self._stored_names = {common_name(name): name for name in tensors}
         self._model_type = model_config.get("model_type")
         self._embedding = next(filter(self._stored_names.__contains__, EMBEDDINGS), None)
         self._config_ties = bool(model_config.get("tie_word_embeddings"))
@@ -147,8 +174,6 @@ class _Merge:
         return all(embedding.read(rows).float().equal(head.read(rows).float()) for rows in row_slices(*head.shape))
 
     def run(self) -> None:
-        if not self._unused:
-            raise CheckpointError(f"{self._place} holds no tensors. Save the adapter again.")
         whole = [name for name in self._unused if ".lora_" not in name and not name.endswith(TRAINED_TOKENS)]
         copies = [name for name in whole if self._adapter.saves_copy(name.rpartition(".")[0])]
         # These change a tied pair together.
@@ -188,7 +213,7 @@ class _Merge:
         if not self._embedding:
             return
         of_head, of_embedding = (
-            [name for name in self._unused if _common_name(name).startswith(table.removesuffix("weight"))]
+            [name for name in self._unused if common_name(name).startswith(table.removesuffix("weight"))]
             for table in (HEAD, self._embedding)
         )
         if not (of_head or of_embedding) or not self._is_tied:
@@ -209,7 +234,7 @@ class _Merge:
         is_implied = (is_embedding and self._adapter.keeps_tying) or module.endswith(".gate")  # peft rewrites these
         if len(base.shape) != 2 or not (is_implied or self._adapter.targets(module)):
             raise self._error(f"{module}.{first}", f"is for no matrix that {ADAPTER_CONFIG} targets")
-        is_transposed = is_embedding or (self._model_type == "gpt2" and _common_name(weight) != HEAD)
+        is_transposed = is_embedding or (self._model_type == "gpt2" and common_name(weight) != HEAD)
         num_outputs, num_inputs = base.shape[::-1] if is_transposed else base.shape
         down = self._reader(f"{module}.{first}", (rank, num_inputs))
         up = self._reader(f"{module}.{second}", (num_outputs, rank))
@@ -261,11 +286,11 @@ class _Merge:
         return parts, base, base.shape[-2:][::-1] if is_transposed else base.shape[-2:]
 
     def _has(self, name: str) -> bool:
-        return _common_name(name) in self._stored_names
+        return common_name(name) in self._stored_names
 
     def _names_for(self, name: str) -> list[str]:
         """In the checkpoint. A tied pair counts as one tensor."""
-        common = _common_name(name)
+        common = common_name(name)
         pair = [self._embedding, HEAD] if common in (self._embedding, HEAD) and self._is_tied else [common]
         return [self._stored_names[key] for key in pair if key in self._stored_names]
 
@@ -301,8 +326,14 @@ class _Merge:
         return CheckpointError(f"In the adapter {self._place}, {name} {how}. {advice}")
 
 
-def _common_name(name: str) -> str:
+def common_name(name: str) -> str:
+    """The same in an adapter and in any checkpoint of its model."""
     return VARYING_PARTS.sub("", name).replace(".block_sparse_moe.", ".mlp.")
+
+
+def is_table(name: str) -> bool:
+    """Whether a tensor belongs to the token embedding or to the head."""
+    return common_name(name).startswith(tuple(table.removesuffix("weight") for table in (HEAD, *EMBEDDINGS)))
 
 
 def _factors(up: Tensor, down: Tensor, scale: float, is_transposed: bool) -> tuple[Tensor, Tensor]:

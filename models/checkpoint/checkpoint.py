@@ -22,16 +22,17 @@ Settings = Mapping[str, Any]  # a quantization_config
 
 class Checkpoint:
     def __init__(self, source: Source, overrides: Mapping[str, Any] | None = None) -> None:
-        self.source, self.adapter = source, None
+        self.source = source
         self.gguf = GgufStore(source) if source.gguf_name else None
         stored = read_gguf_config(self.gguf) if self.gguf else _read_config(source)
         self.config = with_overrides(stored, overrides) if overrides else stored
-        if self.gguf:
-            self.quantization_config = self.config.get("quantization_config")
-            return
-        self.quantization_config = _quantization_settings(source, self.config)
+        self.quantization_config = (
+            self.config.get("quantization_config") if self.gguf else _quantization_settings(source, self.config)
+        )
         adapter_settings = source.read_json(ADAPTER_CONFIG)
-        self.adapter = None if adapter_settings is None else Adapter(source, adapter_settings)
+        self.adapter = None if adapter_settings is None else Adapter(source.adapter or source, adapter_settings)
+        # Quantized weights cannot take the sum, so whoever runs them must add the adapter in each step.
+        self.runs_adapter = bool(self.adapter or source.adapter) and bool(self.gguf or self.quantization_config)
 
     @cached_property
     def store(self) -> TensorStore:
@@ -39,7 +40,9 @@ class Checkpoint:
         if self.gguf:
             return self.gguf
         tensors = open_weights(self.source, self.config.get("transformers_weights"), self._other_stems())
-        if self.adapter:
+        if self.adapter and self.runs_adapter:
+            self.adapter.merge_tables(tensors, self.config)
+        elif self.adapter:
             log.info("Merging the adapter %s of %s into its weights.", self.adapter.file_name, self.source.name)
             self.adapter.merge(tensors, self.config)
         return TensorStore(self.source.name, tensors)
@@ -47,9 +50,7 @@ class Checkpoint:
     @property
     def weight_files(self) -> set[str]:
         """All that decide the tensors' values."""
-        if self.gguf:
-            return set(self.gguf.parts)
-        names = {tensor.file_name for tensor in self.store.tensors.values()}
+        names = set(self.gguf.parts) if self.gguf else {tensor.file_name for tensor in self.store.tensors.values()}
         return names | {ADAPTER_CONFIG, self.adapter.file_name} if self.adapter else names
 
     def _other_stems(self) -> list[str]:

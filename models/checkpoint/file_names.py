@@ -7,6 +7,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Before config.json had a quantization_config, each tool kept its settings in a file of its own.
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt")
+NOT_THE_MODEL = re.compile(r"(adapter_|training_args|optimizer|scheduler|scaler|rng_state).*|.*/.*")  # a trainer's
 MORE_TEMPLATES = "additional_chat_templates"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json")
 USUAL_TOKENIZER_FILES = (
@@ -27,6 +28,10 @@ GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5}
 def is_tokenizer_file(file_name: str) -> bool:
     """Chat templates included."""
     return file_name in USUAL_TOKENIZER_FILES or bool(OTHER_TOKENIZER_FILES.fullmatch(file_name))
+
+
+def is_model_weights(file_name: str) -> bool:
+    return file_name.endswith(WEIGHTS_SUFFIXES) and not NOT_THE_MODEL.fullmatch(file_name)
 
 
 def gguf_parts(file_name: str) -> list[str]:

@@ -30,6 +30,7 @@ from nybble.display import format_bytes, progress_bar
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     SPARE_TOKENIZER_FILES,
     USUAL_TOKENIZER_FILES,
     VOCABULARY_FILES,
@@ -95,7 +96,7 @@ class HubSource(Source):
         self._learn_files(wants_gguf=tag is not None)
         if means_gguf(self.listing(), tag):
             self._choose_gguf(gguf_models(self.listing()), tag)
-        elif self.has("config.json"):
+        elif self.first_of(["config.json", ADAPTER_CONFIG]):
             self._fetch_small_files()
         else:
             raise self.lacks("config.json")
@@ -260,7 +261,8 @@ class HubSource(Source):
         with suppress(CachedRepoTreeNotFoundError):
             tree = hub.get_cached_repo_tree(self.repo.name, revision=self.commit, cache_dir=self.repo.cache)
             return self._take_listing(tree)
-        has_weights = not wants_gguf and has_transformers_model(self.listing())
+        has_adapter = self._cached(ADAPTER_CONFIG) and any(map(self._cached, ADAPTER_WEIGHTS))
+        has_weights = not wants_gguf and bool(has_transformers_model(self.listing()) or has_adapter)
         if has_weights and all(map(self._is_known, (*SETTINGS_FILES, *USUAL_TOKENIZER_FILES))):
             return None
         doubtful = self._doubtful_file() if self._cached("config.json") and not wants_gguf else None
@@ -281,7 +283,8 @@ class HubSource(Source):
         return None
 
     def _fetch_small_files(self) -> None:
-        self.path("config.json")
+        if self.has("config.json"):
+            self.path("config.json")
         candidates = dict.fromkeys((*SETTINGS_FILES, *USUAL_TOKENIZER_FILES, *self.listing()))
         wanted = [name for name in candidates if (name in SETTINGS_FILES or is_tokenizer_file(name)) and self.has(name)]
         missing = [name for name in wanted if not self.is_cached(name)]

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 
 from nybble.errors import OptionError
 from nybble.files import atomic_write
+from nybble.models.checkpoint.file_names import ADAPTER_CONFIG
 from nybble.models.checkpoint.gguf_choice import choose_tagged, gguf_models, is_gguf_name, means_gguf
 from nybble.user_folders import expand_user
 
@@ -118,10 +119,10 @@ class CachedRepo:
                 file.write(commit.encode())
 
     def has_model(self, revision: str = MAIN) -> bool:
-        """A config or a GGUF file. The rest may be missing."""
+        """A config, an adapter's, or a GGUF file. The rest may be missing."""
         commit = self.commit_of(revision)
         file_names = files_in(self.snapshot(commit)) if commit else []
-        return "config.json" in file_names or bool(gguf_models(file_names))
+        return "config.json" in file_names or ADAPTER_CONFIG in file_names or bool(gguf_models(file_names))
 
     def known_files(self, commit: str) -> list[str]:
         """All that the commit has, if its list is cached. Otherwise the cached ones."""

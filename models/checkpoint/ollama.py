@@ -14,7 +14,7 @@ from typing import Any
 from nybble.display import format_names
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.file_names import gguf_parts
-from nybble.models.checkpoint.source import ModelNotFoundError, Source
+from nybble.models.checkpoint.source import GgufFileSource, ModelNotFoundError, Source
 from nybble.user_folders import expand_user
 
 STORE_VARIABLE = "OLLAMA_MODELS"
@@ -31,10 +31,9 @@ MAX_TEXT_BYTES = 2**24  # of a manifest, or of a layer that holds no weights
 ACCESS_FIX = "Let this user read Ollama's store: for the Linux service, add it to the group ollama."
 
 LAYER_PREFIX = "application/vnd.ollama.image."
-READ_LAYERS = ("model", "template", "prompt", "system", "params", "messages", "license")
+READ_LAYERS = ("model", "adapter", "template", "prompt", "system", "params", "messages", "license")
 HARMLESS_LAYERS = ("projector", "draft", "embed")  # a vision tower, a draft model, and what Ollama itself ignores
 REFUSED_LAYERS = {
-    "adapter": "has a LoRA adapter, which nybble does not apply. Merge it into the base model, and serve the result.",
     "tensor": "is stored as safetensors layers, not as GGUF. Give the same model's name on Hugging Face instead.",
 }
 
@@ -146,6 +145,8 @@ class OllamaSource(Source):
         first = "model.gguf" if len(blobs) == 1 else f"model-00001-of-{len(blobs):05}.gguf"
         self.gguf_name, self._blobs = first, dict(zip(gguf_parts(first), blobs, strict=True))
         self.modelfile = self._read_modelfile(layers)
+        for layer in layers["adapter"]:
+            self.adapter = GgufFileSource(self._blob(layer, "adapter"))
 
     @property
     def folder(self) -> Path:
@@ -202,6 +203,8 @@ class OllamaSource(Source):
                 f"Ollama's {self.name} has a layer of the unknown type {unknown[0][:100]!r}, which may change its "
                 "answers. To serve the weights without it, give the path of their blob."
             )
+        if len(layers["adapter"]) > 1:
+            raise CheckpointError(f"Ollama's {self.name} has several LoRA adapters. Create it again with only one.")
         if not layers["model"]:
             raise self._damaged("its manifest names no weights")
 

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from nybble.errors import CheckpointError, OptionError
 from nybble.files import decode_text
-from nybble.models.checkpoint.file_names import ADAPTER_CONFIG, GGUF_MAGIC, MORE_TEMPLATES, gguf_parts
+from nybble.models.checkpoint.file_names import (
+    ADAPTER_CONFIG,
+    GGUF_MAGIC,
+    MORE_TEMPLATES,
+    gguf_parts,
+    is_model_weights,
+)
 from nybble.models.checkpoint.gguf_choice import (
     GGUF_GLOB,
     choose_in_folder,
@@ -25,6 +31,7 @@ if TYPE_CHECKING:
     from nybble.models.checkpoint.gguf.header import Header
     from nybble.models.checkpoint.ollama import Modelfile
 
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")  # a mirror of the hub may give no listing
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -40,6 +47,7 @@ class Source:
     """A folder. `HubSource` is the same over a repository, and `OllamaSource` over Ollama's blobs."""
 
     modelfile: "Modelfile | None" = None  # of a model in Ollama's store
+    adapter: "Source | None" = None  # one that belongs to the model, and whose files are elsewhere
 
     def __init__(self, name: str, gguf_name: str | None = None) -> None:
         self.name = name
@@ -133,11 +141,15 @@ class Source:
             raise CheckpointError(f"{file_name} of {self.name} must hold a JSON object. Download it again.")
         return content
 
+    def is_only_adapter(self) -> bool:
+        """Some trainers save the base model's config.json beside it."""
+        if not self.has(ADAPTER_CONFIG):
+            return False
+        return not self.has("config.json") or not (any(map(is_model_weights, self.listing())) or self.first_of(WEIGHTS))
+
     def lacks(self, what: str) -> CheckpointError:
         """The error for an essential file that is not there, with a guess at what this is instead."""
         files = self.listing()
-        if ADAPTER_CONFIG in files:
-            return CheckpointError(f"{self.name} is a LoRA adapter. Merge it into its base model, and load the result.")
         shown = [*files[:12], "..."] if len(files) > 12 else files
         holds = f" It holds: {', '.join(shown)}." if files else ""
         return CheckpointError(
@@ -185,8 +197,22 @@ def open_source(
     """`model` is a folder, a GGUF file, a name in Ollama's store, or a hub name with or without `:QUANT`.
 
     The rest is for the hub. Without `download_weights`, its weights are read in place. `revision` is a branch, a tag
-    or a commit, and `download_dir` stands in for the Hugging Face cache.
+    or a commit, and `download_dir` stands in for the Hugging Face cache. An adapter comes with its base model.
     """
+    source = open_alone(model, download_weights, revision, download_dir)
+    if not source.is_only_adapter():
+        return source
+    from nybble.models.checkpoint.adapter_source import with_base
+
+    return with_base(source, download_weights, download_dir)
+
+
+def open_alone(
+    model: str | os.PathLike[str],
+    download_weights: bool = True,
+    revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+) -> Source:
     name = os.fspath(model)
     if source := open_local(name, revision, download_dir):
         return source

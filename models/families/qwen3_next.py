@@ -45,8 +45,10 @@ class Qwen3Next(qwen3_5.Qwen35):
         heads = spec.num_value_heads // spec.num_key_heads
         layer.in_proj_gates = Gate(width, layer.in_proj_gates.out_features)
         layer.in_proj_gates.row_order = partial(_by_kind, spec.num_key_heads, [heads, heads])
-        if not getattr(self.config.hf, SPLIT_IN_PROJ, False):
-            sizes = [spec.key_dim, spec.key_dim, heads * spec.value_dim, heads * spec.value_dim]
+        sizes = [spec.key_dim, spec.key_dim, heads * spec.value_dim, heads * spec.value_dim]
+        if getattr(self.config.hf, SPLIT_IN_PROJ, False):
+            layer.in_proj.fused_order = partial(_by_kind, spec.num_key_heads, sizes)
+        else:
             layer.in_proj = Linear(width, layer.in_proj.out_features)
             layer.in_proj.row_order = partial(_by_kind, spec.num_key_heads, sizes)
         return layer

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.kernels.operands import Activation
+from nybble.kernels.operands import Activation, Lora
 from nybble.models.layers.op import Op
 
 
@@ -18,6 +18,9 @@ class Linear(Op):
 
     takes_partials = False
     leaves_partials = False  # set by `models.link`, where every reader of its output can add them up
+    # Set by `LoraSlots`, during a step that has adapters.
+    lora: Lora | None = None
+    lora_slots: Tensor
 
     def __init__(self, in_features: int, out_features: int | Sequence[tuple[str, int]], bias: bool = False) -> None:
         super().__init__()
@@ -26,6 +29,7 @@ class Linear(Op):
         self.out_features = out_features if isinstance(out_features, int) else sum(size for _, size in self.parts)
         self.output_width = self.out_features
         self.row_order: Callable[[], Tensor] | None = None  # if the first stored matrix has its rows in another
+        self.fused_order: Callable[[], Tensor] | None = None  # likewise of an adapter that has its parts as one
         self.is_transposed = False  # an unquantized checkpoint stores it as inputs by outputs
         self.weights: list[tuple[slice, Any]] = []  # with the outputs of each: one, unless the parts differ in type
 
@@ -38,12 +42,12 @@ class Linear(Op):
         if self.leaves_partials:
             return self.backend.project(x, self.weight)
         if len(self.weights) == 1:
-            return self.backend.linear(x, self.weight, out)
-        if out is None:
-            out = x.new_empty(len(x), self.out_features)
-        for outputs, weight in self.weights:
-            self.backend.linear(x, weight, out[:, outputs])
-        return out
+            out = self.backend.linear(x, self.weight, out)
+        else:
+            out = x.new_empty(len(x), self.out_features) if out is None else out
+            for outputs, weight in self.weights:
+                self.backend.linear(x, weight, out[:, outputs])
+        return self.backend.add_lora(out, x, self.lora, self.lora_slots) if self.lora else out
 
 
 class Gate(Linear):
@@ -74,12 +78,17 @@ class LMHead(Linear):
 class Embedding(Linear):
     """Stored and packed like a linear layer, so that a tied head shares its weight."""
 
+    lora_inputs: Tensor  # [tokens, rank]: each token's column of its adapter's A
+
     def __init__(self, num_embeddings: int, width: int) -> None:
         super().__init__(width, num_embeddings)
         self.output_width = width
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.backend.embed(x, self.weight)
+        rows = self.backend.embed(x, self.weight)
+        return (
+            self.backend.add_lora(rows, self.lora_inputs[: len(x)], self.lora, self.lora_slots) if self.lora else rows
+        )
 
 
 class PerLayerEmbedding(Embedding):

@@ -30,6 +30,11 @@ class SourceModel:
         """`quantization` is the engine's --quantization."""
         self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(open_source(model))
         self.files = self.checkpoint.source
+        if self.checkpoint.runs_adapter:
+            raise OptionError(
+                f"{self.files.name} is an adapter on weights that are already quantized, which nybble can only serve. "
+                "To quantize or measure it, have base_model_name_or_path in its config name the original model."
+            )
         self.format = WeightReader(self.checkpoint).format
         self._quantization = quantization
         self.config = config_of(self.checkpoint.config, self.files.name)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nybble.quant.calibration.layer import Layer, LinearGroup, SmoothedNorm, SmoothedRows
 from nybble.quant.methods.grid import SMALLEST_FLOAT16, float16_scales
@@ -32,11 +33,20 @@ def fold(task: Task, group: LinearGroup, factors: Tensor) -> Tensor:
         return torch.ones_like(factors)
     if isinstance(group.smoothing, SmoothedNorm):
         factors = _fold_into_norm(task.layer, group.smoothing, factors)
+        readers = [reader.get_parameter("weight") for reader in group.smoothing.other_readers]
+        for name, tensor in task.layer.unquantized.items():
+            if any(tensor is reader for reader in readers):
+                _record(task, f"{name.removesuffix('.weight')}.columns", factors)
     else:
         _fold_into_rows(task, group.smoothing, factors)
-    for linear in group.linears.values():
+    for name, linear in group.linears.items():
         linear.weight.mul_(factors)
+        _record(task, f"{name}.columns", factors)
     return factors
+
+
+def _record(task: Task, name: str, factors: Tensor) -> None:
+    task.folded_scales[name] = task.folded_scales.get(name, 1) * factors.detach().cpu()
 
 
 def _fold_into_norm(layer: Layer, smoothing: SmoothedNorm, factors: Tensor) -> Tensor:
@@ -59,6 +69,7 @@ def _fold_into_rows(task: Task, smoothing: SmoothedRows, factors: Tensor) -> Non
     linear = task.layer.linears[name]
     by_row = smoothing.by_row(factors)[:, 0].flatten()
     linear.weight[rows] /= by_row[:, None]
+    _record(task, f"{name}.rows", functional.pad(1 / by_row, (rows.start, linear.out_features - rows.stop), value=1.0))
     if linear.bias is not None:
         linear.bias[rows] = task.layer.as_stored(linear.bias, linear.bias[rows] / by_row)
     if name in task.weights:  # already rounded: its codes stay, and its scales take the factors

@@ -30,6 +30,7 @@ class Task:
     notes: dict[str, str] = field(default_factory=dict)  # for the report: what was not done as usual, by group
     experts: dict[str, ExpertTokens] = field(default_factory=dict)  # by MoE
     expert_biases: dict[str, Tensor] = field(default_factory=dict)
+    folded_scales: dict[str, Tensor] = field(default_factory=dict)  # see `quant.folded_scales`
 
     @property
     def groups(self) -> list[LinearGroup]:

@@ -66,7 +66,7 @@ def write_config(plan: QuantizePlan, specs: Specs, folder: Path) -> None:
 
 def source_name(source: Source) -> str:
     """For a folder that may be published, so without this machine's paths."""
-    return source.name if isinstance(source, HubSource) else Path(source.name).resolve().name
+    return source.name if isinstance(source.adapter or source, HubSource) else Path(source.name).resolve().name
 
 
 def write_card(report: QuantizationReport, source: Source, command: str, folder: Path) -> None:
@@ -79,7 +79,7 @@ def write_card(report: QuantizationReport, source: Source, command: str, folder:
         "pipeline_tag: text-generation",
         f"tags: [nybble, {report.format}]",
     ]
-    if isinstance(source, HubSource):
+    if isinstance(source.adapter or source, HubSource):
         metadata += [f"base_model: {source.name}", "base_model_relation: quantized"]
     sections = [
         "\n".join(["---", *metadata, "---"]),

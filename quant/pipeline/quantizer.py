@@ -1,6 +1,7 @@
 """The driver: check, choose the text, measure sensitivity, quantize layer by layer, write, and measure the result."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -23,6 +24,7 @@ from nybble.quant.calibration.sensitivity import Sensitivity, pass_back, start_g
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.calibration.text import Budget, Calibration, Text, announce, from_bundle, from_file
 from nybble.quant.divergence import Comparison
+from nybble.quant.folded_scales import FOLDING_METHODS, write_scales
 from nybble.quant.formats.fp4 import Mxfp4
 from nybble.quant.methods.experts import quantize_layer
 from nybble.quant.methods.rtn import round_to_nearest
@@ -161,6 +163,9 @@ class Quantizer:
         for name in method.streams:
             self._save_stream(name, index + 1, getattr(task, name))
         self._save_weights(f"layer-{index}", task.weights, dict(task.layer.stored_tensors()) | task.expert_biases)
+        if self.options.method in FOLDING_METHODS:
+            scales = {self.model.published_name(name): values for name, values in task.folded_scales.items()}
+            self.workspace.save(f"scales-{index}", scales)
         if task.notes or task.experts:
             experts = {name: asdict(tokens) for name, tokens in task.experts.items()}
             self.workspace.write_json(f"notes-{index}", {"notes": task.notes, "experts": experts})
@@ -182,6 +187,9 @@ class Quantizer:
         shards = output_shards(self.plan, self._specs)
         filled = {file: [made.get(entry.name, entry) for entry in entries] for file, entries in shards.items()}
         write_shards(self.workspace.output, filled)
+        saved = [f"scales-{index}" for index in self._layers]
+        if all(map(self.workspace.has, saved)):  # nybble 0.1 kept none for the layers that it did
+            write_scales(ChainMap(*map(self.workspace.load, saved)), self.workspace.output)
 
     def _measure(self) -> None:
         """Measures the files as they were written, and adds those that describe them."""

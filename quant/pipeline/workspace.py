@@ -49,8 +49,11 @@ class Workspace:
     def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         write_safetensors(self.folder / f"{name}.safetensors", [Entry.of(*pair) for pair in tensors.items()])
 
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.safetensors").is_file()
+
     def open(self, name: str) -> dict[str, StoredTensor]:
-        if not (self.folder / f"{name}.safetensors").is_file():
+        if not self.has(name):
             raise OptionError(f"The saved state lacks {name}.safetensors. Delete {self.folder}, and start again.")
         return open_tensor_file(Source(str(self.folder)), f"{name}.safetensors")
 

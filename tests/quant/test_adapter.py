@@ -121,13 +121,11 @@ def test_tensors_that_do_not_fit_are_refused_by_name(folder, change, message):
         logits(folder)
 
 
-def test_an_adapter_with_no_weights_or_on_quantized_ones(folder, tmp_path):
-    run(folder, out := tmp_path / "out", method="rtn")
+def test_an_adapter_with_no_weights(folder):
     write_adapter(folder)
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        (folder / name).rename(out / name)
-        with pytest.raises(CheckpointError, match=r"no adapter_model|changes a quantized tensor"):
-            logits(out)
+    (folder / "adapter_model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match="no adapter_model"):
+        logits(folder)
 
 
 def test_a_stored_head_that_differs_stays_although_the_config_ties_it(tiny, folder, tmp_path):

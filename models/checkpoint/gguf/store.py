@@ -17,7 +17,7 @@ DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F
 PROJECTOR = "an mmproj file: the part of a model that reads images or sound. Give the language model's file."
 NOT_MODELS = {  # by general.type, or else by general.architecture
     **dict.fromkeys(("mmproj", "projector", "clip"), PROJECTOR),
-    "adapter": "a LoRA adapter. Merge it into its base model with llama-export-lora, and give the result.",
+    "adapter": "a LoRA adapter. Give its base model, and name this file in --lora-modules.",
     "imatrix": "an importance matrix (imatrix), which only llama-quantize reads. Give the model's file.",
     "controlvector": "a control vector. Give the model's file.",
 }
@@ -93,18 +93,21 @@ class GgufStore(TensorStore):
                     f"{header.origin} is not part {index + 1} of {count} of this model. Download all parts again."
                 )
             self.infos |= header.tensors
-            self.tensors |= {name: self._tensor(file_name, info) for name, info in header.tensors.items()}
+            self.tensors |= {
+                name: stored_tensor(self._source, file_name, info) for name, info in header.tensors.items()
+            }
         if count > 1 and total != len(self.infos):
             raise first.invalid("split.tensors.count", f"is {total}, but the parts hold {len(self.infos)} tensors")
         self.unclaimed = set(self.tensors)
 
-    def _tensor(self, file_name: str, info: TensorInfo) -> StoredTensor:
-        fill = partial(fill_from_file, self._source, file_name, info.offset)
-        if info.type.name in DTYPES:
-            return StoredTensor(info.name, file_name, DTYPES[info.type.name], info.shape, fill)
-        *rows, width = info.shape
-        shape = *rows, width // info.type.block_size * info.type.block_bytes
-        return BlockTensor(info.name, file_name, torch.uint8, shape, fill, info.type.name, width)
+
+def stored_tensor(source: Source, file_name: str, info: TensorInfo) -> StoredTensor:
+    fill = partial(fill_from_file, source, file_name, info.offset)
+    if info.type.name in DTYPES:
+        return StoredTensor(info.name, file_name, DTYPES[info.type.name], info.shape, fill)
+    *rows, width = info.shape
+    shape = *rows, width // info.type.block_size * info.type.block_bytes
+    return BlockTensor(info.name, file_name, torch.uint8, shape, fill, info.type.name, width)
 
 
 def _refuse_what_is_no_model(header: Header) -> None:

@@ -6,7 +6,7 @@ under the usual name, so that loading goes on as it does for safetensors.
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -59,7 +59,7 @@ class _Views:
     def _parameter(self, path: str, attribute: str, shape: Shape, offset: float) -> StoredTensor:
         """A file has each norm weight as it multiplies, where the original may have it less an `offset`."""
         own_path = f"{path}.{attribute}"
-        is_named = _within_layer(own_path) in self._tensor_names
+        is_named = within_layer(own_path) in self._tensor_names
         names = self._names_of(own_path) if is_named else [f"{stem}.{attribute}" for stem in self._names_of(path)]
         name = next((name for name in names if name in self._store.tensors), names[0])
         self._parameters.add(name)
@@ -146,11 +146,7 @@ class _Views:
         return matrix if matrix.dtype in FLOATS else _computed(matrix, matrix.shape, matrix.read)
 
     def _names_of(self, path: str) -> list[str]:
-        """What the family gives no name keeps its own."""
-        names = self._tensor_names.get(_within_layer(path), _within_layer(path))
-        in_layer = LAYER_PATH.fullmatch(path)
-        prefix = f"blk.{in_layer[1]}." if in_layer else ""
-        return [prefix + name for name in ([names] if isinstance(names, str) else names)]
+        return names_in_file(path, self._tensor_names)
 
     def _stem(self, path: str) -> str:
         """A matrix's name without .weight."""
@@ -158,10 +154,18 @@ class _Views:
         return next((stem for stem in stems if f"{stem}.weight" in self._store.tensors), stems[0])
 
     def _change_of(self, path: str) -> Change:
-        return self._changes.get(_within_layer(path), Change())
+        return self._changes.get(within_layer(path), Change())
 
 
-def _within_layer(path: str) -> str:
+def names_in_file(path: str, tensor_names: Mapping[str, str | Sequence[str]]) -> list[str]:
+    """What the family gives no name keeps its own."""
+    names = tensor_names.get(within_layer(path), within_layer(path))
+    in_layer = LAYER_PATH.fullmatch(path)
+    prefix = f"blk.{in_layer[1]}." if in_layer else ""
+    return [prefix + name for name in ([names] if isinstance(names, str) else names)]
+
+
+def within_layer(path: str) -> str:
     in_layer = LAYER_PATH.fullmatch(path)
     return in_layer[2] if in_layer else path
 

@@ -127,7 +127,7 @@ def test_with_no_store_the_error_says_where_it_looked(store):
         (lambda store, path: blob_of(store, path, 1).write_text("x" * 99), "params is not valid JSON"),
         (lambda store, path: edit_layer(path, 0, digest="sha256:../../model.gguf"), "as the digest of its weights"),
         (lambda store, path: edit_layer(path, 1, digest=None), "as the digest of its params"),
-        (lambda store, path: edit_layer(path, 1, mediaType=LAYER + "adapter"), "has a LoRA adapter"),
+        (lambda store, path: [edit_layer(path, at, mediaType=LAYER + "adapter") for at in (0, 1)], "several LoRA"),
         (lambda store, path: edit_layer(path, 0, mediaType=LAYER + "tensor"), "stored as safetensors"),
         (lambda store, path: edit_layer(path, 1, mediaType=LAYER + "steering"), "unknown type 'steering'"),
         (lambda store, path: add_manifest(store, TINY, [], {"remote_host": "https://ollama.com"}), "a cloud model"),
