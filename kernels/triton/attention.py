@@ -11,8 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.kernels.backend import Batch, LayerCache
-from nybble.kernels.triton.cache import describe_heads
-from nybble.kernels.triton.chunks import BATCH_PARTS, Route, count_tiles, first_visible, locate_rows
+from nybble.kernels.triton.cache import Heads, describe_heads
+from nybble.kernels.triton.chunks import (
+    BATCH_PARTS,
+    Route,
+    count_tiles,
+    ends_by_position,
+    first_visible,
+    last_visible,
+    locate_rows,
+)
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import GemmInput, InputFormat, source_columns
 from nybble.kernels.triton.long_attention import attend_long_chunks, plan_staging
@@ -62,8 +70,8 @@ def decode_kernel(
     inside = (rows[:, None] < H.queries_per_key) & (dims < H.dim)
     query = tl.load(queries + head[:, None] * H.dim + dims, inside, other=0.0).to(DTYPE)
     attended, log_sum = attend(
-        query, None, cache, block_table, kv_head, tl.maximum(start, first), tl.minimum(start + span, length), scale, H,
-        WINDOW, KEYS, ISA,
+        query, None, None, cache, block_table, kv_head, tl.maximum(start, first), tl.minimum(start + span, length),
+        scale, H, WINDOW, KEYS, ISA,
     )  # fmt: skip
     if log_sums is None:
         if sinks is not None:
@@ -116,9 +124,9 @@ def merge_spans_kernel(
 @triton.jit(do_not_specialize=[*BATCH_PARTS, "tile_ends", "num_sequences"])
 def prefill_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, table_starts: tl.tensor, lengths: tl.tensor,
-    sinks: tl.tensor, chunk_starts: tl.tensor, tile_ends: tl.tensor, out: tl.tensor, num_sequences: int, scale: float,
-    H: tl.constexpr, WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    ISA: tl.constexpr,
+    sinks: tl.tensor, chunk_starts: tl.tensor, visible_ends: tl.tensor, tile_ends: tl.tensor, out: tl.tensor,
+    num_sequences: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some rows of one chunk and KV head. A row is a token and one of that head's query heads."""
     await_inputs(ISA)
@@ -131,9 +139,11 @@ def prefill_kernel(
     dims = tl.arange(0, H.padded_dim)[None, :]
     offsets = head[:, None] * H.dim + dims
     query = tl.load(queries + offsets, dims < H.dim, other=0.0).to(DTYPE)
+    if visible_ends is not None:
+        visible_ends = ends_by_position(visible_ends, sequence, chunk_starts, lengths)
     attended, log_sum = attend(
-        query, position, cache, block_tables + tl.load(table_starts + sequence), kv_head, first_visible(first, WINDOW),
-        last + 1, scale, H, WINDOW, KEYS, ISA,
+        query, position, last_visible(position, visible_ends), cache, block_tables + tl.load(table_starts + sequence),
+        kv_head, first_visible(first, WINDOW), last_visible(last, visible_ends) + 1, scale, H, WINDOW, KEYS, ISA,
     )  # fmt: skip
     if sinks is not None:
         attended *= share_beside_sink(log_sum, sinks, head, H)[:, None]
@@ -154,11 +164,11 @@ def _operands(queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | 
 
 def _decode(
     queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, out: Tensor, scale: float, window: int,
-    isa: Isa, input_format: InputFormat,
+    heads: Heads, isa: Isa, input_format: InputFormat,
 ) -> Tensor | GemmInput:  # fmt: skip
     num_sequences = len(batch.lengths)
     _, num_heads, head_dim = queries.shape
-    heads, dtype = describe_heads(cache, num_heads), _dot_dtype(queries, cache)
+    dtype = _dot_dtype(queries, cache)
     tile = decode_tile(num_sequences, heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
     num_positions = min(batch.longest_decode, window + tile.keys - 1) if window else batch.longest_decode
     shortest_span, num_spans = decode_spans(num_sequences, num_positions)
@@ -188,9 +198,9 @@ def _decode(
 
 def _prefill(
     queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, out: Tensor, scale: float, window: int,
-    isa: Isa, route: Route,
+    heads: Heads, isa: Isa, route: Route,
 ) -> None:  # fmt: skip
-    heads, dtype = describe_heads(cache, queries.shape[1]), _dot_dtype(queries, cache)
+    dtype = _dot_dtype(queries, cache)
     tile = prefill_tile(heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
     operands = _operands(queries, cache, batch, sinks)
     staging = plan_staging(route, heads, dtype, batch, window, isa)
@@ -199,14 +209,14 @@ def _prefill(
     if staging:
         attend_long_chunks(operands, batch, tiles, staging, out, scale, heads, isa)
     prefill_kernel[(tiles.max_paged * heads.num_kv_heads,)](
-        *operands, batch.chunk_starts, tiles.paged_ends, out, len(batch.lengths), scale, heads, window, dtype,
-        tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
+        *operands, batch.chunk_starts, batch.visible_ends, tiles.paged_ends, out, len(batch.lengths), scale, heads,
+        window, dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
 
 
 def attention(
     queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, isa: Isa, route: Route,
-    input_format: InputFormat = UNFUSED, sinks: Tensor | None = None,
+    input_format: InputFormat = UNFUSED, sinks: Tensor | None = None, soft_cap: float | None = None,
 ) -> Tensor | GemmInput:  # fmt: skip
     """queries: contiguous [tokens, heads, head_dim]. Returns [tokens, heads * head_dim].
 
@@ -215,9 +225,10 @@ def attention(
     """
     out = torch.empty_like(queries).flatten(1)
     scale *= math.log2(math.e)
+    heads = describe_heads(cache, queries.shape[1])._replace(soft_cap=(soft_cap or 0) * math.log2(math.e))
     if route.has_decode_kernel:
         if batch.longest_chunk == 1:
-            return _decode(queries, cache, batch, sinks, out, scale, window or 0, isa, input_format)
-        _decode(queries, cache, batch, sinks, out, scale, window or 0, isa, UNFUSED)
-    _prefill(queries, cache, batch, sinks, out, scale, window or 0, isa, route)
+            return _decode(queries, cache, batch, sinks, out, scale, window or 0, heads, isa, input_format)
+        _decode(queries, cache, batch, sinks, out, scale, window or 0, heads, isa, UNFUSED)
+    _prefill(queries, cache, batch, sinks, out, scale, window or 0, heads, isa, route)
     return out

@@ -34,6 +34,8 @@ class AttentionBackend:
             raise self._error(f"cannot be imported ({error}). Run pip install {self.package}") from None
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
+        if spec.latent_dim:
+            raise OptionError(f"--attention-backend {self.name} cannot run latent attention (MLA) here. Leave it out.")
         if CACHE_STORAGE[spec.dtype] != self._dtype:  # neither takes a scale for each token
             wanted = str(self._dtype).removeprefix("torch.")
             raise self._error(f"cannot read a KV cache of {spec.dtype} here. Give --kv-cache-dtype {wanted}")
@@ -44,21 +46,27 @@ class AttentionBackend:
         cache.values.zero_()
         return cache
 
-    def attention(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, soft_cap: float | None
+    ) -> Tensor:
         """The first call with each shape of layer comes at start-up, and is not captured."""
-        layer = queries.shape[1], cache.spec, cache.block_size, scale, window
+        layer = queries.shape[1], cache.spec, cache.block_size, scale, window, soft_cap
         if layer not in self._trusted:
             self._compare(*layer)
             self._trusted.add(layer)
-        return self._attend(queries, cache, batch, scale, window).flatten(1)
+        return self._attend(queries, cache, batch, scale, window, soft_cap).flatten(1)
 
-    def _attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, soft_cap: float | None
+    ) -> Tensor:
         raise NotImplementedError
 
     def _error(self, problem: str) -> OptionError:
         return OptionError(f"--attention-backend {self.name} {problem}, or leave the option out.")
 
-    def _compare(self, num_heads: int, spec: CacheSpec, size: int, scale: float, window: int | None) -> None:
+    def _compare(
+        self, num_heads: int, spec: CacheSpec, size: int, scale: float, window: int | None, soft_cap: float | None
+    ) -> None:
         """Decodes alone and beside a chunk, in blocks that are out of order, and past the window."""
         device, generator = self._gpu.device, torch.Generator().manual_seed(0)
         length = size + 37 + (window or 0)
@@ -73,10 +81,10 @@ class AttentionBackend:
         for chunks in (decodes, [*decodes, range(length - 30, length - 2)]):
             batch = example_batch(chunks, table, size, device)
             own = queries.index_select(0, batch.positions)
-            expected = attention.attention(own, cache, batch, scale, window, self._gpu.isa, Route())
+            expected = attention.attention(own, cache, batch, scale, window, self._gpu.isa, Route(), soft_cap=soft_cap)
             assert isinstance(expected, Tensor)
             try:
-                got = self._attend(own, cache, batch, scale, window).flatten(1).float()
+                got = self._attend(own, cache, batch, scale, window, soft_cap).flatten(1).float()
             except Exception as problem:  # each package has its own ways to refuse a GPU or a shape
                 raise self._error(f"failed on this GPU and model: {problem}. Try another version") from problem
             error = float(((got - expected.float()).norm(dim=1) / expected.float().norm(dim=1)).max())
@@ -88,12 +96,14 @@ class FlashAttention(AttentionBackend):
     name, package = "flash-attn", "flash-attn"
     block_multiple = 256
 
-    def _attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, soft_cap: float | None
+    ) -> Tensor:
         keys, values = cache.keys.transpose(1, 2), cache.values.transpose(1, 2)  # it takes any strides but the last
         # Its function for decoding reads the lengths on the host in newer versions. This one splits the keys as well.
         return self._module.flash_attn_varlen_func(
             queries, keys, values, batch.chunk_starts, _starts(batch.lengths), batch.longest_chunk,
-            batch.longest_sequence, softmax_scale=scale, causal=True,
+            batch.longest_sequence, softmax_scale=scale, causal=True, softcap=soft_cap or 0.0,
             window_size=(window - 1, 0) if window else (-1, -1), block_table=_table_rows(batch, cache.block_size),
         )  # fmt: skip
 
@@ -107,9 +117,11 @@ class FlashInfer(AttentionBackend):
         self._wrappers: dict[tuple, Any] = {}
         self._planned: dict[tuple, Batch] = {}
 
-    def _attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None) -> Tensor:
+    def _attend(
+        self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, soft_cap: float | None
+    ) -> Tensor:
         spec, size = cache.spec, cache.block_size
-        layer = queries.shape[1], spec, scale, window
+        layer = queries.shape[1], spec, scale, window, soft_cap
         if layer not in self._wrappers:
             # Twice what splitting the keys takes: float32 tiles of 128 rows, two for each multiprocessor.
             num_rows = 4 * self._gpu.num_multiprocessors * queries.shape[1] // spec.num_kv_heads * 128
@@ -125,6 +137,7 @@ class FlashInfer(AttentionBackend):
                 batch.chunk_starts[: len(lengths) + 1], _starts(num_blocks), tables[is_used], (lengths - 1) % size + 1,
                 queries.shape[1], spec.num_kv_heads, spec.head_dim, size, causal=True, sm_scale=scale,
                 window_left=window - 1 if window else -1, q_data_type=queries.dtype, kv_data_type=queries.dtype,
+                logits_soft_cap=soft_cap,
             )  # fmt: skip
             self._planned[layer] = batch
         return self._wrappers[layer].run(queries, (cache.keys, cache.values))

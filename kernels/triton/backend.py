@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nybble.errors import OptionError
 from nybble.kernels.backend import Batch, CacheSpec, Graph, HeadTransform, Intermediate, KernelChoice, LayerCache
-from nybble.kernels.operands import Activation, DeltaRule, LayerState, Norm, PackedExperts
+from nybble.kernels.operands import Activation, DeltaRule, LayerState, Norm, PackedExperts, Routing
 from nybble.kernels.triton import (
     adjusting,
     attention,
@@ -32,6 +32,7 @@ from nybble.kernels.triton.dry_run import dry_run
 from nybble.kernels.triton.fusion import GemmInput, input_format_of, prepare_input
 from nybble.kernels.triton.graphs import GpuGraphs
 from nybble.kernels.triton.packing import TritonLayout, TritonWeight
+from nybble.kernels.triton.routing import route
 from nybble.kernels.triton.tiles import PLAIN_TILE, LinearTile, crossings_of, experts_tile, linear_tile, regime_of
 from nybble.kernels.triton.tuned import LONG_CHUNK_KEY, GpuTuning, read_tuning, record_path, tile_key, weight_key
 from nybble.kernels.triton.unpacked_linear import unpacked_linear
@@ -188,24 +189,26 @@ class TritonBackend:
         window: int | None,
         next_weight: TritonWeight | None = None,
         sinks: Tensor | None = None,
+        soft_cap: float | None = None,
     ) -> Intermediate:
-        if self._external_attention:
-            if sinks is not None:
-                name = self._external_attention.name
-                raise OptionError(f"--attention-backend {name} cannot run attention sinks here. Leave it out.")
+        if self._external_attention and sinks is not None:
+            name = self._external_attention.name
+            raise OptionError(f"--attention-backend {name} cannot run attention sinks here. Leave it out.")
+        # Neither package takes `visible_ends`, and our kernel reads the same blocks.
+        if self._external_attention and batch.visible_ends is None:
             if self._is_dry:
                 return queries.flatten(1)
-            return self._external_attention.attention(queries, cache, batch, scale, window)
+            return self._external_attention.attention(queries, cache, batch, scale, window, soft_cap)
         is_decoding = batch.longest_chunk == 1
         scope = "attention in decode steps" if is_decoding else "attention in steps with prompts"
         fallback = self.fallbacks.of(scope)
         # Decodes' spans follow the batch, so to be deterministic they take the path of longer chunks.
-        route = Route(has_decode_kernel=not (self._deterministic or fallback == fallbacks.PREFILL_KERNEL))
+        paths = Route(has_decode_kernel=not (self._deterministic or fallback == fallbacks.PREFILL_KERNEL))
         long_chunk = self.tuning.crossings.get(LONG_CHUNK_KEY) or crossings_of(self.gpu).long_chunk
         if batch.longest_chunk >= long_chunk and not (is_decoding or self._deterministic or fallback):
-            route = Route(True, long_chunk, self._workspace, self.gpu.shared_bytes)
+            paths = Route(True, long_chunk, self._workspace, self.gpu.shared_bytes)
         isa, input_format = self._isa(scope), input_format_of(next_weight)
-        return attention.attention(queries, cache, batch, scale, window, isa, route, input_format, sinks)
+        return attention.attention(queries, cache, batch, scale, window, isa, paths, input_format, sinks, soft_cap)
 
     def activate(
         self,
@@ -218,10 +221,13 @@ class TritonBackend:
         isa = self._isa("activate")
         return small_ops.activate(gate, up, activation, input_format_of(next_weight), in_place, self.dtype, isa)
 
-    def moe(self, x: Tensor, scores: Tensor, experts: PackedExperts) -> Tensor:
-        tokens_per_expert = self._tile_tokens(len(x)) * experts.top_k / scores.shape[1]
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return route(scores, routing, self._isa("route"))
+
+    def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Tensor:
+        tokens_per_expert = self._tile_tokens(len(x)) * chosen.shape[1] / len(experts.down.words)
         tile_of = partial(experts_tile, tokens_per_expert=tokens_per_expert, input_bytes=x.itemsize, gpu=self.gpu)
-        return moe.moe(x, scores, experts, tile_of, self._isa("moe"))
+        return moe.moe(x, chosen, shares, experts, tile_of, self._isa("moe"))
 
     def delta_net(
         self, qkv: Tensor, strengths: Tensor, decays: Tensor, rule: DeltaRule, state: LayerState, batch: Batch

@@ -33,6 +33,7 @@ class Heads(NamedTuple):
     block_size: int
     cache_dtype: str
     one_byte: bool
+    soft_cap: float = 0.0  # of the scores, times log2(e) as they are
 
 
 def describe_heads(cache: LayerCache, num_heads: int) -> Heads:
@@ -107,10 +108,10 @@ def _store_heads(
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens"])
 def rope_write_kernel(
     qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, value_norm: tl.tensor, rope_table: tl.tensor,
-    positions: tl.tensor, slots: tl.tensor, queries: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    key_scales: tl.tensor, value_scales: tl.tensor, num_tokens: int, eps: float, qkv_stride: int, split_stride: int,
-    SPLITS: tl.constexpr, H: tl.constexpr, ROTARY_DIM: tl.constexpr, HADAMARD: tl.constexpr, ROWS: tl.constexpr,
-    ISA: tl.constexpr,
+    query_scales: tl.tensor, positions: tl.tensor, slots: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, num_tokens: int, eps: float, qkv_stride: int,
+    split_stride: int, SPLITS: tl.constexpr, H: tl.constexpr, ROTARY_DIM: tl.constexpr, HADAMARD: tl.constexpr,
+    ROWS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is a token and a KV head. The grid's second axis runs over its query heads, then its key and value."""
     await_inputs(ISA)
@@ -123,6 +124,8 @@ def rope_write_kernel(
         query = _load_transformed(
             query_heads, query_norm, rope_table, position, eps, split_stride, SPLITS, H, ROTARY_DIM
         )
+        if query_scales is not None:
+            query *= tl.load(query_scales + tl.load(position))[:, None]
         dims = tl.arange(0, H.padded_dim)[None, :]
         offsets = (rows.to(tl.int64) * H.queries_per_key + part)[:, None] * H.dim + dims
         tl.store(queries + offsets, _spread(query, HADAMARD), live[:, None] & (dims < H.dim))
@@ -153,8 +156,9 @@ def rope_write(
     rotary_dim = 0 if transform.rope_table is None else transform.rope_table.shape[1]
     rows = rope_rows(tile_tokens, heads.padded_dim)
     rope_write_kernel[-(-num_tokens * heads.num_kv_heads // rows), num_parts](
-        qkv, transform.query_norm, transform.key_norm, transform.value_norm, transform.rope_table, batch.positions,
-        batch.slots, queries, cache.keys, cache.values, cache.key_scales, cache.value_scales, num_tokens, transform.eps,
-        *strides_of(qkv), heads, rotary_dim, spec.hadamard_size, rows, **chained_options(isa),
+        qkv, transform.query_norm, transform.key_norm, transform.value_norm, transform.rope_table,
+        transform.query_scales, batch.positions, batch.slots, queries, cache.keys, cache.values, cache.key_scales,
+        cache.value_scales, num_tokens, transform.eps, *strides_of(qkv), heads, rotary_dim, spec.hadamard_size, rows,
+        **chained_options(isa),
     )  # fmt: skip
     return queries

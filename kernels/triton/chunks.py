@@ -12,7 +12,7 @@ from nybble.kernels.triton.primitives import await_inputs, chained_options
 from nybble.kernels.triton.tiles import AttentionTile
 
 # They lie anywhere in one buffer, and their alignment must not choose a kernel.
-BATCH_PARTS = ("chunk_starts", "lengths", "states", "table_starts", "block_tables")
+BATCH_PARTS = ("chunk_starts", "lengths", "states", "table_starts", "block_tables", "visible_ends")
 SEQUENCES = tl.constexpr(256)  # at a time
 STAGED_KEYS = tl.constexpr(64)  # to a tile of the workspace; a multiple of the keys of every attention tile
 
@@ -52,6 +52,20 @@ class Tiles(NamedTuple):
 @triton.jit
 def first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+
+
+@triton.jit
+def last_visible(position: tl.tensor, visible_ends: tl.tensor) -> tl.tensor:
+    """`visible_ends` is by position, from `ends_by_position`."""
+    return position if visible_ends is None else tl.load(visible_ends + position) - 1
+
+
+@triton.jit
+def ends_by_position(
+    visible_ends: tl.tensor, sequence: tl.tensor, chunk_starts: tl.tensor, lengths: tl.tensor
+) -> tl.tensor:
+    """Where the entry of the sequence's position 0 would lie."""
+    return visible_ends + (tl.load(chunk_starts + sequence + 1) - tl.load(lengths + sequence))
 
 
 @triton.jit

@@ -14,8 +14,10 @@ RECURRENT = "the recurrent kernel for every token"
 LADDERS = {
     "linear": (SHIPPED_TILE, PLAIN, VENDOR_GEMM),
     "attention": (PAGED, PLAIN, PREFILL_KERNEL),
-    "delta_net": (PLAIN, RECURRENT),
-    **dict.fromkeys(("moe", "rope_write", "add_norm", "activate", "add"), (PLAIN,)),
+    "latent_attention": (PLAIN, PREFILL_KERNEL),
+    **dict.fromkeys(("delta_net", "mamba"), (PLAIN, RECURRENT)),
+    **dict.fromkeys(("route", "moe", "rope_write", "add_norm", "activate", "add"), (PLAIN,)),
+    **dict.fromkeys(("latent_write", "linear_heads", "short_conv", "add_lora"), (PLAIN,)),
 }
 
 

@@ -17,13 +17,15 @@ from nybble.kernels.triton.chunks import (
     Route,
     Staging,
     Tiles,
+    ends_by_position,
     first_staged,
     first_visible,
+    last_visible,
     locate_rows,
     owner_of,
 )
 from nybble.kernels.triton.device import Isa
-from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot
+from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot, soft_capped
 from nybble.kernels.triton.softmax import FP8_UNIT, decode_cached, share_beside_sink
 from nybble.kernels.triton.tiles import long_chunk_tile
 
@@ -70,8 +72,9 @@ def stage_kernel(
 
 @triton.jit
 def _attend_tiles(
-    running: tl.tuple, query: tl.tensor, own_position: tl.tensor, keys: tl.tensor, values: tl.tensor, start: tl.tensor,
-    end: tl.tensor, scale: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr, PTX: tl.constexpr,
+    running: tl.tuple, query: tl.tensor, own_position: tl.tensor, num_ahead: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr, WINDOW: tl.constexpr,
+    KEYS: tl.constexpr, PTX: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Goes on with a running softmax. Without `own_position`, every row sees every key of these tiles."""
     DIM: tl.constexpr = query.shape[1]
@@ -79,11 +82,15 @@ def _attend_tiles(
     offsets = tl.arange(0, KEYS)[:, None] * DIM + tl.arange(0, DIM)[None, :]
     for tile in range(start, end, KEYS):
         score = dot(query, tl.trans(tl.load(keys + tile * DIM + offsets)), None, PTX)
+        factor = scale
+        if H.soft_cap:
+            score, factor = soft_capped(score * scale, H.soft_cap), 1.0
         if own_position is not None:
             distance = own_position[:, None] - (tile + tl.arange(0, KEYS))[None, :]
-            score = tl.where((distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0, score, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(score, 1) * scale)
-        weight, shrink = tl.exp2(score * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+            visible = distance >= -num_ahead[:, None]
+            score = tl.where(visible & (distance < WINDOW) if WINDOW else visible, score, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(score, 1) * factor)
+        weight, shrink = tl.exp2(score * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
         value = tl.load(values + tile * DIM + offsets)
         acc = finish_dot(dot(weight.to(query.dtype), value, acc * shrink[:, None], PTX), PTX)
@@ -94,8 +101,9 @@ def _attend_tiles(
 @triton.jit(do_not_specialize=COUNTS)
 def long_chunk_kernel(
     queries: tl.tensor, staged: tl.tensor, sinks: tl.tensor, lengths: tl.tensor, chunk_starts: tl.tensor,
-    long_ends: tl.tensor, staged_ends: tl.tensor, out: tl.tensor, num_sequences: int, head_stride: int, scale: float,
-    H: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
+    visible_ends: tl.tensor, long_ends: tl.tensor, staged_ends: tl.tensor, out: tl.tensor, num_sequences: int,
+    head_stride: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some rows of one chunk and KV head, as in the paged kernel."""
     await_inputs(ISA)
@@ -112,20 +120,25 @@ def long_chunk_kernel(
     dims = tl.arange(0, H.padded_dim)[None, :]
     offsets = head[:, None] * H.dim + dims
     query = tl.load(queries + offsets, dims < H.dim, other=0.0).to(staged.dtype.element_ty)
-    position, end = origin + position, origin + last + 1
+    if visible_ends is not None:
+        visible_ends = ends_by_position(visible_ends, sequence, chunk_starts, lengths)
+    num_ahead = last_visible(position, visible_ends) - position
+    position, end = origin + position, origin + last_visible(last, visible_ends) + 1
     # Every row sees the whole of each tile from `whole_start` to `whole_end`.
     whole_start = origin + tl.cdiv(first_visible(last, WINDOW), KEYS) * KEYS
-    whole_end = tl.maximum(origin + (first + 1) // KEYS * KEYS, whole_start)
+    whole_end = tl.maximum(origin + (last_visible(first, visible_ends) + 1) // KEYS * KEYS, whole_start)
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, because a window may hide a whole tile from a row
     running = peak, tl.zeros((ROWS,), tl.float32), tl.zeros(query.shape, tl.float32)
     if WINDOW:
         start = origin + first_visible(first, WINDOW) // KEYS * KEYS
         running = _attend_tiles(
-            running, query, position, keys, values, start, whole_start, scale, WINDOW, KEYS, ISA.ptx
+            running, query, position, num_ahead, keys, values, start, whole_start, scale, H, WINDOW, KEYS, ISA.ptx
         )
-    running = _attend_tiles(running, query, None, keys, values, whole_start, whole_end, scale, WINDOW, KEYS, ISA.ptx)
+    running = _attend_tiles(
+        running, query, None, None, keys, values, whole_start, whole_end, scale, H, WINDOW, KEYS, ISA.ptx
+    )
     peak, total, acc = _attend_tiles(
-        running, query, position, keys, values, whole_end, end, scale, WINDOW, KEYS, ISA.ptx
+        running, query, position, num_ahead, keys, values, whole_end, end, scale, H, WINDOW, KEYS, ISA.ptx
     )
     share = 1.0 / total
     if sinks is not None:
@@ -156,7 +169,7 @@ def attend_long_chunks(
         head_stride, heads, staging.window, **chained_options(isa, warps=8),
     )  # fmt: skip
     long_chunk_kernel[(tiles.max_long * heads.num_kv_heads,)](
-        queries, staging.heads, sinks, lengths, batch.chunk_starts, tiles.long_ends, tiles.staged_ends, out,
-        len(lengths), head_stride, scale, heads, staging.window, tile.rows, tile.keys,
+        queries, staging.heads, sinks, lengths, batch.chunk_starts, batch.visible_ends, tiles.long_ends,
+        tiles.staged_ends, out, len(lengths), head_stride, scale, heads, staging.window, tile.rows, tile.keys,
         **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip

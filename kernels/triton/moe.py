@@ -1,4 +1,4 @@
-"""MoE. Routing stays on the GPU and every grid follows from shapes, so a step can be captured.
+"""MoE. The choices stay on the GPU and every grid follows from shapes, so a step can be captured.
 
 A pair is a token and the rank of one of its choices. Each expert gets a list of its pairs, and a program with an empty
 list reads no weight.
@@ -6,7 +6,6 @@ list reads no weight.
 
 from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,29 +21,6 @@ from nybble.kernels.triton.tiles import LinearTile
 from nybble.kernels.triton.unpacking import unpack_k_tile
 
 PAIRS_PER_SCAN = 512
-
-
-@triton.jit
-def route_kernel(
-    scores: tl.tensor, scales: tl.tensor, chosen: tl.tensor, shares: tl.tensor, NUM_EXPERTS: tl.constexpr,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, NORMALIZES: tl.constexpr, ISA: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program: one token. Whatever the scores hold, NaN included, its choices are distinct and in range."""
-    await_inputs(ISA)
-    token, experts = tl.program_id(0), tl.arange(0, EXPERTS)
-    exists = experts < NUM_EXPERTS
-    score = tl.load(scores + token * NUM_EXPERTS + experts, exists, other=float("-inf"))
-    ordered, ranks = tl.where(score == score, score, float("-inf")), tl.full((EXPERTS,), TOP_K, tl.int32)
-    for rank in range(TOP_K):
-        is_left = exists & (ranks == TOP_K)
-        is_best = is_left & (ordered == tl.max(tl.where(is_left, ordered, float("-inf"))))
-        ranks = tl.where(experts == tl.min(tl.where(is_best, experts, EXPERTS)), rank, ranks)
-    share = tl.exp(score - tl.max(ordered))
-    share /= tl.sum(tl.where(ranks < TOP_K, share, 0.0) if NORMALIZES else share)
-    if scales is not None:
-        share *= tl.load(scales + experts, exists, other=0.0)
-    tl.store(chosen + token * TOP_K + ranks, experts, ranks < TOP_K)
-    tl.store(shares + token * TOP_K + ranks, share, ranks < TOP_K)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -140,18 +116,13 @@ def sum_pairs_kernel(
 
 
 def moe(
-    x: Tensor, scores: Tensor, experts: PackedExperts, tile_of: Callable[[TritonLayout], LinearTile], isa: Isa
-) -> Tensor:
-    num_tokens, num_experts = scores.shape
-    top_k, down = experts.top_k, experts.down.layout
-    num_pairs = num_tokens * top_k
+    x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts, tile_of: Callable[[TritonLayout], LinearTile],
+    isa: Isa,
+) -> Tensor:  # fmt: skip
+    (num_tokens, top_k), num_pairs = chosen.shape, chosen.numel()
+    num_experts, down = len(experts.down.words), experts.down.layout
     small = chained_options(isa)
-    chosen, counts = (x.new_empty(size, dtype=torch.int32) for size in (num_pairs, num_experts))
-    shares, lists = scores.new_empty(num_pairs), chosen.new_empty(num_experts, num_tokens)
-    route_kernel[(num_tokens,)](
-        scores, experts.scales, chosen, shares, num_experts, triton.next_power_of_2(num_experts), top_k,
-        experts.normalizes, **chained_options(isa, warps=1),
-    )  # fmt: skip
+    counts, lists = chosen.new_empty(num_experts), chosen.new_empty(num_experts, num_tokens)
     list_pairs_kernel[(num_experts,)](chosen, lists, counts, num_tokens, top_k, PAIRS_PER_SCAN, **small)
 
     def multiply(inputs: Tensor, pairs_per_row: int, weight: TritonWeight, out: Tensor) -> Tensor:
@@ -172,13 +143,14 @@ def moe(
         )  # fmt: skip
         return out
 
-    gate_up, out = x.new_empty(num_pairs, 2 * down.num_inputs), x.new_empty(num_tokens, down.num_rows)
+    gate_up = x.new_empty(num_pairs, down.num_inputs * (2 if experts.is_gated else 1))
     for weight, part in zip(experts.gate_up, gate_up.chunk(len(experts.gate_up), 1), strict=True):
         multiply(x, top_k, weight, part)
-    gate, up = gate_up.chunk(2, 1)
+    gate, up = gate_up.chunk(2, 1) if experts.is_gated else (gate_up, None)
     hidden = activate(gate, up, experts.activation, InputFormat(), False, x.dtype, isa)
     assert isinstance(hidden, Tensor)
     results = multiply(hidden, 1, experts.down, x.new_empty(num_pairs, down.num_rows))
+    out = x.new_empty(num_tokens, down.num_rows)
     sum_pairs_kernel[num_tokens, -(-down.num_rows // PROGRAM_COLUMNS)](
         results, shares, out, top_k, down.num_rows, PROGRAM_COLUMNS, **small
     )

@@ -1,4 +1,4 @@
-"""What the kernels share: launch options, programmatic dependent launch, and the tensor-core dot."""
+"""What the kernels share: launch options, programmatic dependent launch, the soft cap and the tensor-core dot."""
 
 import triton
 import triton.language as tl
@@ -24,6 +24,12 @@ def await_inputs(ISA: tl.constexpr) -> None:
     if ISA.chained:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def soft_capped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """LIMIT * tanh(x / LIMIT)."""
+    return (2.0 * tl.sigmoid(x * (2.0 / LIMIT)) - 1.0) * LIMIT
 
 
 @triton.jit

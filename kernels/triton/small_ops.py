@@ -16,7 +16,7 @@ from nybble.kernels.triton.fusion import (
     store_inputs,
     strides_of,
 )
-from nybble.kernels.triton.primitives import await_inputs, chained_options
+from nybble.kernels.triton.primitives import await_inputs, chained_options, soft_capped
 from nybble.kernels.triton.tiles import row_warps
 
 
@@ -28,9 +28,9 @@ def _inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def add_norm_kernel(
     x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, bias: tl.tensor, post_norm: tl.tensor, order: tl.tensor,
-    out: tl.tuple, residual_stride: int, eps: float, scale: float, stride: int, split_stride: int,
-    SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ADD: tl.constexpr,
-    ISA: tl.constexpr,
+    out: tl.tuple, residual_stride: int, eps: float, post_eps: float, scale: float, stride: int, split_stride: int,
+    SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr,
+    ADD: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
@@ -38,13 +38,14 @@ def add_norm_kernel(
     residual += token * residual_stride + sources
     total = load_sum(x + token * stride + sources, inside, split_stride, SPLITS)
     if post_norm is not None:
-        total *= _inverse_rms(total, eps, WIDTH) * tl.load(post_norm + sources, inside, other=0.0)
+        total *= _inverse_rms(total, post_eps, WIDTH) * tl.load(post_norm + sources, inside, other=0.0)
     if ADD:
         total += tl.load(residual, inside, other=0.0)
     total *= scale
     tl.store(residual, total, inside)
     if bias is not None:
         total = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    norm_weight += token % GROUPS * WIDTH
     normed = total * _inverse_rms(total, eps, WIDTH) * tl.load(norm_weight + sources, inside, other=0.0)
     if bias is not None:
         normed += tl.load(bias + sources, inside, other=0.0)
@@ -59,10 +60,11 @@ def add_norm(
     out = input_format.empty(x, num_tokens, width, dtype)
     out_width = out.values.shape[1]
     columns = triton.next_power_of_2(out_width)
+    num_groups = len(norm.weight) if norm.weight.ndim == 2 else 1
     add_norm_kernel[(num_tokens,)](
         x, total, norm.weight, norm.bias, norm.post_norm, input_format.order, (*out,), total.stride(0), norm.eps,
-        norm.scale, *strides_of(x), width, out_width, columns, residual is not None,
-        **chained_options(isa, row_warps(columns)),
+        norm.post_eps or norm.eps, norm.scale, *strides_of(x), width, out_width, columns, num_groups,
+        residual is not None, **chained_options(isa, row_warps(columns)),
     )  # fmt: skip
     return input_format.finished(out), total
 
@@ -103,11 +105,13 @@ def _activated(x: tl.tensor, up: tl.tensor, F: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
     elif F.name == "relu":
         x = tl.where(x < 0.0, 0.0, x)
+    elif F.name == "relu2":
+        x = tl.where(x < 0.0, 0.0, x * x)
     elif F.name == "sigmoid":
         x = tl.sigmoid(x)
     elif F.name == "soft_cap":
-        x = (2.0 * tl.sigmoid(x * (2.0 / F.limit)) - 1.0) * F.limit
-    else:
+        x = soft_capped(x, F.limit)
+    elif F.name != "identity":
         x *= tl.sigmoid(x * F.slope)
     return x * up
 

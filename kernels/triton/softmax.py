@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
-from nybble.kernels.triton.primitives import dot, finish_dot
+from nybble.kernels.triton.primitives import dot, finish_dot, soft_capped
 
 FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
 HEAD_PARTS = tl.constexpr(4)
@@ -47,13 +47,13 @@ def _score(query: tl.tensor, key: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def attend(
-    query: tl.tensor, own_position: tl.tensor, cache: tl.tuple, block_table: tl.tensor, kv_head: tl.tensor,
-    start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr,
-    ISA: tl.constexpr,
+    query: tl.tensor, own_position: tl.tensor, last_seen: tl.tensor, cache: tl.tuple, block_table: tl.tensor,
+    kv_head: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr, WINDOW: tl.constexpr,
+    KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Attention of [rows, padded_dim] queries over positions start to end, and the log2 of each row's softmax sum.
 
-    `scale` includes log2(e). Rows with an `own_position` each see only up to it; without, they see the whole range.
+    `scale` includes log2(e). A row sees from its `own_position`'s window to `last_seen`, or without them everything.
     Whole tiles are read, so slots outside the range are too. They may hold NaN, which a weight of zero would not hide.
     """
     UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not ISA.fp8 else 1.0
@@ -76,10 +76,12 @@ def attend(
         key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
         score = _score(query, key.to(query.dtype), ISA)
         score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
+        if H.soft_cap:
+            score = soft_capped(score, H.soft_cap)
         if own_position is None:
             visible = live[None, :]
         else:
-            visible = position[None, :] <= own_position[:, None]
+            visible = position[None, :] <= last_seen[:, None]
             if WINDOW:
                 visible &= position[None, :] > own_position[:, None] - WINDOW
         score = tl.where(visible, score, float("-inf"))
