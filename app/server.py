@@ -40,7 +40,8 @@ SWITCH_INTERVAL_S = 0.001
 def serve(catalog: Catalog, options: ServerOptions) -> None:
     # The port comes first: to find it taken after a long download would be cruel.
     listener = _listen(options.host, options.port)
-    with listener, closing(ModelManager(catalog, options.engine_timeout, options.idle_unload)) as manager:
+    upkeep = options.engine_timeout, options.idle_unload, options.max_loaded_models
+    with listener, closing(ModelManager(catalog, *upkeep)) as manager:
         _allow_many_connections()
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         host, port = listener.getsockname()[:2]

@@ -23,6 +23,7 @@ from nybble.engine.grammar_trial import check_grammar
 from nybble.engine.limits import EngineInfo
 from nybble.engine.loading import load
 from nybble.engine.model_files import open_tokenizer
+from nybble.engine.neighbours import Neighbour
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
 from nybble.engine.proposer import ModelProposer, NgramProposer, Proposer
@@ -46,9 +47,15 @@ FIXED_COST_TOKENS = {"cpu": 8, "cuda": 64}
 
 
 class Engine:
-    def __init__(self, model: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: EngineOptions,
+        chat_template: str | None = None,
+        neighbours: abc.Sequence[Neighbour] = (),
+    ) -> None:
         try:
-            self._start(model, options, chat_template)
+            self._start(model, options, chat_template, neighbours)
             return
         except KernelError as error:
             if options.backend != "auto" or options.deterministic or options.attention_backend != "triton":
@@ -56,9 +63,15 @@ class Engine:
             warnings.warn(f"Running on the slow reference back end. {error}", stacklevel=2)
         vars(self).clear()
         gc.collect()  # the weights are loaded again
-        self._start(model, replace(options, backend="reference"), chat_template)
+        self._start(model, replace(options, backend="reference"), chat_template, neighbours)
 
-    def _start(self, model: str | os.PathLike[str], options: EngineOptions, chat_template: str | None) -> None:
+    def _start(
+        self,
+        model: str | os.PathLike[str],
+        options: EngineOptions,
+        chat_template: str | None,
+        neighbours: abc.Sequence[Neighbour],
+    ) -> None:
         target = describe_target(model, options)
         self.model = target.model
         self.backend = target.model.backend
@@ -72,7 +85,7 @@ class Engine:
             check_same_tokens(target, self.tokenizer, draft, options.trust_remote_code)
             models.append(draft)
         self.options = replace(options, kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype))
-        self.memory, self._runner = load(models, self.options)
+        self.memory, self._runner = load(models, self.options, neighbours)
         self.info = EngineInfo(
             limits=self.memory.limits,
             sampling_defaults=generation.sampling,

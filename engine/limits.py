@@ -98,6 +98,7 @@ class EngineInfo:
     weights: str  # their format or online quantization, for people
     end_token_ids: frozenset[int]
     length_defaults: dict[str, Any] = field(default_factory=dict)
+    generates: bool = True  # or it embeds or reranks
     max_new_tokens: int | None = None  # in --override-generation-config it is a limit, as in vLLM
 
     def sampling_params(self, **settings: Any) -> SamplingParams:

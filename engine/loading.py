@@ -9,6 +9,8 @@ import torch
 from nybble.engine.forward import Forward
 from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
+from nybble.engine.machine import Memory
+from nybble.engine.neighbours import Neighbour, memory_beside
 from nybble.engine.options import EngineOptions
 from nybble.engine.runner import Runner
 from nybble.engine.sizing import MemoryPlan, announce_context, device_memory, plan_memory
@@ -21,12 +23,21 @@ LATER_KERNELS_BYTES, GRAPH_BYTES_PER_LAYER = 128 * MIB, MIB // 8
 CACHE_ROUNDING_BYTES = 4 * 2 * MIB  # for a layer: torch rounds each of its tensors up
 
 
-def load(pending_models: Sequence[PendingModel], options: EngineOptions) -> tuple[MemoryPlan, Runner]:
+def load(
+    pending_models: Sequence[PendingModel], options: EngineOptions, neighbours: Sequence[Neighbour] = ()
+) -> tuple[MemoryPlan, Runner]:
     models = [pending.model for pending in pending_models]
     specs = [spec for pending in pending_models for spec in pending.cache_specs]
     backend = models[0].backend
     weight_bytes = sum(pending.footprint.num_bytes for pending in pending_models)
-    fit = partial(plan_memory, models, weight_bytes, specs, options, device_memory(backend.device))
+    plan_in = partial(plan_memory, models, weight_bytes, specs, options)
+
+    def context_in(memory: Memory) -> int:
+        return plan_in(memory).limits.max_model_len
+
+    fit = partial(
+        plan_in, memory_beside(neighbours, device_memory(backend.device), context_in, bool(options.max_model_len))
+    )
     plan = fit()  # by formula, so that what cannot fit is refused before any weight is read
     must_profile = is_profiled(backend.device)
     if must_profile:

@@ -39,6 +39,10 @@ class MemoryPlan:
     swap_bytes: int
     wanted_context: int
 
+    @property
+    def device_bytes(self) -> int:
+        return self.weight_bytes + self.step_bytes + self.cache_bytes
+
 
 def rows_per_slice(vocab_size: int, backend: Backend, max_rows: int) -> int:
     """The head runs on this many rows at a time, so a long prompt's logits are never in memory at once."""

@@ -90,9 +90,12 @@ def _add_reports(app: FastAPI, manager: ModelManager) -> None:
     started = int(time.time())
 
     async def model_card(entry: ModelEntry) -> Json:
-        context = None
-        with suppress(EngineError):  # its folder has changed, and does not load. A request gets the reason.
-            context = (await manager.described()).context if entry == manager.entry else None
+        served = manager.served(entry)
+        if entry == manager.entry:
+            served = None
+            with suppress(EngineError):  # its folder has changed, and does not load. A request gets the reason.
+                served = await manager.described()
+        context = served.context if served else None
         return {"id": entry.name, "object": "model", "created": started, "owned_by": "nybble", "max_model_len": context}
 
     @app.get("/v1/models/", include_in_schema=False)
@@ -119,11 +122,12 @@ def _add_reports(app: FastAPI, manager: ModelManager) -> None:
 
     @app.get("/stats")
     async def stats() -> Json:
-        return manager.stats()
+        current, *others = manager.all_stats()
+        return current | {"other_models": others}
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(manager.metrics.exposition(manager.stats()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(manager.metrics.exposition(manager.all_stats()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _describe_bodies(app: FastAPI, kinds: Iterable[type[RequestBody]]) -> None:

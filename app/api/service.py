@@ -91,7 +91,7 @@ class Service:
         num_scores = _num_prompt_scores(reply)
         per_token = 1 + (params.logprobs or 0)
         begun = set[tuple[int, int]]()
-        async with aclosing(self.manager.generate(reply.requests)) as turns:
+        async with aclosing(self.manager.generate(reply.model, reply.requests)) as turns:
             async for updates in turns:
                 for index, (some, num_tokens) in enumerate(_portions(reply, updates, begun)):
                     if index:

@@ -150,9 +150,9 @@ class BatchRunner:
             if self._manager.num_failed_restarts >= NUM_TRIES:
                 raise EngineError(f"{problem} It does not come back. Run the command again to resume.")
             await asyncio.sleep(0.2)
-        if self._manager.model is not self._checked:  # a new engine reads the folder as it is now
+        if self._manager.current.model is not self._checked:  # a new engine reads the folder as it is now
             self._check_files()
-            self._checked = self._manager.model
+            self._checked = self._manager.current.model
 
 
 def _warn_of_other_models(entry: ModelEntry, lines: list[Line]) -> None:

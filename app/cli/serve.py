@@ -112,7 +112,10 @@ class ServerOptions:
     ] = None
     max_queued_requests: Annotated[int, _upkeep("Requests that may be open at once. More get 429.", min=1)] = 1024
     idle_unload: Annotated[
-        float | None, _upkeep("Free the model after this many seconds with no request.", callback=seconds_from(0))
+        float | None, _upkeep("Free a model after this many seconds with no request.", callback=seconds_from(0))
+    ] = None
+    max_loaded_models: Annotated[
+        int | None, _upkeep("The most models that are loaded at once. Default: as many as fit.", min=1)
     ] = None
     engine_timeout: Annotated[
         float | None,
@@ -144,7 +147,7 @@ def serve(
     ] = None,
     allowed_models: Annotated[
         list[str] | None,
-        _access("Another model that requests may switch to. Repeat it for more."),
+        _access("Another model that requests may name. Repeat it for more."),
     ] = None,
     options: EngineOptions,
 ) -> None:

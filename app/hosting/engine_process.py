@@ -2,14 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
+
+import psutil
 
 from nybble.app.hosting.requests import EngineRequest
 from nybble.app.hosting.worker import AbortRequest, AddRequest, Ready, ShowBlocks
 from nybble.child_process import Child
 from nybble.engine.limits import Limits
+from nybble.engine.neighbours import Neighbour
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
 from nybble.errors import CrashError, EngineError, NybbleError
@@ -19,6 +23,9 @@ GPU_TIMEOUT_S, CPU_TIMEOUT_S = 60, 600  # for a step. With a large model on a sl
 MAX_UNREAD = 100_000  # updates, of all requests together
 STEPS_AHEAD = 2  # of one caller's prompts: the step that runs, and the next
 TOO_SLOW = "The answer was read far more slowly than it was written, so the request was ended."
+
+# Gives the other engines. If it is told to, it first unloads one of them.
+MakeRoom = Callable[[bool], Awaitable[list[Neighbour]]]
 
 
 class UnavailableError(EngineError):
@@ -70,19 +77,30 @@ class EngineProcess:
         self._blocks = b""
         self._silent_s = 0.0
 
-    async def wait_until_ready(self, timeout_s: float | None, on_failure: Callable[[], object]) -> Ready:
+    async def wait_until_ready(
+        self, make_room: MakeRoom, timeout_s: float | None, on_failure: Callable[[], object]
+    ) -> Ready:
         """`timeout_s` is for each step after that, not for loading."""
         await self._child.connect()
         try:
-            ready = await self._child.receive_async()
+            self._child.send(await make_room(False))
+            while not isinstance(ready := await self._child.receive_async(), Ready):
+                self._child.send(await make_room(True))
         except (CrashError, EOFError) as error:
             raise UnavailableError(self.failure or str(error)) from None
         self.stats = ready.stats
-        self._limits = ready.info.limits
+        self._ready = ready
         self._on_failure = on_failure
         timeout_s = timeout_s or (GPU_TIMEOUT_S if ready.stats["backend"] == "triton" else CPU_TIMEOUT_S)
         self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._watch(timeout_s))]
         return ready
+
+    def as_neighbour(self) -> Neighbour:
+        planned_bytes, untouched_bytes = self._ready.planned_bytes, 0
+        if self._ready.is_on_cpu:
+            with suppress(psutil.NoSuchProcess):
+                untouched_bytes = max(planned_bytes - psutil.Process(self._child.process.pid).memory_info().rss, 0)
+        return Neighbour(planned_bytes, untouched_bytes, self._ready.info.generates)
 
     def kill(self, reason: str) -> None:
         """Its open requests end with `reason`."""
@@ -101,7 +119,7 @@ class EngineProcess:
         """The updates since the last turn, each with its request's index. Closing the generator aborts the requests."""
         if self.failure:
             raise UnavailableError(self.failure)
-        inbox = Inbox(requests, self._limits)
+        inbox = Inbox(requests, self._ready.info.limits)
         try:
             self._top_up(inbox)
             while inbox.unfinished or inbox.has_news.is_set():

@@ -28,7 +28,7 @@ GAUGES = {
     "vllm:num_requests_running": ("num_running", "Requests in the batch."),
     "vllm:num_requests_waiting": ("num_waiting", "Requests that wait for blocks, or for room under max_num_seqs."),
     "vllm:kv_cache_usage_perc": ("used_share", "The share of KV blocks in use, from 0 to 1."),
-    "nybble:weight_bytes": ("weight_bytes", "Memory that the weights take. 0 while no model is loaded."),
+    "nybble:weight_bytes": ("weight_bytes", "Memory that the weights take. 0 while the model is not loaded."),
 }
 COUNTERS = {
     "vllm:prompt_tokens": ("num_prompt_tokens", "Prompt tokens."),
@@ -92,25 +92,28 @@ class Metrics:
             if num_unfinished:
                 self._finished.labels(model_name, reason).inc(num_unfinished)
 
-    def exposition(self, stats: Mapping[str, Any]) -> bytes:
-        self._of_model(stats["model"])  # so that each series is there before the first request
+    def exposition(self, all_stats: Sequence[Mapping[str, Any]]) -> bytes:
+        """The current model's stats come first."""
+        name = all_stats[0]["model"]
+        self._of_model(name)  # so that each series is there before the first request
         for reason in ("stop", "length"):
-            self._finished.labels(stats["model"], reason)
-        now: Any = SimpleNamespace(collect=lambda: _of_engine(stats))
+            self._finished.labels(name, reason)
+        now: Any = SimpleNamespace(collect=lambda: _of_engines(all_stats))
         return generate_latest(now) + generate_latest(self.registry)
 
     def _of_model(self, model_name: str) -> dict[str, Histogram]:
         return {name: histogram.labels(model_name) for name, histogram in self._histograms.items()}
 
 
-def _of_engine(stats: Mapping[str, Any]) -> Iterator[Metric]:
-    values = {**stats, "used_share": stats["num_used_blocks"] / stats.get("num_blocks", 1)}
+def _of_engines(all_stats: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
+    rows = [{**stats, "used_share": stats["num_used_blocks"] / (stats.get("num_blocks") or 1)} for stats in all_stats]
     for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
         for name, (key, about) in table.items():
             family = kind(name, about, labels=["model_name"])
-            family.add_metric([stats["model"]], values[key])
+            for row in rows:
+                family.add_metric([row["model"]], row[key])
             yield family
-    if "num_blocks" in stats:
+    if "num_blocks" in (stats := all_stats[0]):
         labels = {"block_size": "block_size", "num_gpu_blocks": "num_blocks", "cache_dtype": "kv_cache_dtype"}
         config = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's shape.", labels=list(labels))
         config.add_metric([str(stats[key]) for key in labels.values()], 1)

@@ -1,87 +1,88 @@
-"""Keeps one model loaded: restarts its engine, unloads it when idle, and switches to another between requests."""
+"""Decides which models are loaded: as many as fit, until they idle. It also restarts an engine that has died."""
 
 import asyncio
 import logging
 import math
 import time
-from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Coroutine, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import fields
-from itertools import count
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from nybble.app.hosting.catalog import Catalog, ModelEntry
-from nybble.app.hosting.engine_process import EngineProcess, UnavailableError
-from nybble.app.hosting.fingerprint import Stamps, file_stamps
+from nybble.app.hosting.engine_process import UnavailableError
+from nybble.app.hosting.fingerprint import file_stamps
+from nybble.app.hosting.hosted import STOPPING, HostedModel, PendingTokenizer, read_files
 from nybble.app.hosting.metrics import Metrics
 from nybble.app.hosting.requests import EngineRequest
-from nybble.app.hosting.served import ServedModel, tokenizer_of
-from nybble.engine.outputs import EngineStats, Update
-from nybble.errors import CheckpointError, EngineError, NybbleError
-from nybble.models.tokenization.tokenizer import Tokenizer
+from nybble.app.hosting.served import ServedModel
+from nybble.engine.neighbours import Neighbour
+from nybble.engine.outputs import Update
+from nybble.errors import EngineError, NybbleError
 
 log = logging.getLogger(__name__)
 
-STOPPING = "The server is shutting down."
 MAX_PAUSE_S = 30  # between tries to restart
-MAX_LOADS = 3  # of a model whose files keep changing
-COUNTERS = [field.name for field in fields(EngineStats) if field.name.startswith("num_")]
-GAUGES = ["weight_bytes", "kv_cache_bytes", "num_used_blocks", "num_cached_blocks", "num_running", "num_waiting"]
 
 
 class ModelManager:
-    """Its methods are for one event loop."""
+    """Its methods are for one event loop.
+
+    The current model is the one that last generated. It answers the web UI, and requests that name no model.
+    """
 
     def __init__(
-        self, catalog: Catalog, engine_timeout_s: float | None = None, idle_unload_s: float | None = None
+        self,
+        catalog: Catalog,
+        engine_timeout_s: float | None = None,
+        idle_unload_s: float | None = None,
+        max_loaded_models: int | None = None,
     ) -> None:
         """Starts loading the catalog's first model. The caller can do other work until it awaits `start`."""
         self.catalog = catalog
-        self.entry = catalog.first  # loaded now, or by the next request that names no other
-        self.model: ServedModel | None = None
-        self.state = "loading"  # or ready, unloaded, restarting, stopping
         self.metrics = Metrics()
-        self.num_restarts = self.num_failed_restarts = 0
-        self._stamps = file_stamps(self.entry.source)  # of the files that `model` is made from
-        self.engine: EngineProcess | None = EngineProcess(self.entry.source, self.entry.options)
+        self.num_failed_restarts = 0
         self._timeout_s = engine_timeout_s
         self._idle_unload_s = math.inf if idle_unload_s is None else idle_unload_s
-        self.keep_alive_s = self._idle_unload_s  # a request may change it, until the next load
-        self._failure: str | None = None
-        self._turn = asyncio.Lock()  # first come, first served, so a switch cannot starve
+        self._max_loaded = max_loaded_models or math.inf
+        self._hosted: dict[str, HostedModel] = {}  # each model that a request has named
+        self._turn = asyncio.Lock()  # for loads and unloads. First come, first served, so none can starve
         self._change: asyncio.Task[None] | None = None
-        self._num_running = self._num_open = 0  # the second also counts those that wait for their model
-        self._is_idle, self._has_started = asyncio.Event(), asyncio.Event()
-        self._is_idle.set()
-        self._last_used_s = 0.0
-        self._is_stopping = False
-        self._past_counters = defaultdict[str, Counter[str]](Counter)
-        self._last_stats: dict[str, Any] = {}
+        self._num_open = 0  # requests, with those that wait for their model
+        self._has_started = asyncio.Event()
+        self._is_stopping = self._is_closed = False
         self._tasks: set[asyncio.Task[None]] = set()
+        self._families = frozenset[str]()
+        self.current = self.hosted(catalog.first)
+        self.current.start_process()
 
-    async def start(self, tokenizer: asyncio.Future[Tokenizer | None] | None = None) -> ServedModel:
+    async def start(self, tokenizer: PendingTokenizer | None = None) -> ServedModel:
         """Raises what kept the first model from loading. `tokenizer` is its `tokenizer_of`, if that is under way."""
+        first = self.current
         try:
-            model = await self._load(self.entry, self._stamps, tokenizer or _read_tokenizer(self.entry))
+            tokenizer = tokenizer or read_files(first.entry)[1]
+            await first.load(first.entry, first.stamps, tokenizer, partial(self._make_room, first))
         except NybbleError as error:
-            self._failure = str(error)
+            first.failure = str(error)
             raise
         finally:
             self._has_started.set()
+        first.keep_alive_s = self._idle_unload_s
         self._spawn(self._unload_when_idle())
-        return model
+        assert first.model
+        self._families = first.model.families
+        return first.model
+
+    @property
+    def entry(self) -> ModelEntry:
+        return self.current.entry
 
     @property
     def problem(self) -> str | None:
         """Why a request would not be served now. One that first has to load its model is served."""
         if self._is_stopping:
             return STOPPING
-        return self._failure or (None if self._has_started.is_set() else "The model is still loading.")
-
-    @property
-    def seconds_until_unload(self) -> float:
-        return self.keep_alive_s - (0 if self._num_open else time.monotonic() - self._last_used_s)
+        return self.current.failure or (None if self._has_started.is_set() else "The model is still loading.")
 
     def admit(self) -> None:
         """A request that has passed this may finish while the server shuts down."""
@@ -91,110 +92,132 @@ class ModelManager:
     def entry_named(self, name: str | None) -> ModelEntry:
         return self.entry if not name or name == self.entry.name else self.catalog.find(name)
 
-    def _entry_of(self, wanted: str | ModelEntry | None) -> ModelEntry:
-        return wanted if isinstance(wanted, ModelEntry) else self.entry_named(wanted)
+    def hosted(self, entry: ModelEntry) -> HostedModel:
+        """What goes by this entry's name. It may be loaded with other options, or not at all."""
+        if entry.name not in self._hosted:
+            self._hosted[entry.name] = HostedModel(entry, self._timeout_s, self._notice_crash)
+        return self._hosted[entry.name]
+
+    def loaded(self) -> list[HostedModel]:
+        """In the order in which they would make room: the idle ones, from the least recently used."""
+        ready = [hosted for hosted in self._hosted.values() if hosted.state == "ready"]
+        return sorted(ready, key=lambda hosted: (hosted.num_running > 0, hosted.last_used_s))
+
+    def served(self, entry: ModelEntry) -> ServedModel | None:
+        """If it is loaded or current."""
+        hosted = self._hosted.get(entry.name)
+        return hosted.model if hosted and hosted.entry == entry else None
+
+    @property
+    def is_loading(self) -> bool:
+        return any(hosted.state == "loading" for hosted in self._hosted.values())
+
+    def all_stats(self) -> list[dict[str, Any]]:
+        """Of the current model, and then of each other that has run."""
+        others = [hosted for hosted in self._hosted.values() if hosted is not self.current and hosted.last_used_s]
+        return [hosted.stats() for hosted in (self.current, *others)]
 
     async def families(self) -> frozenset[str]:
         """Those that an engine runs. Only it can tell, since they need torch."""
         await self._has_started.wait()
-        return self.model.families if self.model else frozenset()
+        return self._families
 
     async def described(self, wanted: str | ModelEntry | None = None) -> ServedModel:
-        """For work that needs no weights. Another model, or one whose files have changed, is loaded all the same."""
+        """For work that needs no weights. An unknown model, or one whose files have changed, is loaded all the same."""
         await self._has_started.wait()
-        is_current = self.state == "ready" or file_stamps(self.entry.source) == self._stamps
-        if self.model and self.model.entry == self._entry_of(wanted) and is_current:
-            return self.model
+        entry = self._entry_of(wanted)
+        hosted, model = self.hosted(entry), self.served(entry)
+        if model and (hosted.state == "ready" or file_stamps(entry.source) == hosted.stamps):
+            return model
         async with self.use(wanted) as model:
             return model
 
     @asynccontextmanager
     async def use(self, wanted: str | ModelEntry | None = None) -> AsyncIterator[ServedModel]:
-        """Within it the model stays loaded. A load that fails raises, and the model before it is loaded again."""
+        """Within it the model stays loaded. A request for a loaded model never waits for another's load."""
         entry = self._entry_of(wanted)
-        if self.state == "stopping" or (self._failure and entry == self.entry):
+        if self._is_closed or (self.current.failure and entry == self.entry):
             raise UnavailableError(self.problem)
-        self._num_open += 1
-        try:
-            async with self._my_turn():
-                entry = entry if wanted else self.entry
-                if not (self.engine and entry == self.entry):
-                    await self._is_idle.wait()
-                    await self._make(self._switch(entry))
-                self._num_running += 1
-                self._is_idle.clear()
-            try:
-                assert self.model
-                yield self.model
-            finally:
-                self._num_running -= 1
-                self._last_used_s = time.monotonic()
-                if not self._num_running:
-                    self._is_idle.set()
-        finally:
-            self._num_open -= 1
+        with ExitStack() as held:
+            self._num_open += 1
+            held.callback(self._count_closed)
+            if self.hosted(entry).serves(entry):
+                model = held.enter_context(self.hosted(entry).in_use())
+            else:
+                async with self._my_turn():
+                    entry = entry if wanted else self.entry
+                    if not self.hosted(entry).serves(entry):
+                        await self._make(self._load(entry))
+                    model = held.enter_context(self.hosted(entry).in_use())
+            if model.info.generates:
+                self._make_current(self.hosted(entry))
+            yield model
+
+    async def generate(
+        self, model: ServedModel, requests: Sequence[EngineRequest]
+    ) -> AsyncGenerator[list[tuple[int, Update]], None]:
+        """`EngineProcess.generate`, measured. Only within `use`."""
+        hosted = self.hosted(model.entry)
+        if hosted.engine is None or hosted.state != "ready":
+            raise UnavailableError(self.problem or "The engine has stopped.")
+        with self.metrics.meter(hosted.entry.name, requests) as measure:
+            async with aclosing(hosted.engine.generate(requests)) as turns:
+                async for updates in turns:
+                    measure(updates)
+                    yield updates
 
     @asynccontextmanager
-    async def vacated(self) -> AsyncIterator[None]:
-        """Unloads the model once its requests have finished. New ones wait until the block ends, and load it again."""
+    async def vacated(self, names: Collection[str] | None = None) -> AsyncIterator[None]:
+        """Unloads these models, or all, once their requests have finished. No model loads until the block ends."""
         async with self._my_turn():
-            await self._is_idle.wait()
-            await self._make(self._unload())
+            leaving = [hosted for name, hosted in self._hosted.items() if names is None or name in names]
+            await self._make(self._unload(*leaving))
             yield
 
     @asynccontextmanager
     async def withdrawing(self, entries: Collection[ModelEntry]) -> AsyncIterator[None]:
-        """Within it none of these is loaded, and no request starts. After it they are gone from the catalog."""
-        async with self._my_turn():
-            if self.entry in entries:
-                await self._is_idle.wait()
-                await self._make(self._unload())
-                self.entry = self.catalog.first
+        """Within it none of these is loaded. After it they are gone from the catalog."""
+        names = {entry.name for entry in entries}
+        async with self.vacated(names):
+            if self.entry.name in names:
+                self._make_current(self.hosted(self.catalog.first))
             for entry in entries:
                 self.catalog.withdraw(entry)
             yield
 
     async def unload_if_due(self) -> None:
-        def is_due() -> bool:
-            return self.state == "ready" and not self._num_open and self.seconds_until_unload <= 0
+        def due() -> list[HostedModel]:
+            return [hosted for hosted in self.loaded() if not hosted.num_running and hosted.seconds_until_unload <= 0]
 
-        if is_due():
+        if due():
             async with self._my_turn():
-                if is_due():
-                    await self._make(self._unload())
-                    log.info("Unloaded %s after %g s with no request.", self.entry.name, self.keep_alive_s)
-
-    async def generate(self, requests: Sequence[EngineRequest]) -> AsyncGenerator[list[tuple[int, Update]], None]:
-        """`EngineProcess.generate`, measured. Only within `use`."""
-        if self.engine is None or self.state != "ready":
-            raise UnavailableError(self.problem or "The engine has stopped.")
-        with self.metrics.meter(self.entry.name, requests) as measure:
-            async with aclosing(self.engine.generate(requests)) as turns:
-                async for updates in turns:
-                    measure(updates)
-                    yield updates
-
-    def stats(self) -> dict[str, Any]:
-        """The engine's. The counters are of this model since the server started, whichever engine ran it."""
-        live = self.engine.stats if self.engine and self.state == "ready" else {}
-        past = self._past_counters[self.entry.name]
-        counters = {name: past[name] + live.get(name, 0) for name in COUNTERS}
-        own = {"model": self.entry.name, "state": self.state, "num_restarts": self.num_restarts}
-        return (live or self._last_stats | dict.fromkeys(GAUGES, 0)) | counters | own
+                for hosted in (leaving := due()):
+                    log.info("Unloading %s after %g s with no request.", hosted.entry.name, hosted.keep_alive_s)
+                await self._make(self._unload(*leaving))
 
     async def drain(self, timeout_s: float, is_busy: Callable[[], bool]) -> None:
         """Refuses new requests, and gives the open ones this long. `is_busy` knows of those that use no model now."""
         self._is_stopping = True
         deadline_s = time.monotonic() + timeout_s
-        while (self._num_open or is_busy()) and time.monotonic() < deadline_s and self.state != "stopping":
+        while (self._num_open or is_busy()) and time.monotonic() < deadline_s and not self._is_closed:
             await asyncio.sleep(0.05)
         self.close()
 
     def close(self) -> None:
-        self._is_stopping, self.state = True, "stopping"
-        if engine := self.engine:
-            engine.kill(STOPPING)
-            engine.wait_for_exit()
+        self._is_stopping = self._is_closed = True
+        for hosted in self._hosted.values():
+            hosted.close()
+
+    def _entry_of(self, wanted: str | ModelEntry | None) -> ModelEntry:
+        return wanted if isinstance(wanted, ModelEntry) else self.entry_named(wanted)
+
+    def _count_closed(self) -> None:
+        self._num_open -= 1
+
+    def _make_current(self, hosted: HostedModel) -> None:
+        previous, self.current = self.current, hosted
+        if previous is not hosted and previous.state != "ready":
+            previous.model = previous.failure = None
 
     @asynccontextmanager
     async def _my_turn(self) -> AsyncIterator[None]:
@@ -215,17 +238,15 @@ class ModelManager:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _switch(self, entry: ModelEntry) -> None:
-        previous, was_loaded = self.entry, self.state == "ready"
+    async def _load(self, entry: ModelEntry) -> None:
+        """If it fails after the current model has made way for it, that one is loaded again."""
+        current, previous, was_loaded = self.current, self.entry, self.current.state == "ready"
         try:
-            stamps, tokenizer = _read(entry)
-            await tokenizer  # many a fault shows here, while the model before still stands
-            await self._unload()
-            await self._load(entry, stamps, tokenizer)
+            await self._start_engine(entry)
         except NybbleError as error:
-            if was_loaded and not self.engine:
+            if was_loaded and current is self.current and not current.engine:
                 try:
-                    await self._load(previous, *_read(previous))
+                    await self._start_engine(previous)
                 except NybbleError as second:
                     self._recover(str(second))
             if self._is_stopping:
@@ -233,81 +254,60 @@ class ModelManager:
             log.error("%s did not load. %s", entry.name, error)
             raise EngineError(f"{entry.name} did not load. {error}") from None
 
-    async def _load(
-        self, entry: ModelEntry, stamps: Stamps, tokenizer: asyncio.Future[Tokenizer | None]
-    ) -> ServedModel:
-        """`stamps` are from before the tokenizer or the engine began to read."""
-        for num_loads in count(1):
-            model = await self._start_engine(entry, tokenizer)
-            changed = {name for name, *_ in set(stamps).symmetric_difference(file_stamps(entry.source))}
-            if not changed:
-                break
-            await self._unload()  # it might be half of one model and half of the next
-            if num_loads == MAX_LOADS:
-                raise CheckpointError(
-                    f"{min(changed)} in {entry.source} changed during each of {MAX_LOADS} tries to load the model. "
-                    "Let its writer finish, or serve a copy of the folder."
-                )
-            log.info("The files of %s changed while it loaded. Loading it again.", entry.name)
-            stamps, tokenizer = _read(entry)
-        self.entry, self.model, self._stamps = entry, model, stamps
-        self.state, self._failure = "ready", None
-        self._last_used_s, self.keep_alive_s = time.monotonic(), self._idle_unload_s
-        return model
-
-    async def _start_engine(self, entry: ModelEntry, tokenizer: asyncio.Future[Tokenizer | None]) -> ServedModel:
-        # Where the engine fails first, it names the same fault, and nobody awaits the tokenizer.
-        tokenizer.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if self.state == "stopping":
+    async def _start_engine(self, entry: ModelEntry) -> None:
+        hosted = self.hosted(entry)
+        stamps, tokenizer = read_files(entry)
+        await tokenizer  # many a fault shows here, before any model has made way
+        if hosted.state == "ready":  # with other options
+            await hosted.unload()
+        while len(self.loaded()) >= self._max_loaded:
+            await self._evict(hosted)
+        if self._is_closed:
             raise UnavailableError(STOPPING)
-        self.state = "restarting" if self._failure else "loading"
-        try:
-            self.engine = engine = self.engine or EngineProcess(entry.source, entry.options)
-            ready = await engine.wait_until_ready(self._timeout_s, self._notice_failure)
-            model = await asyncio.to_thread(ServedModel, entry, ready, await tokenizer)
-            if engine.failure:
-                raise UnavailableError(engine.failure)
-        except BaseException:
-            await self._unload()
-            raise
-        return model
+        await hosted.load(entry, stamps, tokenizer, partial(self._make_room, hosted))
+        hosted.keep_alive_s = self._idle_unload_s
 
-    async def _unload(self) -> None:
-        if engine := self._retire():
-            engine.kill("The model was unloaded.")
-            await asyncio.to_thread(engine.wait_for_exit)
+    async def _make_room(self, hosted: HostedModel, must_evict: bool) -> list[Neighbour]:
+        """For an engine that is starting. It asks again while it does not fit."""
+        if must_evict and self.loaded():
+            await self._evict(hosted)
+        return [other.engine.as_neighbour() for other in self.loaded() if other.engine]
 
-    def _retire(self) -> EngineProcess | None:
-        engine, self.engine = self.engine, None
-        if engine and self.state == "ready":
-            self._last_stats = engine.stats
-            self._past_counters[self.entry.name].update({name: engine.stats[name] for name in COUNTERS})
-        if self.state != "stopping":
-            self.state = "restarting" if self._failure else "unloaded"
-        return engine
+    async def _evict(self, newcomer: HostedModel) -> None:
+        oldest = self.loaded()[0]
+        log.info("Unloading %s to make room for %s.", oldest.entry.name, newcomer.entry.name)
+        await self._unload(oldest)
 
-    def _notice_failure(self) -> None:
-        if self.state == "ready" and (engine := self._retire()):
-            self._recover(engine.failure or "", engine)
+    async def _unload(self, *leaving: HostedModel) -> None:
+        await asyncio.gather(*(hosted.unload() for hosted in leaving))
+        for hosted in leaving:
+            if hosted is not self.current:
+                hosted.model = None  # a tokenizer can take hundreds of megabytes
 
-    def _recover(self, reason: str, dying: EngineProcess | None = None) -> None:
+    def _notice_crash(self, hosted: HostedModel) -> None:
+        """Only the current model is restarted at once. The next request loads another."""
+        assert hosted.engine and hosted.engine.failure
+        if hosted is self.current:
+            self._recover(hosted.engine.failure)
+        elif not self._is_stopping:
+            log.error("%s: %s", hosted.entry.name, hosted.engine.failure)
+
+    def _recover(self, reason: str) -> None:
         if not self._is_stopping:
-            self._failure = f"{reason} It is being restarted."
-            self.state = "restarting"
-            self.num_restarts += 1
+            self.current.failure, self.current.state = f"{reason} It is being restarted.", "restarting"
             self.num_failed_restarts = 0
-            log.error("%s", self._failure)
-            self._spawn(self._restart(dying))
+            log.error("%s", self.current.failure)
+            self._spawn(self._restart(self.current))
 
-    async def _restart(self, dying: EngineProcess | None) -> None:
-        if dying:
-            await asyncio.to_thread(dying.wait_for_exit)
-        while self._failure and not self._is_stopping:
+    async def _restart(self, hosted: HostedModel) -> None:
+        while not self._is_stopping:
             async with self._my_turn():
                 with suppress(NybbleError):
-                    if self._failure:  # or a request has loaded another model meanwhile
-                        await self._make(self._switch(self.entry))
+                    if hosted.failure:
+                        await self._make(self._load(hosted.entry))
                         log.info("The engine is running again.")
+                    elif hosted.state == "restarting":  # another model has become the current one meanwhile
+                        await self._make(self._unload(hosted))
                     return
             self.num_failed_restarts += 1
             await asyncio.sleep(min(self.num_failed_restarts**2, MAX_PAUSE_S))
@@ -316,12 +316,3 @@ class ModelManager:
         while True:
             await asyncio.sleep(0.25)
             await self.unload_if_due()
-
-
-def _read(entry: ModelEntry) -> tuple[Stamps, asyncio.Future[Tokenizer | None]]:
-    """Anew for every engine, which reads the folder as it is now."""
-    return file_stamps(entry.source), _read_tokenizer(entry)
-
-
-def _read_tokenizer(entry: ModelEntry) -> asyncio.Future[Tokenizer | None]:
-    return asyncio.ensure_future(asyncio.to_thread(tokenizer_of, entry))

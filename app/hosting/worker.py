@@ -17,6 +17,7 @@ from nybble.app.imports import import_transformers_for_one_device, quick_imports
 from nybble.child_process import Channel
 from nybble.engine.grammar import GrammarMatcher
 from nybble.engine.limits import EngineInfo
+from nybble.engine.neighbours import PROCESS_BYTES, NoRoomError
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
 from nybble.errors import NybbleError, RequestError
@@ -47,6 +48,12 @@ class Ready(NamedTuple):
     stats: dict[str, Any]
     control_tokens: dict[str, int]
     families: frozenset[str] = frozenset()  # each `model_type` and GGUF architecture that it runs
+    planned_bytes: int = 0  # the most that it will take of its device's memory
+    is_on_cpu: bool = True
+
+
+class NeedsRoom:
+    """Asks the parent to unload a model, and to send the neighbours again."""
 
 
 class WorkerReport(NamedTuple):
@@ -133,7 +140,7 @@ class Worker:
 
 
 def main(parent: Channel, model: str, options: EngineOptions) -> None:
-    """Sends Ready, and from then on a WorkerReport after each step."""
+    """Receives a list of `Neighbour`. Sends Ready, and from then on a WorkerReport after each step."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it may reach the whole group, and the parent decides
     set_up_console()
     threading.stack_size(STACK_BYTES)
@@ -142,13 +149,20 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
         from nybble.models.families import NATIVE_NAMES
 
         import_transformers_for_one_device()
-    engine = Engine(model, options)
+    while True:
+        try:
+            engine = Engine(model, options, neighbours=parent.receive())
+            break
+        except NoRoomError:
+            parent.send(NeedsRoom())
     engine.warm_up()
     try:
         control_tokens = engine.grammars.control_tokens  # now, or building this would hold up the streams
     except RequestError:  # a request that needs a grammar gets the reason
         control_tokens = {}
-    parent.send(Ready(engine.info, engine.stats(), control_tokens, NATIVE_NAMES))
+    is_on_cpu = engine.backend.device.type == "cpu"
+    planned_bytes = PROCESS_BYTES + engine.memory.device_bytes + (engine.memory.swap_bytes if is_on_cpu else 0)
+    parent.send(Ready(engine.info, engine.stats(), control_tokens, NATIVE_NAMES, planned_bytes, is_on_cpu))
     commands = queue.SimpleQueue[Any]()
     threading.Thread(target=_receive, args=(parent, commands), daemon=True).start()
     Worker(engine, parent, commands).run()

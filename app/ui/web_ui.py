@@ -94,9 +94,9 @@ def _header(manager: ModelManager | None = None, is_comparing: bool = False) -> 
 
 
 def _status(manager: ModelManager, is_comparing: bool) -> Html:
-    model, state = manager.model, manager.state
+    model, state = manager.current.model, manager.current.state
     if state == "ready" and model:
-        weights, stats = model.info.weights, manager.stats()
+        weights, stats = model.info.weights, manager.current.stats()
         precision = QUANTIZATIONS.get(weights) or format_name(weights)
         details = f"{precision} · {format_bytes(stats['weight_bytes'])} · {model.context:,} tokens of context"
     elif state == "unloaded" and is_comparing:

@@ -66,7 +66,7 @@ def box(tmp_path, monkeypatch):
     for name in "ab":
         (tmp_path / name / "tiny").mkdir(parents=True)
         (tmp_path / name / "tiny" / "model.safetensors").write_text(name)
-    manager = SimpleNamespace(start=start, problem=None, model=object(), close=lambda: None)
+    manager = SimpleNamespace(start=start, problem=None, current=SimpleNamespace(model=object()), close=lambda: None)
     monkeypatch.setattr(run, "ModelManager", lambda *_: manager)
     monkeypatch.setattr(run.BatchRunner, "_answer", answer)
     box = SimpleNamespace(source=tmp_path / "in.jsonl", out=tmp_path / "out.jsonl", run=run_batch, manager=manager)
@@ -186,7 +186,7 @@ def test_answers_follow_what_a_generation_config_holds(box, tmp_path):
 def test_a_run_stops_if_a_new_engine_has_read_other_files(box, tmp_path, monkeypatch):
     async def answer(_, line):
         (tmp_path / "a" / "tiny" / "model.safetensors").write_text("trained further")
-        box.manager.model = object()
+        box.manager.current.model = object()
         return {}
 
     monkeypatch.setattr(run.BatchRunner, "_answer", answer)

@@ -14,7 +14,7 @@ import pytest
 import transformers
 
 from nybble import CheckpointError
-from nybble.app.hosting import model_manager
+from nybble.app.hosting import hosted, model_manager
 from nybble.app.hosting.catalog import Catalog, ModelEntry
 from nybble.engine.options import EngineOptions
 from tests.app.serving import is_gone, running_server, wait_for
@@ -129,18 +129,18 @@ def test_a_restart_that_cannot_start_a_process_is_tried_again(tmp_path, monkeypa
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     async def restart():
-        box.engine = None
+        box.current.engine = None
         box._has_started.set()
         box._recover("It died.")
         async with asyncio.timeout(120):
             while not box.num_failed_restarts:
                 await asyncio.sleep(0.01)
-        assert box.state == "restarting" and box._tasks
+        assert box.current.state == "restarting" and box._tasks
 
     with monkeypatch.context() as patch:
-        patch.setattr(model_manager, "EngineProcess", lambda *_: None)
+        patch.setattr(hosted, "EngineProcess", lambda *_: None)
         box = model_manager.ModelManager(Catalog(ModelEntry("tiny", str(tmp_path), EngineOptions())))
-    monkeypatch.setattr(model_manager, "tokenizer_of", lambda _: None)
+    monkeypatch.setattr(hosted, "tokenizer_of", lambda _: None)
     monkeypatch.setattr(subprocess, "Popen", refuse)
     asyncio.run(restart())
 
@@ -158,16 +158,16 @@ def test_a_model_whose_files_change_as_it_loads_is_loaded_three_times_at_most(tm
             if len(engines) <= num_changes:
                 (tmp_path / "progress.json").write_text("1" * len(engines))
 
-    monkeypatch.setattr(model_manager, "EngineProcess", Engine)
-    monkeypatch.setattr(model_manager, "tokenizer_of", lambda _: None)
-    monkeypatch.setattr(model_manager, "ServedModel", lambda *_: "model")
+    monkeypatch.setattr(hosted, "EngineProcess", Engine)
+    monkeypatch.setattr(hosted, "tokenizer_of", lambda _: None)
+    monkeypatch.setattr(hosted, "ServedModel", lambda *_: SimpleNamespace(families=()))
     manager = model_manager.ModelManager(Catalog(ModelEntry("tiny", str(tmp_path), EngineOptions())))
     if num_changes == 2:
-        assert asyncio.run(manager.start()) == "model" and manager.engine is engines[-1]
+        assert asyncio.run(manager.start()) is manager.current.model and manager.current.engine is engines[-1]
     else:
         with pytest.raises(CheckpointError, match=r"progress\.json in .* changed during each of 3 tries"):
             asyncio.run(manager.start())
-        assert manager.engine is None
+        assert manager.current.engine is None
     assert len(engines) == 3
 
 
@@ -186,7 +186,7 @@ def test_requests_switch_models_in_turn_and_an_idle_one_is_unloaded(served_folde
     other = write_tiny(tmp_path / "models" / "org" / "other", seed=1, tokenizer=False)
     edit_tensors(copy_of(other, tmp_path / "models" / "broken"), lambda tensors: tensors.pop("lm_head.weight"))
     [expected] = oracle_greedy(other, [[5, 6]], 8)
-    flags = ["--no-ui", "--served-model-name", "first", "--idle-unload", "1"]
+    flags = ["--no-ui", "--served-model-name", "first", "--idle-unload", "1", "--max-loaded-models", "1"]
     with running_server(served_folder, tmp_path, *flags) as server, ThreadPoolExecutor(1) as pool:
         with streaming(server):
             listed = [each["id"] for each in server.http.get("/v1/models").json()["data"]]

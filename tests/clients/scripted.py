@@ -16,8 +16,8 @@ SUMMARY = f"<summary>{GIST}</summary>"
 
 
 def recite(steps, log):
-    async def generate(manager, jobs):
-        tokenizer, [job] = manager.model.tokenizer, jobs
+    async def generate(manager, model, jobs):
+        tokenizer, [job] = model.tokenizer, jobs
         prompt = tokenizer.decode(job.prompt, skip_special_tokens=False)
         newest = prompt.rpartition("<|im_start|>user")[2]
         wants_summary = "summary" in newest and GIST not in newest and len(steps) < total

@@ -10,7 +10,7 @@ from nybble.app.api.ollama.models import ListedModel
 from nybble.app.api.ollama.replies import timestamp
 from nybble.app.api.protocol import Json
 from nybble.app.chat.chat_format import detect_chat_format
-from nybble.app.hosting.model_manager import ModelManager
+from nybble.app.hosting.hosted import HostedModel
 from nybble.app.hosting.served import ServedModel, tokenizer_of
 from nybble.engine.model_files import open_model
 from nybble.errors import CheckpointError, RequestError
@@ -42,11 +42,11 @@ def tag_card(model: ListedModel) -> Json:
     return names | {"size": stored.size_bytes if stored else 0, "digest": model.digest, "details": _details(model)}
 
 
-def running_card(card: Json, manager: ModelManager) -> Json:
+def running_card(card: Json, hosted: HostedModel) -> Json:
     """`card` is the `tag_card` of the loaded model."""
-    stats = manager.stats()
+    stats = hosted.stats()
     size = stats["weight_bytes"] + stats["kv_cache_bytes"]
-    left = timedelta(seconds=min(manager.seconds_until_unload, FOREVER.total_seconds()))
+    left = timedelta(seconds=min(hosted.seconds_until_unload, FOREVER.total_seconds()))
     return {key: value for key, value in card.items() if key != "modified_at"} | {
         "size": size,
         "size_vram": size if stats["backend"] == "triton" else 0,
@@ -56,7 +56,7 @@ def running_card(card: Json, manager: ModelManager) -> Json:
 
 
 def show_card(model: ListedModel, served: ServedModel | None, is_verbose: bool) -> Json:
-    """`served` is the same model, if it is the current one. Only then is its context known."""
+    """`served` is the same model, if it is loaded or current. Only then is its context known."""
     try:
         source = open_model(model.entry.source, model.entry.options, download_weights=False)
         info, tensors = _gguf_info(source, is_verbose) if source.gguf_name else (_config_info(source), [])

@@ -63,8 +63,9 @@ class OllamaModels:
         # Ollama's store also has embedders, and whatever else Ollama runs.
         others = [model.entry for model in local if model.stored.family in families]
         by_name: dict[str, ListedModel] = {}
-        for entry in (self._manager.entry, *self._manager.catalog.entries(), *others):
-            if entry.name in stored or entry == self._manager.entry or split_hub_name(entry.source):
+        running = [self._manager.entry, *(hosted.entry for hosted in self._manager.loaded())]
+        for entry in (*running, *self._manager.catalog.entries(), *others):
+            if entry.name in stored or entry in running or split_hub_name(entry.source):
                 for name in map(tagged, (entry.name, *entry.aliases)):
                     by_name.setdefault(name, ListedModel(name, entry, stored.get(entry.name)))
         return list(by_name.values())

@@ -20,6 +20,8 @@ from nybble.app.api.ollama.replies import NDJSON, OllamaChatReply, OllamaGenerat
 from nybble.app.api.protocol import Json
 from nybble.app.api.service import Service
 from nybble.app.api.transport import ResponseWriter
+from nybble.app.hosting.hosted import HostedModel
+from nybble.app.hosting.model_manager import ModelManager
 from nybble.errors import RequestError
 
 OLLAMA_VERSION = "0.15.0"  # clients compare it before they use a feature
@@ -55,8 +57,7 @@ def add_ollama_routes(app: FastAPI, add_route: Callable[..., None], service: Ser
 
     async def show(body: OllamaModelBody, writer: ResponseWriter) -> None:
         model = await models.find(body.model_name())
-        served = manager.model if manager.model and manager.model.entry == model.entry else None
-        card = await asyncio.wrap_future(showing.submit(show_card, model, served, body.verbose))
+        card = await asyncio.wrap_future(showing.submit(show_card, model, manager.served(model.entry), body.verbose))
         await writer.json(lambda: card)
 
     async def delete(body: OllamaModelBody, writer: ResponseWriter) -> None:
@@ -79,15 +80,21 @@ def add_ollama_routes(app: FastAPI, add_route: Callable[..., None], service: Ser
 
     @app.get("/api/ps")
     async def ollama_ps() -> Json:
-        current, *_ = await models.listed()
-        card = await asyncio.to_thread(tag_card, current)
-        is_loaded = manager.state == "ready" and manager.entry == current.entry
-        return {"models": [running_card(card, manager)] if is_loaded else []}
+        listed = {model.entry.name: model for model in reversed(await models.listed())}  # names, and not aliases
+        cards = {name: await asyncio.to_thread(tag_card, listed[name]) for name in _loaded(manager) if name in listed}
+        return {
+            "models": [running_card(cards[name], hosted) for name, hosted in _loaded(manager).items() if name in cards]
+        }
 
     @app.head("/api/version", include_in_schema=False)
     @app.get("/api/version")
     async def ollama_version() -> Json:
         return {"version": OLLAMA_VERSION, "nybble_version": version("nybble")}
+
+
+def _loaded(manager: ModelManager) -> dict[str, HostedModel]:
+    """The last used comes first."""
+    return {hosted.entry.name: hosted for hosted in reversed(manager.loaded())}
 
 
 def _refusal(message: str) -> Callable[[], None]:
@@ -105,7 +112,7 @@ async def _answer(
 
     def keep_alive() -> None:
         if keep_alive_s is not None:
-            manager.keep_alive_s = keep_alive_s
+            manager.hosted(entry).keep_alive_s = keep_alive_s
 
     if not body.is_empty:
         async with service.open(kind, body, writer.num_bytes, entry if body.model else None) as reply:
@@ -117,7 +124,7 @@ async def _answer(
     if keep_alive_s != 0:
         async with manager.use(entry):
             keep_alive()
-    elif entry == manager.entry:
+    else:
         keep_alive()
         await manager.unload_if_due()  # or else once its requests have finished
     reason = "unload" if keep_alive_s == 0 else "load"

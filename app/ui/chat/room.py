@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from nybble.app.hosting.served import ServedModel
 from nybble.app.ui.background import Background
 from nybble.app.ui.chat.store import AnswerStats, ChatStore, ChatTurn, SavedChat
 from nybble.app.ui.stored import StoredFileError
+from nybble.engine.outputs import Update
 from nybble.errors import RequestError
 
 MAX_CHARACTERS = 10**6  # a quarter of a million tokens, and still quick to tokenize and to draw
@@ -133,7 +135,7 @@ async def _write_answer(manager: ModelManager, chat: SavedChat, settings: dict[s
         request, parser, stats = await asyncio.to_thread(_prepare, model, chat, settings, cache_salt)
         exchange.figures = stats
         try:
-            await _receive(manager, request, parser, exchange, stats, start_s)
+            await _receive(manager.generate(model, [request]), parser, exchange, stats, start_s)
         finally:
             if exchange.ending is None:  # the parser holds back what might begin a marker
                 _add(exchange, parser, "", "stop")
@@ -158,15 +160,14 @@ def _prepare(
 
 
 async def _receive(
-    manager: ModelManager,
-    request: EngineRequest,
+    news: AsyncGenerator[list[tuple[int, Update]], None],
     parser: OutputParser,
     exchange: ChatTurn,
     stats: AnswerStats,
     start_s: float,
 ) -> None:
     num_first = 0
-    async with aclosing(manager.generate([request])) as news:
+    async with aclosing(news):
         async for updates in news:
             elapsed_s = time.monotonic() - start_s
             last = updates[-1][1]

@@ -55,7 +55,7 @@ class ChatSettings:
 
     async def show_sampling(self, is_own: bool) -> list[Any]:
         """Starting from what the model would use."""
-        model = self._manager.model
+        model = self._manager.current.model
         usual = chat_params(model.info) if model else SamplingParams()
         return [gr.update(visible=bool(is_own)), *(max(getattr(usual, name), 0) for name in SAMPLING)]
 
@@ -222,7 +222,7 @@ class ChatTab:
     def _waiting_for(self, answer: PendingAnswer) -> str:
         if answer.chat.exchanges[-1].figures:
             return "Reading the chat…"
-        return "Loading the model…" if self._manager.state == "loading" else "Waiting for the model…"
+        return "Loading the model…" if self._manager.current.state == "loading" else "Waiting for the model…"
 
 
 def _history() -> gr.Chatbot:

@@ -41,7 +41,7 @@ async def compare(
     # Drafts would make a speed depend on the text, and on which side has a draft model.
     undrafted = {"speculative_model": None, "num_speculative_tokens": None}
     entries = [replace(entry, options=replace(entry.options, **undrafted)) for entry in entries]  # type: ignore[arg-type]
-    was_loaded = manager.state != "unloaded"
+    was_loaded = manager.current.state != "unloaded"
     arguments = {"entries": entries, "text": text, "max_tokens": max_tokens, "comparison": comparison}
     try:
         async with manager.vacated(), start_work("nybble.app.ui.compare.worker:run", arguments) as child:
@@ -49,7 +49,7 @@ async def compare(
             async for latest in child:
                 vars(comparison).update(vars(latest))
     finally:
-        if was_loaded and manager.state != "stopping":
+        if was_loaded and manager.current.state != "stopping":
             Background(_load_again(manager))
 
 

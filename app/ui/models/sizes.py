@@ -70,7 +70,7 @@ class SizeEstimator:
     def request(self, models: Sequence[ListedModel]) -> None:
         """Returns at once. While a model loads, nobody can tell how much of the memory is its own."""
         unknown = [model for model in models if not self.estimate(model)]
-        is_busy = self._manager.state == "loading" or (self._pending and self._pending.is_running)
+        is_busy = self._manager.is_loading or (self._pending and self._pending.is_running)
         if unknown and not is_busy:
             self._pending = Background(self._ask(unknown))
 
@@ -102,11 +102,14 @@ class SizeEstimator:
         return SizeQuery(source, replace(model.entry.options, quantization=None, revision=None))
 
     def _held_bytes(self) -> int:
-        stats = self._manager.stats()
-        # The host's memory is taken only as blocks are first written.
-        touched = (stats["num_used_blocks"] + stats["num_cached_blocks"]) / stats.get("num_blocks", 1)
-        share = 1 if stats.get("backend") == "triton" else touched
-        return stats["weight_bytes"] + int(share * stats["kv_cache_bytes"])
+        return sum(_held_by(hosted.stats()) for hosted in self._manager.loaded())
+
+
+def _held_by(stats: dict[str, Any]) -> int:
+    # The host's memory is taken only as blocks are first written.
+    touched = (stats["num_used_blocks"] + stats["num_cached_blocks"]) / (stats["num_blocks"] or 1)
+    share = 1 if stats["backend"] == "triton" else touched
+    return stats["weight_bytes"] + int(share * stats["kv_cache_bytes"])
 
 
 def _key(model: ListedModel) -> Hashable:

@@ -1,7 +1,8 @@
-"""Loads and unloads the served model, and remembers how that went."""
+"""Loads and unloads models, and remembers how that went."""
 
 import asyncio
 
+from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.library import STORED, Library, LocalModel, short_name
 from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.ui.background import Background
@@ -30,10 +31,10 @@ class Switch:
         self._activity = f"Loading {short_name(name)}"
         self._change = Background(self._load(model, STORED if model.is_quantized else precision))
 
-    def unload(self) -> None:
+    def unload(self, name: str) -> None:
         self._check_idle()
         self._activity = "Unloading"
-        self._change = Background(self._unload())
+        self._change = Background(self._unload(name))
 
     def dismiss_failure(self) -> None:
         if self.failure:
@@ -46,19 +47,26 @@ class Switch:
     async def _load(self, model: LocalModel, precision: str) -> None:
         manager = self._manager
         try:
-            if precision == AUTOMATIC:
-                estimate = await self._sizes.wait_for(model)
-                if estimate.problem:
-                    raise CheckpointError(f"{short_name(model.name)} did not load. {estimate.problem}")
-                precision = estimate.precision_for(AUTOMATIC)
-            entry = model.at(precision)
+            entry = await self._entry_at(model, precision)
             async with manager.use(entry):
                 manager.catalog.allow(entry)
         except NybbleError as error:
-            if manager.state != "ready":
+            if manager.current.state != "ready":
                 raise
             raise NybbleError(f"{error} {short_name(manager.entry.name)} is still being served.") from None
 
-    async def _unload(self) -> None:
-        async with self._manager.vacated():
+    async def _entry_at(self, model: LocalModel, precision: str) -> ModelEntry:
+        """A model that is loaded stays as it is, unless another precision is asked for."""
+        hosted = self._manager.hosted(model.entry)
+        if hosted.state == "ready" and precision in (AUTOMATIC, model.precision_in(hosted.entry)):
+            return hosted.entry
+        if precision == AUTOMATIC:
+            estimate = await self._sizes.wait_for(model)
+            if estimate.problem:
+                raise CheckpointError(f"{short_name(model.name)} did not load. {estimate.problem}")
+            precision = estimate.precision_for(AUTOMATIC)
+        return model.at(precision)
+
+    async def _unload(self, name: str) -> None:
+        async with self._manager.vacated([name]):
             pass

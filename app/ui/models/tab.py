@@ -52,7 +52,7 @@ class ModelsTab:
             case "load":
                 await services.switch.load(name, precision)
             case "unload":
-                services.switch.unload()
+                services.switch.unload(name)
             case "dismiss":
                 services.switch.dismiss_failure()
             case "download":
@@ -84,12 +84,13 @@ class ModelsTab:
         best = view.best_of([(suggestion.name, size_of(suggestion)) for suggestion in suggestions])
 
         local, free = [], None
+        loaded = {hosted.entry.name: hosted.entry for hosted in manager.loaded()}
         may_act = may_manage and not switch.activity
         for model in models:
             size = size_of(model)
-            is_served = manager.state == "ready" and manager.entry.name == model.name
-            loaded_as = model.precision_in(manager.entry) if is_served else None
-            local.append(view.local_row(model, size, precision, loaded_as, may_act, model.entry.source == best))
+            loaded_as = model.precision_in(loaded[model.name]) if model.name in loaded else None
+            is_current, is_best = model.name == manager.entry.name, model.entry.source == best
+            local.append(view.local_row(model, size, precision, loaded_as, is_current, may_act, is_best))
             if not free and size and size.free_bytes:
                 memory = "GPU memory" if size.is_on_gpu else "memory"
                 free = f"{format_bytes(size.free_bytes)} of {memory} is free for a model"

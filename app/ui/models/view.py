@@ -24,16 +24,24 @@ def format_name(format: str) -> str:
 
 
 def local_row(
-    model: LocalModel, estimate: SizeEstimate | None, wanted: str, loaded_as: str | None, may_act: bool, is_best: bool
+    model: LocalModel,
+    estimate: SizeEstimate | None,
+    wanted: str,
+    loaded_as: str | None,
+    is_current: bool,
+    may_act: bool,
+    is_best: bool,
 ) -> Html:
-    """`loaded_as` is its precision, if it is the one being served."""
+    """`loaded_as` is its precision, if it is loaded."""
     precision = estimate.precision_for(wanted) if estimate else None
     if loaded_as and (wanted == AUTOMATIC or not precision):
         precision = loaded_as
     actions = [button("Unload", "unload", model.name)] if loaded_as else []
     if not loaded_as or precision != loaded_as:
         actions.append(button("Reload" if loaded_as else "Load", "load", model.name, is_primary=True))
-    serving = badge(f"Serving {_spelled(loaded_as)}", "good") if loaded_as else None
+    elif not is_current:
+        actions.append(button("Use", "load", model.name, is_primary=True))
+    serving = badge(f"{'Serving' if is_current else 'Loaded'} {_spelled(loaded_as)}", "good") if loaded_as else None
     is_mute = estimate and not estimate.has_chat_template and not model.entry.chat_template
     return row(
         short_name(model.name),

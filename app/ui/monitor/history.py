@@ -36,7 +36,7 @@ class History:
             self._sampling = Background(self._sample_for_ever())
 
     def sample(self, now_s: float) -> None:
-        stats = self._manager.stats()
+        stats = self._manager.current.stats()
         totals = {name: float(stats[name]) for name in COUNTED}
         value_of = self._manager.metrics.registry.get_sample_value
         model = stats["model"]

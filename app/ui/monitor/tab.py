@@ -28,8 +28,8 @@ class MonitorTab:
     async def draw_monitor(self) -> list[Any]:
         manager, history = self._manager, self._history
         history.keep_sampling()
-        stats = manager.stats()
-        engine = manager.engine if manager.state == "ready" else None
+        stats = manager.current.stats()
+        engine = manager.current.engine if manager.current.state == "ready" else None
         speeds = [(ago, round(rate, 1), "written") for ago, rate in history.rates("num_generated_tokens")]
         requests = [
             (history.ago(sample), number, kind)

@@ -152,7 +152,7 @@ class QuantizeTab:
     def _drawn(self) -> Html:
         services = self._services
         manager, switch, may_manage = services.manager, services.switch, services.may_manage
-        served = manager.entry.name if manager.state == "ready" else None
+        served = manager.entry.name if manager.current.state == "ready" else None
         jobs = [*map(view.job_row, services.jobs.unfinished())] if may_manage else []
         results = [
             view.result_row(model, model.name == served, may_manage and not switch.activity)

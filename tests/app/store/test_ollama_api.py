@@ -34,7 +34,7 @@ def _stored_models(store, model_file, tmp_path):
 def models_of(tmp_path, may_manage):
     """Its manager has nothing to load or unload with."""
     catalog = Catalog(ModelEntry("first", "first", EngineOptions(), aliases=("alias",)), tmp_path / "models")
-    manager = SimpleNamespace(catalog=catalog, entry=catalog.first, entry_named=catalog.find)
+    manager = SimpleNamespace(catalog=catalog, entry=catalog.first, entry_named=catalog.find, loaded=list)
     manager.families = lambda: asyncio.sleep(0, {"llama"})
     return OllamaModels(manager, may_manage)
 

@@ -1,0 +1,47 @@
+"""What the other models of a server hold, and whether one more fits beside them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nybble.engine.machine import Memory
+from nybble.errors import OptionError
+
+PROCESS_BYTES = 2**29  # an allowance for an engine's interpreter and libraries, or its CUDA context
+
+
+class NoRoomError(OptionError):
+    """The model would fit if the server's other models were unloaded."""
+
+
+class Neighbour(NamedTuple):
+    """Another engine's share of the device's memory."""
+
+    planned_bytes: int
+    untouched_bytes: int  # of those, what a host still counts as free, since no page of it has been written
+    generates: bool
+
+
+def memory_beside(
+    neighbours: Sequence[Neighbour], memory: Memory, context_in: Callable[[Memory], int], is_context_given: bool
+) -> Memory:
+    """The memory to plan with. `context_in` gives the context that fits, or raises OptionError.
+
+    A model gives up none of its context for another chat model, and up to half for those that embed or rerank: they
+    are used together with it, and unloading them would only bring them back.
+    """
+    if not neighbours:
+        return memory
+    beside = _with_more(memory, -sum(other.untouched_bytes for other in neighbours))
+    wanted = context_in(_with_more(beside, sum(other.planned_bytes for other in neighbours)))
+    may_shrink = not is_context_given and not any(other.generates for other in neighbours)
+    try:
+        if context_in(beside) >= (wanted // 2 if may_shrink else wanted):
+            return beside
+    except OptionError:
+        pass
+    raise NoRoomError("The model does not fit beside the others that are loaded.")
+
+
+def _with_more(memory: Memory, num_bytes: int) -> Memory:
+    return replace(memory, free_bytes=min(memory.free_bytes + num_bytes, memory.total_bytes))
