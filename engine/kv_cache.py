@@ -36,7 +36,7 @@ class KvCache:
 
     def add_state(self, spec: StateSpec) -> LayerState:
         state = allocate_state(spec, self._limits.num_states + 1, self._backend.device)
-        self.tensors[-1] += [state.recent, state.matrices]
+        self.tensors[-1] += [part for part in (state.recent, state.matrices) if part.numel()]
         return state
 
     def prepare_moves(self) -> None:

@@ -117,7 +117,7 @@ def describe_draft(options: EngineOptions, backend: Backend, download_weights: b
 
 
 def cache_specs(model: Model, dtype: str) -> list[CacheSpec]:
-    return [CacheSpec(spec.num_kv_heads, spec.head_dim, dtype) for spec in model.attention_specs]
+    return [CacheSpec(spec.num_kv_heads, spec.head_dim, dtype, spec.latent_dim) for spec in model.attention_specs]
 
 
 def check_same_tokens(target: PendingModel, tokenizer: Tokenizer | None, draft: PendingModel, trust_code: bool) -> None:

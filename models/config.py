@@ -1,7 +1,7 @@
 """config.json, in its old or new spelling, as the few numbers that the layers need."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,13 +18,13 @@ OTHER_SIZES = (
     *("linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads", "linear_num_value_heads"),
 )
 MAX_LAYERS, MAX_SIZE = 1024, 2**30  # the tree is built before any tensor can contradict them
-LISTS_BY_LAYER = ("layer_types", "no_rope_layers", "layer_rope_theta")
+LISTS_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "layer_rope_theta")
 GGUF_ORIGIN = "gguf_origin"  # only in a config that was made from a GGUF file: that file
 NOT_ARCHITECTURE = ("model_type", "quantization_config", "compression_config", "dtype", "torch_dtype", "auto_map")
 ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), Activation("silu")),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), Activation("gelu_tanh")),
-    **{name: Activation(name) for name in ("gelu", "relu")},
+    **{name: Activation(name) for name in ("gelu", "relu", "relu2")},
     "quick_gelu": Activation("silu", slope=1.702),
 }
 
@@ -34,13 +34,15 @@ class ConfigKeys:
     """Where a family's config.json differs from Llama's."""
 
     sizes: tuple[str, ...] = SIZES  # those that it must state
+    other_sizes: tuple[str, ...] = ()  # its own, which it may leave out
     ignored: tuple[str, ...] = ()  # other families read these, and transformers' code for this one does not
     intermediate_size: str = "intermediate_size"
-    activation: str = "hidden_act"
+    activation: str | Activation = "hidden_act"  # the key, or the value if there is none
     norm_eps: str | float = "rms_norm_eps"  # the key, or the value if there is none
     norm_offset: float = 0.0  # some families store each norm weight less one
-    positions: Literal["rope", "partial rope", "learned"] = "rope"  # only the second reads partial_rotary_factor
+    positions: Literal["rope", "partial rope", "learned", "none"] = "rope"  # the second reads partial_rotary_factor
     beside_vision: Mapping[str, Any] = field(default_factory=dict)  # what transformers overrides in a text_config
+    respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # what transformers' config class would misread
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,12 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
     if problem := _find_problem(stored, keys, needs_sizes=stored is whole):  # a text_config leaves its defaults out
         raise invalid(problem)
     ignored = (*NOT_ARCHITECTURE, *keys.ignored)
-    settings = copy.deepcopy({key: value for key, value in stored.items() if key not in ignored})
-    if stored is not whole:
-        settings.update(keys.beside_vision)
-    if isinstance(settings.get("sliding_window"), int) and settings["sliding_window"] < 1:  # some tools' "none"
-        settings["sliding_window"] = None
     try:
+        settings = copy.deepcopy({key: value for key, value in keys.respell(stored).items() if key not in ignored})
+        if stored is not whole:
+            settings.update(keys.beside_vision)
+        if isinstance(settings.get("sliding_window"), int) and settings["sliding_window"] < 1:  # some tools' "none"
+            settings["sliding_window"] = None
         config = AutoConfig.for_model(family, **join_rope_spellings(settings))
         if config.num_hidden_layers > MAX_LAYERS:
             raise invalid(f"has {config.num_hidden_layers} layers, and nybble runs up to {MAX_LAYERS}")
@@ -112,7 +114,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
             if isinstance(listed, list) and len(listed) < config.num_hidden_layers:
                 raise invalid(f"has {config.num_hidden_layers} layers, and {len(listed)} entries in {key}")
         heads = [heads_of(config, index) for index in range(config.num_hidden_layers)]
-        if keys.positions == "learned":
+        if keys.positions in ("learned", "none"):
             rope = window_rope = Rope(torch.empty(0), 1.0, config.max_position_embeddings)
         else:
             rope, window_rope = read_ropes(config, [size for _, size in heads], keys.positions == "partial rope")
@@ -120,7 +122,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         raise
     except Exception as error:  # transformers' checks raise many types
         raise invalid(f"is not valid for {family}: {' '.join(str(error).split())}") from None
-    activation = getattr(config, keys.activation, None)
+    activation = getattr(config, keys.activation, None) if isinstance(keys.activation, str) else keys.activation.name
     if str(activation).lower() not in ACTIVATIONS:
         raise CheckpointError(f"{name} uses the activation {activation!r}. nybble runs {', '.join(ACTIVATIONS)}.")
     eps = getattr(config, keys.norm_eps) if isinstance(keys.norm_eps, str) else keys.norm_eps
@@ -153,7 +155,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
 
 def _find_problem(stored: dict[str, Any], keys: ConfigKeys, needs_sizes: bool) -> str | None:
     """What transformers would let pass, or refuse with no word of the key."""
-    for key in (*keys.sizes, *OTHER_SIZES):
+    for key in (*keys.sizes, *keys.other_sizes, *OTHER_SIZES):
         value = stored.get(key)
         if value is None and not (needs_sizes and key in keys.sizes):
             continue

@@ -16,6 +16,7 @@ class AttentionSpec(NamedTuple):
     num_kv_heads: int
     head_dim: int
     window: int | None
+    latent_dim: int = 0  # see `CacheSpec`
 
 
 class Model(Protocol):

@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Linear
-from nybble.models.layers.mlp import GatedMlp
+from nybble.models.layers.mamba import Mamba2
+from nybble.models.layers.mlp import GatedMlp, Mlp
 from nybble.models.layers.norm import RMSNorm
+from nybble.models.layers.short_conv import ShortConv
 from nybble.models.link import Dataflow
 from nybble.quant.formats.base import StoredWeight
 from nybble.quant.online import OnlineWeight
@@ -29,7 +31,12 @@ def equalize(
     linears: Mapping[Linear, PendingLinear],
     vectors: Mapping[tuple[nn.Module, str], PendingVector],
 ) -> None:
-    """After each RMSNorm that feeds only one linear layer, and within a gated MLP that such a norm feeds."""
+    """After each RMSNorm that feeds only one linear layer, and before a sublayer's last projection where it can."""
+
+    def through_rows(earlier: Linear, rows: slice, last: Linear, power: int = 1) -> None:
+        if factors := equalize_columns(linears[last].parts):
+            _scale_outputs(linears[earlier], rows, lambda: factors() ** (1 / power))
+
     mlp_of = {mlp.gate_up_proj: mlp for mlp in model.find(GatedMlp)}
     for norm in model.find(RMSNorm):
         linear = dataflow.sole_reader(norm)
@@ -38,9 +45,14 @@ def equalize(
         vectors[norm, "weight"].factors = equalize_columns(linears[linear].parts)
         mlp = mlp_of.get(linear)
         if mlp and dataflow.sole_reader(mlp.act_fn) is mlp.down_proj:
-            factors = equalize_columns(linears[mlp.down_proj].parts)
-            if factors:
-                _scale_last_outputs(linears[linear], factors)
+            through_rows(linear, slice(mlp.size, 2 * mlp.size), mlp.down_proj)
+    for plain in model.find(Mlp):
+        if plain.act_fn.activation.name == "relu2":
+            through_rows(plain.up_proj, slice(0, plain.size), plain.down_proj, power=2)
+    for conv in model.find(ShortConv):
+        through_rows(conv.in_proj, conv.c_rows, conv.out_proj)
+    for mamba in model.find(Mamba2):
+        vectors[mamba.norm, "weight"].factors = equalize_columns(linears[mamba.out_proj].parts)
 
 
 def equalize_columns(weights: Sequence[StoredWeight | OnlineWeight]) -> Factors | None:
@@ -59,11 +71,11 @@ def equalize_columns(weights: Sequence[StoredWeight | OnlineWeight]) -> Factors 
     return sizes
 
 
-def _scale_last_outputs(pending: PendingLinear, factors: Factors) -> None:
+def _scale_outputs(pending: PendingLinear, outputs: slice, factors: Factors) -> None:
     num_outputs, read_bias = pending.linear.out_features, pending.bias
 
     def of_rows(rows: slice) -> Tensor:
-        return functional.pad(factors(), (num_outputs - len(factors()), 0), value=1.0)[rows, None]
+        return functional.pad(factors(), (outputs.start, num_outputs - outputs.stop), value=1.0)[rows, None]
 
     start = 0
     for part in pending.parts:

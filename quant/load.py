@@ -27,6 +27,7 @@ from nybble.models.config import ModelConfig
 from nybble.models.families import build_model
 from nybble.models.layers.attention import Attention
 from nybble.models.layers.linear import Embedding, Linear
+from nybble.models.layers.mla import HeadsLinear
 from nybble.models.layers.moe import ExpertsLinear
 from nybble.models.link import Dataflow, bind, link
 from nybble.quant.equalize import equalize
@@ -37,11 +38,14 @@ from nybble.quant.formats.dense import claim_dense
 from nybble.quant.formats.gguf import name_gguf_tensors
 from nybble.quant.online import OnlineWeight, attach_cache, online_methods
 from nybble.quant.pending import PendingExperts, PendingLinear, PendingVector
+from nybble.quant.pending_heads import PendingHeads
 
 log = logging.getLogger(__name__)
 
 ROPE_BUFFERS = re.compile(r".*rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)")
-CACHE_SCALES = re.compile(r".*self_attn\.(\w+\.)?(q|k|v|kv|prob)_((proj\.)?output_)?(scale|zero_point|global_scale)")
+CACHE_SCALES = re.compile(
+    r".*(self_attn|mixer)\.(\w+\.)?(q|k|v|kv|prob)_((proj\.)?output_)?(scale|zero_point|global_scale)"
+)
 MAX_ROUNDING_THREADS = 8  # more only queue for the interpreter lock
 MAX_READING_THREADS = 3  # each holds a layer, with a byte for each code
 
@@ -151,6 +155,8 @@ class Loader:
         if isinstance(module, ExpertsLinear):
             experts = [self._linear(module, matrices) for matrices in self.names.expert_matrices(module)]
             self.linears[module] = PendingExperts(name.rpartition(".")[0], experts)
+        elif isinstance(module, HeadsLinear):
+            self.linears[module] = self._heads(module)
         elif isinstance(module, Linear):
             self.linears[module] = self._linear(module, self.names.matrices(module))
 
@@ -171,6 +177,16 @@ class Loader:
         for module in modules:
             self._allow_zero_bias(module)
         return PendingLinear(linear, parts, None)
+
+    def _heads(self, linear: HeadsLinear) -> PendingHeads:
+        name = self.names[linear]
+        if not self.names.has_weight(f"{name}.keys"):
+            return PendingHeads(linear, self._linear(linear, self.names.matrices(linear)).parts)
+        halves = [
+            self.reader.module(f"{name}.{half}", linear.num_heads * height, width)
+            for half, (height, width) in linear.head_shapes.items()
+        ]
+        return PendingHeads(linear, [self._open(half, self._methods[linear]) for half in halves])
 
     def _open(self, module: StoredModule, method: str | None) -> StoredWeight | OnlineWeight:
         return OnlineWeight(module, method, self._threads) if method else self.reader.open(module)

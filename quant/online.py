@@ -14,6 +14,7 @@ from nybble.kernels.weights import STORED_KINDS, Kind, QuantizedWeight, Weight, 
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Gate, Linear, LMHead, PerLayerEmbedding
+from nybble.models.layers.mla import HeadsLinear
 from nybble.quant.formats.base import StoredModule
 from nybble.quant.formats.dense import claim_dense
 from nybble.quant.methods.rtn import round_to_fp8, round_to_integers, round_to_nf4
@@ -55,7 +56,7 @@ def online_methods(model: CausalLM, quantization: str | None) -> dict[Linear, st
     in_layers = set(model.model.layers.modules())
 
     def method_of(linear: Linear) -> str | None:
-        if isinstance(linear, LMHead | PerLayerEmbedding):
+        if isinstance(linear, LMHead | PerLayerEmbedding | HeadsLinear):
             return quantization and HEAD_METHOD
         return quantization if linear in in_layers and not isinstance(linear, Gate) else None
 

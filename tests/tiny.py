@@ -84,6 +84,8 @@ def randomize(model):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.2)
+        elif name.endswith(("expert_bias", "e_score_correction_bias")):
+            buffer.normal_(0, 0.15)
 
 
 def copy_of(folder, destination):

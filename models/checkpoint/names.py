@@ -1,6 +1,7 @@
 """What a checkpoint calls each module of a model's tree, however it nests, fuses or stacks them."""
 
 import re
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -22,12 +23,15 @@ NOT_THE_TEXT_MODEL = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|connector|image_newline"
     r"|mtp)\b.*"
 )
+# DeepSeek and GLM number that layer on from the last. It alone has these modules.
+PREDICTION_LAYER = re.compile(r"(.*layers\.\d+\.)(eh_proj|enorm|hnorm|shared_head)\.")
 Matrices = list[tuple[str, int]]  # the name and the outputs of each
 
 
 class StoredNames:
     def __init__(self, model: CausalLM, store: TensorStore) -> None:
-        self._store, self._aliases = store, {**ALIASES, **model.aliases}
+        self._store, aliases = store, {**ALIASES, **model.aliases}
+        self._aliases = {module: _aliases_of(path, aliases) for path, module in model.named_modules()}
         self._names: dict[nn.Module, str] = {}
         self._visit(model, "")
 
@@ -37,7 +41,8 @@ class StoredNames:
     def unused_prefixes(self) -> tuple[str, ...]:
         """Of the tensors that a checkpoint may hold, and loading passes over."""
         named = self._names.items()
-        return tuple(f"{name}.{unused}." for module, name in named for unused in getattr(module, "unused_names", ()))
+        listed = [f"{name}.{unused}." for module, name in named for unused in getattr(module, "unused_names", ())]
+        return *listed, *{found[1] for found in map(PREDICTION_LAYER.match, self._store.tensors) if found}
 
     def has_weight(self, name: str) -> bool:
         return any(f"{name}.{suffix}" in self._store for suffix in WEIGHT_SUFFIXES)
@@ -76,16 +81,22 @@ class StoredNames:
 
     def _visit(self, module: nn.Module, name: str) -> None:
         self._names[module] = name
-        for attribute, child in module.named_children():
-            candidates = [_join(name, alias) for alias in self._aliases.get(attribute, (attribute,))]
+        for child in module.children():
+            candidates = [_join(name, alias) for alias in self._aliases[child]]
             found = (candidate for candidate in candidates if len(candidates) > 1 and self._holds(child, candidate))
             self._visit(child, next(found, candidates[0]))
 
     def _holds(self, module: nn.Module, name: str) -> bool:
         """Whether the module is stored under this name, going by its first child."""
-        for attribute, child in module.named_children():
-            return any(self._holds(child, _join(name, alias)) for alias in self._aliases.get(attribute, (attribute,)))
+        for child in module.children():
+            return any(self._holds(child, _join(name, alias)) for alias in self._aliases[child])
         return self.has_weight(name)
+
+
+def _aliases_of(path: str, aliases: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+    """They are listed by the module's attribute, or by its parent's and its own."""
+    attributes = path.split(".")
+    return aliases.get(".".join(attributes[-2:])) or aliases.get(attributes[-1], (attributes[-1],))
 
 
 def _join(*names: str) -> str:

@@ -21,11 +21,12 @@ class GatedMlp(nn.Module):
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: ModelConfig, bias: bool) -> None:
+    def __init__(self, config: ModelConfig, bias: bool, size: int | None = None) -> None:
         super().__init__()
-        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias)
+        self.size = size or config.intermediate_size
+        self.up_proj = Linear(config.hidden_size, self.size, bias)
         self.act_fn = Activate(config.activation)
-        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias)
+        self.down_proj = Linear(self.size, config.hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(self.up_proj(x)))

@@ -61,8 +61,10 @@ def read_ropes(config: Any, head_dims: Sequence[int], is_partial: bool) -> tuple
     if not set(LAYER_KINDS) & set(config.rope_parameters):
         rope = _checked(_read_rope(config, head_dims[0], is_partial), head_dims[0])
         return rope, rope
-    ropes = {}
+    ropes, rope = {}, Rope(torch.empty(0), 1.0, config.max_position_embeddings)
     for kind, head_dim in dict(zip(config.layer_types, head_dims, strict=False)).items():
+        if kind == "conv":
+            continue
         sizes = {"head_dim": head_dim, "max_position_embeddings": config.max_position_embeddings}
         # transformers looks for yarn's `truncate` beside the kinds, and ignores it within one.
         own = {key: value for key, value in config.rope_parameters[kind].items() if key != "truncate"}

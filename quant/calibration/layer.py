@@ -44,6 +44,10 @@ class Projection(nn.Linear):
         return functional.linear(x.to(self.matmul_dtype), self.weight.to(self.matmul_dtype), bias)
 
 
+# Without a gate, the activations that pass a positive factor on, and its power after them.
+ACTIVATION_POWERS = {"relu": 1, "relu2": 2}
+
+
 @dataclass(frozen=True)
 class SmoothedNorm:
     """The norm that makes a group's input, and can take factors from its columns."""
@@ -55,11 +59,12 @@ class SmoothedNorm:
 
 @dataclass(frozen=True)
 class SmoothedRows:
-    """Rows of an earlier projection that a group takes in linearly, such as the values or an MLP's up projection."""
+    """Rows of an earlier projection whose scale a group's input follows, such as the values or an MLP's up rows."""
 
     name: str
     rows: slice
     head_dim: int = 1
+    power: int = 1  # of that scale
 
     def by_row(self, columns: Tensor) -> Tensor:
         """The last axis, the group's columns, as [kv heads, query heads that share one, head_dim]."""

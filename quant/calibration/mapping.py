@@ -22,11 +22,20 @@ from nybble.models.layers.attention import Attention, PagedAttention
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.elementwise import Activate
 from nybble.models.layers.linear import Gate, Linear, LMHead, PerLayerEmbedding, Router
+from nybble.models.layers.mamba import Mamba2
 from nybble.models.layers.mlp import GatedMlp, Mlp
 from nybble.models.layers.moe import Experts, ExpertsLinear
 from nybble.models.layers.norm import RMSNorm
+from nybble.models.layers.short_conv import ShortConv
 from nybble.models.link import Dataflow
-from nybble.quant.calibration.layer import LinearGroup, Projection, SmoothedNorm, SmoothedRows, Sublayer
+from nybble.quant.calibration.layer import (
+    ACTIVATION_POWERS,
+    LinearGroup,
+    Projection,
+    SmoothedNorm,
+    SmoothedRows,
+    Sublayer,
+)
 
 HEAD = "lm_head"
 Shapes = dict[str, tuple[int, int]]  # outputs and inputs, by projection
@@ -44,6 +53,11 @@ class Matrix:
     @property
     def height(self) -> int:
         return self.rows.stop - self.rows.start
+
+    @property
+    def spellings(self) -> list[str]:
+        """Its name, and transformers' if that differs. Settings are matched against the latter."""
+        return list(dict.fromkeys(filter(None, (self.name, self.path))))
 
 
 @dataclass(frozen=True)
@@ -88,7 +102,10 @@ class LayerMapping:
             parts = linear.parts or [(own, linear.out_features)]
             found = [(f"{expert}.{self.native.expert_names.get(name, name)}", "", size) for name, size in parts]
         else:
-            found = [(path.rpartition(".")[2], path, size) for path, size in self.paths.matrices(linear)]
+            found = [
+                (own if path == self.paths[linear] else path.rpartition(".")[2], path, size)
+                for path, size in self.paths.matrices(linear)
+            ]
         matrices: dict[str, Matrix] = {}
         start = 0
         for name, path, size in found:  # Gemma 4 lists k_proj twice where its keys are also its values
@@ -96,13 +113,17 @@ class LayerMapping:
             start += size
         return list(matrices.values())
 
-    def tensors_of(self, module: nn.Module) -> Iterator[tuple[str, MappedTensor]]:
-        """Its own, by their names in the output."""
+    def vectors_of(self, module: nn.Module) -> Iterator[tuple[str, MappedTensor]]:
+        """Its own parameters, by their names in the output."""
         for attribute, parameter in module.named_parameters(recurse=False):
             if vars(parameter)["fill"] is None:
                 suffix = vars(parameter)["stored_as"] or attribute
                 mapped = MappedTensor(module, suffix, self.paths[module], tuple(parameter.shape))
                 yield f"{self.names[module]}.{suffix}", mapped
+
+    def tensors_of(self, module: nn.Module) -> Iterator[tuple[str, MappedTensor]]:
+        """Those, and a linear layer's weights and biases."""
+        yield from self.vectors_of(module)
         if not isinstance(module, Linear):
             return
         for expert in range(module.num_experts if isinstance(module, ExpertsLinear) else 1):
@@ -136,7 +157,7 @@ class LayerMapping:
         for op in filter(own.__contains__, dict.fromkeys(self._dataflow.order)):
             if isinstance(op, Experts):
                 parts.append(op)
-            elif isinstance(op, Linear) and not isinstance(op, Gate):
+            elif isinstance(op, Linear) and not self._stays_unquantized(op):
                 if parts and isinstance(parts[-1], list) and self._continues(parts[-1][-1], op):
                     parts[-1].append(op)
                 else:
@@ -148,6 +169,11 @@ class LayerMapping:
                     "layer of the same module follows it."
                 )
         return parts
+
+    def _stays_unquantized(self, linear: Linear) -> bool:
+        """Besides gates, what only experts read: it is small, and no gradient reaches it while they are replayed."""
+        readers = self._dataflow.readers[linear]
+        return isinstance(linear, Gate) or (len(readers) == 1 and isinstance(readers[0], Experts))
 
     def _continues(self, earlier: Linear, linear: Linear) -> bool:
         if self._holder(linear):
@@ -181,7 +207,9 @@ class LayerMapping:
 
     def _smoothed_norm(self, linear: Linear, find: Find) -> SmoothedNorm | None:
         """Not one that a router reads too: it would choose other experts in a near tie."""
-        norm = self._dataflow.sources.get(linear)
+        norm, parent = self._dataflow.sources.get(linear), self._parents[linear]
+        if isinstance(parent, Mamba2) and linear is parent.out_proj:
+            return SmoothedNorm(find(self.paths[parent.norm]), 0.0, [])
         if not isinstance(norm, RMSNorm) or vars(norm.weight)["fill"] is not None:
             return None
         others = [reader for reader in self._dataflow.readers[norm] if reader is not linear]
@@ -200,12 +228,13 @@ class LayerMapping:
         last = matrices[-1]
         if isinstance(parent, Attention) and self._passes_values_linearly(parent):
             return SmoothedRows(last.name, slice(last.height - parent.kv_size, last.height), parent.head_dim)
-        is_linear = isinstance(parent, GatedMlp) or (
-            isinstance(parent, Mlp) and parent.act_fn.activation.name == "relu"
-        )
-        if is_linear and self._feeds_through_activation(earlier, linear):
-            return SmoothedRows(last.name, slice(last.height - linear.in_features, last.height))
-        return None
+        if isinstance(parent, ShortConv):
+            return SmoothedRows(last.name, parent.c_rows)
+        if not isinstance(parent, GatedMlp | Mlp) or not self._feeds_through_activation(earlier, linear):
+            return None
+        power = 1 if isinstance(parent, GatedMlp) else ACTIVATION_POWERS.get(parent.act_fn.activation.name)
+        rows = slice(last.height - linear.in_features, last.height)
+        return SmoothedRows(last.name, rows, power=power) if power else None
 
     def _passes_values_linearly(self, attention: Attention) -> bool:
         """From v_proj to o_proj, with at most a gate on the way, and to nowhere else."""

@@ -18,11 +18,12 @@ from nybble.models.layers.linear import Linear
 from nybble.models.layers.moe import Experts, ExpertsLinear
 from nybble.quant.calibration import hooks
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream
-from nybble.quant.calibration.layer import Layer, LinearGroup, Projection, SmoothedRows, Sublayer
+from nybble.quant.calibration.layer import ACTIVATION_POWERS, Layer, LinearGroup, Projection, SmoothedRows, Sublayer
 from nybble.quant.calibration.mapping import HEAD, LayerMapping, Matrix
 from nybble.quant.calibration.moe import ExpertMlp, MoE
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.pending import PendingExperts
+from nybble.quant.pending_heads import PendingHeads
 
 TABLE_SLICE_ELEMENTS = 2**22
 
@@ -208,11 +209,14 @@ class LayerwiseModel:
             }
             biases |= self._fill_linear(matrices, projections.values(), read(linear, index))
             groups.append(projections)
-        (_, gate), (up_name, up) = groups[0].items()
+        *_, (up_name, up) = groups[0].items()
         [(down_name, down)] = groups[1].items()
-        is_linear_in_up = native.activation.name != "clamped_silu"
-        smoothing = SmoothedRows(up_name, slice(0, up.out_features)) if is_linear_in_up else None
-        mlp = ExpertMlp(gate, up, down, native.activation)
+        activation = native.activation.name
+        power = 1 if native.is_gated else ACTIVATION_POWERS.get(activation)
+        smoothing = None
+        if power and activation != "clamped_silu":
+            smoothing = SmoothedRows(up_name, slice(0, up.out_features), power=power)
+        mlp = ExpertMlp(groups[0].values(), down, native.activation)
         first, last = LinearGroup(f"{name}.gate_up_proj", groups[0]), LinearGroup(down_name, groups[1], smoothing)
         return Layer(name, mlp, [Sublayer([first, last], mlp, is_skippable=True)], biases, self._dtype_of)
 
@@ -227,12 +231,11 @@ class LayerwiseModel:
                 matrices = mapping.matrices(module)
                 targets = [find(matrix.path) for matrix in matrices]
                 unquantized |= self._fill_linear(matrices, targets, self._read_linear(module))
-                continue
-            for name, tensor in mapping.tensors_of(module):
+            for name, tensor in mapping.vectors_of(module):
                 values = self.stored(name).read().float()
                 vector = self.source.loader.vectors.get((self._twins[module], tensor.suffix))
                 if vector and vector.factors:  # equalized by --quantization
-                    offset = vars(module.weight)["convert"](0.0)
+                    offset = getattr(module, "offset", 0.0)
                     values = (values + offset) * vector.factors() - offset
                 unquantized[name] = self._parameter(name, values)
                 setattr(find(tensor.path), tensor.suffix, unquantized[name])
@@ -262,6 +265,8 @@ class LayerwiseModel:
         if isinstance(pending, PendingExperts):  # in the tree's order of rows: the gate's, then up's
             pending = pending.experts[expert]
             return LinearValues([pending.read(index) for index in range(len(pending.parts))], pending.read_bias())
+        if isinstance(pending, PendingHeads):
+            return LinearValues([pending.read_whole()], None)
         # In the order in which they are stored, which is transformers'.
         return LinearValues([part.read() for part in pending.parts], pending.bias() if pending.bias else None)
 

@@ -1,6 +1,6 @@
 """An MoE's experts. Each is a small layer of its own, which is in float32 only while it is in use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,13 +21,15 @@ INPUTS_PER_TOKEN = 16
 
 
 class ExpertMlp(nn.Module):
-    def __init__(self, gate: Projection, up: Projection, down: Projection, activation: Activation) -> None:
+    def __init__(self, gate_up: Iterable[Projection], down: Projection, activation: Activation) -> None:
+        """`gate_up` is the two, or only the up projection."""
         super().__init__()
-        self.gate, self.up, self.down = gate, up, down
+        self.gate_up, self.down = nn.ModuleList(gate_up), down
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(activate(self.gate(x), self.up(x), self.activation))
+        gate, *up = (projection(x) for projection in self.gate_up)
+        return self.down(activate(gate, up[0] if up else None, self.activation))
 
 
 @dataclass(frozen=True)

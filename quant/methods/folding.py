@@ -67,7 +67,7 @@ def _fold_into_norm(layer: Layer, smoothing: SmoothedNorm, factors: Tensor) -> T
 def _fold_into_rows(task: Task, smoothing: SmoothedRows, factors: Tensor) -> None:
     name, rows = smoothing.name, smoothing.rows
     linear = task.layer.linears[name]
-    by_row = smoothing.by_row(factors)[:, 0].flatten()
+    by_row = smoothing.by_row(factors)[:, 0].flatten() ** (1 / smoothing.power)
     linear.weight[rows] /= by_row[:, None]
     _record(task, f"{name}.rows", functional.pad(1 / by_row, (rows.start, linear.out_features - rows.stop), value=1.0))
     if linear.bias is not None:

@@ -67,11 +67,12 @@ def quantization_config(plan: QuantizePlan, specs: Specs) -> dict[str, Any]:
     storages = plan.storages(specs)
     # Routers and other small matrices, whose errors would cost much.
     unquantized = [
-        matrix.name
+        name
         for linear in model.mapping.native.find(Linear)
         if not isinstance(linear, Embedding | LMHead)
         for matrix in model.mapping.matrices(linear)
         if matrix.name not in storages
+        for name in matrix.spellings
     ]
     towers = {name.removeprefix("model.").partition(".")[0] for name in model.source.foreign_tensors()}
     skipped = Skipped([published(name) for name in unquantized], sorted(towers))

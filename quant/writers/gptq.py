@@ -9,6 +9,13 @@ from torch import Tensor
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
 from nybble.quant.writers.base import Skipped, Storage, group_alike, pack_words
 
+FUSED_IN_VLLM = {  # by the first of the projections
+    "q_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj",
+    "in_proj_qkv": "in_proj_qkvz",
+    "q_a_proj": "fused_qkv_a_proj",
+}
+
 
 class GptqWriter:
     lowest_zero = 1  # v1 stores one less, and readers disagree about what -1 becomes
@@ -57,5 +64,5 @@ def _pattern(name: str, skipped: Skipped) -> str:
     if ".experts." in name:
         return f"+:{skipped.pattern(name)}$"
     last = name.rpartition(".")[2]
-    fused = {"q_proj": "|qkv_proj", "gate_proj": "|gate_up_proj", "in_proj_qkv": "|in_proj_qkvz"}.get(last, "")
+    fused = f"|{FUSED_IN_VLLM[last]}" if last in FUSED_IN_VLLM else ""
     return f"+:{skipped.pattern(name).removesuffix(last)}({last}{fused})$"

@@ -90,8 +90,8 @@ def write_safetensors(path: Path, entries: Sequence[Entry]) -> None:
     write_durably(path, content())
 
 
-def write_json(path: Path, content: object) -> None:
-    write_durably(path, [json.dumps(content, indent=2, allow_nan=False).encode(), b"\n"])
+def write_json(path: Path, content: object, allow_nan: bool = False) -> None:
+    write_durably(path, [json.dumps(content, indent=2, allow_nan=allow_nan).encode(), b"\n"])
 
 
 def write_durably(path: Path, content: Iterable[bytes | memoryview]) -> None:

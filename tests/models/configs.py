@@ -48,6 +48,20 @@ MUSE = {
     "post_norm_eps": 0.3,
 }
 SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}}
+LFM2 = {"layer_types": ["conv", "full_attention"], "conv_L_cache": 4, "norm_eps": 0.01, "tie_word_embeddings": True}
+LFM2_MOE = LFM2 | EXPERTS | {"num_dense_layers": 1}
+LFM3 = LFM2 | {"num_hidden_layers": 3, "layer_types": ["conv", *KINDS], "sliding_window": 12, "head_dim": 32}
+ROUTER = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 1.5}
+GROUPS = {"n_group": 4, "topk_group": 2}
+MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "conv_kernel": 3}
+NEMOTRON = MAMBA | {"head_dim": 32, "chunk_size": 16, "layer_norm_epsilon": 0.01, "num_hidden_layers": None}
+NEMOTRON_MOE = NEMOTRON | ROUTER | {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 64}
+MLA = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
+MLA |= {"v_head_dim": 24}
+MLA_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+MLA_YARN |= {"mscale": 0.7, "mscale_all_dim": 0.7}
+DEEPSEEK = MLA | ROUTER | GROUPS | {"first_k_dense_replace": 1, "n_shared_experts": 2, "rope_parameters": MLA_YARN}
+GLM = MLA | ROUTER | {"q_lora_rank": None}
 # A line here has a family served and quantized by the tests: its model_type, and what its config adds to `write_tiny`.
 CONFIGS = {
     "gemma3": ("gemma3_text", GEMMA3),
@@ -75,6 +89,15 @@ CONFIGS = {
     "qwen3-next": ("qwen3_next", QWEN3_NEXT),
     "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3_ROPE}),
     "muse-glimmer": ("muse_glimmer_text", MUSE),
+    "lfm2-moe": ("lfm2_moe", LFM2_MOE | {"conv_bias": True, "routed_scaling_factor": 1.5}),
+    "lfm3": ("lfm3", LFM3 | {"attention_bias": True}),
+    "nemotron-h": (
+        "nemotron_h",
+        NEMOTRON_MOE
+        | GROUPS
+        | {"moe_latent_size": 32, "use_bias": True, "mlp_bias": True, "time_step_limit": [0.3, 2.0]},
+    ),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK | {"attention_bias": True, "rope_parameters": MLA_YARN | {"mscale": 1.3}}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80, "tie_word_embeddings": True}),
     "opt": ("opt", {"ffn_dim": 80, "tie_word_embeddings": True}),
 }
@@ -93,6 +116,13 @@ VARIANTS = {
     "qwen3-vl-moe": ("qwen3_vl_moe_text", EXPERTS | SECTIONS | {"mlp_only_layers": [0], "norm_topk_prob": False}),
     "ministral": ("ministral", {"head_dim": 24, "sliding_window": 12, "layer_types": KINDS}),
     "muse-glimmer-biases": ("muse_glimmer_text", MUSE | {"attention_bias": True, "layer_rope_theta": [0, 10000]}),
+    "lfm2": ("lfm2", LFM2 | {"block_ffn_dim_multiplier": 1.3, "block_multiple_of": 64}),
+    "lfm3-plain": ("lfm3", LFM3 | {"use_sandwich_norm": False, "use_attention_gate": False}),
+    "nemotron-h-dense": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*", "use_conv_bias": False}),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        GLM | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},
+    ),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
     "opt-350m": ("opt", {"ffn_dim": 80, "do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "opt-bare": (

@@ -42,6 +42,7 @@ class Change:
     rows: Tensor | None = None
     columns: Tensor | None = None
     values: Callable[[Tensor], Tensor] | None = None  # of a parameter
+    shape: tuple[int, ...] | None = None  # a parameter's in the file
 
 
 @dataclass(frozen=True)

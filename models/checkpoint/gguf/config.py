@@ -8,6 +8,7 @@ from nybble.models.config import MAX_SIZE
 
 Config = dict[str, Any]  # as in config.json
 MAX_EXPERTS_IN_ALL = 2**17
+SIGMOID_GATING = 2
 UNTURNED = 1e29  # a factor from here up stops its pair of values from turning
 
 
@@ -73,6 +74,24 @@ def experts(metadata: Metadata) -> tuple[int, int, int]:
     size = metadata.size("expert_feed_forward_length", stack.shape[-1] or None)
     metadata.assume({"feed_forward_length": size})
     return count, top_k, size
+
+
+def sigmoid_experts(metadata: Metadata, count_key: str = "n_routed_experts", normalizes: bool = False) -> Config:
+    """`normalizes` is for a file that does not say."""
+    count, top_k, size = experts(metadata)
+    metadata.expect("expert_gating_func", SIGMOID_GATING)
+    return {
+        count_key: count,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": size,
+        "norm_topk_prob": metadata.flag("expert_weights_norm", normalizes),
+        "routed_scaling_factor": metadata.number("expert_weights_scale", 1.0),
+    }
+
+
+def expert_groups(metadata: Metadata) -> Config:
+    count = metadata.size("expert_group_count", 1, MAX_SMALL_SIZE)
+    return {"n_group": count, "topk_group": metadata.size("expert_group_used_count", count, count)}
 
 
 def every_nth_off(metadata: Metadata, key: str, period: int) -> list[bool]:

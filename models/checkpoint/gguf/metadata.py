@@ -68,6 +68,10 @@ class Metadata:
         """For keys that a file may lack."""
         self._assumed |= values
 
+    def pass_over(self, prefix: str) -> None:
+        """For keys that change nothing in this model."""
+        self._unread = {key for key in self._unread if not key.startswith(prefix)}
+
     def get(self, key: str, kind: type[T]) -> T | None:
         self._unread.discard(key)
         value = self._header.get(self._full(key), kind)

@@ -20,6 +20,7 @@ from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Gate, Linear
+from nybble.models.layers.mla import HeadsLinear
 from nybble.models.layers.moe import ExpertsLinear
 
 LAYER_PATH = re.compile(r"model\.layers\.(\d+)\.(.*)")
@@ -53,7 +54,9 @@ class _Views:
             for stem in self._names_of(f"{path}.{unused}"):
                 self._store.unclaimed -= {f"{stem}.{suffix}" for suffix in ("weight", "bias", "scale")}
         is_tied_head = module is self._model.lm_head and self._model.config.tied_head
-        if isinstance(module, Linear) and not is_tied_head:
+        if isinstance(module, HeadsLinear):
+            self._add_heads(path, module)
+        elif isinstance(module, Linear) and not is_tied_head:
             self._add_linear(path, module)
 
     def _parameter(self, path: str, attribute: str, shape: Shape, offset: float) -> StoredTensor:
@@ -64,7 +67,8 @@ class _Views:
         name = next((name for name in names if name in self._store.tensors), names[0])
         self._parameters.add(name)
         change = self._change_of(own_path)
-        stored = self._floats(_rows_of(self._take(name, shape), 0, math.prod(shape[:-1])))
+        stored_shape = change.shape or shape
+        stored = self._floats(_rows_of(self._take(name, stored_shape), 0, math.prod(stored_shape[:-1])))
 
         def read() -> Tensor:
             values = stored.read().float().view(shape)
@@ -96,6 +100,18 @@ class _Views:
             else:
                 self._add_matrix(linear, part, stem, height, range(start, start + size), change)
                 start += size
+
+    def _add_heads(self, path: str, linear: HeadsLinear) -> None:
+        """A file has the whole matrix, or a stack of the heads' key matrices and one of their value matrices."""
+        stacks = {half: f"{self._stem(f'{path}.{half}')}.weight" for half in linear.head_shapes}
+        if f"{self._stem(path)}.weight" in self._store.tensors:
+            self._store.unclaimed -= set(stacks.values())  # some files have both
+            self._add_linear(path, linear)
+            return
+        for half, (height, width) in linear.head_shapes.items():
+            stack = self._take(stacks[half], (linear.num_heads, height, width))
+            name = f"{self._usual_names[linear]}.{half}.weight"
+            self._store.add_view(name, _rows_of(stack, 0, linear.num_heads * height))
 
     def _add_matrix(self, linear: Linear, own: str, stem: str, height: int, rows: range, change: Change) -> None:
         """Shows these `rows` of the file's matrix `stem`, or of each expert's, as the projection named `own`."""

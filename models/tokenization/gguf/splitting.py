@@ -40,10 +40,22 @@ TEKKEN = SplitRule(_either(*CASED_WORDS, DIGIT, SIGNS_AND_SLASHES, SPACES), igno
 DEEPSEEK_CODER = SplitRule(
     (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", DIGIT), adds_bos=True
 )
+DEEPSEEK_V3 = SplitRule(
+    (
+        THREE_DIGITS,
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        *_either(
+            r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", SPACES
+        ),
+    )
+)
+# As O200K, but runs of Chinese characters are words of their own.
+NOT_HAN = [word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") for word in CASED_WORDS]
+KIMI_K2 = SplitRule(_either(r"\p{Han}+", *(f"{word}{CONTRACTION}?" for word in NOT_HAN), THREE_DIGITS, SIGNS, SPACES))
 LLAMA3 = replace(CL100K, ignores_merges=True, adds_bos=True)
 RULES = {
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"), LLAMA3),
-    "smaug-bpe": replace(CL100K, ignores_merges=True),  # SmolLM3
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "lfm2"), LLAMA3),
+    **dict.fromkeys(("smaug-bpe", "glm4"), replace(CL100K, ignores_merges=True)),  # the first is SmolLM3's
     "dbrx": CL100K,  # Phi-4 and Granite 4
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez", "kormo"), QWEN2),
     "qwen35": QWEN3_5,
@@ -52,7 +64,10 @@ RULES = {
     # refact is Granite 3's.
     **dict.fromkeys(("smollm", "starcoder", "refact", "minerva-7b"), SplitRule((DIGIT, GPT2_WORDS))),
     **dict.fromkeys(("gpt-2", "phi-2", "a.x-4.0", "mellum", "trillion", "granite-docling"), SplitRule((GPT2_WORDS,))),
+    "gigachat": SplitRule((GPT2_WORDS,)),
     "deepseek-coder": DEEPSEEK_CODER,
+    **dict.fromkeys(("deepseek-v3", "joyai-llm"), DEEPSEEK_V3),
+    "kimi-k2": KIMI_K2,  # and Moonlight's
     "default": SplitRule((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),  # llama.cpp's own
 }
 # Files from before April 2024, and some of Ollama's, name no rule. A control token's id tells their vocabulary.

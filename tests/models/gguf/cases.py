@@ -1,5 +1,6 @@
 """A tiny model of each family, with every feature on that a GGUF file can record."""
 
+from tests.models import configs
 from tests.models.configs import (
     EXPERTS,
     GEMMA3,
@@ -51,6 +52,13 @@ CASES = {
     "phi3": ("phi3", {"sliding_window": 20, **ORIGINAL, "rope_parameters": LONGROPE}),
     "gpt-oss": ("gpt_oss", GPT_OSS | {"layer_types": KINDS, "rope_parameters": YARN | {"truncate": False}}),
     "granite": ("granite", GRANITE | BIASES | {"tie_word_embeddings": True}),
+    "lfm2": VARIANTS["lfm2"],
+    "lfm2-moe": ("lfm2_moe", configs.LFM2_MOE),
+    "lfm3": ("lfm3", configs.LFM3),
+    "nemotron-h": ("nemotron_h", configs.NEMOTRON_MOE | configs.GROUPS | {"moe_latent_size": 32}),
+    "nemotron-h-dense": VARIANTS["nemotron-h-dense"],
+    "deepseek-v3": ("deepseek_v3", configs.DEEPSEEK),
+    "glm4-moe-lite": ("glm4_moe_lite", configs.GLM | {"first_k_dense_replace": 1}),
     "gpt2": ("gpt2", {"n_ctx": 256, "tie_word_embeddings": True}),
 }
 WIDE = {"hidden_size": 256, "intermediate_size": 256}  # a row is one super-block

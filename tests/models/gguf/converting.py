@@ -11,6 +11,7 @@ import torch
 
 from nybble import LLM
 from tests.gguf_files import write_gguf
+from tests.models.gguf import converting_hybrids
 from tests.tiny import EXACT, load_oracle, random_tokens
 
 PROMPT = random_tokens(70)
@@ -26,6 +27,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
+    **converting_hybrids.ARCHITECTURES,
 }
 KEYS = {  # by the attribute of transformers' config
     "num_hidden_layers": "block_count",
@@ -103,15 +105,19 @@ def convert(folder):
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     converted = Converted(architecture, {}, {})
     _add_settings(converted, config)
-    if architecture != "gpt2":
+    if architecture not in ("gpt2", "nemotron_h_moe"):
         _add_rope(converted, model)
+    logits = model(torch.tensor([PROMPT]), use_cache=False).logits[0]
+    if config.model_type in converting_hybrids.ARCHITECTURES:
+        converting_hybrids.add_hybrid(converted, config, folder)
+        return converted, logits
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == NAMED_AS.get(architecture, architecture))
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     for name, tensor in model.state_dict().items():
         if ".vis" not in name and (name != "lm_head.weight" or not config.tie_word_embeddings):
             name = name.replace(".language_model", "")
             converted.tensors |= _tensors(architecture, config, names, name, tensor.numpy())
-    return converted, model(torch.tensor([PROMPT]), use_cache=False).logits[0]
+    return converted, logits
 
 
 def _add_settings(converted, config):
