@@ -120,7 +120,9 @@ class PoolingLoader(Loader):
         """Of the LM head, only the difference of two rows is needed."""
         config = model.config
         prefixes = ("model.", "model.language_model.", "language_model.model.", "")
-        name = self._first_stored("lm_head", "language_model.lm_head", *(f"{prefix}embed_tokens" for prefix in prefixes))
+        name = self._first_stored(
+            "lm_head", "language_model.lm_head", *(f"{prefix}embed_tokens" for prefix in prefixes)
+        )
         is_tied = getattr(config.hf, "tie_word_embeddings", False)
         if isinstance(model, Encoder) or name is None or not (is_tied or name.endswith("lm_head")):
             raise CheckpointError(

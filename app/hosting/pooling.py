@@ -33,9 +33,7 @@ NO_EMBEDDINGS = (
     "This model writes text, and makes no embeddings or scores. Name an embedding model or a reranker, such as "
     "sentence-transformers/all-MiniLM-L6-v2. To pool this one's hidden states all the same, load it with --convert embed."
 )
-OTHER_TOKENS = (
-    " If these ids are another tokenizer's, send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
-)
+OTHER_TOKENS = " If these ids are another tokenizer's, send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
 
 TextInput = str | list[int]
 
@@ -77,7 +75,9 @@ class Scoring(NamedTuple):
     def prompts(self) -> list[list[int]]:
         """The tokens of each pair."""
         prompts = [request.prompt for request in self.requests]
-        return prompts if self.compared is None else [prompts[first] + prompts[second] for first, second in self.compared]
+        return (
+            prompts if self.compared is None else [prompts[first] + prompts[second] for first, second in self.compared]
+        )
 
 
 class PoolingInputs:
@@ -103,7 +103,9 @@ class PoolingInputs:
                 "unsupported_model",
             )
         if (params.dimensions or 0) > self._output_size:
-            raise RequestError(f"dimensions is {params.dimensions}, and this model has {self._output_size}.", "dimensions")
+            raise RequestError(
+                f"dimensions is {params.dimensions}, and this model has {self._output_size}.", "dimensions"
+            )
         choices = params.normalize, params.use_activation, config.normalize, True
         normalize = next(choice for choice in choices if choice is not None)
         settings = PoolingSettings(normalize, params.dimensions or config.dimensions)
@@ -127,16 +129,22 @@ class PoolingInputs:
     def scoring(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
         """One query for all the documents, or one for each. An embedding model gives their cosine similarity."""
         if not documents or len(queries) not in (1, len(documents)):
-            raise RequestError("Give at least one document, and one query for all of them or one for each.", "documents")
+            raise RequestError(
+                "Give at least one document, and one query for all of them or one for each.", "documents"
+            )
         pairs = [(index % len(queries), index) for index in range(len(documents))]
         if self.config.task == "embed":
-            cuts = [count for count in (params.max_tokens_per_doc, params.truncate_prompt_tokens) if count and count > 0]
+            cuts = [
+                count for count in (params.max_tokens_per_doc, params.truncate_prompt_tokens) if count and count > 0
+            ]
             of_queries = replace(params, normalize=True)
             of_documents = replace(
                 of_queries,
                 prompt_name=None,
                 instruction=None,
-                truncate_prompt_tokens=min(*cuts, self._limits.max_model_len) if cuts else params.truncate_prompt_tokens,
+                truncate_prompt_tokens=min(*cuts, self._limits.max_model_len)
+                if cuts
+                else params.truncate_prompt_tokens,
             )
             requests = self.embedding_requests(queries, of_queries, QUERY_PROMPTS, "query")
             requests += self.embedding_requests(documents, of_documents, DOCUMENT_PROMPTS, "documents")
@@ -146,7 +154,9 @@ class PoolingInputs:
         encoder = self._encoder
         # Clients of vLLM write Qwen3-Reranker's prompt round the query and the document themselves.
         if encoder.has_template and not (self.config.is_qwen3_reranker and queries[0].startswith(QWEN3_START)):
-            encoded = ((encoder.templated(prompt, [queries[first], documents[second]], cut), None) for first, second in pairs)
+            encoded = (
+                (encoder.templated(prompt, [queries[first], documents[second]], cut), None) for first, second in pairs
+            )
         else:
             encoded = encoder.pairs([prompt + query for query in queries], documents, cut)
         for token_ids, second_start in encoded:
@@ -159,7 +169,9 @@ class PoolingInputs:
         config, tokenizer = self.config, self._tokenizer
         if tokenizer is None:
             raise RequestError(NO_TOKENIZER, "input")
-        names_roles = all(re.search(f"""["']{role}["']""", tokenizer.chat_template_text) for role in ("query", "document"))
+        names_roles = all(
+            re.search(f"""["']{role}["']""", tokenizer.chat_template_text) for role in ("query", "document")
+        )
         template = None
         if config.task == "embed":
             template = tokenizer if config.uses_template else None

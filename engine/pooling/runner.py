@@ -46,7 +46,9 @@ class PoolingRunner:
         if self._buckets and isinstance(self._backend, GraphBackend):
             shapes = self._buckets.all_shapes()
             with self._backend.stepping(), torch.no_grad():
-                self._backend.prepare_kernels(lambda: [self._forward([], [], shape) for shape in shapes], usable_cores())
+                self._backend.prepare_kernels(
+                    lambda: [self._forward([], [], shape) for shape in shapes], usable_cores()
+                )
 
     def run(self, plan: PoolingPlan) -> list["array[float]"]:
         """The output of each text, or none after a chunk that is not its text's last."""
@@ -54,7 +56,9 @@ class PoolingRunner:
             pooled = self._pool_chunk(plan.texts[0], plan.chunk) if plan.chunk else self._pool_texts(plan.texts)
             outputs = []
             pairs = zip(plan.texts, pooled, strict=False)
-            for key, alike in groupby(pairs, lambda pair: (pair[0].settings.dimensions, pair[0].settings.use_activation)):
+            for key, alike in groupby(
+                pairs, lambda pair: (pair[0].settings.dimensions, pair[0].settings.use_activation)
+            ):
                 rows = self._pooler(torch.stack([vector for _, vector in alike]), *key)
                 outputs += [array("f", row.tobytes()) for row in rows.cpu().numpy()]
             return outputs

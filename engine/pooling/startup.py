@@ -29,7 +29,9 @@ class PendingPoolingModel(PoolingLoader):
         pooling = read_pooling_config(checkpoint.source, checkpoint.config, options.convert, options.pooler_config)
         config = backbone_config(checkpoint.config, name)
         backend, quantization = backend_for(config, options), online_quantization(checkpoint, options.quantization)
-        super().__init__(checkpoint, config, pooling, tokenizer, backend, quantization, options.threads or usable_cores())
+        super().__init__(
+            checkpoint, config, pooling, tokenizer, backend, quantization, options.threads or usable_cores()
+        )
         if (pooling.dimensions or 0) > self.output_size:
             raise OptionError(f"{name} has {self.output_size} dimensions, and cannot give {pooling.dimensions}.")
         # With whole texts in a step, a layer's keys and values are needless once it has attended.
@@ -70,7 +72,9 @@ class PendingPoolingModel(PoolingLoader):
     def _set_limits(self, options: EngineOptions) -> None:
         model, longest = self.model, self.context_length
         if (options.max_model_len or 0) > longest:
-            raise OptionError(f"--max-model-len is {options.max_model_len}, but the model was made for {longest} tokens.")
+            raise OptionError(
+                f"--max-model-len is {options.max_model_len}, but the model was made for {longest} tokens."
+            )
         max_model_len = options.max_model_len or min(self.pooling.max_length or longest, longest)
         defaults = DEFAULT_STEP_TOKENS if self.layers_share_cache else DEFAULT_STEP_TOKENS_WITH_CACHE
         num_tokens = options.max_num_batched_tokens or defaults[model.backend.device.type]

@@ -13,7 +13,9 @@ from nybble.models.layers.mlp import Mlp
 
 class Bert(Encoder):
     model_types: ClassVar[tuple[str, ...]] = ("bert",)
-    config_keys = ConfigKeys(ignored=("num_key_value_heads", "head_dim"), norm_eps="layer_norm_eps", positions="learned")
+    config_keys = ConfigKeys(
+        ignored=("num_key_value_heads", "head_dim"), norm_eps="layer_norm_eps", positions="learned"
+    )
     fixed_settings: ClassVar = {"position_embedding_type": "absolute", "is_decoder": False}
     aliases: ClassVar = {
         "model": ("bert", "roberta", ""),

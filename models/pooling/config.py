@@ -229,7 +229,9 @@ def _with_input_settings(config: PoolingConfig, source: Source, settings: Settin
     if default_name and default_name not in prompts:
         raise settings.invalid("default_prompt_name")
     # Newer files leave the length to the tokenizer.
-    stated = own.get("max_seq_length", int, 0) or SettingsFile(source, "tokenizer_config.json").values.get("model_max_length")
+    stated = own.get("max_seq_length", int, 0) or SettingsFile(source, "tokenizer_config.json").values.get(
+        "model_max_length"
+    )
     return replace(
         config,
         max_length=int(stated) if isinstance(stated, int | float) and 0 < stated < NO_LIMIT else None,

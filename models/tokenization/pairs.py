@@ -49,7 +49,9 @@ class PairEncoder:
         for token_ids in self._bare(texts, cut):
             yield before + (cut.kept(token_ids, room) if cut.is_allowed else token_ids) + after
 
-    def pairs(self, queries: Sequence[str], documents: Sequence[str], cut: Cut) -> Iterator[tuple[list[int], int | None]]:
+    def pairs(
+        self, queries: Sequence[str], documents: Sequence[str], cut: Cut
+    ) -> Iterator[tuple[list[int], int | None]]:
         """One query for all, or one for each. With each pair's tokens comes the place where their type turns 1."""
         frame, firsts = self._pair_frame, list(self._bare(queries, cut))
         (before, between, after), room = frame.runs, frame.room(cut)
