@@ -36,9 +36,16 @@ WeightStruct = _struct(
 )
 StackStruct = _struct("stack", first=WeightStruct, ints=WEIGHT_PARTS)
 CacheStruct = _struct(
-    "cache", ints="element num_blocks block_size num_kv_heads head_dim", pointers="keys values key_scales value_scales"
+    "cache",
+    ints="element num_blocks block_size num_kv_heads head_dim latent_dim",
+    pointers="keys values key_scales value_scales",
 )
 ActivationStruct = _struct("activation", ints="function", doubles="slope limit")
+RecurrenceStruct = _struct(
+    "recurrence",
+    ints="num_key_heads num_value_heads key_dim value_dim conv_width num_states num_tokens num_sequences x_stride",
+    pointers="recent matrices conv conv_bias chunk_starts lengths states x",
+)
 
 Pack = _struct("pack_call", weight=WeightStruct, pointers="codes scales offsets super_scales super_offsets")
 Fp8ToInt8 = _struct("fp8_to_int8_call", ints="num_rows width group_size", pointers="fp8 codes steps")
@@ -46,24 +53,31 @@ Embed = _struct("embed_call", weight=WeightStruct, ints="num_tokens", pointers="
 Linear = _struct("linear_call", weight=WeightStruct, ints="num_tokens x_stride out_stride", pointers="x out")
 AddNorm = _struct(
     "add_norm_call",
-    ints="num_tokens width x_stride residual_stride first",
+    ints="num_tokens width x_stride residual_stride first num_groups",
     pointers="x residual norm_weight bias post_norm out",
-    doubles="eps scale",
+    doubles="eps post_eps scale",
 )
 Add = _struct("add_call", ints="num_tokens width x_stride y_stride", pointers="x y out", doubles="x_scale y_scale")
 RopeWrite = _struct(
     "rope_write_call",
     cache=CacheStruct,
-    ints="num_tokens num_heads qkv_stride num_positions rotary_dim only_queries",
-    pointers="qkv positions slots rope_table query_norm key_norm value_norm queries",
+    ints="num_tokens num_heads qkv_stride num_positions rotary_dim only_queries num_query_scales",
+    pointers="qkv positions slots rope_table query_norm key_norm value_norm query_scales queries",
+    doubles="eps",
+)
+LatentWrite = _struct(
+    "latent_write_call",
+    cache=CacheStruct,
+    ints="num_tokens num_heads queries_stride head_stride kv_stride num_positions is_interleaved",
+    pointers="queries kv positions slots rope_table norm out",
     doubles="eps",
 )
 Attention = _struct(
     "attention_call",
     cache=CacheStruct,
     ints="num_tokens num_heads num_sequences num_table_entries window",
-    pointers="queries chunk_starts lengths table_starts block_tables sinks out",
-    doubles="scale",
+    pointers="queries latent_queries chunk_starts lengths table_starts block_tables visible_ends sinks out",
+    doubles="scale soft_cap",
 )
 Activate = _struct(
     "activate_call",
@@ -71,21 +85,43 @@ Activate = _struct(
     ints="num_tokens width gate_stride up_stride has_one_gate",
     pointers="gate up out",
 )
+LinearHeads = _struct(
+    "linear_heads_call", weights=StackStruct, ints="num_tokens num_heads x_stride head_stride", pointers="x out"
+)
+Route = _struct(
+    "route_call",
+    ints="num_tokens num_experts top_k normalizes is_sigmoid num_groups top_groups",
+    pointers="scores scales bias chosen shares",
+    doubles="eps",
+)
 Moe = _struct(
     "moe_call",
     gate=StackStruct,
     up=StackStruct,
     down=StackStruct,
     activation=ActivationStruct,
-    ints="num_tokens num_experts top_k normalizes x_stride",
-    pointers="x scores expert_scales choices rows gate_up hidden out",
+    ints="num_tokens num_experts top_k is_gated x_stride",
+    pointers="x chosen shares rows gate_up hidden out",
 )
+ShortConv = _struct("short_conv_call", layer=RecurrenceStruct, pointers="out")
 DeltaNet = _struct(
     "delta_net_call",
-    ints="num_key_heads num_value_heads key_dim value_dim conv_width num_states "
-    "num_tokens num_sequences qkv_stride strengths_stride decays_stride",
-    pointers="recent matrices conv rates biases chunk_starts lengths states qkv strengths decays out",
+    layer=RecurrenceStruct,
+    ints="strengths_stride decays_stride",
+    pointers="rates biases strengths decays out",
     doubles="eps",
+)
+Mamba = _struct(
+    "mamba_call",
+    layer=RecurrenceStruct,
+    ints="steps_stride",
+    pointers="rates biases skips steps out",
+    doubles="min_step max_step",
+)
+AddLora = _struct(
+    "add_lora_call",
+    ints="element num_slots num_parts max_rank num_inputs num_outputs num_tokens x_stride y_stride",
+    pointers="down up ranks part_ends slots x y",
 )
 LogSumExp = _struct("log_sum_exp_call", ints="num_rows width stride", pointers="logits out")
 Sample = _struct("sample_call", ints="num_rows width stride", pointers="logits settings keys token_ids")
@@ -107,12 +143,18 @@ OPS = (
     Moe,
     DeltaNet,
     Fp8ToInt8,
+    Route,
+    AddLora,
+    ShortConv,
+    Mamba,
+    LatentWrite,
+    LinearHeads,
 )
 OP_NUMBERS = {call: number for number, call in enumerate(OPS)}
 
 FAILURES = {
     1: (MemoryError, "The cpu back end ran out of working memory. Use a smaller batch or a smaller cache."),
-    2: (IndexError, "A token id, position, slot or block of this batch is out of range."),
+    2: (IndexError, "A token id, position, slot, block, expert or adapter of this batch is out of range."),
     3: (OptionError, "The system refused to start the cpu back end's threads. Ask for fewer with --threads."),
 }
 
@@ -133,6 +175,7 @@ def describe_cache(cache: LayerCache) -> ctypes.Structure:
         block_size=cache.block_size,
         num_kv_heads=cache.spec.num_kv_heads,
         head_dim=cache.spec.head_dim,
+        latent_dim=cache.spec.latent_dim,
         keys=cache.keys.data_ptr(),
         values=cache.values.data_ptr(),
         key_scales=address(cache.key_scales),

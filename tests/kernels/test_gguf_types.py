@@ -62,8 +62,8 @@ def test_experts(backend, name):
         backend.pack_experts(stack[0][0].spec, 2, [(weight, None) for weight, _ in stack])
         for stack in (gate_ups, downs)
     )
-    x, scores = activations(backend, 2, 32), torch.eye(2, device=backend.device)
-    got = backend.moe(x, scores, PackedExperts((gate_up,), down, Activation(), 1, normalizes=True))
+    x, chosen = activations(backend, 2, 32), torch.tensor([[0], [1]], dtype=torch.int32, device=backend.device)
+    got = backend.moe(x, chosen, torch.ones(2, 1, device=backend.device), PackedExperts((gate_up,), down, Activation()))
     for expert, row in enumerate(x.double().cpu()):
         gate, up = (gate_ups[expert][1] @ row).chunk(2)
         expected = downs[expert][1] @ (gate * gate.sigmoid() * up)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nybble.kernels.operands import Activation, PackedExperts
+from nybble.kernels.operands import Activation, PackedExperts, Routing
 from tests.kernels.inputs import ROUNDING, activations, random_weight, worst_row_error
 
 NUM_EXPERTS, WIDTH, SIZE = 3, 64, 40
@@ -30,8 +30,9 @@ def random_stack(backend, n, k, options):
     return packed, [(matrix, bias) for _, matrix, bias in weights]
 
 
-def make_experts(backend, options, normalizes):
-    sizes = [SIZE] * 2 if options.get("reordered") else [2 * SIZE]
+def make_experts(backend, options, normalizes, is_gated=True):
+    """A function that runs them on the back end, and one that works out a token in float64."""
+    sizes = [SIZE] if not is_gated else [SIZE] * 2 if options.get("reordered") else [2 * SIZE]
     stacks, down = (
         [random_stack(backend, n, WIDTH, options) for n in sizes],
         random_stack(backend, WIDTH, SIZE, options),
@@ -42,40 +43,45 @@ def make_experts(backend, options, normalizes):
         chosen = sorted(range(NUM_EXPERTS), key=lambda expert: -scores[expert])[:2]
         shares, total = scores.exp() / (scores[chosen] if normalizes else scores).exp().sum() * scales, 0
         for expert in chosen:
-            gate, up = torch.cat([stack[expert][0] @ x + stack[expert][1] for _, stack in stacks]).chunk(2)
-            total += shares[expert] * (down[1][expert][0] @ (gate * gate.sigmoid() * up) + down[1][expert][1])
+            outputs = torch.cat([stack[expert][0] @ x + stack[expert][1] for _, stack in stacks])
+            gate, up = outputs.chunk(2)
+            hidden = gate * gate.sigmoid() * up if is_gated else outputs**2 * (outputs > 0)
+            total += shares[expert] * (down[1][expert][0] @ hidden + down[1][expert][1])
         return total
 
     gate_up = tuple(packed for packed, _ in stacks)
-    return PackedExperts(gate_up, down[0], Activation(), 2, normalizes, scales.to(backend.device)), expected
+    experts = PackedExperts(gate_up, down[0], Activation("silu" if is_gated else "relu2"), is_gated)
+    routing = Routing(2, normalizes, scales.to(backend.device))
+    return lambda x, scores: backend.moe(x, *backend.route(scores.to(backend.device), routing), experts), expected
 
 
-@pytest.mark.parametrize(("name", "num_tokens"), [("dense", 17), ("int4-act-order", 3), ("fp8", 1), ("codebook", 2)])
-def test_each_token_goes_through_its_own_experts(backend, name, num_tokens):
-    experts, expected = make_experts(backend, WEIGHTS[name], normalizes=name != "dense")
+@pytest.mark.parametrize(
+    ("name", "num_tokens", "is_gated"),
+    [("dense", 17, True), ("int4-act-order", 3, True), ("fp8", 1, True), ("codebook", 2, True), ("dense", 3, False)],
+)
+def test_each_token_goes_through_its_own_experts(backend, name, num_tokens, is_gated):
+    run, expected = make_experts(backend, WEIGHTS[name], name != "dense", is_gated)
     x, scores = activations(backend, num_tokens, WIDTH), torch.randn(num_tokens, NUM_EXPERTS)
     scores[:, 1], scores[0] = 5, 1  # one expert takes more than a tile, and one token has a tie
-    got = backend.moe(x, scores.to(backend.device), experts)
     rounds_inputs = getattr(backend, "round_inputs", False) and name != "dense"
     wanted = torch.stack(list(map(expected, x.double().cpu(), scores.double())))
-    assert worst_row_error(got, wanted) < 2 * ROUNDING[backend.dtype] + 0.03 * rounds_inputs + 1e-3 * (
-        name == "codebook"
-    )
+    allowed = 2 * ROUNDING[backend.dtype] + 0.03 * rounds_inputs + 1e-3 * (name == "codebook")
+    assert worst_row_error(run(x, scores), wanted) < allowed
 
 
 @pytest.mark.parametrize("name", ["int8-w8a8", "fp8-block-w8a8"])
 @pytest.mark.parametrize("backend", ["triton-bfloat16"], indirect=True)
 def test_w8a8_experts_round_the_inputs_of_a_prompt_and_not_of_a_decode(backend, name):
-    experts, expected = make_experts(backend, WEIGHTS[name], normalizes=True)
+    run, expected = make_experts(backend, WEIGHTS[name], normalizes=True)
     x, scores = activations(backend, 19, WIDTH), torch.randn(19, NUM_EXPERTS)
     wanted = torch.stack(list(map(expected, x.double().cpu(), scores.double())))
-    prompt, decode = (backend.moe(x[:count], scores[:count].to(backend.device), experts) for count in (19, 2))
+    prompt, decode = (run(x[:count], scores[:count]) for count in (19, 2))
     assert worst_row_error(decode, wanted[:2]) < 2 * ROUNDING[backend.dtype] and worst_row_error(prompt, wanted) < 0.1
 
 
 def test_scores_that_are_nan_spoil_only_their_own_token(backend):
-    experts, expected = make_experts(backend, WEIGHTS["dense"], normalizes=True)
+    run, expected = make_experts(backend, WEIGHTS["dense"], normalizes=True)
     x, scores = activations(backend, 2, WIDTH), torch.tensor([[torch.nan] * 3, [0.0, 1, 2]])
-    got = backend.moe(x, scores.to(backend.device), experts)
+    got = run(x, scores)
     assert got[0].isnan().all()
     assert worst_row_error(got[1:], expected(x[1].double().cpu(), scores[1])[None]) < 2 * ROUNDING[backend.dtype]

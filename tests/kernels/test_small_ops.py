@@ -47,6 +47,8 @@ FUNCTIONS = {
     Activation("gelu"): lambda gate, up: gate * torch.special.ndtr(gate) * up,
     Activation("gelu_tanh"): lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     Activation("relu"): lambda gate, up: gate * (gate > 0) * up,
+    Activation("relu2"): lambda gate, up: gate**2 * (gate > 0) * up,
+    Activation("identity"): lambda gate, up: gate * up,
     Activation("sigmoid"): lambda gate, up: up / (1 + (-gate).exp()),
     Activation("soft_cap", limit=4.0): lambda gate, up: 4 * (gate / 4).tanh() * up,
     Activation("clamped_silu", 1.7, 2.0): lambda gate, up: (

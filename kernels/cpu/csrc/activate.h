@@ -4,20 +4,30 @@
 #include "rowwise.h"
 
 INLINE floats times_sigmoid(floats factor, floats x) { return factor / (1 + exponential(-x)); }
+INLINE floats soft_capped(floats x, float limit) { return times_sigmoid(splat(2 * limit), x * (2 / limit)) - limit; }
+
+// The normal distribution's, within about 2e-7, by formula 26.2.17 of Abramowitz and Stegun.
+INLINE floats cumulative_normal(floats x) {
+    const float coefficients[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    floats t = 1 / multiply_add((floats)magnitude_bits(x), splat(0.2316419f), splat(1)), series = splat(1.330274429f);
+    UNROLLED for (int i = 0; i < 4; i++) series = multiply_add(series, t, splat(coefficients[i]));
+    floats tail = series * (t * 0.39894228f) * exponential(x * x * -0.5f);
+    return choose(x < 0, tail, 1 - tail);
+}
 
 INLINE floats activated(floats x, floats up, float slope, float limit, const int function) {
     switch (function) {
     case SILU: return times_sigmoid(x, x * slope) * up;
+    case GELU: return x * cumulative_normal(x) * up;
     case GELU_TANH: return times_sigmoid(x, 1.5957691216f * (x + 0.044715f * x * x * x)) * up;
     case RELU: return larger(splat(0), x) * up;
     case SIGMOID: return times_sigmoid(up, x);
-    case SOFT_CAP: return (times_sigmoid(splat(2 * limit), x * (2 / limit)) - limit) * up;
+    case SOFT_CAP: return soft_capped(x, limit) * up;
     case CLAMPED_SILU:
         x = smaller(splat(limit), x);
         return times_sigmoid(x, x * slope) * (larger(splat(-limit), smaller(splat(limit), up)) + 1);
-    default:
-        for (int lane = 0; lane < LANES; lane++) x[lane] *= 0.5f + 0.5f * erff(x[lane] * 0.70710678f);
-        return x * up;
+    case RELU2: return larger(splat(0), x) * larger(splat(0), x) * up;
+    default: return x * up;
     }
 }
 
@@ -39,6 +49,7 @@ static void activate_tokens(const void *job, int64_t task, void *scratch) {
     const struct activate_call *call = job;
     for (int64_t token = task * ROWWISE_TOKENS; token < min((task + 1) * ROWWISE_TOKENS, call->num_tokens); token++) {
         if (call->activation.function == SILU) activate_row(call, token, SILU);
+        else if (call->activation.function == GELU) activate_row(call, token, GELU);
         else activate_row(call, token, (int)call->activation.function);
     }
 }

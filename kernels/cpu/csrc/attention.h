@@ -38,21 +38,22 @@ static int64_t lay_out_scratch(const struct attention_job *job, float *memory, s
     } parts[] = {
         {&scratch->totals, num_rows * partial_floats(cache)},
         {&scratch->partials, num_rows * partial_floats(cache)},
-        {&scratch->span.queries, num_rows * padded_dim(cache)},
+        {&scratch->span.queries, num_rows * query_floats(cache)},
         {&scratch->span.scores, num_rows * SCORE_STRIDE},
+        {&scratch->span.latent_scores, cache->latent_dim ? num_rows * SCORE_STRIDE : 0},
         {&scratch->span.key_scales, SCORE_STRIDE},
         {&scratch->span.value_scales, SCORE_STRIDE},
-        {&scratch->span.stage, (cache->head_dim + 1) * KEY_STRIDE},
+        {&scratch->span.stage, max((cache->head_dim + 1) * KEY_STRIDE, latent_stage_floats(cache))},
     };
     for (size_t i = 0; i < sizeof parts / sizeof *parts; used += parts[i++].size)
         *parts[i].part = memory ? memory + used : NULL;
     return used;
 }
 
-// Where a tile's row lies among the queries, and in the output.
-INLINE int64_t row_offset(const struct attention_job *job, const struct piece *tile, int64_t kv_head, int64_t row) {
+// Which row of the queries, and of the output, a tile's row is.
+INLINE int64_t row_index(const struct attention_job *job, const struct piece *tile, int64_t kv_head, int64_t row) {
     int64_t token = tile->first_token + row / job->group, head = kv_head * job->group + row % job->group;
-    return (token * job->call->num_heads + head) * job->call->cache.head_dim;
+    return token * job->call->num_heads + head;
 }
 
 INLINE float *split_partials(const struct attention_job *job, const struct piece *tile, int64_t kv_head, int64_t span) {
@@ -69,14 +70,15 @@ static void merge_rows(const struct cache *cache, float *totals, const float *pa
 static void write_rows(const struct attention_job *job, const struct piece *tile, int64_t kv_head,
                        const float *totals) {
     const struct cache *cache = &job->call->cache;
+    int64_t width = value_dim(cache);
     for (int64_t row = 0; row < tile->num_tokens * job->group; row++, totals += partial_floats(cache)) {
-        float *out = job->call->out + row_offset(job, tile, kv_head, row), weight = totals[padded_dim(cache) + WEIGHT];
+        float *out = job->call->out + row_index(job, tile, kv_head, row) * width;
+        float weight = totals[padded_dim(cache) + WEIGHT];
         if (job->call->sinks) {
             float sink = job->call->sinks[kv_head * job->group + row % job->group];
             weight += exponential(splat(sink - totals[padded_dim(cache) + PEAK]))[0];
         }
-        for (int64_t i = 0; i < cache->head_dim; i += LANES)
-            store_first(out + i, load(totals + i) / weight, cache->head_dim - i);
+        for (int64_t i = 0; i < width; i += LANES) store_first(out + i, load(totals + i) / weight, width - i);
     }
 }
 
@@ -89,8 +91,13 @@ INLINE struct rows rows_of(const struct attention_job *job, int64_t task) {
     const struct attention_call *call = job->call;
     const struct piece *piece = piece_of(job, task);
     const int32_t *block_table = call->block_tables + call->table_starts[piece->sequence];
-    return (struct rows){{&call->cache, block_table, task % call->cache.num_kv_heads},
-                         piece->num_tokens, job->group, piece->first_position, call->window};
+    int64_t first_latent = piece->first_token * call->num_heads * call->cache.latent_dim;
+    return (struct rows){.head = {&call->cache, block_table, task % call->cache.num_kv_heads},
+                         .num_tokens = piece->num_tokens, .group = job->group,
+                         .first_position = piece->first_position, .window = call->window,
+                         .visible_ends = call->visible_ends ? call->visible_ends + piece->first_token : NULL,
+                         .latent_queries = call->latent_queries ? call->latent_queries + first_latent : NULL,
+                         .scale = (float)call->scale, .soft_cap = (float)call->soft_cap};
 }
 
 INLINE struct cached_span first_span_of(const struct attention_job *job, int64_t task) {
@@ -109,8 +116,8 @@ static void attend_piece(const void *argument, int64_t task, void *memory) {
     struct attention_scratch scratch;
     lay_out_scratch(job, memory, &scratch);
     for (int64_t row = 0; row < num_rows; row++) {
-        const float *query = call->queries + row_offset(job, piece, kv_head, row);
-        float *scaled = scratch.span.queries + row * padded_dim(cache);
+        const float *query = call->queries + row_index(job, piece, kv_head, row) * cache->head_dim;
+        float *scaled = scratch.span.queries + row * query_floats(cache);
         for (int64_t i = 0; i < cache->head_dim; i += LANES)
             store(scaled + i, load_first(query + i, cache->head_dim - i) * (float)call->scale);
     }
@@ -144,8 +151,10 @@ static void merge_split(const void *argument, int64_t task, void *scratch) {
 static struct piece tile_at(const struct attention_call *call, int64_t sequence, int64_t first_token, int64_t limit) {
     int64_t tokens_left = call->chunk_starts[sequence + 1] - first_token, num_tokens = min(tokens_left, limit);
     int64_t position = call->lengths[sequence] - tokens_left;
+    bool is_two_way = call->visible_ends && num_tokens > 0;
+    int64_t end = is_two_way ? call->visible_ends[first_token + num_tokens - 1] : position + num_tokens;
     return (struct piece){sequence, first_token, num_tokens, position, first_visible(position, call->window) / SPAN,
-                          divide_up(position + num_tokens, SPAN), -1, 0};
+                          divide_up(end, SPAN), -1, 0};
 }
 
 INLINE int64_t cost_of(struct piece tile) { return tile.num_tokens * (tile.end_span - tile.first_span); }
@@ -174,11 +183,19 @@ static void list_pieces(struct attention_job *job, int64_t largest_cost) {
     }
 }
 
+// Each token sees itself, no less than the one before it, and nothing past the sequence's end.
+static bool ends_are_in_order(const int32_t *visible_ends, int64_t num_tokens, int64_t length) {
+    for (int64_t token = num_tokens - 1, limit = length; token >= 0; limit = visible_ends[token--])
+        if (visible_ends[token] > limit || visible_ends[token] <= length - num_tokens + token) return false;
+    return true;
+}
+
 static bool batch_is_in_range(const struct attention_call *call) {
     for (int64_t sequence = 0; sequence < call->num_sequences; sequence++) {
         int64_t start = call->chunk_starts[sequence], end = call->chunk_starts[sequence + 1];
         int64_t length = call->lengths[sequence], num_blocks = divide_up(length, call->cache.block_size);
         if (start < 0 || end < start || end > call->num_tokens || length < end - start) return false;
+        if (call->visible_ends && !ends_are_in_order(call->visible_ends + start, end - start, length)) return false;
         int64_t table_start = call->table_starts[sequence];
         if (table_start < 0 || table_start + num_blocks > call->num_table_entries) return false;
         if (!all_below(call->block_tables + table_start, num_blocks, call->cache.num_blocks)) return false;

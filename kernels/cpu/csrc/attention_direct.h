@@ -10,7 +10,8 @@ enum { STOPS_AHEAD = 64 / LANES };  // how far fetching runs before reading
 
 // Whole vectors must fit in a block, and whole tiles in a head.
 INLINE bool can_read_directly(const struct cache *cache, int64_t num_rows) {
-    return num_rows <= 2 * DIRECT_ROWS && cache->block_size % LANES == 0 && cache->head_dim % STRETCH == 0;
+    bool fits = cache->block_size % LANES == 0 && cache->head_dim % STRETCH == 0;
+    return num_rows <= 2 * DIRECT_ROWS && fits && !cache->latent_dim;
 }
 
 // The memory that a span reads, in order. A stop is LANES positions' worth of keys or of values.

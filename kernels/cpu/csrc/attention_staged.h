@@ -52,16 +52,23 @@ static void read_values(const struct cached_head *head, int64_t first, int64_t e
     }
 }
 
-static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const float *scales, int64_t first,
-                            int64_t end) {
-    const struct cache *cache = head->cache;
-    int64_t slot_bytes = cache->head_dim * element_bytes(cache->element);
+static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const float *scales, int64_t width,
+                            int64_t first, int64_t end) {
+    int64_t slot_bytes = width * element_bytes(head->cache->element);
     for (struct run run; first < end; first += run.count) {
         run = run_from(head, first, end);
         int64_t slot = run.first_slot + run.offset;
         for (int64_t i = 0; i < run.count * slot_bytes; i += CACHE_LINE) prefetch(codes, slot * slot_bytes + i);
         if (scales) prefetch(scales + slot, 0);
     }
+}
+
+INLINE void prefetch_keys(const struct cached_head *head, int64_t first, int64_t end) {
+    prefetch_blocks(head, head->cache->keys, head->cache->key_scales, head->cache->head_dim, first, end);
+}
+
+INLINE void prefetch_values(const struct cached_head *head, int64_t first, int64_t end) {
+    prefetch_blocks(head, head->cache->values, head->cache->value_scales, value_dim(head->cache), first, end);
 }
 
 // While keys are read, their values are fetched; while values are read, the keys of the span that follows.
@@ -71,7 +78,7 @@ static void score_keys_in_stages(const struct cache_product *p, float *staged) {
     for (int64_t from = p->span->first, to; from < p->span->end; from = to) {
         int64_t aligned = from / LANES * LANES;
         to = min(from / STAGE * STAGE + STAGE, p->span->end);
-        prefetch_blocks(&p->span->head, cache->values, cache->value_scales, from, to);
+        if (!cache->latent_dim) prefetch_values(&p->span->head, from, to);
         read_keys(&p->span->head, from, to, staged + from % STAGE);
         multiply(&(struct product){.a = p->a, .a_stride = p->a_stride,
                                    .b = staged + aligned % STAGE, .b_stride = KEY_STRIDE,
@@ -86,7 +93,7 @@ static void sum_values_in_stages(const struct cache_product *p, const struct cac
     for (int64_t from = p->span->first, to; from < p->span->end; from = to) {
         to = min(from + STAGE, p->span->end);
         int64_t later = next->first + from - p->span->first;
-        prefetch_blocks(&next->head, cache->keys, cache->key_scales, later, min(later + STAGE, next->end));
+        prefetch_keys(&next->head, later, min(later + STAGE, next->end));
         read_values(&p->span->head, from, to, staged);
         multiply(&(struct product){.a = p->a + from % SPAN, .a_stride = p->a_stride,
                                    .b = staged, .b_stride = cache->head_dim,

@@ -43,6 +43,8 @@ INLINE struct run run_from(const struct cached_head *head, int64_t position, int
                         min(block_size - offset, end - position)};
 }
 
+INLINE int64_t value_dim(const struct cache *cache) { return cache->latent_dim ? cache->latent_dim : cache->head_dim; }
+
 INLINE int64_t num_slots(const struct cache *cache) {
     return cache->num_blocks * cache->num_kv_heads * cache->block_size;
 }

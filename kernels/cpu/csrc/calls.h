@@ -5,17 +5,18 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 8 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 9 };  // raise it here and in library.py when this file or a layout changes
 
 enum op {
     OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_ACTIVATE, OP_LOG_SUM_EXP, OP_SAMPLE,
-    OP_READ, OP_ADD, OP_MOE, OP_DELTA_NET, OP_FP8_TO_INT8, NUM_OPS
+    OP_READ, OP_ADD, OP_MOE, OP_DELTA_NET, OP_FP8_TO_INT8, OP_ROUTE, OP_ADD_LORA, OP_SHORT_CONV, OP_MAMBA,
+    OP_LATENT_WRITE, OP_LINEAR_HEADS, NUM_OPS
 };
 enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
 enum kind { DENSE, INTEGER, FLOAT8, CODEBOOK };
 enum zero_point { STORED, MIDDLE, OFFSET };  // all but integer weights count as MIDDLE
 enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
-enum function { SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SILU };
+enum function { SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SILU, RELU2, IDENTITY };
 
 struct weight {
     int64_t kind, bits, zero_point;
@@ -38,8 +39,9 @@ struct weight {
 
 struct cache {
     int64_t element, num_blocks, block_size, num_kv_heads, head_dim;
+    int64_t latent_dim;                // for MLA, the width of a value; else 0
     uint8_t *keys;                     // [blocks, kv_heads, head_dim, block_size], so that a vector holds positions
-    uint8_t *values;                   // [blocks, kv_heads, block_size, head_dim]
+    uint8_t *values;                   // [blocks, kv_heads, block_size, head_dim or latent_dim]
     float *key_scales, *value_scales;  // [blocks, kv_heads, block_size], or NULL for the float types
 };
 
@@ -74,12 +76,13 @@ struct linear_call {
 
 struct add_norm_call {
     int64_t num_tokens, width, x_stride, residual_stride;
-    int64_t first;  // the residual holds nothing yet
+    int64_t first;       // the residual holds nothing yet
+    int64_t num_groups;  // rows of `norm_weight`, which the tokens take in turn
     const float *x;
     float *residual;
     const float *norm_weight, *bias, *post_norm;  // the last two may be NULL
     float *out;
-    double eps, scale;
+    double eps, post_eps, scale;
 };
 
 struct add_call {
@@ -91,12 +94,24 @@ struct add_call {
 
 struct rope_write_call {
     struct cache cache;
-    int64_t num_tokens, num_heads, qkv_stride, num_positions, rotary_dim, only_queries;
+    int64_t num_tokens, num_heads, qkv_stride, num_positions, rotary_dim, only_queries, num_query_scales;
     const float *qkv;
     const int32_t *positions, *slots;
     const float *rope_table;                          // [num_positions, rotary_dim] or NULL
     const float *query_norm, *key_norm, *value_norm;  // [head_dim] or NULL
+    const float *query_scales;                        // by position, or NULL
     float *queries;
+    double eps;
+};
+
+struct latent_write_call {
+    struct cache cache;
+    int64_t num_tokens, num_heads, queries_stride, head_stride, kv_stride, num_positions, is_interleaved;
+    const float *queries;  // only the part of each head that turns
+    const float *kv;
+    const int32_t *positions, *slots;
+    const float *rope_table, *norm;
+    float *out;
     double eps;
 };
 
@@ -105,10 +120,13 @@ struct attention_call {
     int64_t num_tokens, num_heads, num_sequences, num_table_entries;
     int64_t window;  // 0 for none
     const float *queries;
+    const float *latent_queries;  // for MLA, where `queries` are only the part that rope turns; else NULL
     const int32_t *chunk_starts, *lengths, *table_starts, *block_tables;
-    const float *sinks;  // [num_heads] or NULL
+    const int32_t *visible_ends;  // [num_tokens], or NULL for causal attention
+    const float *sinks;           // [num_heads] or NULL
     float *out;
     double scale;
+    double soft_cap;  // 0 for none
 };
 
 struct activation {
@@ -124,33 +142,77 @@ struct activate_call {
     float *out;
 };
 
-// One projection of every expert.
+// One projection of every expert, or a matrix for each head.
 struct stack {
     struct weight first;
-    // From one expert's to the next's.
+    // From one weight's to the next's.
     int64_t codes, scales, zeros, offsets, records, factors, codebook, column_order, bias;
 };
 
-struct moe_call {
-    struct stack gate, up, down;  // up has no outputs if gate holds both
-    struct activation activation;
-    int64_t num_tokens, num_experts, top_k, normalizes, x_stride;
+struct linear_heads_call {
+    struct stack weights;
+    int64_t num_tokens, num_heads, x_stride, head_stride;
     const float *x;
-    const float *scores, *expert_scales;  // [num_tokens, num_experts]; [num_experts] or NULL
-    struct choice { int32_t expert; float share; } *choices;  // scratch: [num_tokens, top_k]
-    float *rows, *gate_up, *hidden;                           // scratch: [num_tokens] rows of each
+    float *out;
+};
+
+struct route_call {
+    int64_t num_tokens, num_experts, top_k, normalizes, is_sigmoid, num_groups, top_groups;
+    const float *scores;
+    const float *scales, *bias;  // [num_experts] or NULL
+    int32_t *chosen;
+    float *shares;
+    double eps;
+};
+
+struct moe_call {
+    struct stack gate, up, down;  // up has no outputs if gate holds both, or if there is only one
+    struct activation activation;
+    int64_t num_tokens, num_experts, top_k, is_gated, x_stride;
+    const float *x;
+    const int32_t *chosen;  // [num_tokens, top_k], like the shares
+    const float *shares;
+    float *rows, *gate_up, *hidden;  // scratch: [num_tokens] rows of each
+    float *out;
+};
+
+// What all recurrent layers have: states, a convolution, and its input.
+struct recurrence {
+    int64_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width, num_states;
+    int64_t num_tokens, num_sequences, x_stride;
+    float *recent, *matrices;       // [states, conv_width, channels]; [states, value heads, value_dim, key_dim]
+    const float *conv, *conv_bias;  // the bias may be NULL
+    const int32_t *chunk_starts, *lengths, *states;
+    const float *x;
+};
+
+struct short_conv_call {
+    struct recurrence layer;
     float *out;
 };
 
 struct delta_net_call {
-    int64_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width, num_states;
-    int64_t num_tokens, num_sequences, qkv_stride, strengths_stride, decays_stride;
-    float *recent, *matrices;  // [states, conv_width, channels]; [states, value heads, value_dim, key_dim]
-    const float *conv, *rates, *biases;
-    const int32_t *chunk_starts, *lengths, *states;
-    const float *qkv, *strengths, *decays;
+    struct recurrence layer;
+    int64_t strengths_stride, decays_stride;
+    const float *rates, *biases, *strengths, *decays;
     float *out;
     double eps;
+};
+
+struct mamba_call {
+    struct recurrence layer;
+    int64_t steps_stride;
+    const float *rates, *biases, *skips, *steps;
+    float *out;
+    double min_step, max_step;
+};
+
+struct add_lora_call {
+    int64_t element, num_slots, num_parts, max_rank, num_inputs, num_outputs, num_tokens, x_stride, y_stride;
+    const uint8_t *down, *up;  // [slots, parts, max_rank, inputs]; [slots, max_rank, outputs]
+    const int32_t *ranks, *part_ends, *slots;
+    const float *x;
+    float *y;
 };
 
 struct log_sum_exp_call {

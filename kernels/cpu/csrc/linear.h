@@ -13,6 +13,7 @@ enum { PREPARE_TOKENS = 8 };  // whole cache lines of either kind of chunk, so t
 struct linear_job {
     const struct linear_call *call;
     int64_t num_chunks, num_runs, num_panels, num_pairs;
+    int64_t inputs_bytes, num_sums, scratch_bytes;
     uint8_t *inputs;  // [tiles][chunks][tokens of the tile] of rounded_chunk or float_chunk
     float *sums;      // [tokens / PREPARE_TOKENS][runs][PREPARE_TOKENS] of the inputs
     float *units;     // [tokens]: what the inputs and their sums are short of
@@ -159,11 +160,8 @@ static void multiply_panels(const void *argument, int64_t index, void *scratch) 
     for (int s = 0; s < task.num_panels; s++) write_panel(job, panels[s], first_token, num_tokens, blocks[s].totals);
 }
 
-static enum status linear(struct pool *pool, const void *arguments) {
-    const struct linear_call *call = arguments;
+static struct linear_job plan_linear(const struct linear_call *call) {
     const struct weight *weight = &call->weight;
-    if (weight->kind == DENSE) return dense_linear(pool, call);
-
     struct linear_job job = {.call = call, .num_chunks = divide_up(weight->num_columns, CHUNK),
                              .num_panels = divide_up(weight->out_features, PANEL),
                              .num_pairs = divide_up(weight->out_features, 2 * PANEL)};
@@ -172,14 +170,26 @@ static enum status linear(struct pool *pool, const void *arguments) {
     struct origin origin = weight->round_inputs ? rounded_origin(job.codes.dot_bits) : float_origin(weight);
     job.scales = scale_reader_of(weight, origin);
     job.num_runs = count_runs(&job.scales, job.num_chunks);
+    job.inputs_bytes = call->num_tokens * job.num_chunks * input_bytes(weight);
+    job.num_sums = round_up(call->num_tokens, PREPARE_TOKENS) * job.num_runs;
+    job.scratch_bytes = job.inputs_bytes + (job.num_sums + call->num_tokens) * sizeof(float);
+    return job;
+}
 
-    int64_t num_bytes = call->num_tokens * job.num_chunks * input_bytes(weight);
-    int64_t num_sums = round_up(call->num_tokens, PREPARE_TOKENS) * job.num_runs;
-    job.inputs = pool_shared_scratch(pool, num_bytes + (num_sums + call->num_tokens) * sizeof(float));
-    if (!job.inputs) return OUT_OF_MEMORY;
-    job.sums = (float *)(job.inputs + num_bytes);
-    job.units = job.sums + num_sums;
-    pool_run(pool, prepare_inputs, &job, divide_up(call->num_tokens, PREPARE_TOKENS));
-    pool_run(pool, multiply_panels, &job, divide_up(call->num_tokens, TILE_TOKENS) * job.num_pairs);
+static void run_linear(struct pool *pool, struct linear_job *job, void *scratch) {
+    job->inputs = scratch;
+    job->sums = (float *)(job->inputs + job->inputs_bytes);
+    job->units = job->sums + job->num_sums;
+    pool_run(pool, prepare_inputs, job, divide_up(job->call->num_tokens, PREPARE_TOKENS));
+    pool_run(pool, multiply_panels, job, divide_up(job->call->num_tokens, TILE_TOKENS) * job->num_pairs);
+}
+
+static enum status linear(struct pool *pool, const void *arguments) {
+    const struct linear_call *call = arguments;
+    if (call->weight.kind == DENSE) return dense_linear(pool, call);
+    struct linear_job job = plan_linear(call);
+    void *scratch = pool_shared_scratch(pool, job.scratch_bytes);
+    if (!scratch) return OUT_OF_MEMORY;
+    run_linear(pool, &job, scratch);
     return DONE;
 }

@@ -128,8 +128,9 @@ static void *serve(void *argument) {
 }
 
 void pool_run(struct pool *pool, task_function *function, const void *job, int64_t num_tasks) {
-    if (num_tasks <= 1 || pool->num_threads == 1) {
-        for (int64_t task = 0; task < num_tasks; task++) function(job, task, pool->workers[0].scratch.memory);
+    if (!pool || num_tasks <= 1 || pool->num_threads == 1) {
+        void *scratch = pool ? pool->workers[0].scratch.memory : NULL;
+        for (int64_t task = 0; task < num_tasks; task++) function(job, task, scratch);
         return;
     }
     uint64_t all_finished = pool->tasks_finished.count + num_tasks;

@@ -24,4 +24,5 @@ void *pool_shared_scratch(struct pool *pool, int64_t num_bytes);
 bool pool_reserve_worker_scratch(struct pool *pool, int64_t num_bytes);
 
 // Returns once every task has run. A thread takes consecutive tasks while it can, so its reads form one stream.
+// With no pool they run on the calling thread, without scratch. That is how a task runs a loop of its own.
 void pool_run(struct pool *pool, task_function *function, const void *job, int64_t num_tasks);

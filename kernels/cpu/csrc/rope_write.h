@@ -1,24 +1,28 @@
 // Transforms queries and keys, and stores keys and values in the cache.
 #pragma once
 
+#include "cache_read.h"
 #include "rowwise.h"
 
 enum { ROPE_TOKENS = 8 };
 #define SMALLEST_PEAK 1e-12f  // keeps the scale of an all-zero head above zero
 
+// cosines: a row of the rope table
+INLINE void rotate(float *head, const float *cosines, int64_t half) {
+    for (int64_t i = 0; i < half; i += LANES) {
+        floats cosine = load_first(cosines + i, half - i), sine = load_first(cosines + half + i, half - i);
+        floats first = load_first(head + i, half - i), second = load_first(head + half + i, half - i);
+        store_first(head + i, first * cosine - second * sine, half - i);
+        store_first(head + half + i, second * cosine + first * sine, half - i);
+    }
+}
+
 static void transform_head(const struct rope_write_call *call, int64_t token, const float *head,
                            const float *norm_weight, float *out) {
-    int64_t head_dim = call->cache.head_dim, half = call->rotary_dim / 2;
+    int64_t head_dim = call->cache.head_dim, rotary_dim = call->rotary_dim;
     if (norm_weight) rms_norm(head, norm_weight, (float)call->eps, head_dim, out);
     else memcpy(out, head, head_dim * sizeof(float));
-    if (!call->rope_table) return;
-    const float *cosines = call->rope_table + call->positions[token] * call->rotary_dim, *sines = cosines + half;
-    for (int64_t i = 0; i < half; i += LANES) {
-        floats cosine = load_first(cosines + i, half - i), sine = load_first(sines + i, half - i);
-        floats first = load_first(out + i, half - i), second = load_first(out + half + i, half - i);
-        store_first(out + i, first * cosine - second * sine, half - i);
-        store_first(out + half + i, second * cosine + first * sine, half - i);
-    }
+    if (call->rope_table) rotate(out, call->rope_table + call->positions[token] * rotary_dim, rotary_dim / 2);
 }
 
 // Multiplies each run of `size` values by a Hadamard matrix over the root of `size`. See `CacheSpec.hadamard_size`.
@@ -81,9 +85,9 @@ static void store_head(const struct cache *cache, int64_t slot, int64_t kv_head,
     else if (size == 2) scatter(column, block_size, codes, head_dim, 2);
     else scatter(column, block_size, codes, head_dim, 4);
 
-    scale = encode_head(value, head_dim, element, codes);
+    scale = encode_head(value, value_dim(cache), element, codes);
     if (cache->value_scales) cache->value_scales[first_slot + offset] = scale;
-    memcpy(cache->values + (first_slot + offset) * head_dim * size, codes, head_dim * size);
+    memcpy(cache->values + (first_slot + offset) * value_dim(cache) * size, codes, value_dim(cache) * size);
 }
 
 // scratch: two heads of floats and one of codes
@@ -98,6 +102,8 @@ static void rope_write_tokens(const void *job, int64_t task, void *scratch) {
         float *query = call->queries + token * call->num_heads * head_dim;
         for (int64_t i = 0; i < call->num_heads; i++, head += head_dim, query += head_dim) {
             transform_head(call, token, head, call->query_norm, query);
+            if (call->query_scales)
+                for (int64_t d = 0; d < head_dim; d++) query[d] *= call->query_scales[call->positions[token]];
             if (hadamard_size > 1) spread_head(query, head_dim, hadamard_size);
         }
         for (int64_t i = 0; i < num_kv_heads && !call->only_queries; i++, head += head_dim) {
@@ -115,6 +121,8 @@ static enum status rope_write(struct pool *pool, const void *arguments) {
     const struct cache *cache = &call->cache;
     if (!all_below(call->slots, call->num_tokens, cache->num_blocks * cache->block_size)) return OUT_OF_RANGE;
     if (call->rope_table && !all_below(call->positions, call->num_tokens, call->num_positions)) return OUT_OF_RANGE;
+    if (call->query_scales && !all_below(call->positions, call->num_tokens, call->num_query_scales))
+        return OUT_OF_RANGE;
     if (!pool_reserve_worker_scratch(pool, 3 * round_up(cache->head_dim, LANES) * sizeof(float))) return OUT_OF_MEMORY;
     pool_run(pool, rope_write_tokens, call, divide_up(call->num_tokens, ROPE_TOKENS));
     return DONE;

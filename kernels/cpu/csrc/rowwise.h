@@ -33,12 +33,13 @@ static void add_norm_tokens(const void *job, int64_t task, void *scratch) {
     float eps = (float)call->eps, scale = (float)call->scale;
     for (int64_t token = first; token < min(first + ROWWISE_TOKENS, call->num_tokens); token++) {
         const float *x = call->x + token * call->x_stride;
+        const float *weight = call->norm_weight + token % call->num_groups * width;
         float *residual = call->residual + token * call->residual_stride, *out = call->out + token * width;
-        if (call->post_norm) rms_norm(x, call->post_norm, eps, width, out), x = out;
+        if (call->post_norm) rms_norm(x, call->post_norm, (float)call->post_eps, width, out), x = out;
         if (call->first) for (int64_t i = 0; i < width; i++) residual[i] = x[i] * scale;
         else for (int64_t i = 0; i < width; i++) residual[i] = (residual[i] + x[i]) * scale;
-        if (call->bias) layer_norm(residual, call->norm_weight, call->bias, eps, width, out);
-        else rms_norm(residual, call->norm_weight, eps, width, out);
+        if (call->bias) layer_norm(residual, weight, call->bias, eps, width, out);
+        else rms_norm(residual, weight, eps, width, out);
     }
 }
 

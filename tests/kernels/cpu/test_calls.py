@@ -9,7 +9,8 @@ import pytest
 from nybble.kernels.cpu import calls, library
 from nybble.kernels.operands import ACTIVATIONS
 
-STRUCTS = [calls.WeightStruct, calls.StackStruct, calls.CacheStruct, calls.ActivationStruct, *calls.OPS]
+STRUCTS = [calls.WeightStruct, calls.StackStruct, calls.CacheStruct, calls.ActivationStruct, calls.RecurrenceStruct]
+STRUCTS += calls.OPS
 SCALARS = {ctypes.c_int64: "int64_t", ctypes.c_double: "double"}
 
 

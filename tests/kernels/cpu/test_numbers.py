@@ -96,7 +96,8 @@ def test_each_expert_has_its_own_scales_and_offsets(isa, name):
     specs = [examples.sized(replace(examples.GGUF_TYPES[name], reordered=True), n, 256) for n in (512, 256)]
     weights = [[examples.random_weight(spec) for _ in range(3)] for spec in specs]
     gate_up, down = (backend.pack_experts(part[0].spec, 3, [(weight, None) for weight in part]) for part in weights)
-    got = backend.moe(x, torch.eye(3), PackedExperts((gate_up,), down, Activation(), 1, True, None))
+    chosen = torch.arange(3, dtype=torch.int32)[:, None]
+    got = backend.moe(x, chosen, torch.ones(3, 1), PackedExperts((gate_up,), down, Activation()))
     for token, (first, second) in enumerate(zip(*weights, strict=True)):
         gate, up = (first.dequantize().double() @ x[token].double()).chunk(2)
         expected = second.dequantize().double() @ (gate * gate.sigmoid() * up)
