@@ -41,7 +41,7 @@ CASES = {
     "qwen2": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN | {"attention_factor": 1.5, "truncate": False}}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
-    "qwen3-vl-moe": ("qwen3_vl_moe_text", EXPERTS | SECTIONS),
+    "qwen3-vl-moe": ("qwen3_vl_moe_text", EXPERTS | SECTIONS | {"moe_intermediate_size": 48}),
     "qwen3-next": ("qwen3_next", QWEN3_NEXT | {"norm_topk_prob": True}),
     "qwen3.5": ("qwen3_5_text", QWEN35 | {"linear_num_value_heads": 6}),
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35_MOE | {"shared_expert_intermediate_size": 48}),

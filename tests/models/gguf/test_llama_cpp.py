@@ -22,7 +22,7 @@ from tests.tiny import edit_json, edit_tensors, oracle_logits, relative_error
 pytestmark = pytest.mark.slow
 
 SOURCE = Path(os.environ.get("LLAMA_CPP_SOURCE", ""))
-FUSING = ("llama", "mixtral", "qwen3-moe", "qwen3.5-moe", "gemma4-plain", "gpt-oss")
+FUSING = ("llama", "mixtral", "qwen3-moe", "qwen3.5-moe", "gemma4-plain", "gpt-oss", "muse-glimmer")
 TYPES = (
     *("F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"),
@@ -43,6 +43,11 @@ def add_prediction_layer(tensors):
     tensors |= {f"mtp.layers.0.{name.partition('.layers.1.')[2]}": tensor.clone() for name, tensor in last.items()}
 
 
+def transpose_experts(tensors):
+    """As Qwen3-VL was published, and as the converter expects."""
+    tensors |= {name: tensor.mT for name, tensor in tensors.items() if ".experts." in name}
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """A folder with each case's checkpoint as NAME, and its file as NAME.gguf."""
@@ -51,11 +56,15 @@ def converted(tmp_path_factory):
     root, jobs = tmp_path_factory.mktemp("converted"), []
     for name in CASES:
         folder = write_case(root / name, name)
-        if name.startswith("qwen3.5"):
+        if name.startswith(("qwen3.5", "qwen3-next")):
             edit_tensors(folder, add_prediction_layer)
             edit_json(folder / "config.json", mtp_num_hidden_layers=1)
         if name == "gemma4-unified":  # the converter knows it only with its towers
             edit_json(folder / "config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
+        if name == "ministral":  # as it was published
+            edit_json(folder / "config.json", architectures=["MistralForCausalLM"])
+        if name == "qwen3-vl-moe":
+            edit_tensors(folder, transpose_experts)
         jobs.append([folder, f"{folder}.gguf"])
         if name in FUSING:
             experts = ["--fuse-gate-up-exps"] if name == "qwen3.5-moe" else []
