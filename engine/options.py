@@ -18,7 +18,7 @@ SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size")
 SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 COUNT_OPTIONS = ("max_model_len", "max_num_batched_tokens")
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-JSON_OPTIONS = ("hf_overrides", "override_generation_config", "default_chat_template_kwargs")
+JSON_OPTIONS = ("hf_overrides", "pooler_config", "override_generation_config", "default_chat_template_kwargs")
 ONLINE_QUANTIZATIONS = ("int4", "int8", "fp8", "nf4")
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "auto-round", "gguf")
 # vLLM's names for our values, in lower case.
@@ -46,6 +46,7 @@ SPELLINGS: dict[str, dict[str, str | None]] = {
     },
     "attention_backend": {"flash_attn": "flash-attn", "triton_attn": "triton", "auto": "triton"},
     "speculative_model": {"[ngram]": "ngram", "none": None},
+    "convert": {"none": "auto"},
     "max_model_len": {"auto": None, "-1": None},
 }
 T = TypeVar("T")
@@ -132,6 +133,17 @@ class EngineOptions:
     override_generation_config: Mapping | None = json_option('Other sampling defaults, such as {"temperature": 0.6}.')
     default_chat_template_kwargs: Mapping | None = json_option('For every chat, such as {"enable_thinking": false}.')
     hf_overrides: Mapping | None = json_option("Changes to the model's config.json, such as its rope_scaling.")
+    runner: str = option(
+        "auto",
+        "`pooling` makes embeddings or scores. Default: as the model's files say.",
+        ("auto", "generate", "pooling"),
+    )
+    convert: str = option(
+        "auto",
+        "Make embeddings, or scores, with a model that was saved for another task.",
+        ("auto", "embed", "classify"),
+    )
+    pooler_config: Mapping | None = json_option('Changes to how a model pools, such as {"pooling_type": "CLS"}.')
     revision: str | None = option(None, "A branch, tag or commit of a Hugging Face model.")
     tokenizer: str | None = option(None, "Take the tokenizer and its chat template from this folder or model.")
     tokenizer_revision: str | None = option(None, "A branch, tag or commit for the tokenizer alone.")
@@ -158,6 +170,8 @@ class EngineOptions:
             raise OptionError("--num-speculative-tokens needs --speculative-model: ngram, or a draft model.")
         if self.speculative_model in ("mtp", "eagle", "eagle3"):
             raise OptionError(f"nybble has no {self.speculative_model} drafts. Use --speculative-model ngram.")
+        if self.runner == "generate" and self.convert != "auto":
+            raise OptionError(f"--convert {self.convert} makes a pooling model. Leave --runner generate out.")
         if self.preemption_mode == "swap" and self.swap_space == 0:
             raise OptionError("--preemption-mode swap needs a --swap-space above 0.")
         if self.preemption_mode == "recompute" and self.swap_space:

@@ -1,5 +1,6 @@
 """What comes out of the engine: updates step by step, the whole outputs that they add up to, and counters."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Update:
     num_cached_tokens: int = 0
     prompt_choices: Sequence[Choice] | None = None  # for each prompt token after the first, in the first update
     error: NybbleError | None = None
+    pooled: "array[float] | None" = None  # a pooling model's embedding, or its one score
 
 
 @dataclass
@@ -62,6 +64,28 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: ScoringOutput
 
 
 class Collector:

@@ -10,7 +10,7 @@ from nybble.engine.machine import usable_cores
 from nybble.engine.model_files import open_model
 from nybble.engine.options import ONLINE_QUANTIZATIONS, EngineOptions
 from nybble.engine.sizing import MemoryPlan
-from nybble.errors import OptionError
+from nybble.errors import CheckpointError, OptionError
 from nybble.kernels.backend import CACHE_CODE_LIMITS, Backend, CacheSpec
 from nybble.kernels.select import select_backend
 from nybble.models.checkpoint.checkpoint import Checkpoint, lowercase, method_of
@@ -18,6 +18,7 @@ from nybble.models.checkpoint.source import open_source
 from nybble.models.config import ModelConfig
 from nybble.models.families import config_of
 from nybble.models.layers.linear import Embedding
+from nybble.models.pooling.backbone import is_pooling_model
 from nybble.models.protocol import Model
 from nybble.models.tokenization.tokenizer import Tokenizer, load_tokenizer
 from nybble.quant.load import Loader
@@ -25,6 +26,20 @@ from nybble.quant.load import Loader
 NGRAM = "ngram"
 # E4M3 steps are 2 wide from here up: as much as a whole key varies from token to token.
 MAX_KEY_BIAS_IN_8_BITS = 16.0
+
+
+class PoolingModelError(CheckpointError):
+    """It needs `PoolingEngine`, which can go on with the checkpoint that is already open."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(
+            f"{checkpoint.source.name} makes embeddings or scores, and writes no text. Use it with `nybble serve`, "
+            "`nybble batch` or `LLM`, or name a language model here."
+        )
+        self.checkpoint = checkpoint
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return CheckpointError, (str(self),)  # another process needs only the message
 
 
 class PendingModel(Loader):
@@ -99,8 +114,19 @@ def describe_target(
     model: str | os.PathLike[str], options: EngineOptions, download_weights: bool = True
 ) -> PendingModel:
     checkpoint = open_checkpoint(model, options, download_weights)
+    if _is_for_pooling(checkpoint, options):
+        raise PoolingModelError(checkpoint)
     config = config_of(checkpoint.config, checkpoint.source.name)
     return PendingModel(checkpoint, config, backend_for(config, options), options)
+
+
+def _is_for_pooling(checkpoint: Checkpoint, options: EngineOptions) -> bool:
+    if options.runner == "pooling" or options.convert != "auto":
+        return True
+    is_pooling = options.runner == "auto" and is_pooling_model(checkpoint.source, checkpoint.config)
+    if options.pooler_config and not is_pooling:
+        raise OptionError(f"{checkpoint.source.name} writes text, so --pooler-config needs --convert embed.")
+    return is_pooling
 
 
 def describe_draft(options: EngineOptions, backend: Backend, download_weights: bool = True) -> PendingModel | None:
@@ -135,21 +161,29 @@ def check_same_tokens(target: PendingModel, tokenizer: Tokenizer | None, draft: 
         )
 
 
-def summarize(models: Sequence[PendingModel], memory: MemoryPlan, options: EngineOptions) -> str:
-    """What was loaded, on which kernels, and what fits: a line each."""
+def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
+    """What was loaded, and on which kernels: a line each."""
     target = models[0]
-    limits, backend = memory.limits, target.model.backend
+    backend = target.model.backend
     stored = target.reader.format_name if target.reader.format else "unquantized"
     weights = f"quantized to {target.quantization}" if target.quantization else stored
     drafts = "".join(f" Draft model: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
     multiplied = [specs for linear, specs in target.footprint.specs.items() if not isinstance(linear, Embedding)]
     kernels = dict.fromkeys(backend.choose_kernel(spec).name for specs in multiplied for spec in specs)
+    return (
+        f"Weights: {format_bytes(target.footprint.num_bytes)}, {weights}.{drafts} "
+        f"A step takes up to {format_bytes(step_bytes)} more.\n"
+        f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}."
+    )
+
+
+def summarize(models: Sequence[PendingModel], memory: MemoryPlan, options: EngineOptions) -> str:
+    """That, and what fits."""
+    limits = memory.limits
     swap = f", and up to {format_bytes(memory.swap_bytes)} of swap" if memory.swap_bytes else ""
     states = f" Recurrent states: {limits.num_states}, for {limits.max_num_seqs} sequences at once."
     return (
-        f"Weights: {format_bytes(target.footprint.num_bytes)}, {weights}.{drafts} "
-        f"A step takes up to {format_bytes(memory.step_bytes)} more.\n"
-        f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}.\n"
+        f"{describe_weights(models, memory.step_bytes)}\n"
         f"Context: {limits.max_model_len:,} tokens. KV cache: {options.kv_cache_dtype}, "
         f"{limits.num_blocks * limits.block_size:,} tokens in up to {format_bytes(memory.cache_bytes)}{swap}."
         f"{states if limits.num_states else ''}"

@@ -26,6 +26,7 @@ from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import ModelConfig
 from nybble.models.families import build_model
 from nybble.models.layers.attention import Attention
+from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Embedding, Linear
 from nybble.models.layers.mla import HeadsLinear
 from nybble.models.layers.moe import ExpertsLinear
@@ -65,7 +66,7 @@ class Loader:
                 f"--quantization is for unquantized checkpoints, and {checkpoint.source.name} is already quantized "
                 f"({self.reader.format_name}). Leave the option out, and it runs as stored."
             )
-        self.model = build_model(config)
+        self.model = self._build(config)
         bind(self.model, backend)
         if checkpoint.gguf:
             name_gguf_tensors(self.model, checkpoint.gguf)
@@ -133,6 +134,9 @@ class Loader:
         link(model, dataflow)
         if cache:
             cache.report()
+
+    def _build(self, config: ModelConfig) -> CausalLM:
+        return build_model(config)
 
     def _read_ahead(self, order: list[Linear]) -> Iterator[list[Weight]]:
         """The next few layers are read and decoded while one is packed."""

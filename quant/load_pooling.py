@@ -69,6 +69,7 @@ class PoolingLoader(Loader):
     def _build(self, config: ModelConfig) -> CausalLM:
         model, store = build_backbone(config), self.checkpoint.store
         self.pooler = self._claim_pooler(model)
+        model.register_module("lm_head", None)
         store.unclaimed -= set(filter(UNUSED.fullmatch, store.unclaimed))
         for name in list(store.unclaimed):
             stem, dot, last = name.rpartition(".")
@@ -87,12 +88,13 @@ class PoolingLoader(Loader):
         if pooling.has_classifier and isinstance(model, Encoder):
             usual = model.classifier_pooling
         modes = pooling.modes or (usual,)
-        self.output_size = model.config.hidden_size * len(modes)
+        self.output_size = model.output_size * len(modes)
         layers: list[nn.Module] = []
         if pooling.label_tokens and not (pooling.has_classifier and self._first_stored("score")):
             layers.append(self._claim_label_rows(model))
-        elif pooling.has_classifier:
-            layers += self._claim_classifier(model)
+        else:
+            model.model.scale_logits = None
+            layers += self._claim_classifier(model) if pooling.has_classifier else []
         layers += map(self._claim_module, pooling.modules)
         if pooling.task == "embed":
             return Pooler(modes, layers, Normalize())
@@ -129,14 +131,16 @@ class PoolingLoader(Loader):
                 f"{self._source.name} has neither a classifier nor an LM head to score with. Leave --convert out: "
                 "an embedding model reranks by cosine similarity."
             )
+        if model.lm_head.soft_cap:
+            raise CheckpointError(f"{self._source.name} has a soft cap on its logits, so nybble cannot score by them.")
         token_ids = torch.tensor([self._token_id(token, config.vocab_size) for token in self.pooling.label_tokens])
-        head = self.reader.open(self.reader.module(name, config.vocab_size, config.hidden_size))
+        head = self.reader.open(self.reader.module(name, config.vocab_size, model.output_size))
 
         def read() -> Tensor:
             *against, wanted = head.read().rows(token_ids).dequantize().float()
             return (wanted - sum(against))[None]
 
-        linear = nn.Linear(config.hidden_size, 1, bias=False, device="meta")
+        linear = nn.Linear(self.output_size, 1, bias=False, device="meta")
         self._reads.append((linear, "weight", read))
         self.output_size = 1
         return linear

@@ -48,6 +48,7 @@ class Catalog:
         options = replace(self.first.options, quantization=quantization, max_model_len=None)
         if source != self.first.source:
             options = replace(options, revision=None, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
+            options = replace(options, runner="auto", convert="auto", pooler_config=None)
         if options.generation_config != "vllm":  # a folder's may name token ids
             options = replace(options, generation_config="auto")
         if options.speculative_model != "ngram":

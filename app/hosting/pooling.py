@@ -1,4 +1,4 @@
-"""From texts and pairs to a pooling engine's requests, and from its outputs to scores. `LLM` and the server share it."""
+"""From texts and pairs to a pooling engine's requests, and from its outputs to scores, for `LLM` and the server."""
 
 import re
 from collections.abc import Sequence
@@ -31,9 +31,12 @@ QWEN3_TEMPLATE = (
 )
 NO_EMBEDDINGS = (
     "This model writes text, and makes no embeddings or scores. Name an embedding model or a reranker, such as "
-    "sentence-transformers/all-MiniLM-L6-v2. To pool this one's hidden states all the same, load it with --convert embed."
+    "sentence-transformers/all-MiniLM-L6-v2. To pool this one's hidden states, load it with --convert embed."
 )
-OTHER_TOKENS = " If these ids are another tokenizer's, send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
+OTHER_TOKENS = (
+    " If these ids are another tokenizer's, send text: "
+    "give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False."
+)
 
 TextInput = str | list[int]
 

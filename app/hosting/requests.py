@@ -13,6 +13,7 @@ from nybble.app.chat.stop_strings import ContentStops
 from nybble.engine.detokenizer import Detokenizer
 from nybble.engine.grammar import GrammarMatcher
 from nybble.engine.limits import EngineInfo
+from nybble.engine.pooling.params import PoolingSettings
 from nybble.engine.reasoning_budget import BudgetedMatcher, ReasoningBudget
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.schema import Schema
@@ -35,6 +36,7 @@ class EngineRequest:
     shown_token_ids: frozenset[int] = frozenset()
     expected: Expected | None = None  # of an answer that has stop strings and prose, and more than prose
     budget: ReasoningBudget | None = None
+    pooling: PoolingSettings | None = None  # for a pooling engine, which reads only this and the prompt
 
 
 def prepare_requests(

@@ -38,6 +38,7 @@ RENAMED = {
     "kv_cache_memory_bytes": "kv_cache_memory",
     "num_gpu_blocks_override": "num_blocks",
     "max_num_queued_reqs": "max_queued_requests",
+    "override_pooler_config": "pooler_config",
     "rope_scaling": "hf_overrides",
     "rope_theta": "hf_overrides",
     "attention_config.backend": "attention_backend",
@@ -86,9 +87,8 @@ LIMITS = {
         allowed_local_media_path allowed_media_domains enable_mm_embeds media_io_kwargs mm_processor_kwargs
         mm_encoder_only interleave_mm_strings video_pruning_rate video_pruning_method trust_request_mm_kwargs
         mm_tensor_refs_config""",
-    "nybble only generates text, token by token. Use another server for embeddings, scores and diffusion": """
-        task=auto|generate runner=auto|generate convert=auto|none pooler_config override_pooler_config
-        diffusion_config""",
+    "nybble generates text token by token, and makes embeddings and scores. Use another server for other tasks": """
+        task=auto|generate|embed|embedding|score|classify diffusion_config""",
     "nybble runs its own model code, and no plugins. Leave the option out": """
         model_impl=auto|vllm|native model_class_overrides code_revision logits_processors logits_processor_pattern
         io_processor_plugin tool_parser_plugin reasoning_parser_plugin middleware scheduler_cls worker_cls=auto

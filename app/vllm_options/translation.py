@@ -22,6 +22,13 @@ OBJECTS = {name.partition(".")[0] for name in NAMES if "." in name}  # each of t
 ARGUMENTS = {name.partition(".")[0] for name in NAMES}
 SWITCHES = {*table.TUNING_SWITCHES.split(), *(name for name, (_, values) in LIMITS.items() if values in ([], ["true"]))}
 PARSERS = ("tool_call_parser", "reasoning_parser")
+# The older --task, as the option that took its place.
+TASKS = {
+    "generate": ("runner", "generate"),
+    "score": ("runner", "pooling"),
+    "classify": ("convert", "classify"),
+    **dict.fromkeys(("embed", "embedding"), ("convert", "embed")),
+}
 
 DONE_ANYWAY = "Accepted, as nybble does this anyway"
 NO_EFFECT = "Accepted with no effect, as only vLLM needs them"
@@ -117,6 +124,9 @@ def _add_implied(arguments: Mapping[str, Any], translation: Translation) -> None
         elif "speculative_model" not in options:
             raise OptionError(f"{_shown(name, 'draft_model')} needs a model. Name one, or use the method ngram.")
         notes[DONE_ANYWAY].remove(_shown(name, arguments[name]))
+    if implied := TASKS.get(_as_text(arguments.get("task"))):
+        _set(options, *implied, "task")
+        notes[DONE_ANYWAY].remove(_shown("task", arguments["task"]))
     if arguments.get("load_format") == "bitsandbytes":
         options.setdefault("quantization", "bitsandbytes")
     if not notes[DONE_ANYWAY]:

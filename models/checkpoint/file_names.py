@@ -3,6 +3,7 @@
 import re
 
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES_FILE = "modules.json"  # of sentence-transformers
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Before config.json had a quantization_config, each tool kept its settings in a file of its own.
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}

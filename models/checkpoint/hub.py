@@ -31,6 +31,7 @@ from nybble.errors import CheckpointError
 from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    MODULES_FILE,
     SPARE_TOKENIZER_FILES,
     USUAL_TOKENIZER_FILES,
     VOCABULARY_FILES,
@@ -60,7 +61,7 @@ CONFIRMATION_TIMEOUT_S = 5
 LISTING_RETRIES = 3 if hub.__version__.startswith("1.") else 0
 RETRY_PAUSE_S = 2
 ANNOUNCED_BYTES = 10**7
-SETTINGS_FILES = ("generation_config.json", ADAPTER_CONFIG)
+SETTINGS_FILES = ("generation_config.json", MODULES_FILE, ADAPTER_CONFIG)
 
 OnDownload = Callable[[str, int, int], None]  # a file's name, its bytes so far, and its size
 

@@ -7,14 +7,25 @@ import torch
 
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.names import ALIASES
+from nybble.models.checkpoint.source import Source
 from nybble.models.config import ModelConfig, read_config, text_settings
 from nybble.models.encoders import ENCODERS
-from nybble.models.families import FAMILIES, WRAPPERS, build_model, config_of
+from nybble.models.families import FAMILIES, NATIVE_NAMES, WRITES_TEXT, build_model, config_of
 from nybble.models.layers.decoder import CausalLM
-from nybble.models.pooling.config import architectures_of
+from nybble.models.pooling.config import architectures_of, has_pooling_settings
 
 OWN_CODE = {"AutoModel", "AutoModelForSequenceClassification"}
 OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "ColBERT")
+
+
+def is_pooling_model(source: Source, stored: dict[str, Any]) -> bool:
+    """Whether it was saved to make embeddings or scores, and not to write text. `stored` is its config."""
+    names = architectures_of(stored)
+    writes_text = any(map(WRITES_TEXT.fullmatch, names))
+    is_bare = str(stored.get("model_type")) in NATIVE_NAMES and any(name.endswith("Model") for name in names)
+    if (is_encoder(stored) or is_bare) and not writes_text:
+        return True
+    return (is_two_way(stored) and not is_encoder(stored)) or has_pooling_settings(source, stored)
 
 
 def is_encoder(stored: dict[str, Any]) -> bool:
@@ -42,7 +53,6 @@ def build_backbone(config: ModelConfig) -> CausalLM:
         model = build_model(config)
         prefixes = *model.aliases.get("model", ALIASES["model"]), ""  # a model with no head is saved with none
         vars(model)["aliases"] = {**model.aliases, "model": prefixes}
-    model.register_module("lm_head", None)
     return model
 
 
@@ -61,7 +71,7 @@ def _encoder_config(stored: dict[str, Any], name: str) -> ModelConfig:
 
 def _decoder_config(stored: dict[str, Any], name: str) -> ModelConfig:
     stated = str(stored.get("model_type"))
-    if not {stated, f"{stated}_text"} & {*FAMILIES, *WRAPPERS}:
+    if stated not in NATIVE_NAMES:
         raise CheckpointError(
             f"{name} has the architecture {', '.join(architectures_of(stored)) or 'unnamed'} (model_type {stated!r}), "
             f"which nybble does not support for embeddings or scores. It runs these encoders: {', '.join(ENCODERS)}; "

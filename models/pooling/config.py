@@ -65,12 +65,10 @@ class PoolingConfig:
     is_qwen3_reranker: bool = False  # it needs a prompt that its first files do not hold
 
 
-def is_pooling_model(source: Source, stored: Mapping[str, Any]) -> bool:
-    """Of a decoder, whether it was saved to make embeddings or scores. `stored` is its config."""
-    names = architectures_of(stored)
-    is_headless = any(re.search(r"(?<!LMHead)(?<!CausalLM)Model$|ForSequenceClassification$", name) for name in names)
+def has_pooling_settings(source: Source, stored: Mapping[str, Any]) -> bool:
+    """`stored` is its config."""
     has_signs = stored.get(GGUF_POOLING) or stored.get("classifier_from_token") or _is_qwen3_reranker(source, stored)
-    return bool(is_headless or has_signs or source.has(MODULES_FILE))
+    return bool(has_signs or _is_classifier(stored) or source.has(MODULES_FILE))
 
 
 def architectures_of(stored: Mapping[str, Any]) -> list[str]:
@@ -85,9 +83,7 @@ def read_pooling_config(
     modules, settings = _read_modules(source), SettingsFile(source, SETTINGS_FILE)
     if (kind := settings.get("model_type", str, "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
         raise _unsupported(source, f"is a {kind} of sentence-transformers")
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in architectures_of(stored))
-    is_classifier |= stored.get(GGUF_POOLING) == "rank"
-    is_qwen3_reranker = _is_qwen3_reranker(source, stored)
+    is_classifier, is_qwen3_reranker = _is_classifier(stored), _is_qwen3_reranker(source, stored)
     if modules:
         scores = kind == "CrossEncoder" or "classifier_from_token" in stored
     else:
@@ -99,7 +95,7 @@ def read_pooling_config(
         config = _with_pooling(config, source, modules)
     elif scores:
         config = _with_head(config, source, stored, modules, is_classifier)
-    elif modules or source.has(MODULES_FILE) and kind == "SentenceTransformer":
+    elif modules or (source.has(MODULES_FILE) and kind == "SentenceTransformer"):
         raise _unsupported(source, f"has no Pooling module after its Transformer in {MODULES_FILE}")
     elif stored.get(GGUF_POOLING) in MODE_FLAGS:
         config = replace(config, modes=(stored[GGUF_POOLING],))
@@ -265,6 +261,11 @@ def _overridden(config: PoolingConfig, overrides: Mapping[str, Any]) -> PoolingC
                 "normalize and use_activation (true or false), and dimensions."
             )
     return config
+
+
+def _is_classifier(stored: Mapping[str, Any]) -> bool:
+    is_named = any(name.endswith("ForSequenceClassification") for name in architectures_of(stored))
+    return is_named or stored.get(GGUF_POOLING) == "rank"
 
 
 def _is_qwen3_reranker(source: Source, stored: Mapping[str, Any]) -> bool:

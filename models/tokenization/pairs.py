@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nybble.errors import RequestError
@@ -68,7 +69,7 @@ class PairEncoder:
         room = min(sum(map(len, originals)), cut.max_tokens)
         if not cut.is_allowed:
             is_too_long = sum(map(len, originals)) > cut.max_tokens + SEAM_TOKENS
-            return sum(originals, []) if is_too_long else self._render(prompt, texts)
+            return [*chain(*originals)] if is_too_long else self._render(prompt, texts)
         while True:
             parts = _fitted(*originals, room, cut) if len(texts) == 2 else [cut.kept(originals[0], room)]
             shown = [

@@ -88,7 +88,7 @@ class Tokenizer:
         return with_preset(self.modelfile, messages) if self.modelfile else messages
 
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "prompt") -> list[int]:
-        _check_encodable(text, param)
+        check_encodable(text, param)
         token_ids = self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         # A prompt that was formatted by hand may already start with the token that the tokenizer adds.
         bos = self.inner.bos_token_id
@@ -110,7 +110,7 @@ class Tokenizer:
         return [token_id for token_id in self.inner.encode("")[:1] if token_id == self.inner.bos_token_id]
 
     def _encode_code(self, text: str, param: str) -> list[int]:
-        _check_encodable(text, param)
+        check_encodable(text, param)
         escaper = self._code_escaper
         escaped = escaper.escape(text)
         return escaper.encode(escaped) if escaper.hides_tokens(escaped) else self.encode(text, False)
@@ -150,7 +150,7 @@ class Tokenizer:
         text = self.render_chat(escaped, **self.escaper.escape(self.template_defaults | options))
         if not self.escaper.hides_tokens(text):
             return self.encode(unescape(text), add_special_tokens=False, param="messages")
-        _check_encodable(text, "messages")
+        check_encodable(text, "messages")
         return self.escaper.encode(text)
 
     def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
@@ -209,7 +209,7 @@ def _load_from_gguf(source: Source) -> Any:
     return build_tokenizer(source.gguf) if has_vocabulary(source.gguf) else None
 
 
-def _check_encodable(text: str, param: str) -> None:
+def check_encodable(text: str, param: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

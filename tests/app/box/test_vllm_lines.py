@@ -124,7 +124,7 @@ REFUSED = {
     "openai/gpt-oss-20b --tool-server demo": "runs no tools",
     "openai/gpt-oss-20b --attention-backend ROCM_AITER_UNIFIED_ATTN": "one of triton",
     "Eco-Tech/Qwen3.8-27B-w8a8 --quantization ascend": "one of int4",
-    "Qwen/Qwen3-Embedding-0.6B --runner pooling": "only generates text",
+    "openai/whisper-small --task transcription": "other tasks",
     "org/model --no-enable-chunked-prefill": "--no-enable-chunked-prefill: .*--max-num-batched-tokens",
     "org/model --load-format dummy": "--load-format dummy",
     "org/model --ssl-keyfile key.pem --ssl-certfile cert.pem": "reverse proxy",
