@@ -1,9 +1,12 @@
 """Paged attention. A program serves one KV head with its query heads together, so it decodes each cached byte once.
 
+MLA is the case of one KV head whose value is also most of its key.
+
 Decodes have too few rows to fill the GPU, so their positions are cut into spans, which a second kernel merges.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -25,11 +28,12 @@ from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import GemmInput, InputFormat, source_columns
 from nybble.kernels.triton.long_attention import attend_long_chunks, plan_staging
 from nybble.kernels.triton.primitives import await_inputs, chained_options
-from nybble.kernels.triton.softmax import attend, share_beside_sink
-from nybble.kernels.triton.tiles import decode_spans, decode_tile, prefill_tile
+from nybble.kernels.triton.softmax import attend, load_rope_query, share_beside_sink
+from nybble.kernels.triton.tiles import NEVER, decode_spans, decode_tile, latent_tile, prefill_tile
 
 SPANS_PER_MERGE = tl.constexpr(16)
 UNFUSED = InputFormat()
+LOG2_E = math.log2(math.e)
 
 
 @triton.jit
@@ -51,9 +55,9 @@ def _span_of(num_positions: tl.tensor, shortest: tl.tensor, num_spans: tl.tensor
 @triton.jit(do_not_specialize=[*BATCH_PARTS, "shortest_span"])
 def decode_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, table_starts: tl.tensor, lengths: tl.tensor,
-    sinks: tl.tensor, chunk_starts: tl.tensor, out: tl.tensor, log_sums: tl.tensor, shortest_span: int, scale: float,
-    H: tl.constexpr, WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    ISA: tl.constexpr,
+    sinks: tl.tensor, rope_queries: tl.tensor, chunk_starts: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    shortest_span: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one span of one sequence and KV head. With `log_sums`, `out` is [sequences, heads, spans, dim]."""
     await_inputs(ISA)
@@ -69,9 +73,10 @@ def decode_kernel(
     head = (token * H.num_kv_heads + kv_head) * H.queries_per_key + rows
     inside = (rows[:, None] < H.queries_per_key) & (dims < H.dim)
     query = tl.load(queries + head[:, None] * H.dim + dims, inside, other=0.0).to(DTYPE)
+    rope_query = load_rope_query(rope_queries, head, rows < H.queries_per_key, H).to(DTYPE) if H.rope_dim else None
     attended, log_sum = attend(
-        query, None, None, cache, block_table, kv_head, tl.maximum(start, first), tl.minimum(start + span, length),
-        scale, H, WINDOW, KEYS, ISA,
+        query, rope_query, None, None, cache, block_table, kv_head, tl.maximum(start, first),
+        tl.minimum(start + span, length), scale, H, WINDOW, KEYS, ISA,
     )  # fmt: skip
     if log_sums is None:
         if sinks is not None:
@@ -124,9 +129,9 @@ def merge_spans_kernel(
 @triton.jit(do_not_specialize=[*BATCH_PARTS, "tile_ends", "num_sequences"])
 def prefill_kernel(
     queries: tl.tensor, cache: tl.tuple, block_tables: tl.tensor, table_starts: tl.tensor, lengths: tl.tensor,
-    sinks: tl.tensor, chunk_starts: tl.tensor, visible_ends: tl.tensor, tile_ends: tl.tensor, out: tl.tensor,
-    num_sequences: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr, DTYPE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, ISA: tl.constexpr,
+    sinks: tl.tensor, rope_queries: tl.tensor, chunk_starts: tl.tensor, visible_ends: tl.tensor, tile_ends: tl.tensor,
+    out: tl.tensor, num_sequences: int, scale: float, H: tl.constexpr, WINDOW: tl.constexpr, DTYPE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some rows of one chunk and KV head. A row is a token and one of that head's query heads."""
     await_inputs(ISA)
@@ -141,13 +146,26 @@ def prefill_kernel(
     query = tl.load(queries + offsets, dims < H.dim, other=0.0).to(DTYPE)
     if visible_ends is not None:
         visible_ends = ends_by_position(visible_ends, sequence, chunk_starts, lengths)
+    rope_query = load_rope_query(rope_queries, head, is_own, H).to(DTYPE) if H.rope_dim else None
     attended, log_sum = attend(
-        query, position, last_visible(position, visible_ends), cache, block_tables + tl.load(table_starts + sequence),
-        kv_head, first_visible(first, WINDOW), last_visible(last, visible_ends) + 1, scale, H, WINDOW, KEYS, ISA,
+        query, rope_query, position, last_visible(position, visible_ends), cache,
+        block_tables + tl.load(table_starts + sequence), kv_head, first_visible(first, WINDOW),
+        last_visible(last, visible_ends) + 1, scale, H, WINDOW, KEYS, ISA,
     )  # fmt: skip
     if sinks is not None:
         attended *= share_beside_sink(log_sum, sinks, head, H)[:, None]
     tl.store(out + offsets, attended, is_own[:, None] & (dims < H.dim))
+
+
+class Layer(NamedTuple):
+    """What the decodes and the chunks of one call have in common."""
+
+    operands: tuple  # the kernels' first arguments
+    heads: Heads
+    dtype: tl.dtype  # of the dots
+    scale: float  # times log2(e)
+    window: int
+    sinks: Tensor | None
 
 
 def _dot_dtype(queries: Tensor, cache: LayerCache) -> tl.dtype:
@@ -157,21 +175,18 @@ def _dot_dtype(queries: Tensor, cache: LayerCache) -> tl.dtype:
     return tl.bfloat16 if queries.dtype == cache.keys.dtype == torch.bfloat16 else tl.float16
 
 
-def _operands(queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None) -> tuple:
-    blocks = cache.keys, cache.values, cache.key_scales, cache.value_scales
-    return queries, blocks, batch.block_tables, batch.table_starts, batch.lengths, sinks
-
-
 def _decode(
-    queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, out: Tensor, scale: float, window: int,
-    heads: Heads, isa: Isa, input_format: InputFormat,
-) -> Tensor | GemmInput:  # fmt: skip
-    num_sequences = len(batch.lengths)
-    _, num_heads, head_dim = queries.shape
-    dtype = _dot_dtype(queries, cache)
-    tile = decode_tile(num_sequences, heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
+    layer: Layer, batch: Batch, out: Tensor, isa: Isa, route: Route, input_format: InputFormat
+) -> Tensor | GemmInput:
+    operands, heads, dtype, scale, window, sinks = layer
+    num_sequences, num_heads, head_dim = len(batch.lengths), heads.num_kv_heads * heads.queries_per_key, heads.dim
+    operand_bytes = dtype.primitive_bitwidth // 8
+    if heads.rope_dim:
+        tile = latent_tile(num_heads, operand_bytes, route.shared_bytes, isa)
+    else:
+        tile = decode_tile(num_sequences, heads.padded_dim, operand_bytes, isa)
     num_positions = min(batch.longest_decode, window + tile.keys - 1) if window else batch.longest_decode
-    shortest_span, num_spans = decode_spans(num_sequences, num_positions)
+    shortest_span, num_spans = decode_spans(num_sequences, num_positions, num_heads * head_dim)
     chunk_starts = batch.chunk_starts if batch.longest_chunk > 1 else None
     if sinks is not None and chunk_starts is None and head_dim <= 64:
         num_spans = max(num_spans, 2)  # so the merge applies the sinks: on sm_120, this kernel would spill for them
@@ -180,8 +195,8 @@ def _decode(
         partial = out.new_empty(num_sequences, num_heads, num_spans, head_dim, dtype=torch.float32)
         log_sums = out.new_empty(num_sequences, num_heads, num_spans, dtype=torch.float32)
     decode_kernel[num_sequences, heads.num_kv_heads * -(-heads.queries_per_key // tile.rows), num_spans](
-        *_operands(queries, cache, batch, sinks), chunk_starts, partial, log_sums, shortest_span, scale, heads, window,
-        dtype, tile.rows, tile.keys, **chained_options(isa, tile.warps, tile.stages),
+        *operands, chunk_starts, partial, log_sums, shortest_span, scale, heads, window, dtype, tile.rows, tile.keys,
+        **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
     if num_spans == 1:
         return out
@@ -196,13 +211,13 @@ def _decode(
     return input_format.finished(GemmInput(out))
 
 
-def _prefill(
-    queries: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, out: Tensor, scale: float, window: int,
-    heads: Heads, isa: Isa, route: Route,
-) -> None:  # fmt: skip
-    dtype = _dot_dtype(queries, cache)
-    tile = prefill_tile(heads.padded_dim, dtype.primitive_bitwidth // 8, isa)
-    operands = _operands(queries, cache, batch, sinks)
+def _prefill(layer: Layer, batch: Batch, out: Tensor, isa: Isa, route: Route) -> None:
+    operands, heads, dtype, scale, window, _ = layer
+    operand_bytes = dtype.primitive_bitwidth // 8
+    if heads.rope_dim:
+        tile = latent_tile(NEVER, operand_bytes, route.shared_bytes, isa)
+    else:
+        tile = prefill_tile(heads.padded_dim, operand_bytes, isa)
     staging = plan_staging(route, heads, dtype, batch, window, isa)
     shortest_chunk = 2 if route.has_decode_kernel else 1
     tiles = count_tiles(batch, heads.queries_per_key, tile.rows, shortest_chunk, isa, staging)
@@ -217,18 +232,21 @@ def _prefill(
 def attention(
     queries: Tensor, cache: LayerCache, batch: Batch, scale: float, window: int | None, isa: Isa, route: Route,
     input_format: InputFormat = UNFUSED, sinks: Tensor | None = None, soft_cap: float | None = None,
+    rope_queries: Tensor | None = None,
 ) -> Tensor | GemmInput:  # fmt: skip
-    """queries: contiguous [tokens, heads, head_dim]. Returns [tokens, heads * head_dim].
+    """queries: contiguous [tokens, heads, head_dim]. Returns [tokens, heads * head_dim]. MLA also has `rope_queries`.
 
     The result is in `input_format` where that costs no launch.
     Every grid follows from shapes, never from lengths, so that a captured step can be replayed.
     """
     out = torch.empty_like(queries).flatten(1)
-    scale *= math.log2(math.e)
-    heads = describe_heads(cache, queries.shape[1])._replace(soft_cap=(soft_cap or 0) * math.log2(math.e))
+    heads = describe_heads(cache, queries.shape[1])._replace(soft_cap=(soft_cap or 0) * LOG2_E)
+    blocks = cache.keys, cache.values, cache.key_scales, cache.value_scales
+    operands = queries, blocks, batch.block_tables, batch.table_starts, batch.lengths, sinks, rope_queries
+    layer = Layer(operands, heads, _dot_dtype(queries, cache), scale * LOG2_E, window or 0, sinks)
     if route.has_decode_kernel:
         if batch.longest_chunk == 1:
-            return _decode(queries, cache, batch, sinks, out, scale, window or 0, heads, isa, input_format)
-        _decode(queries, cache, batch, sinks, out, scale, window or 0, heads, isa, UNFUSED)
-    _prefill(queries, cache, batch, sinks, out, scale, window or 0, heads, isa, route)
+            return _decode(layer, batch, out, isa, route, input_format)
+        _decode(layer, batch, out, isa, route, UNFUSED)
+    _prefill(layer, batch, out, isa, route)
     return out

@@ -9,8 +9,17 @@ import triton
 from torch import Tensor
 
 from nybble.errors import OptionError
-from nybble.kernels.backend import Batch, CacheSpec, Graph, HeadTransform, Intermediate, KernelChoice, LayerCache
-from nybble.kernels.operands import Activation, DeltaRule, LayerState, Norm, PackedExperts, Routing
+from nybble.kernels.backend import (
+    Batch,
+    CacheSpec,
+    Graph,
+    HeadTransform,
+    Intermediate,
+    KernelChoice,
+    LatentTransform,
+    LayerCache,
+)
+from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.triton import (
     adjusting,
     attention,
@@ -19,20 +28,24 @@ from nybble.kernels.triton import (
     embedding,
     fallbacks,
     linear,
+    mamba,
     moe,
     packing,
     sampling,
     small_ops,
 )
 from nybble.kernels.triton.attention_backends import ATTENTION_BACKENDS
-from nybble.kernels.triton.cache import new_cache, rope_write
+from nybble.kernels.triton.cache import latent_write, new_cache, rope_write
 from nybble.kernels.triton.chunks import Route
 from nybble.kernels.triton.device import Gpu, Isa, find_gpu
 from nybble.kernels.triton.dry_run import dry_run
 from nybble.kernels.triton.fusion import GemmInput, input_format_of, prepare_input
 from nybble.kernels.triton.graphs import GpuGraphs
+from nybble.kernels.triton.lora import add_lora
 from nybble.kernels.triton.packing import TritonLayout, TritonWeight
+from nybble.kernels.triton.recurrent import convolve
 from nybble.kernels.triton.routing import route
+from nybble.kernels.triton.stacked_linear import linear_heads
 from nybble.kernels.triton.tiles import PLAIN_TILE, LinearTile, crossings_of, experts_tile, linear_tile, regime_of
 from nybble.kernels.triton.tuned import LONG_CHUNK_KEY, GpuTuning, read_tuning, record_path, tile_key, weight_key
 from nybble.kernels.triton.unpacked_linear import unpacked_linear
@@ -202,13 +215,31 @@ class TritonBackend:
         is_decoding = batch.longest_chunk == 1
         scope = "attention in decode steps" if is_decoding else "attention in steps with prompts"
         fallback = self.fallbacks.of(scope)
-        # Decodes' spans follow the batch, so to be deterministic they take the path of longer chunks.
-        paths = Route(has_decode_kernel=not (self._deterministic or fallback == fallbacks.PREFILL_KERNEL))
+        paths = self._paged_route(fallback)
         long_chunk = self.tuning.crossings.get(LONG_CHUNK_KEY) or crossings_of(self.gpu).long_chunk
         if batch.longest_chunk >= long_chunk and not (is_decoding or self._deterministic or fallback):
             paths = Route(True, long_chunk, self._workspace, self.gpu.shared_bytes)
         isa, input_format = self._isa(scope), input_format_of(next_weight)
         return attention.attention(queries, cache, batch, scale, window, isa, paths, input_format, sinks, soft_cap)
+
+    def latent_write(
+        self, queries: Tensor, kv: Tensor, transform: LatentTransform, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        return latent_write(queries, kv, transform, cache, batch, self.dtype, self._isa("latent_write"))
+
+    def linear_heads(self, x: Tensor, weights: TritonWeight) -> Tensor:
+        tile = experts_tile(weights.layout, self._tile_tokens(len(x)), x.itemsize, self.gpu)
+        return linear_heads(x, weights, tile, self._isa("linear_heads"))
+
+    def latent_attention(
+        self, queries: Tensor, rope_queries: Tensor, cache: LayerCache, batch: Batch, scale: float
+    ) -> Tensor:
+        scope = "latent_attention in " + ("decode steps" if batch.longest_chunk == 1 else "steps with prompts")
+        isa, paths = self._isa(scope), self._paged_route(self.fallbacks.of(scope))
+        queries, rope_queries = queries.contiguous(), rope_queries.contiguous()
+        attended = attention.attention(queries, cache, batch, scale, None, isa, paths, rope_queries=rope_queries)
+        assert isinstance(attended, Tensor)
+        return attended.view(queries.shape)
 
     def activate(
         self,
@@ -232,10 +263,17 @@ class TritonBackend:
     def delta_net(
         self, qkv: Tensor, strengths: Tensor, decays: Tensor, rule: DeltaRule, state: LayerState, batch: Batch
     ) -> Tensor:
-        # The chunked kernel's sums follow where a prompt was cut.
-        may_chunk = not (self._deterministic or self.fallbacks.of("delta_net") == fallbacks.RECURRENT)
-        isa = self._isa("delta_net")
+        may_chunk, isa = self._may_chunk("delta_net"), self._isa("delta_net")
         return delta_net.delta_net(qkv, strengths, decays, rule, state, batch, may_chunk, self.dtype, isa)
+
+    def mamba(self, xbc: Tensor, steps: Tensor, rule: Mamba, state: LayerState, batch: Batch) -> Tensor:
+        return mamba.mamba(xbc, steps, rule, state, batch, self._may_chunk("mamba"), self.dtype, self._isa("mamba"))
+
+    def short_conv(self, x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch) -> Tensor:
+        return convolve(x, conv, bias, state, batch, self.dtype, self._isa("short_conv"))
+
+    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, slots: Tensor) -> Tensor:
+        return add_lora(y, x, lora, slots, self._tile_tokens(len(x)), self._isa("add_lora")) if len(x) else y
 
     log_sum_exp = staticmethod(sampling.log_sum_exp)
     adjust = staticmethod(adjusting.adjust)
@@ -270,6 +308,15 @@ class TritonBackend:
         # A dense weight has nothing to unpack, and a W8A8 one is faster on the 8-bit tensor cores.
         gains = layout.kind != "dense" and not layout.eight_bit_inputs
         return gains and num_tokens >= crossings_of(self.gpu).unpacked_gemm
+
+    def _paged_route(self, fallback: str | None) -> Route:
+        """Decodes' spans follow the batch, so to be deterministic they take the path of longer chunks."""
+        has_decode_kernel = not (self._deterministic or fallback == fallbacks.PREFILL_KERNEL)
+        return Route(has_decode_kernel, shared_bytes=self.gpu.shared_bytes)
+
+    def _may_chunk(self, op: str) -> bool:
+        """A chunked recurrence's sums follow where a prompt was cut."""
+        return not (self._deterministic or self.fallbacks.of(op) == fallbacks.RECURRENT)
 
     def _isa(self, scope: str) -> Isa:
         if self.fallbacks.of(scope) in (None, fallbacks.SHIPPED_TILE, fallbacks.PAGED):

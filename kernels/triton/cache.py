@@ -1,7 +1,8 @@
-"""The layout of a block, and the kernel that rotates queries and keys and fills the blocks.
+"""The layout of a block, and the kernels that rotate queries and keys and fill the blocks.
 
 A head of keys is [block_size, head_dim]. One-byte values are the reverse, so that both of attention's dots sum along
 contiguous bytes. Float values are not, so that attention can mask unwritten tokens and still load whole rows.
+Nor are MLA's latents, which both dots read.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.errors import OptionError
-from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, CacheSpec, HeadTransform, LayerCache
+from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, CacheSpec, HeadTransform, LatentTransform, LayerCache
 from nybble.kernels.memory import allocate_cache
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.eight_bit import encode_rows
@@ -21,6 +22,7 @@ from nybble.kernels.triton.primitives import await_inputs, chained_options
 from nybble.kernels.triton.tiles import rope_rows
 
 LARGEST_HEAD = 512
+QUERY_ROWS = 16  # the heads that one program of `latent_write` turns
 
 
 class Heads(NamedTuple):
@@ -33,7 +35,13 @@ class Heads(NamedTuple):
     block_size: int
     cache_dtype: str
     one_byte: bool
+    rope_dim: int  # MLA: the key's width, while `dim` is the latent's. Otherwise 0
+    padded_rope_dim: int
     soft_cap: float = 0.0  # of the scores, times log2(e) as they are
+
+
+def _padded(dim: int) -> int:
+    return max(triton.next_power_of_2(dim), 16)
 
 
 def describe_heads(cache: LayerCache, num_heads: int) -> Heads:
@@ -41,37 +49,46 @@ def describe_heads(cache: LayerCache, num_heads: int) -> Heads:
     return Heads(
         num_kv_heads=spec.num_kv_heads,
         queries_per_key=num_heads // spec.num_kv_heads,
-        dim=spec.head_dim,
-        padded_dim=max(triton.next_power_of_2(spec.head_dim), 16),
+        dim=spec.value_dim,
+        padded_dim=_padded(spec.value_dim),
         block_size=cache.block_size,
         cache_dtype=spec.dtype,
         one_byte=spec.dtype in CACHE_CODE_LIMITS,
+        rope_dim=spec.head_dim if spec.latent_dim else 0,
+        padded_rope_dim=_padded(spec.head_dim) if spec.latent_dim else 0,
     )
 
 
 def new_cache(spec: CacheSpec, num_blocks: int, block_size: int, device: torch.device) -> LayerCache:
-    if spec.head_dim > LARGEST_HEAD:
+    widest = max(spec.head_dim, spec.value_dim)
+    if widest > LARGEST_HEAD:
         raise OptionError(
-            f"This model's attention heads have {spec.head_dim} dimensions, and the triton back end's tiles hold at "
+            f"This model's attention heads have {widest} dimensions, and the triton back end's tiles hold at "
             f"most {LARGEST_HEAD}. Use --backend reference."
         )
-    return allocate_cache(spec, num_blocks, block_size, device, transpose_values=spec.dtype in CACHE_CODE_LIMITS)
+    transposes = spec.dtype in CACHE_CODE_LIMITS and not spec.latent_dim
+    return allocate_cache(spec, num_blocks, block_size, device, transpose_values=transposes)
 
 
 @triton.jit
 def _load_transformed(
     heads: tl.tensor, norm_weight: tl.tensor, rope_table: tl.tensor, positions: tl.tensor, eps: float,
     split_stride: int, SPLITS: tl.constexpr, H: tl.constexpr, ROTARY_DIM: tl.constexpr,
+    INTERLEAVED: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, padded_dim] in float32, from a pointer to each row's head and one to its position."""
+    """[rows, padded_dim] in float32, from a pointer to each row's head and one to its position.
+
+    INTERLEAVED inputs have each pair side by side, and all of the head turns. The result has its halves apart.
+    """
     HALF: tl.constexpr = ROTARY_DIM // 2
     dims = tl.arange(0, H.padded_dim)[None, :]
-    x = load_sum(heads[:, None] + dims, dims < H.dim, split_stride, SPLITS)
+    sources = dims % HALF * 2 + dims // HALF if INTERLEAVED else dims
+    x = load_sum(heads[:, None] + sources, dims < H.dim, split_stride, SPLITS)
     if norm_weight is not None:
         norm = tl.rsqrt(tl.sum(x * x, 1) / H.dim + eps)[:, None]
         x = x * norm * tl.load(norm_weight + dims, dims < H.dim, other=0.0)
     if rope_table is not None:
-        turns, partner_dims = dims < ROTARY_DIM, (dims + HALF) % ROTARY_DIM
+        turns, partner_dims = dims < ROTARY_DIM, sources ^ 1 if INTERLEAVED else (dims + HALF) % ROTARY_DIM
         partner = load_sum(heads[:, None] + partner_dims, turns, split_stride, SPLITS)
         if norm_weight is not None:
             partner = partner * norm * tl.load(norm_weight + partner_dims)
@@ -162,3 +179,56 @@ def rope_write(
         **chained_options(isa),
     )  # fmt: skip
     return queries
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def latent_write_kernel(
+    queries: tl.tensor, kv: tl.tensor, norm: tl.tensor, rope_table: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    out: tl.tensor, cache: tl.tuple, eps: float, head_stride: int, query_stride: int, query_split_stride: int,
+    QUERY_SPLITS: tl.constexpr, kv_stride: int, kv_split_stride: int, KV_SPLITS: tl.constexpr, LATENT: tl.constexpr,
+    KEY: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: some query heads of one token, or last on the grid's second axis, its latent and key."""
+    await_inputs(ISA)
+    token = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    position = positions + token
+    if tl.program_id(1) < tl.num_programs(1) - 1:
+        heads, dims = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, KEY.padded_dim)[None, :]
+        queries += tl.program_id(0).to(tl.int64) * query_stride
+        query = _load_transformed(
+            queries + tl.minimum(heads, KEY.queries_per_key - 1) * head_stride, None, rope_table, position, eps,
+            query_split_stride, QUERY_SPLITS, KEY, KEY.dim, INTERLEAVED,
+        )  # fmt: skip
+        offsets = (token * KEY.queries_per_key + heads)[:, None] * KEY.dim + dims
+        tl.store(out + offsets, query, (heads[:, None] < KEY.queries_per_key) & (dims < KEY.dim))
+    else:
+        keys, values, key_scales, value_scales = cache
+        row, slot, live = kv + token * kv_stride, tl.load(slots + token), tl.full((1,), True, tl.int1)
+        latent = _load_transformed(row, norm, None, None, eps, kv_split_stride, KV_SPLITS, LATENT, 0)
+        key = _load_transformed(
+            row + LATENT.dim, None, rope_table, position, eps, kv_split_stride, KV_SPLITS, KEY, KEY.dim, INTERLEAVED
+        )
+        _store_heads(latent, values, value_scales, slot, 0, live, LATENT, False)
+        _store_heads(key, keys, key_scales, slot, 0, live, KEY, False)
+
+
+def latent_write(
+    queries: Tensor,
+    kv: Tensor,
+    transform: LatentTransform,
+    cache: LayerCache,
+    batch: Batch,
+    dtype: torch.dtype,
+    isa: Isa,
+) -> Tensor:
+    num_tokens, num_heads, _ = queries.shape[-3:]
+    latent = describe_heads(cache, num_heads)
+    key = latent._replace(dim=latent.rope_dim, padded_dim=latent.padded_rope_dim)
+    turning, out = queries[..., -key.dim :], kv.new_empty(num_tokens, num_heads, key.dim, dtype=dtype)
+    blocks = cache.keys, cache.values, cache.key_scales, cache.value_scales
+    latent_write_kernel[num_tokens, -(-num_heads // QUERY_ROWS) + 1](
+        turning, kv, transform.norm, transform.rope_table, batch.positions, batch.slots, out, blocks, transform.eps,
+        turning.stride(-2), *strides_of(turning[..., 0, :]), *strides_of(kv), latent, key, transform.is_interleaved,
+        QUERY_ROWS, **chained_options(isa),
+    )  # fmt: skip
+    return out

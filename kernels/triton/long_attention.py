@@ -83,7 +83,7 @@ def _attend_tiles(
     for tile in range(start, end, KEYS):
         score = dot(query, tl.trans(tl.load(keys + tile * DIM + offsets)), None, PTX)
         factor = scale
-        if H.soft_cap:
+        if H.soft_cap > 0:
             score, factor = soft_capped(score * scale, H.soft_cap), 1.0
         if own_position is not None:
             distance = own_position[:, None] - (tile + tl.arange(0, KEYS))[None, :]
@@ -162,7 +162,7 @@ def plan_staging(route: Route, heads: Heads, dtype: tl.dtype, batch: Batch, wind
 def attend_long_chunks(
     operands: tuple, batch: Batch, tiles: Tiles, staging: Staging, out: Tensor, scale: float, heads: Heads, isa: Isa
 ) -> None:
-    queries, cache, block_tables, table_starts, lengths, sinks = operands
+    queries, cache, block_tables, table_starts, lengths, sinks, _ = operands
     tile, head_stride = staging.tile, staging.heads.stride(1)
     stage_kernel[heads.num_kv_heads, staging.num_tiles](
         cache, block_tables, table_starts, lengths, batch.chunk_starts, tiles.staged_ends, staging.heads, len(lengths),

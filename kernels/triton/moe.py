@@ -13,12 +13,11 @@ from torch import Tensor
 from nybble.kernels.operands import PackedExperts
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import PROGRAM_COLUMNS, InputFormat, input_format_of, prepare_input, source_columns
-from nybble.kernels.triton.linear import add_eight_bit_product
 from nybble.kernels.triton.packing import TritonLayout, TritonWeight
-from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot
+from nybble.kernels.triton.primitives import await_inputs, chained_options
 from nybble.kernels.triton.small_ops import activate
+from nybble.kernels.triton.stacked_linear import multiply_stacked
 from nybble.kernels.triton.tiles import LinearTile
-from nybble.kernels.triton.unpacking import unpack_k_tile
 
 PAIRS_PER_SCAN = 512
 
@@ -62,41 +61,15 @@ def experts_kernel(
     await_inputs(ISA)
     if x_scales is not None and W.kind == "fp8":
         x, words = x.to(tl.pointer_type(tl.float8e4nv)), words.to(tl.pointer_type(tl.float8e4nv))
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    GROUP_STEP: tl.constexpr = 0 if W.scale_per_row else W.num_group_words * W.num_rows
-    EXPERT_GROUPS: tl.constexpr = W.num_k_tiles * GROUP_STEP + W.num_super_blocks * W.num_rows
     outputs, expert = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1).to(tl.int64)
-    count, columns = tl.load(counts + expert), tl.arange(0, W.tile_k)[:, None]
-    row = outputs if W.num_rows % OUTPUTS == 0 else outputs % W.num_rows
+    count = tl.load(counts + expert)
     for first in range(0, count, TOKENS):
         places = first + tl.arange(0, TOKENS)
         pair = tl.load(lists + expert * num_tokens + tl.minimum(places, count - 1)).to(tl.int64)
-        inputs = x + (pair // PAIRS_PER_ROW)[None, :] * x_stride + columns
-        rows, own_groups = words + (expert * (W.num_k_tiles * W.num_rows) + row) * W.num_words, groups
-        if W.kind != "dense":
-            own_groups += expert * (W.num_rows if W.scale_per_row else EXPERT_GROUPS) + row
-        acc = tl.zeros((OUTPUTS, TOKENS), tl.int32 if DTYPE.is_int8() and W.scale_per_row else tl.float32)
-        for k_tile in range(W.num_k_tiles):
-            if W.width % W.tile_k == 0:
-                values = tl.load(inputs)
-            else:
-                values = tl.load(inputs, mask=k_tile * W.tile_k + columns < W.width, other=0.0)
-            if x_scales is not None:
-                acc = add_eight_bit_product(acc, rows, own_groups, values, W)
-            else:
-                weights = unpack_k_tile(rows, own_groups, k_tile, W, DTYPE, not W.scale_per_row)
-                acc = finish_dot(dot(weights, values, acc, W.ptx), W.ptx)
-            inputs += W.tile_k
-            rows += W.num_rows * W.num_words
-            if W.kind != "dense":
-                own_groups += GROUP_STEP
-        result = acc.to(tl.float32)
-        if factors is not None:
-            result *= tl.load(factors + expert * W.num_rows + row)[:, None]
-        if x_scales is not None:
-            result *= tl.load(x_scales + pair // PAIRS_PER_ROW)[None, :]
-        if bias is not None:
-            result += tl.load(bias + expert * W.num_rows + row)[:, None]
+        source = pair // PAIRS_PER_ROW
+        result = multiply_stacked(
+            x, x_scales, source, x_stride, words, groups, factors, bias, expert, outputs, W, OUTPUTS
+        )
         inside = (places[None, :] < count) & (outputs[:, None] < W.num_rows)
         tl.store(out + pair[None, :] * out_stride + outputs[:, None], result, inside)
 

@@ -46,10 +46,36 @@ def _score(query: tl.tensor, key: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _read_latents(
+    query: tl.tensor, rope_query: tl.tensor, cache: tl.tuple, slot: tl.tensor, live: tl.tensor, scale: tl.tensor,
+    H: tl.constexpr, ISA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """MLA's scores, and the latents, which are read once and are also the values."""
+    keys, values, key_scales, value_scales = cache
+    dims, rope_dims = tl.arange(0, H.padded_dim)[None, :], tl.arange(0, H.padded_rope_dim)[:, None]
+    latent = tl.load(values + slot[:, None] * H.dim + dims, live[:, None] & (dims < H.dim), other=0)
+    key = tl.load(keys + slot[None, :] * H.rope_dim + rope_dims, rope_dims < H.rope_dim, other=0)
+    latent, key = decode_cached(latent, H, ISA).to(query.dtype), decode_cached(key, H, ISA).to(query.dtype)
+    score = _score(query, tl.trans(latent), ISA)
+    if H.one_byte:
+        score *= tl.load(value_scales + slot)[None, :]
+        score += dot(rope_query, key, None, ISA.ptx) * tl.load(key_scales + slot)[None, :]
+    else:
+        score = dot(rope_query, key, score, ISA.ptx)
+    return score * scale, latent
+
+
+@triton.jit
+def load_rope_query(rope_queries: tl.tensor, head: tl.tensor, live: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    dims = tl.arange(0, H.padded_rope_dim)[None, :]
+    return tl.load(rope_queries + head[:, None] * H.rope_dim + dims, live[:, None] & (dims < H.rope_dim), other=0.0)
+
+
+@triton.jit
 def attend(
-    query: tl.tensor, own_position: tl.tensor, last_seen: tl.tensor, cache: tl.tuple, block_table: tl.tensor,
-    kv_head: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr, WINDOW: tl.constexpr,
-    KEYS: tl.constexpr, ISA: tl.constexpr,
+    query: tl.tensor, rope_query: tl.tensor, own_position: tl.tensor, last_seen: tl.tensor, cache: tl.tuple,
+    block_table: tl.tensor, kv_head: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor, H: tl.constexpr,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Attention of [rows, padded_dim] queries over positions start to end, and the log2 of each row's softmax sum.
 
@@ -73,10 +99,13 @@ def attend(
         head_block = block.to(tl.int64) * H.num_kv_heads + kv_head
         slot = head_block * H.block_size + within
 
-        key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
-        score = _score(query, key.to(query.dtype), ISA)
-        score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
-        if H.soft_cap:
+        if H.rope_dim:
+            score, value = _read_latents(query, rope_query, cache, slot, live, scale * UNIT, H, ISA)
+        else:
+            key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
+            score = _score(query, key.to(query.dtype), ISA)
+            score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
+        if H.soft_cap > 0:
             score = soft_capped(score, H.soft_cap)
         if own_position is None:
             visible = live[None, :]
@@ -89,15 +118,16 @@ def attend(
         weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
 
-        if H.one_byte:
+        if H.one_byte and not H.rope_dim:
             offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims[None, :] * H.block_size
             value = decode_cached(_load_head(values + offsets, dims[None, :], H), H, ISA)
             if ISA.fp8 and H.cache_dtype == "fp8":  # only the hardware cast makes NaN of a byte, and `maximum` drops it
                 value = tl.maximum(value, tl.full((), -FP8_LIMIT, tl.float16))
-            weight *= tl.where(live, tl.load(value_scales + slot) * BOOST, 0.0)[None, :]
-        else:
+        elif not H.rope_dim:
             inside = live[:, None] & (dims[None, :] < H.dim)
             value = tl.load(values + slot[:, None] * H.dim + dims[None, :], inside, other=0.0)
+        if H.one_byte:
+            weight *= tl.where(live, tl.load(value_scales + slot) * BOOST, 0.0)[None, :]
         acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None], ISA.ptx), ISA.ptx)
         peak = new_peak
     return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)

@@ -16,6 +16,7 @@ REGIMES = (8, 16, 64, 128, 512, 2048)  # the most tokens in each
 MIN_K_TILES_PER_SPLIT = 4
 # Bounds the partial results of decode attention, and the programs that find nothing to do.
 MAX_SPANS_PER_SEQUENCE, MAX_SPANS = 128, 1024
+MAX_PARTIAL_NUMBERS = 2**26  # MLA's heads are so wide that the other two would allow gigabytes
 
 
 class LinearTile(NamedTuple):
@@ -34,6 +35,21 @@ class AttentionTile(NamedTuple):
     rows: int  # pairs of a token and a query head
     keys: int
     warps: int
+    stages: int
+
+
+class ScanTile(NamedTuple):
+    tokens: int
+    warps: int
+    stages: int
+
+
+class LoraTile(NamedTuple):
+    tokens: int
+    ranks: int
+    columns: int  # of A's inputs, and of B's outputs
+    splits: int  # of the inputs
+    lanes: int  # the programs that share a tile's adapters
     stages: int
 
 
@@ -174,11 +190,34 @@ def long_chunk_tile(head_dim: int, shared_bytes: int, isa: Isa) -> AttentionTile
     return tile._replace(stages=min(tile.stages, num_fitting))
 
 
-def decode_spans(num_sequences: int, num_positions: int) -> tuple[int, int]:
+def latent_tile(num_rows: int, operand_bytes: int, shared_bytes: int, isa: Isa) -> AttentionTile:
+    """For latents of 512."""
+    return AttentionTile(32, 32, 4, 2)
+
+
+def decode_spans(num_sequences: int, num_positions: int, width: int) -> tuple[int, int]:
     """The fewest positions for one program, and the programs of a sequence. Few sequences need short spans."""
     shortest = 64 if num_sequences <= 4 else 256 if num_sequences <= 32 else 1024
     max_spans = min(MAX_SPANS_PER_SEQUENCE, max(MAX_SPANS // num_sequences, 16))  # one may be far deeper than the rest
-    return shortest, min(-(-num_positions // shortest), max_spans)
+    num_fitting = max(MAX_PARTIAL_NUMBERS // (num_sequences * width), 1)
+    return shortest, min(-(-num_positions // shortest), max_spans, num_fitting)
+
+
+def scan_tile(key_dim: int, operand_bytes: int, isa: Isa) -> ScanTile:
+    """For Mamba's prompts. It is made for 16-bit B and C of 128, and has fewer tokens for wider ones."""
+    shrink = max(key_dim * operand_bytes // 256, 1) * (1 if isa.ptx else 2)
+    return ScanTile(max(64 // shrink, 16), 4, 2 if isa.ptx else 1)
+
+
+def lora_tile(num_tokens: int, max_rank: int, width: int, operand_bytes: int, isa: Isa) -> LoraTile:
+    """A has so few rows that only splits fill the GPU. In a prompt a high rank does, and has large partials."""
+    ranks = 16 if max_rank <= 16 else 32 if max_rank <= 32 or num_tokens <= 64 else 64
+    columns, stages = 256 // operand_bytes, 3 if isa.ptx else 1
+    if num_tokens <= 64:
+        tile = LoraTile(16, ranks, columns, 8, 16, stages)
+    else:
+        tile = LoraTile(64, ranks, columns, 64 // ranks, 8 if num_tokens <= 512 else 2, min(stages, 2))
+    return tile._replace(splits=min(tile.splits, max(width // (2 * columns), 1)))
 
 
 def row_warps(num_columns: int) -> int:
