@@ -16,20 +16,30 @@ from torch import Tensor
 
 from nybble.kernels.memory import allocate_to_fill
 from nybble.kernels.weights import CodebookWeight, IntegerWeight, Weight, WeightSpec, ZeroPoint
+from nybble.models.checkpoint.gguf.tensor_types import TENSOR_TYPES
 from nybble.quant.formats.fp4 import E2M1_MAGNITUDES
 
 Fields = dict[str, Array]
+STORED = {stored.name: stored for stored in TENSOR_TYPES.values()}
 SLICE_BYTES = 2**18  # the temporaries of so many stay in the L2 cache
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True)
 class BlockType:
-    num_weights: int  # in a block
-    num_bytes: int
+    name: str
     template: WeightSpec
     decoder: Callable[[Array], Fields]
     levels: Sequence[float] = ()  # of a codebook
+
+    @property
+    def num_weights(self) -> int:
+        """In a block."""
+        return STORED[self.name].block_size
+
+    @property
+    def num_bytes(self) -> int:
+        return STORED[self.name].block_bytes
 
     def spec(self, out_features: int, in_features: int) -> WeightSpec:
         return replace(self.template, out_features=out_features, in_features=in_features)
@@ -295,30 +305,31 @@ def _signed(magnitudes: Sequence[float], unit: float = 1) -> list[float]:
 
 IQ1_LEVELS = [level + shift for shift in (1 / 8, -1 / 8) for level in (-1, 0, 1, 0)]
 IQ2_LEVELS = _signed((8, 25, 43, 0), 1 / 8)
-BLOCK_TYPES = {
-    "Q1_0": BlockType(128, 18, _integer(2, 128), _q1_0),
-    "Q2_0": BlockType(64, 18, _integer(2, 64), _q2_0),
-    "Q4_0": BlockType(32, 18, _integer(4, 32), _q4_0),
-    "Q4_1": BlockType(32, 20, _integer(4, 32, "offset"), _q4_1),
-    "Q5_0": BlockType(32, 22, _integer(5, 32), _q5_0),
-    "Q5_1": BlockType(32, 24, _integer(5, 32, "offset"), _q5_1),
-    "Q8_0": BlockType(32, 34, _integer(8, 32), _q8_0),
-    "Q2_K": BlockType(256, 84, _integer(2, 16, "offset", 4), _q2_k),
-    "Q3_K": BlockType(256, 110, _integer(3, 16, "middle", 6), _q3_k),
-    "Q4_K": BlockType(256, 144, _integer(4, 32, "offset", 6), _q4_k),
-    "Q5_K": BlockType(256, 176, _integer(5, 32, "offset", 6), _q5_k),
-    "Q6_K": BlockType(256, 210, _integer(6, 16, "middle", 8), _q6_k),
-    "TQ1_0": BlockType(256, 54, _integer(2, 256), _tq1_0),
-    "TQ2_0": BlockType(256, 66, _integer(2, 256), _tq2_0),
-    "IQ1_S": BlockType(256, 50, _codebook(3, 32, 6), _iq1_s, IQ1_LEVELS),
-    "IQ1_M": BlockType(256, 56, _codebook(3, 16, 6), _iq1_m, IQ1_LEVELS),
-    "IQ2_XXS": BlockType(256, 66, _codebook(3, 32, 6), _iq2_xxs, IQ2_LEVELS),
-    "IQ2_XS": BlockType(256, 74, _codebook(3, 16, 6), _iq2_xs, IQ2_LEVELS),
-    "IQ2_S": BlockType(256, 82, _codebook(3, 16, 6), _iq2_s, IQ2_LEVELS),
-    "IQ3_XXS": BlockType(256, 98, _codebook(4, 32, 6), _iq3_xxs, _signed((4, 12, 20, 28, 36, 44, 52, 62), 1 / 4)),
-    "IQ3_S": BlockType(256, 110, _codebook(4, 32, 6), _iq3_s, _signed(range(1, 16, 2))),
-    "IQ4_NL": BlockType(32, 18, _codebook(4, 32), _q4_0, IQ4_LEVELS),
-    "IQ4_XS": BlockType(256, 136, _codebook(4, 32, 6), _iq4_xs, IQ4_LEVELS),
-    "MXFP4": BlockType(32, 17, _codebook(4, 32), _mxfp4, _signed(E2M1_MAGNITUDES)),
-    "NVFP4": BlockType(64, 36, _codebook(4, 16), _nvfp4, _signed(E2M1_MAGNITUDES)),
-}
+_BLOCK_TYPES = (
+    BlockType("Q1_0", _integer(2, 128), _q1_0),
+    BlockType("Q2_0", _integer(2, 64), _q2_0),
+    BlockType("Q4_0", _integer(4, 32), _q4_0),
+    BlockType("Q4_1", _integer(4, 32, "offset"), _q4_1),
+    BlockType("Q5_0", _integer(5, 32), _q5_0),
+    BlockType("Q5_1", _integer(5, 32, "offset"), _q5_1),
+    BlockType("Q8_0", _integer(8, 32), _q8_0),
+    BlockType("Q2_K", _integer(2, 16, "offset", 4), _q2_k),
+    BlockType("Q3_K", _integer(3, 16, "middle", 6), _q3_k),
+    BlockType("Q4_K", _integer(4, 32, "offset", 6), _q4_k),
+    BlockType("Q5_K", _integer(5, 32, "offset", 6), _q5_k),
+    BlockType("Q6_K", _integer(6, 16, "middle", 8), _q6_k),
+    BlockType("TQ1_0", _integer(2, 256), _tq1_0),
+    BlockType("TQ2_0", _integer(2, 256), _tq2_0),
+    BlockType("IQ1_S", _codebook(3, 32, 6), _iq1_s, IQ1_LEVELS),
+    BlockType("IQ1_M", _codebook(3, 16, 6), _iq1_m, IQ1_LEVELS),
+    BlockType("IQ2_XXS", _codebook(3, 32, 6), _iq2_xxs, IQ2_LEVELS),
+    BlockType("IQ2_XS", _codebook(3, 16, 6), _iq2_xs, IQ2_LEVELS),
+    BlockType("IQ2_S", _codebook(3, 16, 6), _iq2_s, IQ2_LEVELS),
+    BlockType("IQ3_XXS", _codebook(4, 32, 6), _iq3_xxs, _signed((4, 12, 20, 28, 36, 44, 52, 62), 1 / 4)),
+    BlockType("IQ3_S", _codebook(4, 32, 6), _iq3_s, _signed(range(1, 16, 2))),
+    BlockType("IQ4_NL", _codebook(4, 32), _q4_0, IQ4_LEVELS),
+    BlockType("IQ4_XS", _codebook(4, 32, 6), _iq4_xs, IQ4_LEVELS),
+    BlockType("MXFP4", _codebook(4, 32), _mxfp4, _signed(E2M1_MAGNITUDES)),
+    BlockType("NVFP4", _codebook(4, 16), _nvfp4, _signed(E2M1_MAGNITUDES)),
+)
+BLOCK_TYPES = {block_type.name: block_type for block_type in _BLOCK_TYPES}
