@@ -27,6 +27,7 @@ from nybble.app.vllm_options.translation import PARSERS, translate
 from nybble.display import progress_bar
 from nybble.engine.engine import Engine
 from nybble.engine.grammar_trial import check_grammar
+from nybble.engine.lora_request import LoRARequest
 from nybble.engine.options import EngineOptions, from_keywords
 from nybble.engine.outputs import Collector, CompletionOutput, RequestOutput
 from nybble.engine.sampling_params import SamplingParams
@@ -43,6 +44,7 @@ KEYWORDS = {*(option.name for option in fields(EngineOptions)), *PARSERS, "chat_
 # Text, token ids, or vLLM's form: {"prompt": …} or {"prompt_token_ids": …}, with an optional "cache_salt".
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None  # for all prompts, or for each
 
 
 class LLM:
@@ -69,6 +71,7 @@ class LLM:
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        lora_request: LoRARequests = None,
         cache_salt: str | None = None,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
@@ -85,7 +88,7 @@ class LLM:
                 check_grammar(request.grammar, PARAM)
             requests.append(request)
             texts.append(text)
-        return self._run(requests, texts, use_tqdm)
+        return self._run(_with_adapters(requests, lora_request), texts, use_tqdm)
 
     def chat(
         self,
@@ -100,6 +103,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequests = None,
         cache_salt: str | None = None,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
@@ -123,7 +127,7 @@ class LLM:
             request, expected = self._chat_request(tokenizer, chat_format, chat, params, cache_salt)
             requests.append(request)
             expectations.append(expected)
-        results = self._run(requests, [None] * len(requests), use_tqdm)
+        results = self._run(_with_adapters(requests, lora_request), [None] * len(requests), use_tqdm)
         markup_ids = chat_format.markup_token_ids(tokenizer.special_tokens)
         for result, expected, params in zip(results, expectations, settings, strict=True):
             for output in result.outputs:
@@ -133,13 +137,14 @@ class LLM:
                         output.text = output.text.replace(tokenizer.special_tokens[token_id], "")
         return results
 
-    def logits(self, prompt: Prompt) -> Tensor:
+    def logits(self, prompt: Prompt, *, lora_request: LoRARequest | None = None) -> Tensor:
         """float32 [tokens, vocabulary] on the CPU, computed through the paged cache and the back end's kernels."""
         _, token_ids, salt = self._read_prompt(prompt)
         self._engine.info.check(token_ids, SamplingParams(max_tokens=0))
         cache_salt = _checked_salt(salt)
-        with self._exclusively():
-            return self._engine.logits(token_ids, cache_salt=cache_salt)
+        [lora_request] = _list_adapters(lora_request, 1)
+        with self._exclusively([lora_request]):
+            return self._engine.logits(token_ids, cache_salt=cache_salt, lora_request=lora_request)
 
     def stats(self) -> dict[str, Any]:
         return self._engine.stats()
@@ -183,7 +188,8 @@ class LLM:
             Collector(text, request.prompt, request.params, self._token_text)
             for request, text in zip(requests, texts, strict=True)
         ]
-        with self._exclusively(), progress_bar(len(requests), "prompt", disable=not use_tqdm) as progress:
+        adapters = dict.fromkeys(request.lora_request for request in requests)
+        with self._exclusively(adapters), progress_bar(len(requests), "prompt", disable=not use_tqdm) as progress:
             for index, request in enumerate(requests):
                 submit(engine, index, request, matchers[index])
             while engine.has_work:
@@ -193,8 +199,10 @@ class LLM:
         return [collector.result for collector in collectors]
 
     @contextmanager
-    def _exclusively(self) -> Iterator[None]:
+    def _exclusively(self, lora_requests: Iterable[LoRARequest | None] = ()) -> Iterator[None]:
         with self._lock:
+            # Read first, so that one which is refused costs the prefix cache nothing.
+            _held = [self._engine.open_adapter(request) for request in lora_requests if request]
             try:
                 yield
             except BaseException:  # Ctrl-C can land in the middle of a step, so no block can be trusted
@@ -240,6 +248,18 @@ def _list_params(given: SamplingParams | Sequence[SamplingParams], count: int) -
     if len(settings) != count or not all(isinstance(params, SamplingParams) for params in settings):
         raise RequestError(f"Give one SamplingParams, or one for each of the {count} prompts.")
     return [replace(params) for params in settings]
+
+
+def _list_adapters(given: LoRARequests, count: int) -> list[LoRARequest | None]:
+    chosen: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(chosen) != count or not all(isinstance(request, LoRARequest | None) for request in chosen):
+        raise RequestError(f"Give one LoRARequest, or one or None for each of the {count} prompts.", "lora_request")
+    return chosen
+
+
+def _with_adapters(requests: list[EngineRequest], given: LoRARequests) -> list[EngineRequest]:
+    pairs = zip(requests, _list_adapters(given, len(requests)), strict=True)
+    return [replace(request, lora_request=adapter) if adapter else request for request, adapter in pairs]
 
 
 def _checked_salt(cache_salt: object) -> str | None:

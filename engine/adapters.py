@@ -6,10 +6,11 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 import torch
 
+from nybble.display import format_bytes
 from nybble.engine.lora_request import LoRARequest
 from nybble.engine.options import EngineOptions
 from nybble.engine.sizing import batch_limits
@@ -36,8 +37,8 @@ class Adapters:
 
     def __init__(self, loader: Loader, options: EngineOptions) -> None:
         """Reads and checks those that are named, before any of the model's weights."""
-        self._loader, self._options = loader, options
-        self.fitter = AdapterFitter(loader)
+        self._loader, self._options = proxy(loader), options  # a cycle would keep the model after its last use
+        self.fitter = AdapterFitter(self._loader)
         self._open: WeakValueDictionary[str, FittedAdapter] = WeakValueDictionary()  # by path
         self._stamps: WeakKeyDictionary[FittedAdapter, Stamps] = WeakKeyDictionary()
         self._recent: deque[FittedAdapter] = deque(maxlen=MAX_IDLE_ADAPTERS)
@@ -55,6 +56,11 @@ class Adapters:
         is_rounded = any(backend.choose_kernel(spec).quantizes_inputs for spec in specs)
         self._dtype = torch.float16 if is_rounded and backend.dtype == torch.float32 else backend.dtype
         self.num_bytes = self.num_slots * self.max_rank * values_per_rank(self.fitter.linears) * self._dtype.itemsize
+
+    def describe(self) -> str:
+        if self.own:
+            return f"Of that, {format_bytes(self.num_bytes)} are its adapter, which runs unmerged."
+        return f"Of that, {format_bytes(self.num_bytes)} hold LoRA adapters: {self.num_slots} of rank {self.max_rank}."
 
     def allocate_slots(self) -> None:
         model = self._loader.model

@@ -144,7 +144,7 @@ class CacheManager:
         """Each key covers its block's tokens and all before them."""
         keys, size = sequence.block_keys, self.block_size
         while len(keys) < count:
-            parent = keys[-1] if keys else sha256(b"%d:%s" % (sequence.rope_offset, sequence.request.salt)).digest()
+            parent = keys[-1] if keys else _root_key(sequence)
             tokens = sequence.token_ids[len(keys) * size : (len(keys) + 1) * size]
             keys.append(sha256(parent + tokens.tobytes()).digest())
         return keys
@@ -154,3 +154,10 @@ class CacheManager:
         request = sequence.request
         end = request.num_scored if request.num_scored < request.num_to_score else sequence.num_tokens - 1
         return end // self.block_size
+
+
+def _root_key(sequence: Sequence) -> bytes:
+    """Of all but its tokens that decides what a sequence's blocks hold, or who may share them."""
+    request = sequence.request
+    adapter = request.adapter.digest.hex().encode() if request.adapter else b""
+    return sha256(b"%d:%s:%s" % (sequence.rope_offset, adapter, request.salt)).digest()

@@ -22,6 +22,7 @@ from nybble.engine.grammar import GrammarCompiler, GrammarMatcher
 from nybble.engine.grammar_trial import check_grammar
 from nybble.engine.limits import EngineInfo
 from nybble.engine.loading import load
+from nybble.engine.lora_request import LoRARequest
 from nybble.engine.model_files import open_tokenizer
 from nybble.engine.neighbours import Neighbour
 from nybble.engine.options import EngineOptions
@@ -39,6 +40,7 @@ from nybble.kernels.backend import GraphBackend
 from nybble.models.config import text_settings
 from nybble.models.generation_config import GenerationConfig, read_generation_config, turn_end_ids
 from nybble.models.tokenization.tokenizer import NO_TOKENIZER, Tokenizer
+from nybble.quant.adapters import FittedAdapter
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +79,8 @@ class Engine:
         self.backend = target.model.backend
         self.footprint = target.footprint
         self.cache_specs = target.cache_specs
+        self._adapters = target.adapters
+        self._target = target if target.adapters else None  # adapters are fitted to it
         self.tokenizer = open_tokenizer(model, target.checkpoint.source, options, chat_template)
         overrides = options.override_generation_config or {}
         generation = with_generation_overrides(_generation_config(target, self.tokenizer, options), overrides)
@@ -114,6 +118,7 @@ class Engine:
         params: SamplingParams,
         cache_salt: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         matcher: GrammarMatcher | None = None,
         shown_token_ids: frozenset[int] = frozenset(),
         wrap_detokenizer: Callable[[Detokenizer], Detokenizer] | None = None,
@@ -126,6 +131,7 @@ class Engine:
         if request_id in self._scheduler:
             raise ValueError(f"Request {request_id} has not ended, so its id cannot be used again.")
         request = self._new_request(request_id, prompt, params, cache_salt)
+        request.adapter = self.open_adapter(lora_request)
         [sequence] = request.sequences
         if params.structured_outputs and not matcher:
             lark = params.structured_outputs.lark()
@@ -139,6 +145,14 @@ class Engine:
             )
             sequence.detokenizer = wrap_detokenizer(detokenizer) if wrap_detokenizer else detokenizer
         self._scheduler.add(request)
+
+    def open_adapter(self, lora_request: LoRARequest | None) -> FittedAdapter | None:
+        """Reads and checks it, unless that has been done. It stays in memory while the result is held."""
+        if lora_request is None:
+            return self._adapters.own if self._adapters else None
+        if not (self._adapters and self.options.enable_lora):
+            raise RequestError("lora_request needs a model that was loaded with enable_lora=True.", "lora_request")
+        return self._adapters.open(lora_request)
 
     def abort(self, request_id: int) -> None:
         """Frees the request's blocks, and gives no more updates for it. One that has ended is ignored."""
@@ -168,12 +182,18 @@ class Engine:
         self._ahead = None
         self._scheduler.clear()
 
-    def logits(self, prompt: abc.Sequence[int], start: int = 0, cache_salt: str | None = None) -> Tensor:
+    def logits(
+        self,
+        prompt: abc.Sequence[int],
+        start: int = 0,
+        cache_salt: str | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> Tensor:
         """float32 [tokens from `start` on, vocabulary], on the CPU. It takes its own steps: the engine must be idle."""
         if self.has_work:
             raise ValueError("Logits cannot be computed while requests are under way.")
         request = self._new_request(0, prompt, SamplingParams(max_tokens=0), cache_salt)
-        request.keeps_logits = True
+        request.adapter, request.keeps_logits = self.open_adapter(lora_request), True
         request.num_scored, request.num_to_score = start, len(prompt)
         self._scheduler.add(request)
         while self.has_work:
@@ -237,6 +257,7 @@ class Engine:
             "num_waiting": len(scheduler.waiting),
             **asdict(scheduler.stats),
             "num_replayed_steps": forward.graphs.num_replays,
+            "num_adapter_loads": forward.adapters.num_loads,
             "num_rows": forward.num_rows,
             "num_padded_rows": forward.num_padded_rows,
         }
@@ -248,7 +269,8 @@ class Engine:
             proposer = NgramProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["ngram"], cost_model)
         elif options.speculative_model is not None:
             proposer = ModelProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["model"], cost_model)
-        return Scheduler(self.info.limits, cost_model, options.preemption_mode, proposer)
+        max_adapters = self._adapters.num_slots if self._adapters else 0
+        return Scheduler(self.info.limits, cost_model, options.preemption_mode, proposer, max_adapters)
 
     def _new_request(
         self, request_id: int, prompt: abc.Sequence[int], params: SamplingParams, cache_salt: str | None

@@ -10,6 +10,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from nybble.engine.adapter_batch import AdapterBatch, NoAdapters
+from nybble.engine.adapters import Adapters
 from nybble.engine.batches import BatchShape, Buckets, count_integers, lay_out, view_batch
 from nybble.engine.graph_cache import GraphCache
 from nybble.engine.limits import Limits
@@ -27,7 +29,7 @@ MAX_CAPTURED_TOKENS, MAX_GRAPHS = 64, 256
 
 
 class Forward:
-    def __init__(self, model: Model, limits: Limits, options: EngineOptions) -> None:
+    def __init__(self, model: Model, limits: Limits, options: EngineOptions, adapters: Adapters | None = None) -> None:
         backend, config = model.backend, model.config
         self.model, self._limits, self._device = model, limits, backend.device
         self.capturer = backend if isinstance(backend, GraphCapturer) and not options.enforce_eager else None
@@ -40,7 +42,9 @@ class Forward:
         elif self.capturer and model.uses_torch_ops:
             log.info("This model's layers use torch's own ops, which a CPU graph cannot hold, so every step is eager.")
             self.capturer = None
-        self.graphs = GraphCache(self.capturer, len(self.buckets.all_shapes()) if self.buckets else MAX_GRAPHS)
+        self.adapters = AdapterBatch(adapters, limits, options.deterministic) if adapters else NoAdapters()
+        num_shapes = len(self.buckets.all_shapes()) if self.buckets else MAX_GRAPHS
+        self.graphs = GraphCache(self.capturer, num_shapes * len(self.adapters.modes))
         self.num_rows = self.num_padded_rows = 0
         self._integers = allocate((count_integers(limits),), torch.int32, self._device)
         self.max_head_rows = rows_per_slice(config.vocab_size, backend, limits.max_num_batched_tokens)
@@ -65,6 +69,7 @@ class Forward:
         if sampled is not None:
             token_ids = self._integers[:num_tokens]
             torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp_min_(0)), token_ids, out=token_ids)
+        self.adapters.select(chunks, self._integers, shape.num_tokens)
         return self.run(shape), first_rows
 
     def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
@@ -74,11 +79,13 @@ class Forward:
     def run(self, shape: BatchShape) -> Tensor:
         if self.buckets or shape.num_tokens <= MAX_CAPTURED_TOKENS:
             # A graph keeps its work, and a cycle would keep the model in memory after its last use.
-            return self.graphs.run(shape, partial(Forward.run_eagerly, cast(Forward, weakref.proxy(self)), shape))
+            work = partial(Forward.run_eagerly, cast(Forward, weakref.proxy(self)), shape)
+            return self.graphs.run((shape, self.adapters.is_active), work)
         return self.run_eagerly(shape)
 
     def run_eagerly(self, shape: BatchShape) -> Tensor:
-        hidden = self.model(view_batch(shape, self._integers, len(self._limits.groups)))
+        with self.adapters.in_layers(shape.num_tokens):
+            hidden = self.model(view_batch(shape, self._integers, len(self._limits.groups)))
         if self.hidden is None:
             return hidden
         self.hidden[: shape.num_tokens].copy_(hidden)
@@ -90,7 +97,8 @@ class Forward:
 
     def head(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """Logits last until the next call: freed each time, they would leave holes that add up."""
-        return self.model.logits(hidden.index_select(0, rows), self._logits[: len(rows)])
+        with self.adapters.in_head(rows):
+            return self.model.logits(hidden.index_select(0, rows), self._logits[: len(rows)])
 
     def logits(self, hidden: Tensor, rows: Sequence[int]) -> Tensor:
         """Of up to `max_head_rows` rows."""

@@ -76,7 +76,7 @@ def graph_bytes(runner: Runner) -> int:
         return 0
     num_layers = sum(forward.model.config.num_layers for forward in runner.forwards)
     num_steps, num_samplers = len(runner.forward.buckets.all_shapes()), len(runner.sampler.shapes())
-    return (num_steps * num_layers + 2 * num_samplers) * GRAPH_BYTES_PER_LAYER
+    return len(runner.forward.adapters.modes) * (num_steps * num_layers + 2 * num_samplers) * GRAPH_BYTES_PER_LAYER
 
 
 def _profile(pending_models: Sequence[PendingModel], limits: Limits, options: EngineOptions, weight_bytes: int) -> int:
@@ -107,6 +107,9 @@ def _attach(pending_models: Sequence[PendingModel], limits: Limits, options: Eng
     for pending, caches in zip(pending_models, layers, strict=True):
         if must_load:
             pending.load(int(options.weights_cache_size))
+            if pending.adapters:
+                pending.adapters.allocate_slots()
         states = [cache.add_state(spec) for spec in pending.model.state_specs]
         pending.model.attach(caches, states, limits.max_model_len, limits.group_of)
-    return Runner([Forward(pending.model, limits, options) for pending in pending_models], cache, limits)
+    forwards = [Forward(pending.model, limits, options, pending.adapters) for pending in pending_models]
+    return Runner(forwards, cache, limits)

@@ -8,9 +8,10 @@ import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar, get_args
 
+from nybble.engine.lora_request import parse_lora_modules
 from nybble.errors import OptionError
 
 MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory", "num_blocks")
@@ -119,6 +120,14 @@ class EngineOptions:
     num_speculative_tokens: int | None = option(
         None, "The longest draft. Default: 8 for n-grams, 4 for a model.", minimum=1
     )
+    enable_lora: bool = option(False, "Let each request choose a LoRA adapter. --lora-modules implies it.")
+    lora_modules: tuple | None = option(None, "Adapters that requests may name as their model: NAME=PATH, or several.")
+    max_loras: int | None = option(
+        None, "Adapters in one step. Default: those of --lora-modules, up to 16, or else 4.", minimum=1
+    )
+    max_lora_rank: int | None = option(
+        None, "The highest rank of an adapter. Default: that of --lora-modules, or else 16.", minimum=1
+    )
     deterministic: bool = option(False, "On a GPU, make results independent of the batch, at some cost.")
     enforce_eager: bool = option(False, "Run every step op by op, and never capture a graph.")
     async_scheduling: bool | None = option(None, "Plan the next step while this one runs. Default: on a GPU.")
@@ -154,6 +163,7 @@ class EngineOptions:
         for spec in fields(self):
             object.__setattr__(self, spec.name, _normalized(spec.name, getattr(self, spec.name), spec.metadata))
             _check_field(spec.name, getattr(self, spec.name), spec.type, **spec.metadata)
+        object.__setattr__(self, "enable_lora", self.enable_lora or bool(self.lora_modules))
         given = [flag(name) for name in MEMORY_OPTIONS if getattr(self, name) is not None]
         if len(given) > 1:
             raise OptionError(f"{' and '.join(given)} each size the KV cache. Give only one of them.")
@@ -177,12 +187,18 @@ class EngineOptions:
         if self.preemption_mode == "recompute" and self.swap_space:
             raise OptionError("--preemption-mode recompute never swaps. Leave --swap-space out.")
 
+    def without_adapters(self) -> "EngineOptions":
+        """For another model than the one that they were trained on."""
+        return replace(self, enable_lora=False, lora_modules=None)
+
 
 def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
     """In nybble's own spelling and type."""
     text = str(value).strip().lower().removeprefix("torch.")
     if value is None:
         return None
+    if name == "lora_modules":
+        return parse_lora_modules(value) or None
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if text == "fp8_e5m2":

@@ -3,10 +3,13 @@
 from array import array
 from collections import abc
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nybble.engine.outputs import Choice
 from nybble.engine.request import Sequence
+
+if TYPE_CHECKING:
+    from nybble.quant.adapters import FittedAdapter
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +21,7 @@ class ChunkInput:
     block_tables: "abc.Sequence[array[int]]"  # one for each cache group, all of one length
     rope_offset: int
     state: int
+    adapter: "FittedAdapter | None" = field(default=None, kw_only=True)
 
 
 @dataclass(eq=False, slots=True)

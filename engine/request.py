@@ -14,6 +14,7 @@ from nybble.engine.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from nybble.models.generation_config import TokenRules
+    from nybble.quant.adapters import FittedAdapter
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +28,7 @@ class Request:
     salt: bytes
     is_private: bool = False  # nobody else has its salt, so its blocks are of no use once it ends
     token_rules: TokenRules | None = None  # the model's
+    adapter: FittedAdapter | None = None
     sequences: list[Sequence] = field(default_factory=list)  # the unfinished ones
     finished: list[Sequence] = field(default_factory=list)  # held back until they can be ranked
     # This many leading prompt positions need their logits, so no prefix hit may skip them.

@@ -97,7 +97,8 @@ class Sampler:
         num_list_entries = MAX_LIST_ENTRIES + limits.max_model_len + 6 * self._vocab_size
         size = sampling_metadata.count_integers(forward.max_head_rows, num_list_entries)
         self._integers = allocate((size,), torch.int32, device)
-        self.graphs = GraphCache(forward.capturer if forward.buckets else None, len(self.shapes()))
+        num_graphs = len(self.shapes()) * len(forward.adapters.modes)
+        self.graphs = GraphCache(forward.capturer if forward.buckets else None, num_graphs)
 
     def shapes(self) -> list[Shape]:
         """Of the graphs, largest first."""
@@ -135,7 +136,8 @@ class Sampler:
         self._integers[: len(integers)].copy_(pinned(integers, self._backend.device), non_blocking=True)
 
     def run(self, hidden: Tensor, shape: Shape) -> tuple[Tensor, Tensor, list[Tensor]]:
-        return self.graphs.run(shape, partial(Sampler._sample_with_logprobs, weakref.proxy(self), hidden, shape))
+        work = partial(Sampler._sample_with_logprobs, weakref.proxy(self), hidden, shape)
+        return self.graphs.run((shape, self._forward.adapters.is_active), work)
 
     def run_eagerly(self, hidden: Tensor, shape: SamplingShape) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the log of each row's softmax sum, and the tokens."""

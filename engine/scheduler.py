@@ -7,6 +7,7 @@ A plan may be made while the step before it runs, and is launched at once. That 
 import math
 from collections import OrderedDict, abc
 
+from nybble.engine.adapter_queue import AdapterQueue
 from nybble.engine.cache_manager import CacheManager
 from nybble.engine.cost_model import CostModel
 from nybble.engine.grammar_trial import grammar_error
@@ -26,19 +27,25 @@ NOT_FINITE = (
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, cost_model: CostModel, preemption_mode: str = "auto", proposer: Proposer | None = None
+        self,
+        limits: Limits,
+        cost_model: CostModel,
+        preemption_mode: str = "auto",
+        proposer: Proposer | None = None,
+        max_adapters: int = 0,
     ) -> None:
         self.limits = limits
         self._cost_model = cost_model
         self._preemption_mode = preemption_mode
         self._proposer = proposer
+        self._adapter_queue = AdapterQueue(max_adapters)
         self.stats = EngineStats()
         self.clear()
 
     def clear(self) -> None:
         """Forget every request and every cached block."""
         self.cache = CacheManager(self.limits)
-        # Both by id, in order of arrival. Every running request arrived before every waiting one.
+        # Both by id, in order of arrival. Only one that waits for an adapter's slot can be overtaken.
         self.running: dict[int, Request] = {}
         self.waiting: OrderedDict[int, Request] = OrderedDict()
         self._ending: dict[int, Request] = {}  # they hold nothing, and wait only for their last tokens
@@ -213,6 +220,7 @@ class Scheduler:
         if end > num_known:
             token_ids.append(sequence.placeholder)
         chunk = Chunk(token_ids, start, sequence.block_tables, sequence.rope_offset, sequence.state, sequence, end)
+        chunk.adapter = request.adapter
         self._chunks.append(chunk)
         self._budget -= end - start
         sequence.num_computed = end
@@ -248,7 +256,8 @@ class Scheduler:
         # A few blocks of each pool stay free, or a newcomer would be preempted at once.
         spare = [group.pool.num_free - group.pool.num_blocks // 100 for group in self.cache.groups]
         while self.waiting and self._budget:
-            request = next(iter(self.waiting.values()))
+            if (request := self._adapter_queue.next(self.waiting, self.running.values())) is None:
+                return
             num_seqs += request.params.width
             if num_seqs > self.limits.max_num_seqs:
                 return

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nybble.display import format_bytes
+from nybble.engine.adapters import Adapters
 from nybble.engine.machine import usable_cores
 from nybble.engine.model_files import open_model
 from nybble.engine.options import ONLINE_QUANTIZATIONS, EngineOptions
@@ -53,6 +54,8 @@ class PendingModel(Loader):
                 f"--speculative-model cannot be used with {checkpoint.source.name}: its recurrent layers cannot take "
                 "back a rejected draft. Leave the option out."
             )
+        self.adapters = Adapters(self, options) if options.enable_lora or checkpoint.runs_adapter else None
+        self.footprint.adapter_bytes = self.adapters.num_bytes if self.adapters else 0
         dtype = self.footprint.cache_dtype(options.kv_cache_dtype)
         self.cache_specs = cache_specs(self.model, dtype)
         biases = self.largest_key_biases() if dtype in CACHE_CODE_LIMITS else []
@@ -139,7 +142,8 @@ def describe_draft(options: EngineOptions, backend: Backend, download_weights: b
         "bitsandbytes",
     ):
         options = replace(options, quantization=None)
-    return PendingModel(checkpoint, config_of(checkpoint.config, checkpoint.source.name), backend, options)
+    config = config_of(checkpoint.config, checkpoint.source.name)
+    return PendingModel(checkpoint, config, backend, options.without_adapters())
 
 
 def cache_specs(model: Model, dtype: str) -> list[CacheSpec]:
@@ -170,8 +174,9 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
     drafts = "".join(f" Draft model: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
     multiplied = [specs for linear, specs in target.footprint.specs.items() if not isinstance(linear, Embedding)]
     kernels = dict.fromkeys(backend.choose_kernel(spec).name for specs in multiplied for spec in specs)
+    adapters = f" {target.adapters.describe()}" if target.adapters else ""
     return (
-        f"Weights: {format_bytes(target.footprint.num_bytes)}, {weights}.{drafts} "
+        f"Weights: {format_bytes(target.footprint.num_bytes)}, {weights}.{adapters}{drafts} "
         f"A step takes up to {format_bytes(step_bytes)} more.\n"
         f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}."
     )

@@ -23,9 +23,15 @@ NO_ROWS = SamplingMetadata([], vocab_size=0)
 def prepare_kernels(runner: Runner) -> None:
     """Compiles and checks the kernels of every shape of step, so that no request waits for one."""
     backend = runner.model.backend
+
+    def run_every_step() -> None:
+        for _ in runner.forward.adapters.each_mode():
+            for step in every_step(runner).values():
+                step()
+
     if isinstance(backend, GraphBackend):
         with backend.stepping(), torch.no_grad():
-            backend.prepare_kernels(lambda: [step() for step in every_step(runner).values()], usable_cores())
+            backend.prepare_kernels(run_every_step, usable_cores())
 
 
 def every_step(runner: Runner) -> dict[str, Callable[[], object]]:
@@ -60,9 +66,11 @@ def capture_graphs(runner: Runner) -> None:
     with runner.model.backend.stepping(), torch.no_grad():
         for forward in runner.forwards:
             assert forward.buckets
-            _capture_steps(forward, forward.buckets.shapes(is_deep=False))
+            for _ in forward.adapters.each_mode():
+                _capture_steps(forward, forward.buckets.shapes(is_deep=False))
             forward.graphs.is_warm = True
-        _capture_sampling(runner, runner.sampler.shapes())
+        for _ in runner.forward.adapters.each_mode():
+            _capture_sampling(runner, runner.sampler.shapes())
         runner.sampler.graphs.is_warm = True
 
 

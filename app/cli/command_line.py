@@ -15,7 +15,7 @@ from nybble.engine.options import JSON_OPTIONS, flag, parse_object
 
 Context = Any  # Click's, which typer keeps private
 TRUTH = {"true": True, "false": False}
-WORD_LISTS = ("served_model_name", "api_key", *table.TUNING_LISTS.split())  # --flag A B C
+WORD_LISTS = ("served_model_name", "api_key", "lora_modules", *table.TUNING_LISTS.split())  # --flag A B C
 
 
 def key_of(name: str) -> str:
@@ -121,7 +121,9 @@ class CommandLine:
         if "model" in self.given:
             self._positional.insert(0, self.given.pop("model"))
         if self._last_extended and not (self._positional or self._end or is_model_in_file):  # --api-key KEY MODEL
-            self._positional.append(self.given[self._last_extended].pop())
+            words = self.given[self._last_extended]
+            if self._last_extended != "lora_modules" or not set(words[-1]) & set("={"):
+                self._positional.append(words.pop())
 
     def _written(self, name: str, value: Any) -> Iterator[str]:
         if name not in self._own:

@@ -325,6 +325,8 @@ def _as_flag_value(parameter: Parameter, setting: Setting) -> bool | str | list[
     if parameter.multiple and not setting.file and parameter.name not in WORD_LISTS:  # a key may hold a comma
         value = [item.strip() for item in value.split(",") if item.strip()]
     items = value if parameter.multiple and isinstance(value, list) else [value]
+    if parameter.name == "lora_modules":
+        items = [json.dumps(item, default=str) if isinstance(item, dict) else item for item in items]
     if not all(type(item) in (str, int, float) for item in items):
         wanted = "a list of texts or numbers" if parameter.multiple else "one text or number"
         raise OptionError(f"{setting.origin} must be {wanted}{shown}.")

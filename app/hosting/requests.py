@@ -13,6 +13,7 @@ from nybble.app.chat.stop_strings import ContentStops
 from nybble.engine.detokenizer import Detokenizer
 from nybble.engine.grammar import GrammarMatcher
 from nybble.engine.limits import EngineInfo
+from nybble.engine.lora_request import LoRARequest
 from nybble.engine.pooling.params import PoolingSettings
 from nybble.engine.reasoning_budget import BudgetedMatcher, ReasoningBudget
 from nybble.engine.sampling_params import SamplingParams
@@ -36,6 +37,7 @@ class EngineRequest:
     shown_token_ids: frozenset[int] = frozenset()
     expected: Expected | None = None  # of an answer that has stop strings and prose, and more than prose
     budget: ReasoningBudget | None = None
+    lora_request: LoRARequest | None = None
     pooling: PoolingSettings | None = None  # for a pooling engine, which reads only this and the prompt
 
 
@@ -90,6 +92,7 @@ def submit(engine: Engine, request_id: int, request: EngineRequest, matcher: Gra
         request.prompt,
         params,
         request.cache_salt,
+        lora_request=request.lora_request,
         matcher=matcher,
         shown_token_ids=request.shown_token_ids,
         wrap_detokenizer=wrap,

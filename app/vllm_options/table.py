@@ -64,12 +64,11 @@ LIMITS = {
         enable_scale_out enable_prompt_token_ids""",
     "nybble takes the first GPU that it sees. Choose it with CUDA_VISIBLE_DEVICES": "device_ids=0",
     "nybble does not bind its threads. Start it under numactl": "numa_bind numa_bind_nodes numa_bind_cpus",
-    "nybble serves no LoRA adapters beside a model. Merge the adapter into its base, and serve the result": """
-        enable_lora lora_modules max_loras=1 max_lora_rank max_expert_lora_rank max_cpu_loras lora_dtype=auto
-        lora_split_k_reduction enable_tower_connector_lora fully_sharded_loras lora_target_modules default_mm_loras
-        enable_lora_embedding_modules specialize_active_lora enable_mixed_moe_lora_format enable_moe_shared_loras
-        max_lora_cls_labels lora_extra_vocab_size enable_lora_bias enable_prompt_adapter prompt_adapters
-        qlora_adapter_name_or_path""",
+    "nybble applies the whole of a LoRA adapter to a model's text layers, or refuses it. Leave the option out, and see "
+    "docs/adapters.md for the kinds that it merges": """
+        max_expert_lora_rank lora_dtype=auto enable_tower_connector_lora lora_target_modules default_mm_loras
+        enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels lora_extra_vocab_size=0|256
+        enable_lora_bias enable_prompt_adapter prompt_adapters qlora_adapter_name_or_path""",
     "nybble drafts with n-grams or a smaller model of the same family. Leave the option out, or use "
     "--speculative-model ngram": """
         speculative_config.method=ngram|ngram_gpu|draft_model spec_method=ngram|ngram_gpu|draft_model
@@ -147,6 +146,7 @@ LIMITS = {
 
 # These tune parts of vLLM that nybble does not have, and decide no answer. Any value is accepted.
 TUNING_SWITCHES = """
+    fully_sharded_loras specialize_active_lora enable_lora_embedding_modules lora_split_k_reduction
     enable_expert_parallel enable_eplb enable_ep_weight_filter enable_dbo enable_hc_sp enable_batch_sharded_sampling
     dcp_q_replicate disable_custom_all_reduce disable_nccl_for_dp_synchronization enable_nccl_comm_suspend
     enable_shm_tensor_arena enable_cumem_allocator enable_extensible_kv_cache disable_hybrid_kv_cache_manager
@@ -160,6 +160,7 @@ TUNING_SWITCHES = """
     fail_on_environ_validation guided_decoding_disable_fallback
 """
 TUNING_VALUES = """
+    max_cpu_loras
     compilation_config optimization_level performance_mode kernel_config attention_config additional_config
     max_cudagraph_capture_size max_seq_len_to_capture max_context_len_to_capture ir_op_priority moe_backend
     linear_backend sparse_indexer_topk_backend gdn_prefill_backend kda_prefill_backend kda_decode_backend

@@ -8,6 +8,7 @@ from nybble.errors import CheckpointError, EngineError, NybbleError, OptionError
 if TYPE_CHECKING:
     from nybble.app.llm import LLM
     from nybble.app.quantize import quantize
+    from nybble.engine.lora_request import LoRARequest
     from nybble.engine.outputs import CompletionOutput, RequestOutput
     from nybble.engine.sampling_params import SamplingParams
     from nybble.engine.structured import StructuredOutputsParams
@@ -17,6 +18,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "EngineError",
+    "LoRARequest",
     "NybbleError",
     "OptionError",
     "RequestError",
@@ -30,6 +32,7 @@ __all__ = [
 _MODULES = {
     "LLM": "nybble.app.llm",
     "CompletionOutput": "nybble.engine.outputs",
+    "LoRARequest": "nybble.engine.lora_request",
     "RequestOutput": "nybble.engine.outputs",
     "SamplingParams": "nybble.engine.sampling_params",
     "StructuredOutputsParams": "nybble.engine.structured",

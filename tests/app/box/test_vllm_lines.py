@@ -103,6 +103,11 @@ SERVED = {
         "enforce_eager": True,
         "num_blocks": 9,
     },
+    """--lora-modules a=./a '{"name": "b", "path": "org/b"}' org/model --max-loras 2 --max-cpu-loras 8""": {
+        "enable_lora": True,
+        "lora_modules": {"a": "./a", "b": "org/b"},
+        "max_loras": 2,
+    },
 }
 REFUSED = {
     "Qwen/Qwen3-32B --tensor-parallel-size 2": "--tensor-parallel-size 2: .*one device.*--quantization int4",
@@ -116,7 +121,9 @@ REFUSED = {
     "org/model -sc.method draft_model": "needs a model",
     "org/model -sc.num_speculative_token 3": "Did you mean num_speculative_tokens",
     "org/model --speculative-config {method:ngram}": "must be a JSON object",
-    "org/model --enable-lora --lora-modules sql=./adapter": "--enable-lora, --lora-modules: .*Merge",
+    "org/model --enable-lora --lora-target-modules o_proj": "--lora-target-modules: .*the whole of a LoRA adapter",
+    "org/model --lora-modules ./adapter": "--lora-modules takes NAME=PATH",
+    "org/model --lora-modules org/model=./adapter": "adapter called 'org/model', as a model is",
     "org/model --cpu-offload-gb 10 --model-impl transformers": "(?s)--cpu-offload-gb 10: .*--model-impl transformers",
     "google/gemma-4-E4B-it --limit-mm-per-prompt.image 4": "image 4: .*no images",
     "mistralai/Mistral-Small-3.1-24B-Instruct-2503 --limit_mm_per_prompt 'image=10'": "image 10: ",
