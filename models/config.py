@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -43,6 +43,7 @@ class ConfigKeys:
     positions: Literal["rope", "partial rope", "learned", "none"] = "rope"  # the second reads partial_rotary_factor
     beside_vision: Mapping[str, Any] = field(default_factory=dict)  # what transformers overrides in a text_config
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # what transformers' config class would misread
+    longest_context: Callable[[Any], int] | None = None  # by transformers' config, if the family is exact only so far
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,8 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
             rope = window_rope = Rope(torch.empty(0), 1.0, config.max_position_embeddings)
         else:
             rope, window_rope = read_ropes(config, [size for _, size in heads], keys.positions == "partial rope")
+        if keys.longest_context:
+            rope = replace(rope, context_length=min(rope.context_length, keys.longest_context(config)))
     except CheckpointError:
         raise
     except Exception as error:  # transformers' checks raise many types

@@ -168,6 +168,8 @@ class Loader:
         if (fill := vars(parameter).get("fill")) is not None:
             return partial(torch.full, parameter.shape, fill)
         module, suffix = self.reader.module(name, 0, 0), vars(parameter).get("stored_as") or attribute
+        if vars(parameter).get("is_integer"):
+            return module.claim(suffix, [torch.int64], tuple(parameter.shape)).read
         return partial(module.read_finite, module.claim(suffix, FLOATS, tuple(parameter.shape)))
 
     def _linear(self, linear: Linear, matrices: Matrices) -> PendingLinear:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from nybble.errors import CheckpointError
 from nybble.kernels.backend import Batch
-from nybble.kernels.operands import DeltaRule, LayerState, StateSpec
+from nybble.kernels.operands import Activation, DeltaRule, LayerState, StateSpec
 from nybble.models.config import ModelConfig
 from nybble.models.layers.elementwise import SILU, Activate
 from nybble.models.layers.linear import Gate, Linear
@@ -26,7 +26,7 @@ class Recurrence(Op):
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(self, config: ModelConfig, spec: StateSpec) -> None:
+    def __init__(self, config: ModelConfig, spec: StateSpec, output_gate: Activation = SILU) -> None:
         super().__init__()
         if config.activation != SILU or spec.num_value_heads % spec.num_key_heads:
             raise CheckpointError(
@@ -44,7 +44,7 @@ class GatedDeltaNet(nn.Module):
         self.A_log = parameter(heads, convert=Tensor.exp)
         self.dt_bias = parameter(heads)
         self.recurrence = Recurrence(spec)
-        self.act_fn = Activate(SILU)
+        self.act_fn = Activate(output_gate)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         channels, heads = self.spec.num_channels, self.spec.num_value_heads

@@ -20,12 +20,16 @@ class Op(nn.Module):
 
 
 def parameter(
-    *shape: int, convert: Callable[[Tensor], Any] | None = None, fill: float | None = None, stored_as: str | None = None
+    *shape: int,
+    convert: Callable[[Tensor], Any] | None = None,
+    fill: float | None = None,
+    stored_as: str | None = None,
+    is_integer: bool = False,
 ) -> Any:
-    """A small tensor, which loading reads in float32 and passes through `convert`.
+    """A small tensor, which loading reads in float32, or with `is_integer` in int64, and passes through `convert`.
 
     With `fill` it is a constant, and no checkpoint has it. `stored_as` is its name, if not the attribute's.
     """
     empty = nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
-    vars(empty).update(convert=convert, fill=fill, stored_as=stored_as)
+    vars(empty).update(convert=convert, fill=fill, stored_as=stored_as, is_integer=is_integer)
     return empty

@@ -73,6 +73,12 @@ class LayerMapping:
 
     def __init__(self, config: ModelConfig, model_name: str, matmul_dtype: torch.dtype) -> None:
         self.native = native = build_model(config)
+        for path, module in native.model.layers.named_modules():
+            if isinstance(module, PerLayerEmbedding):
+                raise CheckpointError(
+                    f"{model_name} cannot be quantized ahead of time: layers.{path} is an embedding table, and the "
+                    "quantizer holds a whole layer in float32. Serve it with --quantization int4."
+                )
         self.hf = _build_transformers_model(native, model_name)
         self._hf_paths = {path for path, _ in self.hf.named_modules()}
         self._dataflow = Dataflow(native)
@@ -186,7 +192,8 @@ class LayerMapping:
         path = self.paths[parent]
         is_layer = path.rpartition(".")[0] == self.paths[self.native.model.layers]
         nested = {module for child in parent.children() for module in child.modules() if module is not child}
-        return None if is_layer or any(isinstance(module, Linear) for module in nested) else path
+        holds_more = any(isinstance(module, Linear) and module in self._dataflow.order for module in nested)
+        return None if is_layer or holds_more else path
 
     def _add_part(self, part: list[Linear] | Experts, matmul_dtype: torch.dtype) -> None:
         if isinstance(part, Experts):

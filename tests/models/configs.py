@@ -37,6 +37,10 @@ QWEN35 = {
 }
 QWEN35_MOE = QWEN35 | EXPERTS | {"shared_expert_intermediate_size": 32}
 QWEN3_NEXT = QWEN35_MOE | {"linear_num_value_heads": 6, "linear_value_head_dim": 16, "norm_topk_prob": False}
+QWEN4 = QWEN35 | {"hc_count": 3, "hc_lowrank": 8, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+QWEN4 |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+QWEN4 |= {"indexer_budget": 256, "indexer_compress_ratio": 4}
+QWEN4_EXP = QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 32, "output_gate_type": "sigmoid"}
 MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 16}
 MINISTRAL3_ROPE |= {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}
 MUSE = {
@@ -114,6 +118,9 @@ VARIANTS = {
     ),
     "qwen3-next-dense-layer": ("qwen3_next", QWEN3_NEXT | {"mlp_only_layers": [1], "norm_topk_prob": True}),
     "qwen3-vl-moe": ("qwen3_vl_moe_text", EXPERTS | SECTIONS | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "qwen4": ("qwen4_text", QWEN4),
+    "qwen4-exp": ("qwen4_exp_text", QWEN4_EXP),
+    "qwen4-moe": ("qwen4_moe_text", QWEN4_EXP | {"norm_topk_prob": False}),
     "ministral": ("ministral", {"head_dim": 24, "sliding_window": 12, "layer_types": KINDS}),
     "muse-glimmer-biases": ("muse_glimmer_text", MUSE | {"attention_bias": True, "layer_rope_theta": [0, 10000]}),
     "lfm2": ("lfm2", LFM2 | {"block_ffn_dim_multiplier": 1.3, "block_multiple_of": 64}),

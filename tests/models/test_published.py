@@ -116,6 +116,42 @@ def test_qwen3_next(tmp_path):
     check(write_published(tmp_path, config, SIZES | HYBRID, random_tensors(shapes, norm_mean=0.5)))
 
 
+def test_qwen3_8_flash_next(tmp_path):
+    text = {key: size for key, size in SIZES.items() if key != "intermediate_size"} | HYBRID
+    text |= {"hc_lowrank": 8, "indexer_head_dim": 16, "rope_parameters": {"mrope_section": [2, 1, 1]}}
+    text |= {"ple_embed_dim": 64, "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 4}
+    model = "model.language_model"
+    connections, ple = f"{model}.{LAYERS}.{{attn,mlp}}_hyper_connection", f"{model}.layers.1.ple"
+    shapes = qwen_hybrid(model) | HEAD
+    for mixer in (connections, f"{model}.hyper_connection_mixer"):
+        shapes[f"{mixer}.hc_norm.weight"] = (256,)
+        shapes |= {f"{mixer}.input_mix_weight_down.weight": (8, 256), f"{mixer}.input_mix_weight_up.weight": (256, 8)}
+    shapes |= {
+        f"{model}.embed_tokens.weight": (VOCAB_SIZE, 64),
+        f"{connections}.block_inject_weight.weight": (4, 256),
+        f"{model}.layers.{{0,1,2}}.linear_attn.in_proj_qkv.weight": (128, 64),
+        f"{model}.layers.{{0,1,2}}.linear_attn.in_proj_z.weight": (64, 64),
+        f"{model}.layers.{{0,1,2}}.linear_attn.in_proj_{{a,b}}.weight": (4, 64),
+        f"{model}.layers.3.self_attn.indexer.index_qk_proj.weight": (80, 64),
+        f"{model}.layers.3.self_attn.indexer.{{q,k}}_layernorm.weight": (16,),
+        f"{model}.{LAYERS}.mlp.experts.gate_up_proj": (4, 96, 64),
+        f"{model}.{LAYERS}.mlp.experts.down_proj": (4, 64, 48),
+        f"{ple}.conv1d.weight": (256, 1, 4),
+        f"{ple}.key_proj.weight": (256, 64),
+        f"{ple}.value_proj.weight": (64, 64),
+        f"{ple}.norm_{{key,query,conv}}.weight": (256,),
+        f"{ple}.ple_embedding.ngram_embedding.shard_{{0,1,2,3}}.weight": (64, 16),
+        "mtp.fc_hidden.weight": (64, 64),
+    }
+    tensors = random_tensors(shapes, norm_mean=0.5) | {
+        f"{ple}.ple_embedding.layer_multipliers": torch.tensor([2**45 + 1, 3**28, 5**19]),
+        f"{ple}.ple_embedding.ngram_heads_vocab_sizes": torch.tensor([53, 59, 61, 67]),
+        f"{ple}.ple_embedding.ngram_heads_offsets": torch.tensor([0, 53, 112, 173]),
+    }
+    sizes = {"text_config": text, "vision_config": QWEN_TOWER}
+    check(write_published(tmp_path, PUBLISHED["Qwen3.8-Flash-Next"], sizes, tensors))
+
+
 def test_qwen3_vl_moe_and_its_fp8_version(tmp_path):
     """Stacks are experts by inputs by outputs, and so are the scales of their blocks."""
     text = SIZES | TOKENS | EXPERTS | {"head_dim": 16, "rope_scaling": {"mrope_section": [4, 2, 2]}}

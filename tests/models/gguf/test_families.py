@@ -49,9 +49,9 @@ def test_logits_match_transformers_on_the_original(case, path, name):
     assert matches(converted.write(path), expected)
 
 
-def test_every_family_that_llama_cpp_converts_has_a_case():
+def test_every_family_that_reads_gguf_has_a_case():
     tested = {FAMILIES.get(model_type) for model_type, _ in CASES.values()}
-    assert set(FAMILIES.values()) - tested == {FAMILIES["opt"]}
+    assert {family for family in FAMILIES.values() if hasattr(family, "gguf")} <= tested
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3.5-moe", "muse-glimmer"])

@@ -1,0 +1,50 @@
+"""Hyper-connections: several residual streams side by side, [tokens, streams * hidden], in float32."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nybble.models.config import ModelConfig
+from nybble.models.layers.linear import Gate
+from nybble.models.layers.mamba import GroupedRMSNorm
+from nybble.models.layers.op import parameter
+
+
+def stream_norm(config: ModelConfig, num_streams: int) -> GroupedRMSNorm:
+    """An RMSNorm of each stream, with weights of its own."""
+    width = num_streams * config.hidden_size
+    norm = GroupedRMSNorm(width, num_streams, config.norm_eps)
+    norm.weight = parameter(width, convert=lambda weight: weight + config.norm_offset)
+    return norm
+
+
+class StreamMixer(nn.Module):
+    """Reads the streams as one input, each value weighted by a gate of low rank."""
+
+    def __init__(self, config: ModelConfig, num_streams: int, rank: int) -> None:
+        super().__init__()
+        self.num_streams, self.width = num_streams, num_streams * config.hidden_size
+        self.hc_norm = stream_norm(config, num_streams)
+        self.input_mix_weight_down = Gate(self.width, rank)
+        self.input_mix_weight_up = Gate(rank, self.width)
+
+    def mix(self, normed: Tensor) -> Tensor:
+        low_rank = functional.silu(self.input_mix_weight_down(normed) / self.num_streams)
+        weighted = self.input_mix_weight_up(low_rank).sigmoid() * normed
+        return weighted.unflatten(1, (self.num_streams, -1)).mean(1)
+
+    def forward(self, streams: Tensor) -> Tensor:
+        return self.mix(self.hc_norm(streams))
+
+
+class HyperConnection(StreamMixer):
+    """Runs a sublayer on the mix, and adds its output to each stream with a gain of the stream's own."""
+
+    def __init__(self, config: ModelConfig, num_streams: int, rank: int) -> None:
+        super().__init__(config, num_streams, rank)
+        self.block_inject_weight = Gate(self.width, num_streams)
+
+    def around(self, sublayer: nn.Module, streams: Tensor, *arguments: object) -> Tensor:
+        normed = self.hc_norm(streams)
+        gains = 2 * (self.block_inject_weight(normed).float() / self.num_streams).sigmoid()
+        output = sublayer(self.mix(normed), *arguments)
+        return streams + (gains[:, :, None] * output[:, None]).flatten(1)
