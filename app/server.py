@@ -178,9 +178,9 @@ def _announce(model: ServedModel, address: str, options: ServerOptions) -> None:
     if model.can_chat:
         log.info("%s", model.chat_format)
         check_parsers(model.chat_format, options.tool_call_parser, options.reasoning_parser)
-    else:
+    elif model.info.generates:
         warnings.warn(
             "The model has no chat template, so only completions will work. See --chat-template.", stacklevel=1
         )
-    chat = f"Chat: http://{address}  " if options.ui else ""
+    chat = f"Chat: http://{address}  " if options.ui and model.info.generates else ""
     log.info("Ready with %s. %sAPI: http://%s/v1", model.name, chat, address)

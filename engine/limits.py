@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nybble.engine.pooling.params import PoolingInfo
 from nybble.engine.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams
 from nybble.errors import RequestError
 
@@ -98,8 +99,21 @@ class EngineInfo:
     weights: str  # their format or online quantization, for people
     end_token_ids: frozenset[int]
     length_defaults: dict[str, Any] = field(default_factory=dict)
-    generates: bool = True  # or it embeds or reranks
     max_new_tokens: int | None = None  # in --override-generation-config it is a limit, as in vLLM
+    pooling: PoolingInfo | None = None
+
+    @property
+    def generates(self) -> bool:
+        """Or it embeds or reranks."""
+        return self.pooling is None
+
+    def require_generation(self) -> None:
+        if self.pooling:
+            does = "makes embeddings (/v1/embeddings, LLM.embed)"
+            if self.pooling.config.task == "score":
+                does = "scores pairs of texts (/v1/rerank, LLM.score)"
+            message = f"This model only {does}, and writes no text. Name a language model."
+            raise RequestError(message, "model", "unsupported_model")
 
     def sampling_params(self, **settings: Any) -> SamplingParams:
         """The model's defaults fill what is not given. Beams do without those for sampling."""

@@ -72,13 +72,26 @@ def batch_limits(options: EngineOptions, device: torch.device) -> tuple[int, int
 def step_bytes(model: Model, options: EngineOptions) -> int:
     config = model.config
     _, num_tokens = batch_limits(options, model.backend.device)
-    per_token = 2 * model.widest_activation + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
     rope_width = sum(2 * len(rope.frequencies) for rope in {config.rope, config.window_rope})
     rope = rope_width * (options.max_model_len or config.rope.context_length)
     logits = min(LOGITS_PER_SLICE[model.backend.device.type], num_tokens * config.vocab_size) * SAMPLER_COPIES
-    activations = num_tokens * per_token * model.backend.dtype.itemsize
+    return activation_bytes(model, num_tokens) + 4 * (logits + rope)
+
+
+def activation_bytes(model: Model, num_tokens: int) -> int:
+    config = model.config
+    per_token = 2 * model.widest_activation + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
     slack = GPU_SLACK_BYTES if model.backend.device.type == "cuda" else 0
-    return activations + 4 * (logits + rope) + slack
+    return num_tokens * per_token * model.backend.dtype.itemsize + slack
+
+
+def check_fit(weight_bytes: int, running_bytes: int, memory: Memory) -> None:
+    if weight_bytes + running_bytes > memory.free_bytes:
+        raise OptionError(
+            f"The model needs {format_bytes(weight_bytes)} for its weights and {format_bytes(running_bytes)} to run, "
+            f"and only {format_bytes(memory.free_bytes)} of memory is free. Use a smaller or more quantized model "
+            "(--quantization int4 quantizes one while loading), or free some memory."
+        )
 
 
 def plan_memory(
@@ -102,12 +115,7 @@ def plan_memory(
     block_bytes = sum(split.block_bytes)
     state_bytes = sum(spec.num_bytes for spec in target.state_specs)
     spare = memory.free_bytes - weight_bytes - step
-    if spare < block_bytes:
-        raise OptionError(
-            f"The model needs {format_bytes(weight_bytes)} for its weights and {format_bytes(step)} to run, and only "
-            f"{format_bytes(memory.free_bytes)} of memory is free. Use a smaller or more quantized model "
-            "(--quantization int4 quantizes one while loading), or free some memory."
-        )
+    check_fit(weight_bytes, step + block_bytes, memory)
     context_bytes = split.num_bytes(split.blocks(split.one_context, share=0)) + 2 * state_bytes
     cache_bytes = _cache_bytes(options, memory, spare, context_bytes, block_bytes)
     num_seqs, num_states = count_states(state_bytes, cache_bytes // 2, num_seqs, options.max_num_seqs is None)

@@ -24,7 +24,7 @@ from nybble.app.api.ollama.models import OllamaModels
 from nybble.app.api.ollama.routes import ANSWERS, add_ollama_routes
 from nybble.app.api.protocol import DetokenizeBody, Json, RequestBody, TokenizeBody
 from nybble.app.api.responses import ResponsesBody
-from nybble.app.api.service import REPLIES, Service
+from nybble.app.api.service import ALL_REPLIES, REPLIES, Service
 from nybble.app.api.transport import Handler, RequestHandler, ResponseWriter
 from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.model_manager import ModelManager
@@ -50,7 +50,7 @@ def create_api(manager: ModelManager, admission: Admission, keyless_admission: A
 
     async def generate(path: str, body: RequestBody, writer: ResponseWriter) -> None:
         entry = await ollama_models.entry_in_store(body.model)
-        async with service.open(REPLIES[path], body, writer.num_bytes, entry) as reply:
+        async with service.open(ALL_REPLIES[path], body, writer.num_bytes, entry) as reply:
             if reply.is_streamed:
                 return await writer.stream(reply)
             await service.finish(reply)
@@ -75,7 +75,7 @@ def create_api(manager: ModelManager, admission: Admission, keyless_admission: A
         app.add_api_route(path, route, methods=[method], name=name, openapi_extra={"requestBody": body})
         kinds[kind] = None
 
-    for path, reply in REPLIES.items():
+    for path, reply in ALL_REPLIES.items():
         add_route(path, reply.BODY, partial(generate, path))
     for path, (kind, _) in TOKEN_ROUTES.items():
         add_route(path, kind, partial(describe, path))
@@ -152,7 +152,7 @@ def _handle_errors(app: FastAPI) -> None:
         path = request.scope["path"]
         if not isinstance(error, HTTPException):
             return ApiError.of(error).response(path)
-        posts, listing = (ANSWERS, "/api/tags") if path.startswith("/api/") else (REPLIES, "/v1/models")
+        posts, listing = (ANSWERS, "/api/tags") if path.startswith("/api/") else (ALL_REPLIES, "/v1/models")
         listed = ", ".join(f"POST {known_path}" for known_path in posts)
         message = f"There is no {request.method} {path[:200]}. This server has {listed} and GET {listing}."
         response = ApiError(405 if path in known else error.status_code, message).response(path)

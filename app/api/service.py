@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from nybble.app.api.completions import ChatReply, CompletionReply
 from nybble.app.api.grammar_checker import GrammarChecker
 from nybble.app.api.messages import MessagesReply
+from nybble.app.api.pooling import POOLING_REPLIES, PoolingBody
 from nybble.app.api.protocol import RequestBody
 from nybble.app.api.reply import Reply
 from nybble.app.api.responses import ResponsesReply
@@ -32,6 +33,7 @@ REPLIES: dict[str, Any] = {
     "/v1/responses": ResponsesReply,
     "/v1/messages": MessagesReply,
 }
+ALL_REPLIES = REPLIES | POOLING_REPLIES
 MAX_HELD_SCORES = 2_000_000  # tokens and their alternatives, in memory for one reply
 TOO_LARGE = (
     f"The reply would hold more than {MAX_HELD_SCORES:,} tokens and logprobs. Split the request, or ask for less."
@@ -78,6 +80,8 @@ class Service:
         `entry` is the model that the body names, if the caller has looked that up.
         """
         async with self.manager.use(entry or body.model) as model:
+            if not isinstance(body, PoolingBody):
+                model.info.require_generation()
             reply = await self.pools.run(num_bytes, partial(kind, model, body))
             if _num_prompt_scores(reply) > MAX_HELD_SCORES:
                 raise RequestError(TOO_LARGE, "prompt")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nybble.app.api.service import REPLIES
+from nybble.app.api.service import ALL_REPLIES
 from nybble.app.api.validation import parse_json
 from nybble.app.batch.results import FORMAT_VERSION, ID_PREFIX
 from nybble.errors import OptionError, RequestError
@@ -90,7 +90,7 @@ def _fill(line: Line, request: object, first_lines: dict[str, int]) -> None:
     method = str(request.get("method") or "POST")
     if method.upper() != "POST":
         raise RequestError(f"The method must be POST, not {method[:80]!a}.", "method")
-    if line.url not in REPLIES:
-        raise RequestError(f"The url must be one of {', '.join(REPLIES)}, not {line.url[:80]!a}.", "url")
+    if line.url not in ALL_REPLIES:
+        raise RequestError(f"The url must be one of {', '.join(ALL_REPLIES)}, not {line.url[:80]!a}.", "url")
     if isinstance(line.body, dict) and line.body.get("stream"):
         raise RequestError("A batch cannot stream. Leave stream out.", "stream")

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nybble.app.api.errors import ApiError
 from nybble.app.api.reply import new_id
-from nybble.app.api.service import REPLIES, Service
+from nybble.app.api.service import ALL_REPLIES, Service
 from nybble.app.api.validation import validate
 from nybble.app.batch.identity import may_have_written, model_key, version_1_key
 from nybble.app.batch.lines import Line, read_lines
@@ -136,9 +136,9 @@ class BatchRunner:
     async def _answer(self, line: Line) -> dict[str, Any]:
         if line.error:
             raise line.error
-        body = validate(REPLIES[line.url].BODY, line.body)
+        body = validate(ALL_REPLIES[line.url].BODY, line.body)
         body.model = None
-        async with self._service.open(REPLIES[line.url], body) as reply:
+        async with self._service.open(ALL_REPLIES[line.url], body) as reply:
             await self._service.finish(reply)
         self._counts.update(
             prompt_tokens=reply.num_prompt_tokens, cached_tokens=reply.num_cached, generated_tokens=reply.num_generated

@@ -1,5 +1,6 @@
 """From texts and pairs to a pooling engine's requests, and from its outputs to scores, for `LLM` and the server."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -86,12 +87,14 @@ class Scoring(NamedTuple):
 class PoolingInputs:
     """Its methods raise RequestError for whatever the engine could not run."""
 
-    def __init__(self, info: EngineInfo, tokenizer: Tokenizer | None, has_given_template: bool = False) -> None:
-        """`has_given_template`: the tokenizer's chat template is that of --chat-template."""
+    def __init__(
+        self, info: EngineInfo, tokenizer: Tokenizer | None, has_given_template: bool, max_tokens: float = math.inf
+    ) -> None:
+        """`has_given_template`: the tokenizer's chat template is --chat-template. `max_tokens` is for one call."""
         if info.pooling is None:
             raise RequestError(NO_EMBEDDINGS, "model", "unsupported_model")
         self.config, self._output_size, self._limits = info.pooling.config, info.pooling.output_size, info.limits
-        self._tokenizer, self._has_given_template = tokenizer, has_given_template
+        self._tokenizer, self._has_given_template, self._max_tokens = tokenizer, has_given_template, max_tokens
 
     def embedding_requests(
         self, inputs: Sequence[TextInput], params: PoolingParams, prompt_names: Sequence[str] = (), param: str = "input"
@@ -113,7 +116,7 @@ class PoolingInputs:
         normalize = next(choice for choice in choices if choice is not None)
         settings = PoolingSettings(normalize, params.dimensions or config.dimensions)
         prompt, cut = self._prompt(params, prompt_names), self._cut(params)
-        requests: list[EngineRequest] = []
+        requests, num_tokens = list[EngineRequest](), 0
         for is_text, run in groupby(inputs, lambda item: isinstance(item, str)):
             first_pooled = 0
             if not is_text:
@@ -124,7 +127,8 @@ class PoolingInputs:
                 encoded = self._encoder.singles([prompt + str(text) for text in run], cut)
                 first_pooled = self._encoder.count_prompt(prompt) if prompt and not config.include_prompt else 0
             for token_ids in encoded:
-                self._check(token_ids, f"{param}[{len(requests)}]", param)
+                num_tokens += len(token_ids)
+                self._check(token_ids, num_tokens, f"{param}[{len(requests)}]", param)
                 own = settings._replace(first_pooled=min(first_pooled, len(token_ids) - 1))
                 requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=own))
         return requests
@@ -154,7 +158,7 @@ class PoolingInputs:
             return Scoring(requests, [(query, len(queries) + document) for query, document in pairs])
         prompt, cut = self._prompt(params, ()), self._cut(params)
         requests, settings = [], PoolingSettings(use_activation=params.use_activation is not False)
-        encoder = self._encoder
+        encoder, num_tokens = self._encoder, 0
         # Clients of vLLM write Qwen3-Reranker's prompt round the query and the document themselves.
         if encoder.has_template and not (self.config.is_qwen3_reranker and queries[0].startswith(QWEN3_START)):
             encoded = (
@@ -163,7 +167,8 @@ class PoolingInputs:
         else:
             encoded = encoder.pairs([prompt + query for query in queries], documents, cut)
         for token_ids, second_start in encoded:
-            self._check(token_ids, f"documents[{len(requests)}] with its query", "documents")
+            num_tokens += len(token_ids)
+            self._check(token_ids, num_tokens, f"documents[{len(requests)}] with its query", "documents")
             requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=settings._replace(second_start=second_start)))
         return Scoring(requests, None)
 
@@ -219,7 +224,7 @@ class PoolingInputs:
             raise RequestError(f"{error}{OTHER_TOKENS}", param) from None
         return cut.kept(token_ids, cut.max_tokens) if cut.is_allowed else token_ids
 
-    def _check(self, token_ids: list[int], name: str, param: str) -> None:
+    def _check(self, token_ids: list[int], num_tokens_so_far: int, name: str, param: str) -> None:
         check_cancelled()
         limit = self._limits.max_model_len
         if not token_ids:
@@ -231,4 +236,6 @@ class PoolingInputs:
                 param,
                 "context_length_exceeded",
             )
+        if num_tokens_so_far > self._max_tokens:
+            raise RequestError(f"The request has more than {self._max_tokens:,} tokens in all. Split it.", param)
         self._limits.check_token_ids(param, token_ids)

@@ -1,21 +1,23 @@
 """What the server knows of a model: enough to build requests that its engine will take."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from nybble.app.chat.chat_format import ChatFormat, detect_chat_format
 from nybble.app.hosting.catalog import ModelEntry
+from nybble.app.hosting.pooling import PoolingInputs
 from nybble.app.hosting.requests import EngineRequest, prepare_requests
 from nybble.app.hosting.worker import Ready
 from nybble.engine.model_files import open_model, open_tokenizer
 from nybble.errors import RequestError
 from nybble.models.cancellation import check_cancelled
 from nybble.models.tokenization.infill import NO_INFILL
+from nybble.models.tokenization.pairs import CHARACTERS_PER_TOKEN, SEAM_TOKENS
 from nybble.models.tokenization.tokenizer import NO_TOKENIZER, Tokenizer
 
-CHARACTERS_PER_TOKEN = 8  # more than natural text has
 PIECE_CHARACTERS = 2**14
-SEAM_TOKENS = 64  # more than cutting a text can add
+MAX_POOLED_TOKENS = 2**22  # in one request
 
 
 def tokenizer_of(entry: ModelEntry) -> Tokenizer | None:
@@ -30,7 +32,7 @@ class ServedModel:
         self.info, self.control_tokens, self.families = ready.info, ready.control_tokens, ready.families
         self.context = ready.info.limits.max_model_len
         self.has_tokenizer = tokenizer is not None
-        self.can_chat = tokenizer is not None and tokenizer.has_chat_template
+        self.can_chat = self.info.generates and tokenizer is not None and tokenizer.has_chat_template
         self.can_infill = tokenizer is not None and tokenizer.infill is not None
         self.chat_format = (
             detect_chat_format(self.tokenizer, self.info.end_token_ids) if self.can_chat else ChatFormat()
@@ -43,6 +45,11 @@ class ServedModel:
         if self._tokenizer is None:
             raise RequestError(NO_TOKENIZER, "prompt")
         return self._tokenizer
+
+    @cached_property
+    def pooling(self) -> PoolingInputs:
+        """Raises RequestError for a model that writes text."""
+        return PoolingInputs(self.info, self._tokenizer, bool(self.entry.chat_template), MAX_POOLED_TOKENS)
 
     def encode(self, text: str, add_special_tokens: bool, max_tokens: int | None = None) -> list[int]:
         self._refuse_far_too_long(text, max_tokens)

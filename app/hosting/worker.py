@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from nybble.app.console import set_up_console
 from nybble.app.hosting.requests import EngineRequest, share_settings, submit
@@ -24,6 +24,7 @@ from nybble.errors import NybbleError, RequestError
 
 if TYPE_CHECKING:
     from nybble.engine.engine import Engine
+    from nybble.engine.pooling.engine import PoolingEngine
 
 HEARTBEAT_S = 1.0
 NUM_COMPILERS = 8  # so that a quick grammar need not wait for a few slow ones
@@ -77,8 +78,9 @@ class GrammarDone(NamedTuple):
 
 
 class Worker:
-    def __init__(self, engine: Engine, parent: Channel, commands: queue.SimpleQueue[Any]) -> None:
+    def __init__(self, engine: Engine | PoolingEngine, parent: Channel, commands: queue.SimpleQueue[Any]) -> None:
         self._engine, self._parent, self._commands = engine, parent, commands
+        self._generator = cast("Engine", engine)  # for the requests that sample, which no pooling engine is sent
         self._compiler = ThreadPoolExecutor(NUM_COMPILERS)
         self._compiling: dict[str, PendingGrammar] = {}
         self._updates: list[Update] = []
@@ -105,20 +107,23 @@ class Worker:
             case GrammarDone(grammar, matcher) if not matcher.cancelled():
                 for request_id, request in self._compiling.pop(grammar).requests.items():
                     with self._reporting(request_id):
-                        submit(self._engine, request_id, request, matcher.result().copy())
+                        submit(self._generator, request_id, request, matcher.result().copy())
             case AbortRequest(request_id):
                 self._abort(request_id)
             case ShowBlocks():
                 self._blocks = self._engine.block_states()
 
     def _add(self, request_id: int, request: EngineRequest) -> None:
+        if request.pooling:
+            cast("PoolingEngine", self._engine).add_request(request_id, request.prompt, request.pooling)
+            return
         grammar = request.grammar
-        matcher = None if grammar is None else self._engine.grammars.cached(grammar)
+        matcher = None if grammar is None else self._generator.grammars.cached(grammar)
         if grammar is None or matcher:
-            submit(self._engine, request_id, request, matcher)
+            submit(self._generator, request_id, request, matcher)
             return
         if grammar not in self._compiling:
-            future = self._compiler.submit(self._engine.grammars.compile, grammar)
+            future = self._compiler.submit(self._generator.grammars.compile, grammar)
             future.add_done_callback(lambda done: self._commands.put(GrammarDone(grammar, done)))
             self._compiling[grammar] = PendingGrammar(future, {})
         self._compiling[grammar].requests[request_id] = request
@@ -146,23 +151,27 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
     threading.stack_size(STACK_BYTES)
     with quick_imports():
         from nybble.engine.engine import Engine
+        from nybble.engine.pooling.engine import start_engine
+        from nybble.models.encoders import ENCODER_NAMES
         from nybble.models.families import NATIVE_NAMES
 
         import_transformers_for_one_device()
     while True:
         try:
-            engine = Engine(model, options, neighbours=parent.receive())
+            engine = start_engine(model, options, neighbours=parent.receive())
             break
         except NoRoomError:
             parent.send(NeedsRoom())
     engine.warm_up()
-    try:
-        control_tokens = engine.grammars.control_tokens  # now, or building this would hold up the streams
-    except RequestError:  # a request that needs a grammar gets the reason
-        control_tokens = {}
+    control_tokens = {}
+    if isinstance(engine, Engine):
+        with suppress(RequestError):  # a request that needs a grammar gets the reason
+            control_tokens = engine.grammars.control_tokens  # now, or building this would hold up the streams
     is_on_cpu = engine.backend.device.type == "cpu"
     planned_bytes = PROCESS_BYTES + engine.memory.device_bytes + (engine.memory.swap_bytes if is_on_cpu else 0)
-    parent.send(Ready(engine.info, engine.stats(), control_tokens, NATIVE_NAMES, planned_bytes, is_on_cpu))
+    parent.send(
+        Ready(engine.info, engine.stats(), control_tokens, NATIVE_NAMES | ENCODER_NAMES, planned_bytes, is_on_cpu)
+    )
     commands = queue.SimpleQueue[Any]()
     threading.Thread(target=_receive, args=(parent, commands), daemon=True).start()
     Worker(engine, parent, commands).run()

@@ -11,6 +11,7 @@ from typing import Any
 from nybble.engine.engine import Engine
 from nybble.engine.limits import EngineInfo
 from nybble.engine.model_files import open_tokenizer
+from nybble.engine.neighbours import Neighbour, memory_beside
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import EngineStats, Update
 from nybble.engine.pooling.params import PoolingInfo, PoolingSettings
@@ -20,7 +21,7 @@ from nybble.engine.pooling.startup import PendingPoolingModel
 from nybble.engine.scheduler import NOT_FINITE
 from nybble.engine.sizing import device_memory
 from nybble.engine.startup import PoolingModelError, describe_weights
-from nybble.errors import EngineError, OptionError
+from nybble.errors import EngineError
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.tokenization.tokenizer import Tokenizer
 
@@ -28,22 +29,38 @@ log = logging.getLogger(__name__)
 
 
 def start_engine(
-    model: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None
+    model: str | os.PathLike[str],
+    options: EngineOptions,
+    chat_template: str | None = None,
+    neighbours: Sequence[Neighbour] = (),
 ) -> "Engine | PoolingEngine":
     """Of the kind that the model's files and --runner ask for."""
     try:
-        return Engine(model, options, chat_template)
+        return Engine(model, options, chat_template, neighbours)
     except PoolingModelError as error:
         checkpoint = error.checkpoint
-    return PoolingEngine(checkpoint, open_tokenizer(model, checkpoint.source, options, chat_template), options)
+    tokenizer = open_tokenizer(model, checkpoint.source, options, chat_template)
+    return PoolingEngine(checkpoint, tokenizer, options, neighbours)
 
 
 class PoolingEngine:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        options: EngineOptions,
+        neighbours: Sequence[Neighbour],
+    ) -> None:
         self._loaded = loaded = PendingPoolingModel(checkpoint, tokenizer, options)
         self.tokenizer, self.backend = tokenizer, loaded.model.backend
-        if problem := loaded.memory_problem(device_memory(self.backend.device).free_bytes):
-            raise OptionError(problem)
+        self.memory = loaded.plan_memory(
+            memory_beside(
+                neighbours,
+                device_memory(self.backend.device),
+                lambda memory: loaded.plan_memory(memory).wanted_context,
+                True,
+            )
+        )
         loaded.load(int(options.weights_cache_size))
         self.info = EngineInfo(
             limits=loaded.limits,
@@ -55,7 +72,7 @@ class PoolingEngine:
         )
         self._runner, self._stats = PoolingRunner(loaded), EngineStats()
         self.clear()
-        log.info("%s\n%s", describe_weights([loaded], loaded.step_bytes + loaded.cache_bytes), _describe(loaded))
+        log.info("%s\n%s", describe_weights([loaded], self.memory.step_bytes), _describe(loaded))
         if self.backend.device.type == "cuda":
             self._runner.prepare_kernels()
 
@@ -108,7 +125,7 @@ class PoolingEngine:
             "model_impl": "native",
             "weight_bytes": loaded.footprint.num_bytes,
             "kv_cache_dtype": loaded.cache_dtype,
-            "kv_cache_bytes": loaded.cache_bytes + self._runner.num_long_tokens * loaded.bytes_per_token,
+            "kv_cache_bytes": self.memory.cache_bytes + self._runner.num_long_tokens * loaded.bytes_per_token,
             "max_model_len": limits.max_model_len,
             "block_size": limits.block_size,
             "num_blocks": limits.num_blocks,

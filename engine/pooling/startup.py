@@ -1,10 +1,9 @@
 """From a checkpoint and the options to a checked, empty pooling model, and the memory that it will take."""
 
-from nybble.display import format_bytes
 from nybble.engine.limits import CacheGroup, Limits
-from nybble.engine.machine import usable_cores
+from nybble.engine.machine import Memory, usable_cores
 from nybble.engine.options import EngineOptions
-from nybble.engine.sizing import GPU_SLACK_BYTES
+from nybble.engine.sizing import MemoryPlan, activation_bytes, check_fit
 from nybble.engine.startup import NGRAM, backend_for, cache_specs, online_quantization
 from nybble.errors import OptionError
 from nybble.models.checkpoint.checkpoint import Checkpoint
@@ -46,28 +45,16 @@ class PendingPoolingModel(PoolingLoader):
         self._set_limits(options)
 
     @property
-    def cache_bytes(self) -> int:
-        """Without what a text that is longer than a step takes while it runs."""
-        limits = self.limits
-        state_bytes = sum(spec.num_bytes for spec in self.model.state_specs)
-        return limits.num_blocks * limits.block_size * self.bytes_per_token + limits.num_states * state_bytes
-
-    @property
     def step_bytes(self) -> int:
-        config, backend = self.model.config, self.model.backend
-        per_token = 2 * self.model.widest_activation + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
-        slack = GPU_SLACK_BYTES if backend.device.type == "cuda" else 0
-        return self.largest_step * per_token * backend.dtype.itemsize + slack
+        return activation_bytes(self.model, self.largest_step)
 
-    def memory_problem(self, free_bytes: int) -> str | None:
-        weight_bytes, running_bytes = self.footprint.num_bytes, self.step_bytes + self.cache_bytes
-        if weight_bytes + running_bytes <= free_bytes:
-            return None
-        return (
-            f"The model needs {format_bytes(weight_bytes)} for its weights and {format_bytes(running_bytes)} to run, "
-            f"and only {format_bytes(free_bytes)} of memory is free. Use a smaller or more quantized model "
-            "(--quantization int8 quantizes one while loading), or free some memory."
-        )
+    def plan_memory(self, memory: Memory) -> MemoryPlan:
+        """Without the KV cache that a text longer than a step has while it runs."""
+        limits, weight_bytes = self.limits, self.footprint.num_bytes
+        state_bytes = sum(spec.num_bytes for spec in self.model.state_specs)
+        cache_bytes = limits.num_blocks * limits.block_size * self.bytes_per_token + limits.num_states * state_bytes
+        check_fit(weight_bytes, self.step_bytes + cache_bytes, memory)
+        return MemoryPlan(limits, weight_bytes, self.step_bytes, cache_bytes, 0, limits.max_model_len)
 
     def _set_limits(self, options: EngineOptions) -> None:
         model, longest = self.model, self.context_length

@@ -11,3 +11,4 @@ ENCODERS: dict[str, type[Encoder]] = {
     for family in (Bert, Roberta, DistilBert, Mpnet, ModernBert, NomicBert)
     for model_type in family.model_types
 }
+ENCODER_NAMES = frozenset(ENCODERS)

@@ -51,6 +51,11 @@ class OllamaReply(Reply):
         ending = {"done": True, "done_reason": done_reason} if done_reason else {"done": False}
         return {"model": name, "created_at": timestamp(), **said, **ending}
 
+    @classmethod
+    def empty(cls, name: str, reason: str) -> Json:
+        """For a request that only loads or unloads the model."""
+        return cls.line(name, cls.said(), reason)
+
     def advance(self, request_index: int, update: Update) -> Iterator[Json]:
         self._first_token_ns = self._first_token_ns or time.perf_counter_ns()
         self._parts += self.read(update)

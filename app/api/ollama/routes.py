@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nybble.app.api.errors import ApiError
 from nybble.app.api.ollama.cards import running_card, show_card, tag_card
+from nybble.app.api.ollama.embeddings import OllamaEmbeddingsReply, OllamaEmbedReply, OllamaPoolingBody
 from nybble.app.api.ollama.models import OllamaModels
 from nybble.app.api.ollama.protocol import OllamaBody, OllamaModelBody
 from nybble.app.api.ollama.replies import NDJSON, OllamaChatReply, OllamaGenerateReply, OllamaReply, json_lines
@@ -26,13 +27,15 @@ from nybble.errors import RequestError
 
 OLLAMA_VERSION = "0.15.0"  # clients compare it before they use a feature
 PROBE_ANSWER = "Ollama is running"
-ANSWERS: dict[str, type[OllamaReply]] = {"/api/chat": OllamaChatReply, "/api/generate": OllamaGenerateReply}
-NO_EMBEDDINGS = "This server does not compute embeddings. Use another for them."
-NO_NEW_MODELS = "This server does not create, copy or push models. Do that in Ollama, whose store it then serves."
-REFUSED = {
-    **dict.fromkeys(["/api/embed", "/api/embeddings"], NO_EMBEDDINGS),
-    **dict.fromkeys(["/api/create", "/api/copy", "/api/push", "/api/blobs/{digest}"], NO_NEW_MODELS),
+Answer = type[OllamaReply | OllamaEmbedReply | OllamaEmbeddingsReply]
+ANSWERS: dict[str, Answer] = {
+    "/api/chat": OllamaChatReply,
+    "/api/generate": OllamaGenerateReply,
+    "/api/embed": OllamaEmbedReply,
+    "/api/embeddings": OllamaEmbeddingsReply,
 }
+NO_NEW_MODELS = "This server does not create, copy or push models. Do that in Ollama, whose store it then serves."
+REFUSED = dict.fromkeys(["/api/create", "/api/copy", "/api/push", "/api/blobs/{digest}"], NO_NEW_MODELS)
 
 
 class ProbeMiddleware:
@@ -105,7 +108,7 @@ def _refusal(message: str) -> Callable[[], None]:
 
 
 async def _answer(
-    service: Service, models: OllamaModels, kind: type[OllamaReply], body: OllamaBody, writer: ResponseWriter
+    service: Service, models: OllamaModels, kind: Answer, body: OllamaBody | OllamaPoolingBody, writer: ResponseWriter
 ) -> None:
     manager, keep_alive_s = service.manager, body.keep_alive_s()
     entry = await models.entry_named(body.model)
@@ -128,7 +131,7 @@ async def _answer(
         keep_alive()
         await manager.unload_if_due()  # or else once its requests have finished
     reason = "unload" if keep_alive_s == 0 else "load"
-    return await writer.json(partial(kind.line, body.model or entry.name, kind.said(), reason))
+    return await writer.json(partial(kind.empty, body.model or entry.name, reason))
 
 
 async def _pull(models: OllamaModels, body: OllamaModelBody, writer: ResponseWriter) -> None:
