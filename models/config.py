@@ -65,6 +65,11 @@ class ModelConfig:
     stored_dtype: torch.dtype
     hf: Any  # transformers' config, for what only one family has
 
+    @property
+    def residual_size(self) -> int:
+        """Of what passes between layers. With hyper-connections that is several streams."""
+        return self.hidden_size * getattr(self.hf, "hc_count", 1)
+
     def window_of(self, index: int) -> int | None:
         """On every layer, unless the config lists their kinds."""
         kinds = getattr(self.hf, "layer_types", None)

@@ -48,7 +48,7 @@ def disk_bytes(plan: QuantizePlan, num_tokens: int) -> int:
     source_bytes = sum(stored.num_bytes for stored in plan.model.source.checkpoint.store.tensors.values())
     peak = 2 * min(plan.options.target_size or output_bytes(plan, plan.uniform()), source_bytes)
     shared_width = sum(2 * spec.num_kv_heads * spec.head_dim for spec in mapping.shared_kv.values())
-    stream = 4 * (config.hidden_size + shared_width) * num_tokens
+    stream = 4 * (config.residual_size + shared_width) * num_tokens
 
     def sensitivity(part: list[Linear] | Experts) -> int:
         if isinstance(part, Experts):

@@ -300,7 +300,7 @@ class Quantizer:
         states = self.workspace.load_states(f"{name}-{index}")
         for state, token_ids in zip(states, self._batches, strict=True):
             state[TOKEN_IDS] = token_ids
-            if state[HIDDEN].shape[-1] > self.model.config.hidden_size:
+            if state[HIDDEN].shape[-1] > self.model.config.residual_size:
                 _split_wide_state(state, self.model, index)
         return Stream(states, self.device)
 
