@@ -16,14 +16,14 @@ from nybble.engine.options import EngineOptions
 from nybble.engine.sizing import batch_limits
 from nybble.errors import CheckpointError, OptionError
 from nybble.models.checkpoint.adapter import Adapter
+from nybble.models.checkpoint.adapter_source import open_adapter
 from nybble.models.checkpoint.file_names import ADAPTER_CONFIG
 from nybble.models.checkpoint.gguf.adapter import read_gguf_adapter
-from nybble.models.checkpoint.source import Source, open_alone
+from nybble.models.checkpoint.source import Source
 from nybble.models.checkpoint.unmerged import read_unmerged
 from nybble.models.layers.lora import LoraSlots, values_per_rank
 from nybble.quant.adapters import AdapterFitter, FittedAdapter
 from nybble.quant.load import Loader
-from nybble.user_folders import expand_user
 
 # Where --lora-modules names no adapter, so that nothing is known of those to come.
 DEFAULT_SLOTS, DEFAULT_RANK = 4, 16
@@ -44,7 +44,7 @@ class Adapters:
         self._recent: deque[FittedAdapter] = deque(maxlen=MAX_IDLE_ADAPTERS)
         self.own = self._read_own()
         paths = dict.fromkeys(module.lora_path for module in options.lora_modules or ())
-        self._named = {path: self._read(self._source(path))[0] for path in paths}
+        self._named = {path: self._read(open_adapter(path, options.download_dir))[0] for path in paths}
         known = [self.own] if self.own else list(self._named.values())
         self.num_slots = options.max_loras or min(len(known), MAX_DEFAULT_SLOTS) or DEFAULT_SLOTS
         self.max_rank = options.max_lora_rank or max((adapter.rank for adapter in known), default=0) or DEFAULT_RANK
@@ -74,7 +74,7 @@ class Adapters:
             return self._named[path]
         adapter = self._open.get(path)
         if adapter is None or _have_changed(self._stamps[adapter]):
-            adapter, stamps = self._read(self._source(path))
+            adapter, stamps = self._read(open_adapter(path, self._options.download_dir))
             self._check_rank(adapter)
             self._open[path], self._stamps[adapter] = adapter, stamps
         with suppress(ValueError):
@@ -96,10 +96,6 @@ class Adapters:
             return self.fitter.fit(read_unmerged(checkpoint.adapter))
         assert checkpoint.source.adapter
         return self._read(checkpoint.source.adapter)[0]
-
-    def _source(self, path: str) -> Source:
-        folder = Source(str(expand_user(path)))  # it may hold a GGUF file of the merged model too
-        return folder if folder.has(ADAPTER_CONFIG) else open_alone(path, download_dir=self._options.download_dir)
 
     def _read(self, source: Source) -> tuple[FittedAdapter, Stamps]:
         if source.gguf_name:

@@ -89,26 +89,28 @@ def create_api(manager: ModelManager, admission: Admission, keyless_admission: A
 def _add_reports(app: FastAPI, manager: ModelManager) -> None:
     started = int(time.time())
 
-    async def model_card(entry: ModelEntry) -> Json:
+    async def model_card(entry: ModelEntry, name: str) -> Json:
         served = manager.served(entry)
         if entry == manager.entry:
             served = None
             with suppress(EngineError):  # its folder has changed, and does not load. A request gets the reason.
                 served = await manager.described()
         context = served.context if served else None
-        return {"id": entry.name, "object": "model", "created": started, "owned_by": "nybble", "max_model_len": context}
+        card = {"id": name, "object": "model", "created": started, "owned_by": "nybble", "max_model_len": context}
+        return card | {"parent": entry.name} if entry.adapter_called(name) else card
 
     @app.get("/v1/models/", include_in_schema=False)
     @app.get("/v1/models")
     async def models() -> Json:
         others = [entry for entry in manager.catalog.entries() if entry.name != manager.entry.name]
-        cards = [(entry, await model_card(entry)) for entry in (manager.entry, *others)]
-        listed = [card | {"id": name} for entry, card in cards for name in (entry.name, *entry.aliases)]
+        listed = [await model_card(entry, name) for entry in (manager.entry, *others) for name in entry.listed_names]
         return {"object": "list", "data": listed}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return await model_card(manager.entry_named(name))
+        entry = manager.entry_named(name)
+        adapter = entry.adapter_called(name)
+        return await model_card(entry, adapter.lora_name if adapter else entry.name)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Json:

@@ -82,7 +82,7 @@ class Service:
         async with self.manager.use(entry or body.model) as model:
             if not isinstance(body, PoolingBody):
                 model.info.require_generation()
-            reply = await self.pools.run(num_bytes, partial(kind, model, body))
+            reply = await self.pools.run(num_bytes, partial(kind, model.as_called(body.model), body))
             if _num_prompt_scores(reply) > MAX_HELD_SCORES:
                 raise RequestError(TOO_LARGE, "prompt")
             if grammar := reply.requests[0].grammar:

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path, PurePath
 
 from nybble.app.hosting.catalog import ModelEntry
-from nybble.app.hosting.fingerprint import content_digest, model_files
+from nybble.app.hosting.fingerprint import content_digest, model_files, source_digest
+from nybble.models.checkpoint.adapter_source import open_adapter
 from nybble.models.generation_config import chosen_settings
 
 # These decide only how quickly an answer comes, so a run that failed for lack of memory can resume with others.
@@ -15,9 +16,10 @@ SPEED_OPTIONS = {
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "enable_prefix_caching", "preemption_mode"),
     *("gpu_memory_utilization", "kv_cache_memory", "num_blocks", "swap_space", "weights_cache_size"),
     *("speculative_model", "num_speculative_tokens", "enforce_eager", "async_scheduling", "threads"),
+    *("enable_lora", "max_loras", "max_lora_rank"),
 }
 # These say where the files are, which count by what they hold.
-FILE_OPTIONS = {"revision", "download_dir", "tokenizer", "tokenizer_revision"}
+FILE_OPTIONS = {"revision", "download_dir", "tokenizer", "tokenizer_revision", "lora_modules"}
 
 
 def model_key(entry: ModelEntry, own_files: Collection[Path]) -> str:
@@ -31,6 +33,9 @@ def model_key(entry: ModelEntry, own_files: Collection[Path]) -> str:
         chosen["generation_config"] = chosen_settings(options.generation_config, {})
     if options.tokenizer or options.tokenizer_revision:
         chosen["tokenizer"] = digest_of(options.tokenizer or entry.source, revision=options.tokenizer_revision)
+    for adapter in entry.adapters:
+        source = open_adapter(adapter.lora_path, options.download_dir)
+        chosen[f"adapter {adapter.lora_name}"] = source_digest(source, own_files)
     return json.dumps([digest_of(entry.source, revision=options.revision), entry.chat_template, chosen], sort_keys=True)
 
 

@@ -35,10 +35,11 @@ def run_batch(entry: ModelEntry, source: Path, destination: Path, overwrite: boo
     if destination.exists() and destination.samefile(source):
         raise OptionError(f"{destination} is the input. Give another file for the results.")
     own_files = (source, destination)
-    stamps, key = file_stamps(entry.source, own_files), model_key(entry, own_files)
+    paths = [entry.source, *(adapter.lora_path for adapter in entry.adapters)]
+    stamps, key = [file_stamps(path, own_files) for path in paths], model_key(entry, own_files)
 
     def check_files() -> None:
-        if file_stamps(entry.source, own_files) != stamps:
+        if [file_stamps(path, own_files) for path in paths] != stamps:
             raise CheckpointError(f"The files of {entry.name} changed during the run, so it has stopped.")
 
     recognize = _recognizer(entry, key, lines, source, destination)
@@ -137,7 +138,8 @@ class BatchRunner:
         if line.error:
             raise line.error
         body = validate(ALL_REPLIES[line.url].BODY, line.body)
-        body.model = None
+        if not self._manager.entry.adapters:  # with them, a misspelt name must not get the base model's answer
+            body.model = None
         async with self._service.open(ALL_REPLIES[line.url], body) as reply:
             await self._service.finish(reply)
         self._counts.update(
@@ -158,5 +160,6 @@ class BatchRunner:
 def _warn_of_other_models(entry: ModelEntry, lines: list[Line]) -> None:
     """A file written for another service names that service's model. The command line has the last word."""
     names = {str(line.body.get("model") or entry.name) for line in lines if isinstance(line.body, dict)}
-    if others := sorted(name[:80] for name in names if not entry.is_called(name)):
+    others = sorted(name[:80] for name in names if not entry.is_called(name))
+    if others and not entry.adapters:
         warnings.warn(f"Some requests name {', '.join(others[:3])}. All are answered by {entry.name}.", stacklevel=1)

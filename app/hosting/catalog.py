@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from nybble.app.hosting.inventory import models_in
+from nybble.engine.lora_request import LoRARequest, plain_name
 from nybble.engine.options import EngineOptions
-from nybble.errors import RequestError
+from nybble.errors import OptionError, RequestError
 from nybble.models.checkpoint.gguf_choice import is_gguf_name, stem_of
 from nybble.models.checkpoint.ollama import short_form
 
@@ -26,6 +27,22 @@ class ModelEntry:
     chat_template: str | None = None
     aliases: tuple[str, ...] = ()  # requests may use these names too
 
+    @property
+    def adapters(self) -> tuple[LoRARequest, ...]:
+        return self.options.lora_modules or ()
+
+    @property
+    def listed_names(self) -> list[str]:
+        """A request for one of its adapters is one for this model, too."""
+        return [self.name, *self.aliases, *(adapter.lora_name for adapter in self.adapters)]
+
+    def adapter_called(self, name: str | None) -> LoRARequest | None:
+        """In any spelling of Ollama's."""
+        if not (name and self.adapters):
+            return None
+        spellings = plain_name(name), plain_name(short_form(name) or name)
+        return next((adapter for adapter in self.adapters if plain_name(adapter.lora_name) in spellings), None)
+
     def is_called(self, name: str) -> bool:
         return name in (self.name, PurePath(self.name).name)
 
@@ -42,11 +59,14 @@ class Catalog:
     def __init__(self, first: ModelEntry, models_dir: Path | None = None, allowed: Sequence[str] = ()) -> None:
         self.first, self.models_dir = first, models_dir
         self._added = {source: self.entry(source, source) for source in allowed} | {first.name: first}
+        for name in filter(first.adapter_called, (*self._added, *first.aliases)):
+            raise OptionError(f"--lora-modules has an adapter called {name!r}, as a model is. Give it another name.")
 
     def entry(self, name: str, source: str, quantization: str | None = None) -> ModelEntry:
         """With the server's options, less those that were chosen for its first model."""
         options = replace(self.first.options, quantization=quantization, max_model_len=None)
         if source != self.first.source:
+            options = options.without_adapters()
             options = replace(options, revision=None, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
             options = replace(options, runner="auto", convert="auto", pooler_config=None)
         if options.generation_config != "vllm":  # a folder's may name token ids
@@ -75,7 +95,7 @@ class Catalog:
         name = name if name in self._added else name.removesuffix(LATEST)
         if name in self._added:
             return self._added[name]
-        if name in self.first.aliases:
+        if name in self.first.aliases or self.first.adapter_called(name):
             return self._added[self.first.name]
         if folder := self.folders().get(name):
             same = (
@@ -88,7 +108,7 @@ class Catalog:
         fitting = [entry for entry in entries if entry.may_be_called(name)]
         if len(fitting) == 1:
             return fitting[0]
-        names = ", ".join(repr(entry.name) for entry in entries)
+        names = ", ".join(repr(listed) for entry in entries for listed in entry.listed_names)
         message = f"The model {name[:200]!r} is not served here. This server has {names}."
         raise RequestError(message, "model", "model_not_found")
 

@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from nybble.errors import CheckpointError
+from nybble.models.checkpoint.adapter_source import AdaptedSource, base_name
 from nybble.models.checkpoint.hub_cache import Folder
 from nybble.models.checkpoint.ollama import OllamaSource
-from nybble.models.checkpoint.source import open_local, open_source
+from nybble.models.checkpoint.source import Source, open_local, open_source
 from nybble.user_folders import expand_user
 
 # What a model is loaded from. Beside these, a trainer leaves logs and its optimizer's state.
@@ -25,11 +26,18 @@ Stamps = list[tuple[str, int, int, int]]
 def model_files(model: str, left_out: Collection[Path] = ()) -> list[Path]:
     """There are none for a Hugging Face name."""
     with suppress(CheckpointError):  # loading it says why
-        source = open_local(model)
-        if source and source.gguf_name:
-            manifest = [source.manifest.path] if isinstance(source, OllamaSource) else []
-            return [*map(source.path, source.listing()), *manifest]
-    folder = expand_user(model)
+        if source := open_local(model):
+            name = base_name(source) if source.is_only_adapter() else None
+            base = open_local(name) if name else None
+            return [*_files_of(source, left_out), *(_files_of(base, left_out) if base else ())]
+    return _files_of(Source(str(expand_user(model))), left_out)
+
+
+def _files_of(source: Source, left_out: Collection[Path]) -> list[Path]:
+    if source.gguf_name:
+        manifest = [source.manifest.path] if isinstance(source, OllamaSource) else []
+        return [*map(source.path, source.listing()), *manifest]
+    folder = source.folder
     found: list[Path] = []
     for parent in (folder, folder / TEMPLATES_FOLDER):
         with suppress(OSError):
@@ -52,14 +60,19 @@ def content_digest(
     model: str, left_out: Collection[Path] = (), revision: str | None = None, download_dir: Folder | None = None
 ) -> str:
     """The same for a copy of the model, wherever it is. It reads every byte, unless a commit or a manifest tells."""
+    return source_digest(open_source(model, True, revision, download_dir), left_out)
+
+
+def source_digest(source: Source, left_out: Collection[Path]) -> str:
     from nybble.models.checkpoint.hub import HubSource
 
-    source = open_source(model, True, revision, download_dir)
+    if isinstance(source, AdaptedSource):
+        return _digest_of([source_digest(part, left_out) for part in (source.adapter, source.base)])
     if isinstance(source, HubSource):
         return f"{source.commit} {source.gguf_name}" if source.gguf_name else source.commit
     if isinstance(source, OllamaSource):  # people edit the small blobs in place
         return _digest_of((source.digest, source.modelfile))
-    files = model_files(model, left_out)
+    files = _files_of(source, left_out)
     with ThreadPoolExecutor(4) as pool:
         digests = list(pool.map(_digest, files))
     if source.gguf_name:  # its name decides nothing

@@ -1,6 +1,8 @@
 """What the server knows of a model: enough to build requests that its engine will take."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +11,7 @@ from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.pooling import PoolingInputs
 from nybble.app.hosting.requests import EngineRequest, prepare_requests
 from nybble.app.hosting.worker import Ready
+from nybble.engine.lora_request import LoRARequest
 from nybble.engine.model_files import open_model, open_tokenizer
 from nybble.errors import RequestError
 from nybble.models.cancellation import check_cancelled
@@ -27,6 +30,8 @@ def tokenizer_of(entry: ModelEntry) -> Tokenizer | None:
 class ServedModel:
     """It outlives its engine, so tokenizing needs no loaded weights."""
 
+    lora_request: LoRARequest | None = None
+
     def __init__(self, entry: ModelEntry, ready: Ready, tokenizer: Tokenizer | None) -> None:
         self.entry, self.name, self._tokenizer = entry, entry.name, tokenizer
         self.info, self.control_tokens, self.families = ready.info, ready.control_tokens, ready.families
@@ -39,6 +44,14 @@ class ServedModel:
         )
         special = tokenizer.special_tokens if tokenizer else {}
         self.markup_token_ids = self.chat_format.markup_token_ids(special)
+
+    def as_called(self, name: str | None) -> "ServedModel":
+        """With the adapter that has this name, if one has."""
+        if (adapter := self.entry.adapter_called(name)) is None:
+            return self
+        adapted = copy.copy(self)
+        adapted.name, adapted.lora_request = adapter.lora_name, adapter
+        return adapted
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -99,4 +112,9 @@ class ServedModel:
     def prepare_many(
         self, prompts: Iterable[list[int]], settings: dict[str, Any], cache_salt: str | None
     ) -> list[EngineRequest]:
-        return prepare_requests(self.info, prompts, self.info.sampling_params(**settings), cache_salt)
+        requests = prepare_requests(self.info, prompts, self.info.sampling_params(**settings), cache_salt)
+        return (
+            [replace(request, lora_request=self.lora_request) for request in requests]
+            if self.lora_request
+            else requests
+        )

@@ -13,6 +13,7 @@ from nybble.models.checkpoint.file_names import (
 )
 from nybble.models.checkpoint.hub_cache import Folder
 from nybble.models.checkpoint.source import ModelNotFoundError, Source, open_alone, open_local
+from nybble.user_folders import expand_user
 
 BASE_KEY = "base_model_name_or_path"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
@@ -76,6 +77,12 @@ class AdaptedSource(Source):
         if is_tokenizer_file(file_name):
             return self._tokenizer_home
         return self.adapter if file_name == "generation_config.json" and self.adapter.has(file_name) else self.base
+
+
+def open_adapter(path: str, download_dir: Folder | None) -> Source:
+    """Without its base. A folder may hold a GGUF file of the merged model too."""
+    folder = Source(str(expand_user(path)))
+    return folder if folder.has(ADAPTER_CONFIG) else open_alone(path, download_dir=download_dir)
 
 
 def base_name(adapter: Source) -> str | None:

@@ -66,13 +66,13 @@ class OllamaModels:
         running = [self._manager.entry, *(hosted.entry for hosted in self._manager.loaded())]
         for entry in (*running, *self._manager.catalog.entries(), *others):
             if entry.name in stored or entry in running or split_hub_name(entry.source):
-                for name in map(tagged, (entry.name, *entry.aliases)):
+                for name in map(tagged, entry.listed_names):
                     by_name.setdefault(name, ListedModel(name, entry, stored.get(entry.name)))
         return list(by_name.values())
 
     async def entry_named(self, name: str | None) -> ModelEntry:
         current = self._manager.entry
-        if not name or tagged(name) in map(tagged, (current.name, *current.aliases)):
+        if not name or tagged(name) in map(tagged, current.listed_names):
             return current
         return (await self.find(name)).entry
 
