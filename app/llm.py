@@ -15,6 +15,8 @@ from typing import Any
 from torch import Tensor
 
 from nybble.app.chat.chat_format import ChatFormat, detect_chat_format
+from nybble.app.chat.image_prompts import ImagePrompts
+from nybble.app.chat.images import read_image, with_decoded_images
 from nybble.app.chat.output_parser import OutputParser
 from nybble.app.chat.parts import Expected
 from nybble.app.chat.reasoning import reasoning_budget
@@ -41,7 +43,8 @@ log = logging.getLogger(__name__)
 MAX_CACHED_TEMPLATES = 8
 KEYWORDS = {*(option.name for option in fields(EngineOptions)), *PARSERS, "chat_template"}
 
-# Text, token ids, or vLLM's form: {"prompt": …} or {"prompt_token_ids": …}, with an optional "cache_salt".
+# Text, token ids, or vLLM's form: {"prompt": …} or {"prompt_token_ids": …}, with an optional "cache_salt"
+# and "multi_modal_data": {"image": one or a list}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None  # for all prompts, or for each
@@ -63,6 +66,7 @@ class LLM:
             model, from_keywords(EngineOptions, options), read_chat_template(template and str(template))
         )
         self._lock = threading.Lock()
+        self._image_prompts = ImagePrompts(self._engine.info)
         if any(parsers) and self._engine.tokenizer and self._engine.tokenizer.has_chat_template:
             check_parsers(_with_template(self._engine.tokenizer, None, self._engine.info.end_token_ids)[1], *parsers)
 
@@ -123,7 +127,8 @@ class LLM:
         settings = _list_params(sampling_params or defaults, len(conversations))
         requests, expectations = [], []
         for conversation, params in zip(conversations, settings, strict=True):
-            chat = ChatRequest(conversation, options, _described(given_tools), tool_choice, parallel_tool_calls)
+            decoded = with_decoded_images(conversation, self._image_prompts)
+            chat = ChatRequest(decoded, options, _described(given_tools), tool_choice, parallel_tool_calls)
             request, expected = self._chat_request(tokenizer, chat_format, chat, params, cache_salt)
             requests.append(request)
             expectations.append(expected)
@@ -165,7 +170,7 @@ class LLM:
         cache_salt: str | None,
     ) -> tuple[EngineRequest, Expected]:
         encode = partial(tokenizer.encode, add_special_tokens=False, param="messages")
-        prompt, expected = render_request(tokenizer, chat_format, chat, encode)
+        prompt, expected = render_request(tokenizer, chat_format, chat, encode, self._image_prompts)
         self._engine.info.check(prompt, params)
         if expected.must_call:
             chat.refuse_if_begun("tool_choice")
@@ -185,7 +190,7 @@ class LLM:
             None if request.grammar is None else engine.grammars.compile(request.grammar) for request in requests
         ]
         collectors = [
-            Collector(text, request.prompt, request.params, self._token_text)
+            Collector(text, list(request.prompt), request.params, self._token_text)
             for request, text in zip(requests, texts, strict=True)
         ]
         adapters = dict.fromkeys(request.lora_request for request in requests)
@@ -213,16 +218,33 @@ class LLM:
         """Its text if it has one, its tokens, and its cache salt."""
         if isinstance(prompt, Mapping):
             forms = [prompt[key] for key in ("prompt", "prompt_token_ids") if key in prompt]
-            if len(forms) != 1 or set(prompt) - {"prompt", "prompt_token_ids", "cache_salt"}:
-                raise RequestError("A prompt's keys are prompt or prompt_token_ids, and cache_salt.", "prompt")
+            if len(forms) != 1 or set(prompt) - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
+                raise RequestError(
+                    "A prompt's keys are prompt or prompt_token_ids, cache_salt and multi_modal_data.", "prompt"
+                )
             text, token_ids, _ = self._read_prompt(forms[0])
-            return text, token_ids, prompt.get("cache_salt")
+            return text, self._with_images(text, token_ids, prompt.get("multi_modal_data")), prompt.get("cache_salt")
         if isinstance(prompt, str):
             return prompt, self._tokenizer().encode(prompt) if prompt else [], None
         try:
             return None, [operator.index(token_id) for token_id in prompt], None
         except TypeError:
             raise RequestError("A prompt must be text, or a list of whole token ids.", "prompt") from None
+
+    def _with_images(self, text: str | None, token_ids: list[int], data: Any) -> list[int]:
+        """As in vLLM, the prompt has the model's placeholder once for each image."""
+        param, prompts = "multi_modal_data", self._image_prompts
+        if not isinstance(data, Mapping | None) or set(data or ()) - {"image"}:
+            raise RequestError('multi_modal_data must be {"image": an image, or a list of them}.', param)
+        given = data["image"] if data else []
+        listed = given if isinstance(given, list | tuple) else [given]
+        if not listed:
+            return token_ids
+        prompts.check_count(len(listed), param)
+        images, encode = [read_image(image, param) for image in listed], self._tokenizer().encode
+        if text is None:
+            return prompts.from_token_ids(token_ids, images, partial(encode, add_special_tokens=False), param)
+        return prompts.from_text(text, images, encode, param)
 
     def _tokenizer(self) -> Tokenizer:
         if self._engine.tokenizer is None:

@@ -122,9 +122,10 @@ class Buckets:
         max_decodes = max(limits.max_num_seqs, MAX_DECODED_DRAFT_TOKENS if has_drafts else 0)
         self._max_decodes = min(max_decodes, limits.max_num_batched_tokens)
 
-    def shape_of(self, chunks: Sequence[ChunkInput], sizes: list[int]) -> BatchShape:
+    def shape_of(self, chunks: Sequence[ChunkInput], sizes: list[int], has_images: bool = False) -> BatchShape:
+        """An image's tokens may attend both ways, so they are never decodes of their own, as a draft's are."""
         num_tokens = sum(sizes)
-        is_decoding = max(sizes) <= self._max_decoded_chunk and num_tokens <= self._max_decodes
+        is_decoding = max(sizes) <= (1 if has_images else self._max_decoded_chunk) and num_tokens <= self._max_decodes
         ends = [chunk.start + size for chunk, size in zip(chunks, sizes, strict=True) if is_decoding or size == 1]
         return self._shape(num_tokens, is_decoding, max(ends, default=0) > self._shallow)
 

@@ -141,12 +141,13 @@ class CacheManager:
             self.groups[index].host.release(block)
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
-        """Each key covers its block's tokens and all before them."""
-        keys, size = sequence.block_keys, self.block_size
+        """Each key covers its block's tokens and images, and all before them."""
+        keys, size, images = sequence.block_keys, self.block_size, sequence.request.images
         while len(keys) < count:
             parent = keys[-1] if keys else _root_key(sequence)
-            tokens = sequence.token_ids[len(keys) * size : (len(keys) + 1) * size]
-            keys.append(sha256(parent + tokens.tobytes()).digest())
+            start = len(keys) * size
+            content = sequence.token_ids[start : start + size].tobytes()
+            keys.append(sha256(parent + content + (images.key(start, start + size) if images else b"")).digest())
         return keys
 
     def _num_reusable(self, sequence: Sequence) -> int:

@@ -20,6 +20,7 @@ from nybble.engine.detokenizer import Detokenizer
 from nybble.engine.generation_overrides import with_generation_overrides
 from nybble.engine.grammar import GrammarCompiler, GrammarMatcher
 from nybble.engine.grammar_trial import check_grammar
+from nybble.engine.images import ImagePrompt
 from nybble.engine.limits import EngineInfo
 from nybble.engine.loading import load
 from nybble.engine.lora_request import LoRARequest
@@ -34,6 +35,7 @@ from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.scheduler import NOT_FINITE, Scheduler
 from nybble.engine.startup import NGRAM, PendingModel, check_same_tokens, describe_draft, describe_target, summarize
 from nybble.engine.structured import PARAM
+from nybble.engine.vision import PendingVision
 from nybble.engine.warm_up import capture_graphs, prepare_kernels
 from nybble.errors import CheckpointError, EngineError, KernelError, RequestError
 from nybble.kernels.backend import GraphBackend
@@ -88,8 +90,11 @@ class Engine:
         if draft := describe_draft(options, self.backend):
             check_same_tokens(target, self.tokenizer, draft, options.trust_remote_code)
             models.append(draft)
-        self.options = replace(options, kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype))
-        self.memory, self._runner = load(models, self.options, neighbours)
+        vision = PendingVision(target, self.tokenizer, options)
+        self.options = replace(
+            vision.with_room(options), kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype)
+        )
+        self.memory, self._runner = load(models, self.options, vision, neighbours)
         self.info = EngineInfo(
             limits=self.memory.limits,
             sampling_defaults=generation.sampling,
@@ -98,6 +103,8 @@ class Engine:
             end_token_ids=generation.end_token_ids,
             length_defaults=generation.lengths,
             max_new_tokens=overrides.get("max_new_tokens"),
+            vision=vision.info,
+            why_blind=vision.why_blind,
         )
         self._scheduler = self._new_scheduler()
         is_on_gpu = self.backend.device.type == "cuda"
@@ -125,6 +132,7 @@ class Engine:
     ) -> None:
         """Queues a request, or raises RequestError for one that cannot run. `params` must not change until it ends.
 
+        The prompt may be an `ImagePrompt`.
         `matcher` takes the place of `params.structured_outputs`. `shown_token_ids` are special tokens that stay in
         the text. `wrap_detokenizer` changes where the text stops, and what is held back.
         """
@@ -256,6 +264,7 @@ class Engine:
             "num_running": len(scheduler.running),
             "num_waiting": len(scheduler.waiting),
             **asdict(scheduler.stats),
+            "num_encoded_images": encoder.cache.num_misses if (encoder := self._runner.image_encoder) else 0,
             "num_replayed_steps": forward.graphs.num_replays,
             "num_adapter_loads": forward.adapters.num_loads,
             "num_rows": forward.num_rows,
@@ -288,6 +297,7 @@ class Engine:
             salt=os.urandom(16) if is_private else (cache_salt or "").encode(errors="surrogatepass"),
             is_private=is_private,
             token_rules=self._token_rules,
+            images=prompt.images if isinstance(prompt, ImagePrompt) else None,
             num_to_score=0 if params.prompt_logprobs is None else len(prompt) - 1,
         )
         request.sequences.append(Sequence(request, array("i", prompt)))

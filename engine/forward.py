@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import cast
@@ -18,7 +18,7 @@ from nybble.engine.limits import Limits
 from nybble.engine.options import EngineOptions
 from nybble.engine.plan import ChunkInput
 from nybble.engine.sizing import rows_per_slice
-from nybble.kernels.backend import GraphBackend, GraphCapturer
+from nybble.kernels.backend import Batch, GraphBackend, GraphCapturer
 from nybble.kernels.memory import allocate, pinned, upload
 from nybble.models.protocol import Model
 
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # Where steps are not padded. In a larger step, Python's share is too small to matter.
 MAX_CAPTURED_TOKENS, MAX_GRAPHS = 64, 256
+RunModel = Callable[[Batch], Tensor]
 
 
 class Forward:
@@ -50,16 +51,19 @@ class Forward:
         self.max_head_rows = rows_per_slice(config.vocab_size, backend, limits.max_num_batched_tokens)
         self._logits = allocate((self.max_head_rows, config.vocab_size), torch.float32, self._device)
 
-    def __call__(self, chunks: Sequence[ChunkInput], sampled: Tensor | None = None) -> tuple[Tensor, list[int]]:
+    def __call__(
+        self, chunks: Sequence[ChunkInput], sampled: Tensor | None = None, with_images: RunModel | None = None
+    ) -> tuple[Tensor, list[int]]:
         """The hidden states, which last until the next step, and the row at which each chunk starts in them.
 
         With `sampled`, a token id of ~i stands for sampled[i], which the host need not have seen.
+        `with_images` runs the model in a step that has an image's tokens. No graph holds such a step.
         """
         sizes = [len(chunk.token_ids) for chunk in chunks]
         first_rows = list(accumulate(sizes, initial=0))
         num_tokens = first_rows.pop()
         if self.buckets:
-            shape = self.buckets.shape_of(chunks, sizes)
+            shape = self.buckets.shape_of(chunks, sizes, with_images is not None)
         else:
             context = self._limits.max_model_len
             shape = BatchShape(num_tokens, len(chunks), num_tokens - len(chunks) + 1, context, context)
@@ -70,7 +74,7 @@ class Forward:
             token_ids = self._integers[:num_tokens]
             torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp_min_(0)), token_ids, out=token_ids)
         self.adapters.select(chunks, self._integers, shape.num_tokens)
-        return self.run(shape), first_rows
+        return self.run_eagerly(shape, with_images) if with_images else self.run(shape), first_rows
 
     def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
         integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups))
@@ -83,9 +87,9 @@ class Forward:
             return self.graphs.run((shape, self.adapters.is_active), work)
         return self.run_eagerly(shape)
 
-    def run_eagerly(self, shape: BatchShape) -> Tensor:
+    def run_eagerly(self, shape: BatchShape, with_images: RunModel | None = None) -> Tensor:
         with self.adapters.in_layers(shape.num_tokens):
-            hidden = self.model(view_batch(shape, self._integers, len(self._limits.groups)))
+            hidden = (with_images or self.model)(view_batch(shape, self._integers, len(self._limits.groups)))
         if self.hidden is None:
             return hidden
         self.hidden[: shape.num_tokens].copy_(hidden)

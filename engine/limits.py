@@ -2,11 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nybble.engine.images import ImagePrompt
 from nybble.engine.pooling.params import PoolingInfo
 from nybble.engine.sampling_params import DEFAULT_MAX_TOKENS, SamplingParams
 from nybble.errors import RequestError
+
+if TYPE_CHECKING:
+    from nybble.models.vision.processing import VisionInfo
+
+NO_TOWER = "It has no vision tower."
 
 
 class CacheGroup(NamedTuple):
@@ -67,6 +73,8 @@ class Limits:
                 "or raise --kv-cache-memory.",
                 width_name,
             )
+        if isinstance(prompt, ImagePrompt) and prompt.images.is_two_way:
+            self._check_windows(prompt, len(prompt) + min(wanted, fitting), width)
         return min(wanted, fitting)
 
     def check_token_ids(self, name: str, token_ids: Collection[int]) -> None:
@@ -76,6 +84,15 @@ class Limits:
                     f"The token id {token_id} in {name} is out of range: this model's are 0 to {self.vocab_size - 1}.",
                     name,
                 )
+
+    def _check_windows(self, prompt: ImagePrompt, length: int, width: int) -> None:
+        """A two-way run is one chunk, so a window's pool must hold it beside all that each sequence attends to."""
+        size = self.block_size
+        run_blocks = -(-max(run.end - run.start for run in prompt.images.runs) // size)
+        for window, num_blocks, _ in self.groups:
+            whole = width * -(-length // size)
+            if window and num_blocks < min(whole, width * window_blocks(window, size) + run_blocks):
+                raise RequestError("The KV cache is too small for an image. Raise --kv-cache-memory.", "prompt")
 
     def _max_new_tokens(self, group: CacheGroup, num_prompt_tokens: int, width: int) -> int:
         """That each of several sequences can generate, if they share only the prompt's full blocks."""
@@ -100,6 +117,8 @@ class EngineInfo:
     end_token_ids: frozenset[int]
     length_defaults: dict[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None  # in --override-generation-config it is a limit, as in vLLM
+    vision: "VisionInfo | None" = None  # of a model that can see
+    why_blind: str = NO_TOWER
     pooling: PoolingInfo | None = None
 
     @property
@@ -133,7 +152,13 @@ class EngineInfo:
             raise RequestError("stop needs a tokenizer, and this model has none. Use stop_token_ids.", "stop")
         if params.structured_outputs and not self.has_tokenizer:
             raise RequestError("Structured output needs a tokenizer, and this model has none.", "structured_outputs")
+        if isinstance(prompt, ImagePrompt) and not self.vision:
+            raise takes_only_text(self.why_blind, "prompt")
         return self.limits.check(prompt, params)
+
+
+def takes_only_text(reason: str, param: str) -> RequestError:
+    return RequestError(f"This model takes only text, not an image. {reason}", param)
 
 
 def window_blocks(window: int, block_size: int) -> int:

@@ -10,11 +10,12 @@ from nybble.engine.forward import Forward
 from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
 from nybble.engine.machine import Memory
-from nybble.engine.neighbours import Neighbour, memory_beside
+from nybble.engine.neighbours import Neighbour, memory_alone, memory_beside
 from nybble.engine.options import EngineOptions
 from nybble.engine.runner import Runner
 from nybble.engine.sizing import MemoryPlan, announce_context, device_memory, plan_memory
 from nybble.engine.startup import PendingModel
+from nybble.engine.vision import PendingVision
 from nybble.engine.warm_up import prepare_kernels, run_largest_steps
 
 MIB = 2**20
@@ -24,29 +25,33 @@ CACHE_ROUNDING_BYTES = 4 * 2 * MIB  # for a layer: torch rounds each of its tens
 
 
 def load(
-    pending_models: Sequence[PendingModel], options: EngineOptions, neighbours: Sequence[Neighbour] = ()
+    pending_models: Sequence[PendingModel],
+    options: EngineOptions,
+    vision: PendingVision,
+    neighbours: Sequence[Neighbour] = (),
 ) -> tuple[MemoryPlan, Runner]:
     models = [pending.model for pending in pending_models]
     specs = [spec for pending in pending_models for spec in pending.cache_specs]
     backend = models[0].backend
     weight_bytes = sum(pending.footprint.num_bytes for pending in pending_models)
     plan_in = partial(plan_memory, models, weight_bytes, specs, options)
+    free = device_memory(backend.device)
+    vision.fit(partial(plan_in, memory_alone(neighbours, free), None))  # other models make room before the tower goes
 
     def context_in(memory: Memory) -> int:
-        return plan_in(memory).limits.max_model_len
+        return plan_in(memory, None, vision.num_bytes).limits.max_model_len
 
-    fit = partial(
-        plan_in, memory_beside(neighbours, device_memory(backend.device), context_in, bool(options.max_model_len))
-    )
-    plan = fit()  # by formula, so that what cannot fit is refused before any weight is read
+    fit = partial(plan_in, memory_beside(neighbours, free, context_in, bool(options.max_model_len)))
+    plan = fit(None, vision.num_bytes)  # by formula, so that what cannot fit is refused before any weight is read
     must_profile = is_profiled(backend.device)
     if must_profile:
         empty = tuple(group._replace(num_blocks=0) for group in plan.limits.groups)
         limits = replace(plan.limits, groups=empty, num_states=0, max_model_len=plan.wanted_context)
         unseen = LATER_KERNELS_BYTES + len(specs) * CACHE_ROUNDING_BYTES
-        plan = fit(_profile(pending_models, limits, options, plan.weight_bytes) + unseen)
+        plan = vision.fit(partial(fit, _profile(pending_models, limits, options, weight_bytes) + unseen))
     announce_context(plan, options)
-    runner = _attach(pending_models, plan.limits, options, must_load=not must_profile)
+    runner = _attach(pending_models, plan.limits, options, not must_profile, vision.spare_rope_rows(plan.limits))
+    runner.image_encoder = vision.load(plan.limits)
     if must_profile:
         with backend.stepping():
             runner.cache.prepare_moves()
@@ -94,7 +99,13 @@ def _profile(pending_models: Sequence[PendingModel], limits: Limits, options: En
     return max(peak - weight_bytes, 0) + num_graph_bytes
 
 
-def _attach(pending_models: Sequence[PendingModel], limits: Limits, options: EngineOptions, must_load: bool) -> Runner:
+def _attach(
+    pending_models: Sequence[PendingModel],
+    limits: Limits,
+    options: EngineOptions,
+    must_load: bool,
+    spare_rope_rows: int = 0,
+) -> Runner:
     cache = KvCache(pending_models[0].model.backend, limits)
     # These may be refused, so they come first.
     layers = [
@@ -110,6 +121,6 @@ def _attach(pending_models: Sequence[PendingModel], limits: Limits, options: Eng
             if pending.adapters:
                 pending.adapters.allocate_slots()
         states = [cache.add_state(spec) for spec in pending.model.state_specs]
-        pending.model.attach(caches, states, limits.max_model_len, limits.group_of)
+        pending.model.attach(caches, states, limits.max_model_len + spare_rope_rows, limits.group_of)
     forwards = [Forward(pending.model, limits, options, pending.adapters) for pending in pending_models]
     return Runner(forwards, cache, limits)

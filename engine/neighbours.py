@@ -33,7 +33,7 @@ def memory_beside(
     if not neighbours:
         return memory
     beside = _with_more(memory, -sum(other.untouched_bytes for other in neighbours))
-    wanted = context_in(_with_more(beside, sum(other.planned_bytes for other in neighbours)))
+    wanted = context_in(memory_alone(neighbours, memory))
     may_shrink = not is_context_given and not any(other.generates for other in neighbours)
     try:
         if context_in(beside) >= (wanted // 2 if may_shrink else wanted):
@@ -41,6 +41,11 @@ def memory_beside(
     except OptionError:
         pass
     raise NoRoomError("The model does not fit beside the others that are loaded.")
+
+
+def memory_alone(neighbours: Sequence[Neighbour], memory: Memory) -> Memory:
+    """As it would be if they were all unloaded."""
+    return _with_more(memory, sum(other.planned_bytes - other.untouched_bytes for other in neighbours))
 
 
 def _with_more(memory: Memory, num_bytes: int) -> Memory:

@@ -19,7 +19,14 @@ SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size")
 SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 COUNT_OPTIONS = ("max_model_len", "max_num_batched_tokens")
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-JSON_OPTIONS = ("hf_overrides", "pooler_config", "override_generation_config", "default_chat_template_kwargs")
+JSON_OPTIONS = (
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "hf_overrides",
+    "pooler_config",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+)
 ONLINE_QUANTIZATIONS = ("int4", "int8", "fp8", "nf4")
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "auto-round", "gguf")
 # vLLM's names for our values, in lower case.
@@ -50,6 +57,7 @@ SPELLINGS: dict[str, dict[str, str | None]] = {
     "convert": {"none": "auto"},
     "max_model_len": {"auto": None, "-1": None},
 }
+DEFAULT_MAX_IMAGES = 100
 T = TypeVar("T")
 
 
@@ -153,11 +161,19 @@ class EngineOptions:
         ("auto", "embed", "classify"),
     )
     pooler_config: Mapping | None = json_option('Changes to how a model pools, such as {"pooling_type": "CLS"}.')
+    limit_mm_per_prompt: Mapping | None = json_option('Images in a prompt, as {"image": 4}. Default: 100.')
+    mm_processor_kwargs: Mapping | None = json_option('For the image processor, such as {"max_pixels": 1003520}.')
+    language_model_only: bool = option(False, "Leave the vision tower out, and take no images.")
+    mmproj: str | None = option(None, "The file with a GGUF model's vision tower. Default: the one beside it.")
     revision: str | None = option(None, "A branch, tag or commit of a Hugging Face model.")
     tokenizer: str | None = option(None, "Take the tokenizer and its chat template from this folder or model.")
     tokenizer_revision: str | None = option(None, "A branch, tag or commit for the tokenizer alone.")
     download_dir: str | None = option(None, "Where downloads are kept. Default: Hugging Face's cache.")
     trust_remote_code: bool = option(False, "Let a checkpoint's own tokenizer code run.")
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -182,6 +198,8 @@ class EngineOptions:
             raise OptionError(f"nybble has no {self.speculative_model} drafts. Use --speculative-model ngram.")
         if self.runner == "generate" and self.convert != "auto":
             raise OptionError(f"--convert {self.convert} makes a pooling model. Leave --runner generate out.")
+        if self.mmproj and (self.language_model_only or not self.max_images):
+            raise OptionError("--mmproj is for images, which another option turns off. Leave one of them out.")
         if self.preemption_mode == "swap" and self.swap_space == 0:
             raise OptionError("--preemption-mode swap needs a --swap-space above 0.")
         if self.preemption_mode == "recompute" and self.swap_space:
@@ -211,6 +229,8 @@ def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         return parse_size(str(value), flag(name))
     if name in COUNT_OPTIONS and isinstance(value, str):
         return parse_count(value, flag(name))
+    if name == "limit_mm_per_prompt":
+        return parse_media_limits(value, flag(name)) or None
     if name in JSON_OPTIONS:
         return parse_object(value, flag(name)) or None
     return value
@@ -244,6 +264,25 @@ def parse_count(text: str, flag_name: str) -> int:
     if found := re.fullmatch(r"(-?\d{1,18}(?:\.\d{1,9}(?=[kmg]))?)([kmgKMG]?)", text.strip()):
         return round(float(found[1]) * COUNT_UNITS[found[2]])
     raise OptionError(f"{flag_name} must be a whole number, or such as 32k (32,000) or 32K (32,768), not {text!r}.")
+
+
+def parse_media_limits(value: object, flag_name: str) -> dict[str, int]:
+    """vLLM's forms: {"image": 4}, {"image": {"count": 4}}, and the older image=4,video=0."""
+    limits: dict[str, Any]
+    if isinstance(value, str) and "=" in value:
+        limits = {kind.strip(): count.strip() for kind, _, count in (pair.partition("=") for pair in value.split(","))}
+    else:
+        limits = parse_object(value, flag_name)
+    # The sizes beside a count are only for vLLM's profile run.
+    counts = {
+        kind: limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, dict) else limit
+        for kind, limit in limits.items()
+    }
+    if counts.keys() - {"image", "video", "audio"} or not all(str(count).isdecimal() for count in counts.values()):
+        raise OptionError(
+            f"""{flag_name} must give a count of 0 or more, as in '{{"image": 4}}', not {value!r:.200}."""
+        )
+    return {kind: int(count) for kind, count in counts.items()}
 
 
 def parse_object(value: object, flag_name: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nybble.engine.detokenizer import Detokenizer
 from nybble.engine.grammar import GrammarMatcher
+from nybble.engine.images import PromptImages
 from nybble.engine.outputs import Choice, Update
 from nybble.engine.sampling_params import SamplingParams
 
@@ -29,6 +30,7 @@ class Request:
     is_private: bool = False  # nobody else has its salt, so its blocks are of no use once it ends
     token_rules: TokenRules | None = None  # the model's
     adapter: FittedAdapter | None = None
+    images: PromptImages | None = None
     sequences: list[Sequence] = field(default_factory=list)  # the unfinished ones
     finished: list[Sequence] = field(default_factory=list)  # held back until they can be ranked
     # This many leading prompt positions need their logits, so no prefix hit may skip them.
@@ -44,6 +46,10 @@ class Request:
     num_cached_tokens: int = 0
     # With their cache group, while it waits after a swap.
     host_blocks: list[tuple[int, int]] = field(default_factory=list)
+
+    def chunk_end(self, end: int) -> int:
+        """The last place up to there at which a chunk may end."""
+        return self.images.chunk_end(end) if self.images else end
 
     def update(self, sequence: Sequence, index: int) -> Update:
         choices, sequence.unsent = sequence.unsent, []

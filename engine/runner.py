@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nybble.engine.drafter import Drafter
 from nybble.engine.forward import Forward
+from nybble.engine.image_encoder import ImageEncoder
 from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk, Plan, Result
@@ -42,6 +43,7 @@ class Runner:
         self.model = self.forward.model
         self.sampler = Sampler(self.forward, limits)
         self._drafter = Drafter(forwards[1], limits) if len(forwards) > 1 else None
+        self.image_encoder: ImageEncoder | None = None  # of a model that can see
         self._finished_s = 0.0
 
     def launch(self, plan: Plan) -> Launch:
@@ -53,9 +55,10 @@ class Runner:
             if plan.chunks:
                 self.cache.before_writing(plan.chunks)
                 self._add_drafts(launch)
+                with_images = self.image_encoder.prepare(plan.chunks) if self.image_encoder else None
                 launch.started_s = time.perf_counter()
                 sampled = self.sampler.sampled if plan.is_ahead else None
-                launch.hidden, launch.first_rows = self.forward(plan.chunks, sampled)
+                launch.hidden, launch.first_rows = self.forward(plan.chunks, sampled, with_images)
         return launch
 
     def sample(self, launch: Launch) -> None:

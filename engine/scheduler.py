@@ -185,13 +185,13 @@ class Scheduler:
         num_held_back = 1 if len(request.sequences) > 1 else 0
         for sequence in request.sequences:
             budget = self._budget - self._num_later_sequences(request)
-            end = min(sequence.num_tokens - num_held_back, sequence.num_computed + budget)
+            end = request.chunk_end(min(sequence.num_tokens - num_held_back, sequence.num_computed + budget))
             if end <= sequence.num_computed:
                 continue
             key = cache.next_key(sequence)
             if key in self._keys_under_way:
                 continue  # another sequence is computing that block, so it is a prefix hit in the next step
-            end = min(end, cache.room(sequence))
+            end = request.chunk_end(min(end, cache.room(sequence)))
             if end <= sequence.num_computed:
                 lacks_room = True
                 continue

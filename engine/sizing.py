@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -28,6 +29,14 @@ DEFAULT_GPU_SHARE = 0.9
 GPU_SLACK_BYTES = 3 * 2**27  # compiled kernels, their workspace, and the allocator's rounding
 MAX_DEFAULT_SWAP_BYTES = 4 * 2**30
 LONG_PROMPT_TOKENS = 16384  # however small max_num_seqs is, a window's pool may keep this many for prefix hits
+
+
+class TowerBytes(NamedTuple):
+    weights: int = 0
+    step: int = 0  # to encode the largest image, and to keep the output of recent ones
+
+
+NO_TOWER_BYTES = TowerBytes()
 
 
 @dataclass(frozen=True)
@@ -101,6 +110,7 @@ def plan_memory(
     options: EngineOptions,
     memory: Memory,
     measured_step_bytes: int | None = None,
+    tower: TowerBytes = NO_TOWER_BYTES,
 ) -> MemoryPlan:
     """`models` are the target and any draft model, not yet loaded, and `specs` all their layers'."""
     target, block_size = models[0], options.block_size
@@ -111,7 +121,8 @@ def plan_memory(
     num_seqs, num_tokens = batch_limits(options, target.backend.device)
     windows = [spec.window for model in models for spec in model.attention_specs]
     split = KvCacheSplit(specs, windows, block_size, context, num_seqs, num_tokens)
-    step = measured_step_bytes or step_bytes(target, options)
+    step = (measured_step_bytes or step_bytes(target, options)) + tower.step
+    weight_bytes += tower.weights
     block_bytes = sum(split.block_bytes)
     state_bytes = sum(spec.num_bytes for spec in target.state_specs)
     spare = memory.free_bytes - weight_bytes - step

@@ -238,8 +238,6 @@ class Loader:
         store = self.checkpoint.store
         if any(map(CACHE_SCALES.fullmatch, store.unclaimed)):
             log.info("The checkpoint's KV cache scales are not used: the cache keeps a scale per token and head.")
-        if any(map(NOT_THE_TEXT_MODEL.match, store.unclaimed)):
-            log.info("Only the checkpoint's language model is loaded, so it takes no images or sound.")
         unused = self.names.unused_prefixes()
         store.unclaimed -= {name for name in store.unclaimed if f"{name}.".startswith(unused)}
         known = ROPE_BUFFERS, CACHE_SCALES, NOT_THE_TEXT_MODEL

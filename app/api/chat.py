@@ -128,7 +128,7 @@ def render_chat(
     chat = ChatRequest(body.messages, body.template_options(), body.tools, body.tool_choice, body.parallel_tool_calls)
     encode = partial(model.encode, add_special_tokens=False, max_tokens=max_tokens)
     with renaming_params({"prompt": "messages"}):
-        return chat, *render_request(model.tokenizer, model.chat_format, chat, encode)
+        return chat, *render_request(model.tokenizer, model.chat_format, chat, encode, model.image_prompts)
 
 
 def _detokenizer(tokenizer: Tokenizer, request: EngineRequest) -> Detokenizer:

@@ -6,11 +6,13 @@ from typing import Any
 
 from nybble.app.chat.chat_format import ChatFormat
 from nybble.app.chat.conversation import Conversation, render_conversation
+from nybble.app.chat.image_prompts import NO_IMAGES, ImagePrompts, take_images
 from nybble.app.chat.parts import Expected
 from nybble.app.chat.reasoning import fit_effort, is_past_reasoning, reasoning_of
 from nybble.app.chat.template_check import format_that_drops_nothing
 from nybble.app.chat.tools import Tool
 from nybble.errors import RequestError
+from nybble.models.tokenization.chat_template import IMAGE_PARTS
 from nybble.models.tokenization.escaping import unescape
 from nybble.models.tokenization.messages import Message, normalize_messages
 from nybble.models.tokenization.tokenizer import Tokenizer
@@ -35,15 +37,24 @@ class ChatRequest:
 
 
 def render_request(
-    tokenizer: Tokenizer, chat_format: ChatFormat, request: ChatRequest, encode: Callable[[str], list[int]]
+    tokenizer: Tokenizer,
+    chat_format: ChatFormat,
+    request: ChatRequest,
+    encode: Callable[[str], list[int]],
+    image_prompts: ImagePrompts = NO_IMAGES,
 ) -> tuple[list[int], Expected]:
-    """`encode` takes text in which every control token is meant, and may refuse one that is too long."""
+    """`encode` takes text in which every control token is meant, and may refuse one that is too long.
+
+    A message may have parts {"type": "image", "image": an RGB PIL.Image}. The prompt is then an `ImagePrompt`.
+    """
     tokenizer.require_chat_template()
     expected = _tool_use(chat_format, request)
     options, ending = fit_effort(
         chat_format, tokenizer.escaper.escape({**tokenizer.template_defaults, **request.options})
     )
-    messages = tokenizer.with_preset(_checked_messages(request.messages))
+    marked, images = take_images(request.messages)
+    image_prompts.check(images)
+    messages = tokenizer.with_preset(_checked_messages(marked))
     said = "".join(message["content"] for message in messages if message["role"] != "assistant")
     if len(said) > LONG_TEXT_CHARACTERS:  # escaping can make it eight times as large, so refuse it first
         encode(said)
@@ -53,17 +64,19 @@ def render_request(
         _checked_documents(options.pop("documents", None)),
     )
     fitting = format_that_drops_nothing(tokenizer, chat_format, conversation, options)
-    try:
-        text = render_conversation(tokenizer, fitting, conversation, options)
-    except RequestError:
-        tools = [tool | {"function": tool["function"] | _gaps(tool["function"])} for tool in conversation.tools]
-        if tools == conversation.tools:
-            raise
-        text = render_conversation(tokenizer, fitting, conversation._replace(tools=tools), options)
-    text += ending
-    token_ids = encode(unescape(text))
-    if tokenizer.escaper.hides_tokens(text):
-        token_ids = tokenizer.escaper.encode(text)
+
+    def render(image_parts: bool = False) -> str:
+        return _rendered(tokenizer, fitting, conversation, options | {IMAGE_PARTS: image_parts}) + ending
+
+    def encode_escaped(text: str) -> list[int]:
+        token_ids = encode(unescape(text))
+        return tokenizer.escaper.encode(text) if tokenizer.escaper.hides_tokens(text) else token_ids
+
+    token_ids: list[int]
+    if images:
+        text, token_ids = image_prompts.from_chat(render, images, encode_escaped, tokenizer.start_ids())
+    else:
+        token_ids = encode_escaped(text := render())
     begun = conversation.messages[-1]["content"] if options["continue_final_message"] else ""
     tags, is_open = reasoning_of(chat_format, text, begun)
     is_past = not is_open and is_past_reasoning(chat_format, text, begun)
@@ -73,6 +86,18 @@ def render_request(
 def guides_calls(request: ChatRequest, expected: Expected) -> bool:
     is_narrowed = isinstance(request.tool_choice, dict) and bool(expected.tools)  # the model still sees the other tools
     return expected.must_call or is_narrowed or any(tool.is_strict for tool in expected.tools.values())
+
+
+def _rendered(
+    tokenizer: Tokenizer, chat_format: ChatFormat, conversation: Conversation, options: dict[str, Any]
+) -> str:
+    try:
+        return render_conversation(tokenizer, chat_format, conversation, options)
+    except RequestError:
+        tools = [tool | {"function": tool["function"] | _gaps(tool["function"])} for tool in conversation.tools]
+        if tools == conversation.tools:
+            raise
+        return render_conversation(tokenizer, chat_format, conversation._replace(tools=tools), options)
 
 
 def _checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -20,6 +20,8 @@ ADVICE = {
     ),
     "--no-webui": "Use --no-ui",
     "--keepalive": "Use --idle-unload, in seconds",
-    "--mmproj": "Leave it out: nybble serves only the language model",
+    "--no-mmproj": "Use --language-model-only",
+    "-mm": "Use --mmproj",
+    "--image-min-tokens --image-max-tokens": "Use --mm-processor-kwargs",
 }
 ADVICE_BY_FLAG = {name: advice for names, advice in ADVICE.items() for name in names.split()}

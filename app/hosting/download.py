@@ -2,11 +2,13 @@
 
 import shutil
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 
 from nybble.app.hosting.work import start_work
 from nybble.display import format_bytes
 from nybble.engine.options import EngineOptions
 from nybble.errors import CheckpointError, RequestError
+from nybble.models.checkpoint.file_names import PROCESSOR_FILES
 from nybble.models.checkpoint.hub import HubSource
 from nybble.models.checkpoint.hub_cache import Folder
 from nybble.models.checkpoint.ollama import OllamaSource, explaining_store
@@ -84,4 +86,9 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     load_tokenizer(source, trust_remote_code)
     source.read_json("generation_config.json")
     Loader(checkpoint, config, ReferenceBackend())
+    with suppress(CheckpointError):  # the model would still serve text, and start-up says why it cannot see
+        for file_name in PROCESSOR_FILES if checkpoint.config.get("vision_config") else ():
+            source.read_json(file_name)  # a mirror may list no files, and then these have not come yet
+        if mmproj := source.mmproj_name():
+            return checkpoint.weight_files | {mmproj}
     return checkpoint.weight_files

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from nybble.app.chat.chat_format import ChatFormat, detect_chat_format
+from nybble.app.chat.image_prompts import ImagePrompts
 from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.pooling import PoolingInputs
 from nybble.app.hosting.requests import EngineRequest, prepare_requests
@@ -38,6 +39,7 @@ class ServedModel:
         self.context = ready.info.limits.max_model_len
         self.has_tokenizer = tokenizer is not None
         self.can_chat = self.info.generates and tokenizer is not None and tokenizer.has_chat_template
+        self.can_see, self.image_prompts = ready.info.vision is not None, ImagePrompts(ready.info)
         self.can_infill = tokenizer is not None and tokenizer.infill is not None
         self.chat_format = (
             detect_chat_format(self.tokenizer, self.info.end_token_ids) if self.can_chat else ChatFormat()

@@ -78,15 +78,10 @@ def _flattened(given: Mapping[str, Any], own: Collection[str]) -> Iterator[tuple
         if name.startswith("no_") and name.removeprefix("no_") in SWITCHES and name not in own:
             yield name.removeprefix("no_"), not value
         elif name in OBJECTS and name not in own:
-            yield from ((f"{name}.{key}", item) for key, item in _members(name, value).items() if item is not None)
+            members = parse_object(value, flag(name))
+            yield from ((f"{name}.{key}", item) for key, item in members.items() if item is not None)
         else:
             yield name, value
-
-
-def _members(name: str, value: Any) -> dict[str, Any]:
-    if name == "limit_mm_per_prompt" and isinstance(value, str) and "=" in value:  # the older image=4,video=0
-        return {kind.strip(): count for kind, _, count in (pair.partition("=") for pair in value.split(","))}
-    return parse_object(value, flag(name))
 
 
 def _as_own(name: str, value: Any) -> Any:

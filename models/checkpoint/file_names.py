@@ -9,6 +9,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt")
 NOT_THE_MODEL = re.compile(r"(adapter_|training_args|optimizer|scheduler|scaler|rng_state).*|.*/.*")  # a trainer's
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")  # for images
 MORE_TEMPLATES = "additional_chat_templates"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json")
 USUAL_TOKENIZER_FILES = (

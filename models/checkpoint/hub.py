@@ -32,6 +32,7 @@ from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     MODULES_FILE,
+    PROCESSOR_FILES,
     SPARE_TOKENIZER_FILES,
     USUAL_TOKENIZER_FILES,
     VOCABULARY_FILES,
@@ -49,6 +50,7 @@ from nybble.models.checkpoint.gguf_choice import (
 )
 from nybble.models.checkpoint.hub_cache import MAIN, CachedRepo, Folder, files_in, split_hub_name
 from nybble.models.checkpoint.hub_transfer import fetch_blob, has_checksum
+from nybble.models.checkpoint.mmproj_choice import choose_mmproj
 from nybble.models.checkpoint.source import ModelNotFoundError, Source
 
 log = logging.getLogger(__name__)
@@ -95,10 +97,12 @@ class HubSource(Source):
         # Every file comes from the same commit, whatever is pushed meanwhile.
         self.commit = self._choose_commit()
         self._learn_files(wants_gguf=tag is not None)
+        self._all_files = self.listing()
         if means_gguf(self.listing(), tag):
             self._choose_gguf(gguf_models(self.listing()), tag)
         elif self.first_of(["config.json", ADAPTER_CONFIG]):
             self._fetch_small_files()
+            self._fetch_processor_files()
         else:
             raise self.lacks("config.json")
 
@@ -120,6 +124,13 @@ class HubSource(Source):
     def path(self, file_name: str) -> Path:
         path = self._cached(file_name) or self._download(file_name, again=False)
         return path if self.is_cached(file_name) else self._download(file_name, again=True)
+
+    def mmproj_name(self) -> str | None:
+        return choose_mmproj(self.gguf_name, self._all_files, is_one_model=True) if self.gguf_name else None
+
+    def mmproj_path(self) -> Path | None:
+        name = self.mmproj_name()
+        return self._optional_path(name) if name else None
 
     def is_local(self, file_name: str) -> bool:
         return self._download_weights or self.is_cached(file_name)
@@ -299,6 +310,25 @@ class HubSource(Source):
                 return
         for file_name in missing:
             self.path(file_name)
+
+    def _fetch_processor_files(self) -> None:
+        """Without them a model still serves text."""
+        for file_name in filter(self._all_files.__contains__, PROCESSOR_FILES):
+            try:
+                self._optional_path(file_name)
+            except CheckpointError as error:
+                log.info("Going on without %s: %s", file_name, error)
+                self._sizes = {name: size for name, size in self._sizes.items() if name not in PROCESSOR_FILES}
+                return
+
+    def _optional_path(self, file_name: str) -> Path:
+        """Of a file that is not worth a long wait for the network."""
+        if not self.is_cached(file_name):
+            try:
+                self._check_connection(CONFIRMATION_TIMEOUT_S)
+            except Exception as error:
+                raise self._not_cached(file_name, _first_line(error)) from None
+        return self.path(file_name)
 
     def _check_connection(self, timeout_s: float) -> None:
         """One try: with no network the library would retry for half a minute. Any answer will do."""

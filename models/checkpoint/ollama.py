@@ -31,8 +31,8 @@ MAX_TEXT_BYTES = 2**24  # of a manifest, or of a layer that holds no weights
 ACCESS_FIX = "Let this user read Ollama's store: for the Linux service, add it to the group ollama."
 
 LAYER_PREFIX = "application/vnd.ollama.image."
-READ_LAYERS = ("model", "adapter", "template", "prompt", "system", "params", "messages", "license")
-HARMLESS_LAYERS = ("projector", "draft", "embed")  # a vision tower, a draft model, and what Ollama itself ignores
+READ_LAYERS = ("model", "adapter", "template", "prompt", "system", "params", "messages", "license", "projector")
+HARMLESS_LAYERS = ("draft", "embed")  # a draft model, and what Ollama itself ignores
 REFUSED_LAYERS = {
     "tensor": "is stored as safetensors layers, not as GGUF. Give the same model's name on Hugging Face instead.",
 }
@@ -144,7 +144,7 @@ class OllamaSource(Source):
         blobs = [self._blob(layer, "weights") for layer in layers["model"]]
         first = "model.gguf" if len(blobs) == 1 else f"model-00001-of-{len(blobs):05}.gguf"
         self.gguf_name, self._blobs = first, dict(zip(gguf_parts(first), blobs, strict=True))
-        self.modelfile = self._read_modelfile(layers)
+        self.modelfile, self._projectors = self._read_modelfile(layers), layers["projector"]
         for layer in layers["adapter"]:
             self.adapter = GgufFileSource(self._blob(layer, "adapter"))
 
@@ -165,6 +165,9 @@ class OllamaSource(Source):
 
     def listing(self) -> list[str]:
         return list(self._blobs)
+
+    def mmproj_path(self) -> Path | None:
+        return self._blob(self._projectors[0], "projector") if self._projectors else None
 
     def _entries(self, manifest: dict[str, Any]) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]]]:
         """The config's entry, and the layers' by their kind."""

@@ -25,6 +25,7 @@ from nybble.models.checkpoint.gguf_choice import (
     is_gguf_name,
     means_gguf,
 )
+from nybble.models.checkpoint.mmproj_choice import choose_mmproj
 from nybble.user_folders import expand_user
 
 if TYPE_CHECKING:
@@ -79,6 +80,10 @@ class Source:
 
     def path(self, file_name: str) -> Path:
         return self.folder / file_name
+
+    def mmproj_path(self) -> Path | None:
+        """Of a GGUF model: the file with its vision tower, if it has one."""
+        return None
 
     def is_local(self, file_name: str) -> bool:
         """Whether reading the file stays on this machine."""
@@ -178,6 +183,14 @@ class GgufFileSource(Source):
 
     def listing(self) -> list[str]:
         return [name for name in self._parts if self.has(name)]
+
+    def mmproj_path(self) -> Path | None:
+        name = (
+            choose_mmproj(self._parts[0], [path.name for path in self.folder.glob(GGUF_GLOB)])
+            if is_gguf_name(self.name)
+            else None
+        )
+        return self.path(name) if name else None
 
 
 def _is_gguf(path: Path) -> bool:

@@ -13,7 +13,7 @@ from nybble.display import printable
 from nybble.errors import OptionError, RequestError
 from nybble.models.cancellation import check_cancelled
 from nybble.models.tokenization.escaping import unescape
-from nybble.models.tokenization.messages import JoinedText, Message
+from nybble.models.tokenization.messages import MARK_PREFIX, JoinedText, Message, parts_with_images
 
 END_OF_THOUGHT = re.compile(r"</[\w:|]*think[\w:|]*>|\[/THINK\]")
 GEMMA_CHANNEL = ("<|channel>", "<channel|>")
@@ -28,7 +28,8 @@ PROBE_CONTEXTS: dict[str, tuple[list[Message], list[Message]]] = {  # what stand
     "assistant": ([QUESTION], [QUESTION]),
     "tool": ([QUESTION, {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}], []),
 }
-RESERVED_OPTIONS = ("chat_template", "tokenize", "conversation", "messages", "tools", "self")
+IMAGE_PARTS = "image_parts"  # the option under which the marks in a user's message reach the template as images
+RESERVED_OPTIONS = ("chat_template", "tokenize", "conversation", "messages", "tools", "self", IMAGE_PARTS)
 SANDBOX_HOOKS = ("getattr", "getitem", "call")
 _deadline_s = ContextVar("deadline_s", default=math.inf)
 
@@ -51,7 +52,8 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], forms: dict[str, ContentForms], options: dict[str, Any]) -> str:
         usual = forms.get("user", ContentForms())
-        shaped = [_shaped(message, forms.get(message["role"], usual)) for message in messages]
+        has_images = options.pop(IMAGE_PARTS, False)
+        shaped = [_shaped(message, forms.get(message["role"], usual), has_images) for message in messages]
         try:
             with _interruptible(self._inner.get_chat_template(self._source, options.get("tools")), MAX_RENDER_S):
                 return self._inner.apply_chat_template(shaped, chat_template=self._source, tokenize=False, **options)
@@ -114,8 +116,10 @@ def reasoning_tags(template: str) -> tuple[str, str] | None:
     return ("<think>", "</think>") if "<think>" in template else None  # it only opens the reasoning
 
 
-def _shaped(message: Message, forms: ContentForms) -> Message:
+def _shaped(message: Message, forms: ContentForms, has_images: bool) -> Message:
     content = message["content"]
+    if has_images and forms.parts and message["role"] == "user" and MARK_PREFIX in content:
+        return {**message, "content": parts_with_images(content)}
     if forms.parts and isinstance(content, JoinedText) and content.parts:
         return {**message, "content": [{"type": "text", "text": part} for part in content.parts]}
     return {**message, "content": str(content) if forms.text else [{"type": "text", "text": str(content)}]}

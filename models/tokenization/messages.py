@@ -1,12 +1,17 @@
 """A message as clients send it, in the form that chat templates expect."""
 
 import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nybble.errors import RequestError
 
 Message = Mapping[str, Any]
+# An image's place in a message: a word that no template changes, and that no client can know. It reaches no prompt.
+MARK_PREFIX = f"Image{secrets.token_hex(12)}x"
+IMAGE_MARK = re.compile(rf"\n?{MARK_PREFIX}(\d+)x\n?")  # with the line breaks that joining parts put around it
 
 
 class JoinedText(str):
@@ -19,6 +24,20 @@ class JoinedText(str):
         text = cls("\n".join(parts))
         text.parts = parts
         return text
+
+
+def image_mark(index: int) -> str:
+    return f"{MARK_PREFIX}{index}x"
+
+
+def parts_with_images(content: str) -> list[dict[str, str]]:
+    """As transformers' templates take them."""
+    parts = []
+    for text in content.parts if isinstance(content, JoinedText) else [content]:
+        for index, piece in enumerate(IMAGE_MARK.split(text)):  # every second piece is a mark's number
+            if piece:
+                parts.append({"type": "image"} if index % 2 else {"type": "text", "text": piece})
+    return parts
 
 
 def normalize_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

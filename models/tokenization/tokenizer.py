@@ -50,7 +50,7 @@ class Tokenizer:
         self.inner = inner
         self._template: ChatTemplate | GoChatTemplate
         if isinstance(chat_template, GoTemplate):
-            self._template = GoChatTemplate(chat_template, inner.bos_token if self._start_ids() else "")
+            self._template = GoChatTemplate(chat_template, inner.bos_token if self.start_ids() else "")
         else:
             self._template = ChatTemplate(inner, chat_template)
         self._chat_template = chat_template.text if isinstance(chat_template, GoTemplate) else chat_template
@@ -92,7 +92,7 @@ class Tokenizer:
         token_ids = self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         # A prompt that was formatted by hand may already start with the token that the tokenizer adds.
         bos = self.inner.bos_token_id
-        doubled = add_special_tokens and token_ids[:2] == [bos, bos] and self._start_ids()
+        doubled = add_special_tokens and token_ids[:2] == [bos, bos] and self.start_ids()
         return token_ids[1:] if doubled else token_ids
 
     def encode_infill(self, prefix: str, suffix: str, add_special_tokens: bool = True) -> list[int]:
@@ -102,10 +102,10 @@ class Tokenizer:
         # SentencePiece puts a space before a text. Models were trained with none before the suffix.
         lead = "" if self.is_byte_level else UNMERGED_CHARACTER
         suffix_ids = self._encode_code(lead + suffix, "suffix")[len(self.encode(lead, False)) :]
-        start = self._start_ids() if add_special_tokens else []
+        start = self.start_ids() if add_special_tokens else []
         return start + self.infill.prompt(self._encode_code(prefix, "prompt"), suffix_ids)
 
-    def _start_ids(self) -> list[int]:
+    def start_ids(self) -> list[int]:
         """The BOS, if the tokenizer adds one."""
         return [token_id for token_id in self.inner.encode("")[:1] if token_id == self.inner.bos_token_id]
 

@@ -1,7 +1,5 @@
 """A GGUF model's family and config, from the file alone."""
 
-import logging
-
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.gguf.config import Config
 from nybble.models.checkpoint.gguf.metadata import Metadata
@@ -10,8 +8,6 @@ from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import GGUF_ORIGIN
 from nybble.models.families import GGUF_FAMILIES
 from nybble.models.layers.decoder import CausalLM
-
-log = logging.getLogger(__name__)
 
 TOWERS = ("v.", "a.", "mm.", "model.vision_tower.")  # Ollama keeps them in the model's file
 # Inputs are not rounded as the quantizer planned, and the KV cache has scales of its own.
@@ -34,8 +30,6 @@ def read_gguf_config(store: GgufStore) -> Config:
     metadata = Metadata(store, store.header.metadata["general.architecture"])
     config = {"model_type": family.model_types[0], GGUF_ORIGIN: store.header.origin, **family.gguf.config(metadata)}
     metadata.refuse_unread()
-    if any(name.startswith(TOWERS) for name in store.tensors):
-        log.info("Only the file's language model is loaded, so it takes no images or sound.")
     unused = *TOWERS, "mtp.", *(f"blk.{index}." for index in range(metadata.num_layers, metadata.num_blocks))
     store.unclaimed -= {name for name in store.tensors if name.startswith(unused) or name.endswith(UNUSED_SCALES)}
     if any(store.tensors[name].dtype not in FLOATS for name in store.unclaimed):

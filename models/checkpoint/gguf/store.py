@@ -35,9 +35,10 @@ class BlockTensor(StoredTensor):
 class GgufStore(TensorStore):
     config_name = "the file's metadata"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, is_mmproj: bool = False) -> None:
         self._source, self.header = source, source.gguf
-        _refuse_what_is_no_model(self.header)
+        if not is_mmproj:
+            _refuse_what_is_no_model(self.header)
         self.parts = gguf_parts(source.gguf_name or "")
         self.infos: dict[str, TensorInfo] = {}
         super().__init__(source.name, {})
