@@ -59,10 +59,10 @@ class LatentAttention(nn.Module):
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         hf, hidden_size, bias = config.hf, config.hidden_size, config.hf.attention_bias
-        if (width := 2 * len(config.rope.frequencies)) != hf.qk_rope_head_dim:
+        if not hf.v_head_dim or 2 * len(config.rope.frequencies) != hf.qk_rope_head_dim:
             raise CheckpointError(
-                f"config.json has rope turn {width} values, and a qk_rope_head_dim of {hf.qk_rope_head_dim}. "
-                "Restore the one that came with the weights."
+                "MLA needs a v_head_dim, and a rope that turns all of qk_rope_head_dim: see partial_rotary_factor. "
+                "Restore the config.json that came with the weights."
             )
         q_size = config.num_heads * (hf.qk_nope_head_dim + hf.qk_rope_head_dim)
         kv_size, self.q_rank = hf.kv_lora_rank + hf.qk_rope_head_dim, hf.q_lora_rank

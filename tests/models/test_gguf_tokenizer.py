@@ -34,6 +34,11 @@ TEXTS = [*AWKWARD, "".join(AWKWARD), PROSE[2000:5000]]
 LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 GPT_4O = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 TEKKEN = GPT_4O.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
+DEEPSEEK_V3 = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",  # noqa: E501
+]
 CHAT = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 SEPARATOR = "\n__ggml_vocab_test__\n"
 HI = [{"role": "user", "content": "Hi"}]
@@ -44,8 +49,13 @@ def original_of(pre):
     classes = {"gpt-2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen35": "Qwen3_5Tokenizer"}
     if pre in classes:
         return getattr(transformers, classes[pre])(vocab=dict(vocab), merges=list(merges)).backend_tokenizer
-    original = Tokenizer(models.BPE(vocab, merges, ignore_merges=pre not in ("smollm", "dbrx")))
-    pattern = {"llama-bpe": LLAMA3, "dbrx": LLAMA3, "gpt-4o": GPT_4O, "tekken": TEKKEN}.get(pre)
+    original = Tokenizer(models.BPE(vocab, merges, ignore_merges=pre not in ("smollm", "dbrx", "deepseek-v3")))
+    if pre == "deepseek-v3":
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in DEEPSEEK_V3]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        original.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        return original
+    pattern = {"smollm": None, "gpt-4o": GPT_4O, "tekken": TEKKEN}.get(pre, LLAMA3)
     split = pre_tokenizers.Split(Regex(pattern), "isolated") if pattern else pre_tokenizers.Digits(True)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
     original.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
@@ -56,12 +66,21 @@ def generation_of(folder, metadata, choice="auto"):
     return read_generation_config(source_of(folder, metadata), {"vocab_size": 2000}, [], choice)
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "dbrx", "gpt-4o", "tekken"])
+@pytest.mark.parametrize(
+    "pre",
+    ["gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "dbrx", "gpt-4o", "tekken", "lfm2", "glm4", "deepseek-v3"],
+)
 def test_byte_level_ids_are_the_originals(tmp_path, pre):
     tokenizer, original = tokenizer_of(tmp_path, byte_level(pre=pre)), original_of(pre)
     for text in TEXTS:
         assert tokenizer.encode(text, False) == original.encode(text, add_special_tokens=False).ids
     assert tokenizer.decode(tokenizer.encode(PROSE[:500])) == PROSE[:500]
+
+
+def test_kimis_rule_keeps_chinese_apart_from_other_letters(tmp_path):
+    vocabulary = keys(model="gpt2", tokens=["a", "ä", "¸", "Ń", "aä"], merges=["a ä"])  # 中 is ä¸Ń
+    for pre, expected in [("kimi-k2", [0, 1, 2, 3]), ("gpt-4o", [4, 2, 3])]:
+        assert tokenizer_of(tmp_path, vocabulary | keys(pre=pre)).encode("a中", False) == expected
 
 
 @pytest.mark.parametrize(("pre", "count"), [("llama-bpe", 1), ("dbrx", 3)])

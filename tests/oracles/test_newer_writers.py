@@ -26,7 +26,22 @@ def assert_loads(source, out, loader, recipe, tolerance=0.003):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=str)
-@pytest.mark.parametrize("name", ["gemma3", "gemma4", "mixtral", "qwen3-moe", "qwen3.5", "qwen3.5-moe", "opt"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lfm2-moe",
+        "lfm3",
+        "nemotron-h",
+        "deepseek-v3",
+        "gemma3",
+        "gemma4",
+        "mixtral",
+        "qwen3-moe",
+        "qwen3.5",
+        "qwen3.5-moe",
+        "opt",
+    ],
+)
 def test_a_text_model(tmp_path, name, recipe):
     changes = GROUPABLE.get(name, {}) | {"tie_word_embeddings": False}
     source = write_family(

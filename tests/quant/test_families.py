@@ -143,7 +143,7 @@ def test_a_target_size_gives_a_layers_experts_one_type(sources, tokens, tmp_path
 
 def fade_last_layer(tensors):
     last = max(found[1] for name in tensors if (found := re.search(r"\.(?:layers|h)\.(\d)\.", name)))
-    endings = r"(o_proj|out_proj|c_proj|fc2|down_proj|w2)(\.weight)?$|layers\.\d\.post_feedforward_layernorm\.weight"
+    endings = r"(o_proj|out_proj|c_proj|fc2|down_proj|w2)(\.weight)?$|\.post_(feedforward_layer|operator_|ffn_)norm\."
     for name, tensor in tensors.items():
         if re.search(rf"\.(layers|h)\.{last}\.", name) and re.search(endings, name):
             tensor *= 0.03

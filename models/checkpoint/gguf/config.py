@@ -158,7 +158,8 @@ def _scaling(metadata: Metadata, num_pairs: int, is_partial: bool) -> Config:
         return {"rope_type": "linear", "factor": factor} if factor != 1 else {"rope_type": "default"}
     if magnitude == 1 and num_ones and not is_partial and min(fixed[num_ones:]) >= UNTURNED:
         fraction = _fraction(num_ones, num_pairs)
-        return {"rope_type": "proportional", "partial_rotary_factor": fraction, "factor": factor}
+        scaling = {"factor": factor} if factor != 1 else {}  # transformers applies it, and yet warns of the key
+        return {"rope_type": "proportional", "partial_rotary_factor": fraction, **scaling}
     return _by_factors(metadata, fixed, fixed, factor, magnitude)
 
 
