@@ -39,6 +39,7 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
     return {
         "model": name,
         "family": model.config.family,
+        "model_impl": model.config.impl,
         "format": target.reader.format_name,
         "tool": target.reader.format.tool if target.reader.format else None,
         "converted_to": target.quantization,

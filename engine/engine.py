@@ -247,6 +247,7 @@ class Engine:
         limits, forward = self.info.limits, self._runner.forward
         return {
             "backend": self.backend.name,
+            "model_impl": self.model.config.impl,
             "weight_bytes": self.memory.weight_bytes,
             "kv_cache_dtype": self.options.kv_cache_dtype,
             "kv_cache_bytes": self.memory.cache_bytes,

@@ -40,8 +40,8 @@ class Forward:
             self.buckets = Buckets(limits, options.speculative_model is not None)
             self.hidden = allocate((limits.max_num_batched_tokens, model.output_size), backend.dtype, self._device)
             self.capturer = self.capturer if backend.can_capture else None
-        elif self.capturer and model.uses_torch_ops:
-            log.info("This model's layers use torch's own ops, which a CPU graph cannot hold, so every step is eager.")
+        if self.capturer and model.eager_reason:
+            log.info("No graph can hold this model's steps, so each runs eagerly: %s.", model.eager_reason)
             self.capturer = None
         self.adapters = AdapterBatch(adapters, limits, options.deterministic) if adapters else NoAdapters()
         num_shapes = len(self.buckets.all_shapes()) if self.buckets else MAX_GRAPHS

@@ -52,6 +52,7 @@ SPELLINGS: dict[str, dict[str, str | None]] = {
         "int8_per_channel_weight_only": "int8",
         "none": None,
     },
+    "model_impl": {"vllm": "native"},
     "attention_backend": {"flash_attn": "flash-attn", "triton_attn": "triton", "auto": "triton"},
     "speculative_model": {"[ngram]": "ngram", "none": None},
     "convert": {"none": "auto"},
@@ -86,6 +87,11 @@ def flag(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     backend: str = option("auto", "Whose kernels run.", ("auto", "triton", "cpu", "reference"))
+    model_impl: str = option(
+        "auto",
+        "Whose modules run the model. Default: nybble's own where it has the family, and else transformers'.",
+        ("auto", "native", "transformers"),
+    )
     dtype: str = option("auto", "The type of activations.", ("auto", "float32", "float16", "bfloat16"))
     quantization: str | None = option(
         None,

@@ -56,6 +56,11 @@ class PendingModel(Loader):
             )
         self.adapters = Adapters(self, options) if options.enable_lora or checkpoint.runs_adapter else None
         self.footprint.adapter_bytes = self.adapters.num_bytes if self.adapters else 0
+        if config.wrapped and options.deterministic:
+            raise OptionError(
+                f"--deterministic cannot be used with {checkpoint.source.name}: it runs as transformers' modules, and "
+                "torch's own ops give no such promise. Leave the option out."
+            )
         dtype = self.footprint.cache_dtype(options.kv_cache_dtype)
         self.cache_specs = cache_specs(self.model, dtype)
         biases = self.largest_key_biases() if dtype in CACHE_CODE_LIMITS else []
@@ -118,8 +123,10 @@ def describe_target(
 ) -> PendingModel:
     checkpoint = open_checkpoint(model, options, download_weights)
     if _is_for_pooling(checkpoint, options):
+        if options.model_impl == "transformers":
+            raise OptionError("Only native families make embeddings and scores. Leave --model-impl out.")
         raise PoolingModelError(checkpoint)
-    config = config_of(checkpoint.config, checkpoint.source.name)
+    config = config_of(checkpoint.config, checkpoint.source.name, options.model_impl)
     return PendingModel(checkpoint, config, backend_for(config, options), options)
 
 
@@ -176,10 +183,17 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
     kernels = dict.fromkeys(backend.choose_kernel(spec).name for specs in multiplied for spec in specs)
     adapters = f" {target.adapters.describe()}" if target.adapters else ""
     return (
+        f"Model: {describe_impl(target.model.config)}.\n"
         f"Weights: {format_bytes(target.footprint.num_bytes)}, {weights}.{adapters}{drafts} "
         f"A step takes up to {format_bytes(step_bytes)} more.\n"
         f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}."
     )
+
+
+def describe_impl(config: ModelConfig) -> str:
+    if not config.wrapped:
+        return f"{config.family}, native"
+    return f"{config.family}, as transformers' modules ({config.wrapped.class_name}), because {config.wrapped.why}"
 
 
 def summarize(models: Sequence[PendingModel], memory: MemoryPlan, options: EngineOptions) -> str:

@@ -171,15 +171,12 @@ class GraphCapturer(Protocol):
     """A back end that can replay a step with no Python in it."""
 
     def capture(self, step: Callable[[], Any]) -> Graph:
-        """Runs `step`, which may use only this back end's ops, views and uninitialized tensors. It has run before."""
+        """Runs `step`, which may use this back end's ops and torch's, and reads no values. It has run before."""
 
 
 @runtime_checkable
 class GraphBackend(GraphCapturer, Protocol):
-    """A back end whose kernels are compiled for each shape, and captured as CUDA graphs. Its steps are padded.
-
-    A graph may also hold torch's own ops.
-    """
+    """A back end whose kernels are compiled for each shape, and captured as CUDA graphs. Its steps are padded."""
 
     can_capture: bool
     is_interpreted: bool  # and so too slow to prepare every shape

@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from nybble.errors import CheckpointError
+from nybble.errors import CheckpointError, UnsupportedError
 from nybble.kernels.operands import Activation
 from nybble.models.layers.rope import Rope, join_rope_spellings, read_ropes
 
@@ -46,6 +46,15 @@ class ConfigKeys:
     longest_context: Callable[[Any], int] | None = None  # by transformers' config, if the family is exact only so far
 
 
+class Wrapped(NamedTuple):
+    """Of a model that runs as transformers' modules."""
+
+    name: str  # for errors
+    class_name: str
+    config: Any  # all of it, with any towers
+    why: str  # no native family runs it
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
@@ -64,6 +73,11 @@ class ModelConfig:
     window_rope: Rope  # of the layers that have a window
     stored_dtype: torch.dtype
     hf: Any  # transformers' config, for what only one family has
+    wrapped: Wrapped | None = None
+
+    @property
+    def impl(self) -> str:
+        return "transformers" if self.wrapped else "native"
 
     @property
     def residual_size(self) -> int:
@@ -103,7 +117,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         return CheckpointError(f"config.json of {name} {problem}. Restore the one that came with the weights.")
 
     stored = text_settings(whole)
-    if problem := _find_problem(stored, keys, needs_sizes=stored is whole):  # a text_config leaves its defaults out
+    if problem := find_problem(stored, keys, needs_sizes=stored is whole):  # a text_config leaves its defaults out
         raise invalid(problem)
     ignored = (*NOT_ARCHITECTURE, *keys.ignored)
     try:
@@ -132,7 +146,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         raise invalid(f"is not valid for {family}: {' '.join(str(error).split())}") from None
     activation = getattr(config, keys.activation, None) if isinstance(keys.activation, str) else keys.activation.name
     if str(activation).lower() not in ACTIVATIONS:
-        raise CheckpointError(f"{name} uses the activation {activation!r}. nybble runs {', '.join(ACTIVATIONS)}.")
+        raise UnsupportedError(f"{name} uses the activation {activation!r}. nybble runs {', '.join(ACTIVATIONS)}.")
     eps = getattr(config, keys.norm_eps) if isinstance(keys.norm_eps, str) else keys.norm_eps
     if not eps >= 0:
         raise invalid(f"needs an rms_norm_eps of 0 or more, and has {eps}")
@@ -140,7 +154,6 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
     for num_kv_heads, _ in heads:
         if num_heads % num_kv_heads:
             raise invalid(f"has {num_heads} heads, no multiple of its {num_kv_heads} num_key_value_heads")
-    is_float16 = str(stored.get("dtype") or stored.get("torch_dtype")).removeprefix("torch.") == "float16"
     return ModelConfig(
         family=family,
         vocab_size=config.vocab_size,
@@ -156,12 +169,17 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         tied_head=bool(getattr(config, "tie_word_embeddings", False)),
         rope=rope,
         window_rope=window_rope,
-        stored_dtype=torch.float16 if is_float16 else torch.bfloat16,
+        stored_dtype=stored_dtype(stored),
         hf=config,
     )
 
 
-def _find_problem(stored: dict[str, Any], keys: ConfigKeys, needs_sizes: bool) -> str | None:
+def stored_dtype(stored: dict[str, Any]) -> torch.dtype:
+    is_float16 = str(stored.get("dtype") or stored.get("torch_dtype")).removeprefix("torch.") == "float16"
+    return torch.float16 if is_float16 else torch.bfloat16
+
+
+def find_problem(stored: dict[str, Any], keys: ConfigKeys, needs_sizes: bool) -> str | None:
     """What transformers would let pass, or refuse with no word of the key."""
     for key in (*keys.sizes, *keys.other_sizes, *OTHER_SIZES):
         value = stored.get(key)

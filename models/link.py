@@ -21,22 +21,28 @@ from nybble.models.layers.op import Op
 from nybble.models.layers.residual import Residual
 
 
-class Dataflow(TorchFunctionMode):
+class Flow:
     """Who reads each op's output."""
 
-    def __init__(self, model: CausalLM) -> None:
-        super().__init__()
+    def __init__(self) -> None:
         self.readers: dict[Op, list[Op | None]] = defaultdict(list)  # None is torch, or the model's caller
         self.sources: dict[Op, Op] = {}  # the op whose whole output is an op's only input
         self.order: list[Op] = []  # as they are called
         # For an output that is added to the residual stream: the norm that last read that, and the output's scale.
         self.residual_sums: dict[Op, tuple[Op, float]] = {}
-        self.uses_torch_ops = False
+
+
+class Dataflow(Flow, TorchFunctionMode):
+    def __init__(self, model: CausalLM) -> None:
+        super().__init__()
         self._sliced: set[Op] = set()
         self._made: dict[int, tuple[Tensor, Op]] = {}  # by id, which the reference keeps from being reused
         self._scaled: dict[int, tuple[Op, float]] = {}  # of those, what is an op's output times a constant
         self._totals: dict[int, tuple[Tensor, Op]] = {}  # the residual stream as each norm summed it
         self._is_in_stub = False
+        if model.flow:
+            vars(self).update(vars(model.flow))
+            return
         ids, ops = torch.empty(1, dtype=torch.int32, device="meta"), model.find(Op)
         for op in ops:
             vars(op)["forward"] = partial(self._stub, op)
@@ -66,15 +72,12 @@ class Dataflow(TorchFunctionMode):
             self._sliced.add(op)
             self._made[id(result)] = result, op
             return result
-        inputs = _tensors([args, kwargs])
-        self._read(inputs, None)
-        is_in_place = any(output is tensor for output in _tensors(result) for tensor in inputs)
-        self.uses_torch_ops |= is_in_place or not all(output._is_view() for output in _tensors(result))
+        self._read(tensors_in([args, kwargs]), None)
         return result
 
     def _stub(self, op: Op, *args: Any, **kwargs: Any) -> Tensor:
         self._is_in_stub = True
-        inputs = _tensors([arg.update if isinstance(arg, Residual) else arg for arg in (*args, *kwargs.values())])
+        inputs = tensors_in([arg.update if isinstance(arg, Residual) else arg for arg in (*args, *kwargs.values())])
         self._read(inputs, op)
         shape = len(inputs[0]), op.output_width or [tensor for tensor in inputs if tensor.ndim == 2][-1].shape[1]
         for arg in args:
@@ -113,7 +116,6 @@ def bind(model: CausalLM, backend: Backend) -> None:
 
 def link(model: CausalLM, dataflow: Dataflow) -> None:
     """Once the weights are packed."""
-    model.uses_torch_ops = dataflow.uses_torch_ops
     for linear in model.find(Linear):
         readers = dataflow.readers[linear]
         all_take_partials = bool(readers) and all(reader and reader.takes_partials for reader in readers)
@@ -124,7 +126,7 @@ def link(model: CausalLM, dataflow: Dataflow) -> None:
             op.next_weight = reader.weight
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 

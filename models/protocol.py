@@ -22,7 +22,10 @@ class AttentionSpec(NamedTuple):
 class Model(Protocol):
     config: ModelConfig
     backend: Backend
-    uses_torch_ops: bool  # beside the back end's. A GPU's graph can hold them, and a CPU's cannot
+
+    @property
+    def eager_reason(self) -> str | None:
+        """Why no graph can hold its steps, if none can."""
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:

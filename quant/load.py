@@ -25,7 +25,6 @@ from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL, Matrices, StoredN
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import ModelConfig
 from nybble.models.families import build_model
-from nybble.models.layers.attention import Attention
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Embedding, Linear
 from nybble.models.layers.mla import HeadsLinear
@@ -70,6 +69,9 @@ class Loader:
         bind(self.model, backend)
         if checkpoint.gguf:
             name_gguf_tensors(self.model, checkpoint.gguf)
+        self._conversion = getattr(self.model, "conversion", None)  # on the transformers path
+        if self._conversion:
+            self._conversion.rename(checkpoint.store)
         self.names = StoredNames(self.model, checkpoint.store)
         self.quantization, self._threads = quantization, min(threads, MAX_ROUNDING_THREADS)
         self._methods = online_methods(self.model, quantization)
@@ -91,11 +93,9 @@ class Loader:
     def largest_key_biases(self) -> list[float]:
         """For each layer that has a KV cache, as the bias reaches it."""
         largest = []
-        for attention in self.model.find(Attention):
-            if attention.attn.kv_layer == attention.attn.index:
-                bias = None if attention.k_norm else self.linears[attention.qkv_proj].read_bias()
-                keys = slice(-2 * attention.kv_size, -attention.kv_size)
-                largest.append(0.0 if bias is None else float(bias[keys].abs().max()))
+        for keys in self.model.key_projections():
+            bias = self.linears[keys[0]].read_bias() if keys else None
+            largest.append(float(bias[keys[1]].abs().max()) if keys and bias is not None else 0.0)
         return largest
 
     def check_dropped_biases(self) -> None:
@@ -132,6 +132,7 @@ class Loader:
         if self.is_tied:
             model.model.embed_tokens.weights = model.lm_head.weights
         link(model, dataflow)
+        model.finish_loading()
         if cache:
             cache.report()
 
@@ -170,19 +171,23 @@ class Loader:
         module, suffix = self.reader.module(name, 0, 0), vars(parameter).get("stored_as") or attribute
         if vars(parameter).get("is_integer"):
             return module.claim(suffix, [torch.int64], tuple(parameter.shape)).read
+        if self._conversion and suffix == "weight" and parameter.ndim == 2:  # a router, which may be quantized
+            matrix = self.reader.open(self.reader.module(name, *parameter.shape))
+            return lambda: matrix.read().dequantize()
         return partial(module.read_finite, module.claim(suffix, FLOATS, tuple(parameter.shape)))
 
     def _linear(self, linear: Linear, matrices: Matrices) -> PendingLinear:
         modules = [self.reader.module(name, size, linear.in_features) for name, size in matrices]
         parts = [self._open(module, self._methods[linear]) for module in modules]
+        return PendingLinear(linear, parts, self._bias(linear, modules))
+
+    def _bias(self, linear: Linear, modules: list[StoredModule]) -> Callable[[], Tensor] | None:
         if linear.has_bias:
             stored = [(module, module.claim("bias", FLOATS, (module.out_features,))) for module in modules]
-            return PendingLinear(
-                linear, parts, lambda: torch.cat([module.read_finite(bias) for module, bias in stored])
-            )
+            return lambda: torch.cat([module.read_finite(bias) for module, bias in stored])
         for module in modules:
             self._allow_zero_bias(module)
-        return PendingLinear(linear, parts, None)
+        return None
 
     def _heads(self, linear: HeadsLinear) -> PendingHeads:
         name = self.names[linear]
@@ -206,13 +211,13 @@ class Loader:
     def _claim_embedding_and_head(self) -> None:
         pair: tuple[Embedding, Linear] = self.model.model.embed_tokens, self.model.lm_head
         embedding, head = (self.reader.module(self.names[end], end.out_features, end.in_features) for end in pair)
-        self._allow_zero_bias(head)
+        bias = self._bias(pair[1], [head])
         if self.model.config.tied_head and self._has_one_copy(embedding, head):
             if self.names.has_weight(embedding.name) or not self.names.has_weight(head.name):
                 head = embedding
         else:
             self.linears[pair[0]] = PendingLinear(pair[0], [self._open(embedding, None)], None)
-        self.linears[pair[1]] = PendingLinear(pair[1], [self._open(head, self._methods[pair[1]])], None)
+        self.linears[pair[1]] = PendingLinear(pair[1], [self._open(head, self._methods[pair[1]])], bias)
 
     def _has_one_copy(self, embedding: StoredModule, head: StoredModule) -> bool:
         if not (self.names.has_weight(embedding.name) and self.names.has_weight(head.name)):
@@ -240,5 +245,7 @@ class Loader:
             log.info("The checkpoint's KV cache scales are not used: the cache keeps a scale per token and head.")
         unused = self.names.unused_prefixes()
         store.unclaimed -= {name for name in store.unclaimed if f"{name}.".startswith(unused)}
+        if self._conversion:
+            store.unclaimed -= set(filter(self._conversion.passes_over, store.unclaimed))
         known = ROPE_BUFFERS, CACHE_SCALES, NOT_THE_TEXT_MODEL
         store.refuse_leftovers([name for name in store.unclaimed if not any(pattern.match(name) for pattern in known)])

@@ -87,8 +87,8 @@ LIMITS = {
         mm_tensor_refs_config""",
     "nybble generates text token by token, and makes embeddings and scores. Use another server for other tasks": """
         task=auto|generate|embed|embedding|score|classify diffusion_config""",
-    "nybble runs its own model code, and no plugins. Leave the option out": """
-        model_impl=auto|vllm|native model_class_overrides code_revision logits_processors logits_processor_pattern
+    "nybble runs its own and transformers' model code, and no plugins. Leave the option out": """
+        model_class_overrides code_revision logits_processors logits_processor_pattern
         io_processor_plugin tool_parser_plugin reasoning_parser_plugin middleware scheduler_cls worker_cls=auto
         worker_extension_cls engram_config""",
     "nybble reads Hugging Face's layout and GGUF, and finds the format itself. Leave the option out": """

@@ -80,7 +80,7 @@ class StoredNames:
         return apart
 
     def _visit(self, module: nn.Module, name: str) -> None:
-        self._names[module] = name
+        self._names[module] = name = vars(module).get("path", name)  # transformers' own, on its path
         for child in module.children():
             candidates = [_join(name, alias) for alias in self._aliases[child]]
             found = (candidate for candidate in candidates if len(candidates) > 1 and self._holds(child, candidate))

@@ -1,7 +1,7 @@
 """All tensors of a checkpoint by name, and which of them the model has claimed."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import PurePosixPath
 
 import torch
@@ -21,12 +21,21 @@ class TensorStore:
         self.name, self.tensors = name, tensors
         self.unclaimed = set(self.tensors)
         self.views: dict[str, StoredTensor] = {}
+        self.stored_names: dict[str, str] = {}  # after `rename`: what the files call each tensor
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors or name in self.views
 
     def __getitem__(self, name: str) -> StoredTensor:
         return self.views.get(name) or self.tensors[name]
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """`names` has a new one for each tensor. Errors go on using those in the files."""
+        for old, new in names.items():
+            if self.stored_names.setdefault(new, old) != old:
+                raise self.contradiction(self.tensors[old], f"means the same as {self.stored_names[new]}")
+        self.tensors = {names[name]: tensor for name, tensor in self.tensors.items()}
+        self.unclaimed = {names[name] for name in self.unclaimed}
 
     def add_view(self, name: str, view: StoredTensor) -> None:
         """Modules find it by this name. `tensors` goes on showing how the files lay it out."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
@@ -10,7 +10,7 @@ from nybble.kernels.backend import Backend, Batch, LayerCache
 from nybble.kernels.operands import LayerState, StateSpec
 from nybble.models.checkpoint.gguf.architecture import Architecture
 from nybble.models.config import ConfigKeys, ModelConfig
-from nybble.models.layers.attention import PagedAttention, QueryScaling
+from nybble.models.layers.attention import Attention, PagedAttention, QueryScaling
 from nybble.models.layers.delta_net import Recurrence
 from nybble.models.layers.elementwise import Add
 from nybble.models.layers.linear import Embedding, Linear, LMHead
@@ -82,7 +82,7 @@ class CausalLM(nn.Module):
     gguf: ClassVar[Architecture]  # if llama.cpp converts the family
 
     backend: Backend
-    uses_torch_ops: bool
+    flow: Any = None  # a `models.link.Flow`, from a model that has traced itself
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -109,6 +109,21 @@ class CausalLM(nn.Module):
 
     def find(self, kind: type[M]) -> list[M]:
         return [module for module in self.modules() if isinstance(module, kind)]
+
+    def finish_loading(self) -> None:
+        """Once every weight is in the tree."""
+
+    @property
+    def eager_reason(self) -> str | None:
+        return None
+
+    def key_projections(self) -> list[tuple[Linear, slice] | None]:
+        """For each layer that has a KV cache: the outputs that reach it as keys, unless a norm comes between."""
+        return [
+            None if attention.k_norm else (attention.qkv_proj, slice(-2 * attention.kv_size, -attention.kv_size))
+            for attention in self.find(Attention)
+            if attention.attn.kv_layer == attention.attn.index
+        ]
 
     @property
     def attention_specs(self) -> list[AttentionSpec]:

@@ -87,4 +87,4 @@ def _decoder_config(stored: dict[str, Any], name: str) -> ModelConfig:
         settings |= {"use_bidirectional_attention": False, "sliding_window": stored.get("sliding_window", 0) // 2 + 1}
     elif stored.get("is_causal") is False and stored.get("sliding_window"):  # and this one leaves the token itself out
         settings["sliding_window"] = stored["sliding_window"] + 1
-    return replace(config_of(settings, name), tied_head=False)
+    return replace(config_of(settings, name, "native"), tied_head=False)

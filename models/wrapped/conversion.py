@@ -155,7 +155,10 @@ class Conversion:
 
 
 def _stacks(converter: Any) -> bool:
-    return {type(op).__name__ for op in converter.operations} in ({"MergeModulelist"}, {"MergeModulelist", "Concatenate"})
+    return {type(op).__name__ for op in converter.operations} in (
+        {"MergeModulelist"},
+        {"MergeModulelist", "Concatenate"},
+    )
 
 
 def _fill_converted(convert: Callable[..., dict[str, Tensor]], name: str, out: Tensor, first: int) -> None:

@@ -21,7 +21,9 @@ def flow_of(tree: Tree, trace: Trace) -> Flow:
         if isinstance(op, RMSNorm) and len(trace.calls[module]) == 1:
             [call] = trace.calls[module]
             norm_of[id(call.args[0])] = op
-            readers = dict.fromkeys(tree.ops.get(reader) if reader else None for reader in trace.readers[id(call.output)])
+            readers = dict.fromkeys(
+                tree.ops.get(reader) if reader else None for reader in trace.readers[id(call.output)]
+            )
             linears = [reader for reader in readers if isinstance(reader, Linear) and _runs_once(reader, tree, trace)]
             flow.readers[op] = [reader if reader in linears else None for reader in readers]
             flow.sources |= dict.fromkeys(linears, op)

@@ -182,7 +182,7 @@ class Trace(TorchFunctionMode):
         return self._stand_ins.normal(len(query), length, num_heads, value_dim)
 
     def _window_of(self, mask: Tensor | None) -> int | None:
-        pattern, size = vars(mask).get("pattern", (None, None)) if isinstance(mask, Tensor) else (None, None)
+        pattern, size = getattr(mask, "pattern", (None, 0))
         if pattern == "causal" or (pattern == "chunks" and size >= self._context_length):
             return None
         if pattern != "window":
@@ -204,11 +204,13 @@ def _never_called(*args: Any, **kwargs: Any) -> Tensor:
     raise CannotRunError("which of its layers run depends on the input")
 
 
-def _described_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **arguments: Any) -> Tensor:
+def _described_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **arguments: Any) -> Any:
     """The eager mask, marked with the rule that it follows at any length."""
     from transformers.masking_utils import eager_mask
 
     mask = eager_mask(mask_function=mask_function, local_size=local_size, **arguments)
+    if mask is None:  # every token sees every other
+        return None
     size = local_size if local_size and local_size > 0 else FAR
     steps = torch.tensor([0, 1, 2, size - 1, size, size + 1, *(2**power + 1 for power in range(30))])
     queries, keys = torch.cat([steps, steps + size])[:, None], steps[None]

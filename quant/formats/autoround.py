@@ -26,7 +26,10 @@ class AutoRound:
 
     def open(self, module: StoredModule) -> StoredWeight | None:
         rules = self._settings.get("extra_config") or {}
-        settings = {**self._settings, **(rules.get(module.name) or first_rule(rules.items(), module.name))}
+        settings = {
+            **self._settings,
+            **(rules.get(module.stored_name) or first_rule(rules.items(), module.stored_name)),
+        }
         group_size = settings.get("group_size")
         if not module.has("qweight", "qzeros", "scales"):
             block = group_size if isinstance(group_size, list) else (1, group_size)

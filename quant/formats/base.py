@@ -10,6 +10,7 @@ from torch import Tensor
 from nybble.errors import CheckpointError
 from nybble.kernels.weights import Weight, WeightSpec
 from nybble.models.checkpoint.checkpoint import Settings
+from nybble.models.checkpoint.names import WEIGHT_SUFFIXES
 from nybble.models.checkpoint.store import Shape, TensorStore
 from nybble.models.checkpoint.tensor_files import StoredTensor
 
@@ -30,6 +31,14 @@ class StoredModule:
     name: str
     out_features: int
     in_features: int
+
+    @property
+    def stored_name(self) -> str:
+        """In the files, and so in the rules of their quantization_config."""
+        for suffix in WEIGHT_SUFFIXES:
+            if stored := self.store.stored_names.get(f"{self.name}.{suffix}"):
+                return stored.removesuffix(f".{suffix}")
+        return self.name
 
     def has(self, *suffixes: str) -> bool:
         return any(f"{self.name}.{suffix}" in self.store for suffix in suffixes)

@@ -49,7 +49,7 @@ class CompressedTensors:
         module.ignore("input_scale", "input_zero_point", "output_scale", "output_zero_point")
         if module.dtype("weight") in FLOATS and module.has("weight_scale"):
             raise unsupported(f"compressed-tensors weights that were saved uncompressed ({module.name})")
-        scheme = self._scheme_of(module.name)
+        scheme = self._scheme_of(module.stored_name)
         weights, inputs = scheme.get("weights") or {}, scheme.get("input_activations") or {}
         block = weights.get("block_structure") or (1, weights.get("group_size"))
         if isinstance(block, str):

@@ -40,7 +40,9 @@ class Gptq:
 
     def open(self, module: StoredModule) -> StoredWeight | None:
         rules = (self._settings.get("dynamic") or {}).items()
-        rule = first_rule(((key.removeprefix("+:"), rule) for key, rule in rules if key[:2] != "-:"), module.name)
+        rule = first_rule(
+            ((key.removeprefix("+:"), rule) for key, rule in rules if key[:2] != "-:"), module.stored_name
+        )
         return self._tensors.open(module, {**self._settings, **rule})
 
 

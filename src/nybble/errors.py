@@ -9,6 +9,10 @@ class CheckpointError(NybbleError):
     """A checkpoint is missing, damaged or of a kind that nybble cannot run."""
 
 
+class UnsupportedError(CheckpointError):
+    """A checkpoint is sound, and has an architecture or a variant of one that this code cannot run."""
+
+
 class OptionError(NybbleError, ValueError):
     """An option is invalid, or cannot be met on this machine."""
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nybble import LLM, SamplingParams
+from nybble.kernels.backend import CaptureError
 from nybble.kernels.cpu.backend import CpuBackend
 from tests.kernels.inputs import random_weight
 from tests.quant.formats.test_readers import write_case
@@ -48,10 +49,25 @@ def test_a_replay_reads_its_inputs_afresh_and_graphs_share_their_memory():
     assert sum(map(len, backend._graph_pool._free.values())) == 1
 
 
-def test_a_torch_op_cannot_be_captured():
+def test_torchs_own_ops_are_replayed_between_ours():
     backend, x = CpuBackend(threads=1), torch.randn(2, 64)
-    with pytest.raises(RuntimeError, match=r"aten\.mul.* cannot be captured"):
-        backend.capture(lambda: backend.add(x) * 2)
+
+    def step():
+        hidden = x
+        for _ in range(3):
+            values, order = (backend.add(hidden, x_scale=0.5) * torch.tensor(3.0)).T.sort(0)
+            hidden = torch.cat([values.T[:, 32:].tanh(), order.T[:, :32].float()], 1).contiguous().add_(x)
+        return backend.add(hidden)
+
+    first, second = backend.capture(step), backend.capture(step)
+    x.normal_()
+    assert torch.equal(first.replay(), step()) and torch.equal(second.replay(), step())
+
+
+def test_a_step_that_reads_a_value_cannot_be_captured():
+    backend, x = CpuBackend(threads=1), torch.randn(2, 64)
+    with pytest.raises(CaptureError, match="reads a tensor's values"):
+        backend.capture(lambda: backend.add(x, x_scale=float(x[0, 0])))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])

@@ -40,7 +40,7 @@ def run(queries: Sequence[SizeQuery], held_bytes: int, on_progress: Callable[[Si
 def _examine(query: SizeQuery, held_bytes: int) -> SizeEstimate:
     options, name = query.options, query.source
     checkpoint = None if query.config else open_checkpoint(name, options, download_weights=False)
-    config = config_of(checkpoint.config if checkpoint else query.config or {}, name)
+    config = config_of(checkpoint.config if checkpoint else query.config or {}, name, options.model_impl)
     backend = backend_for(config, options)
     memory = device_memory(backend.device)
     memory = replace(memory, free_bytes=min(memory.free_bytes + held_bytes, memory.total_bytes))
