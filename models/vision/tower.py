@@ -30,7 +30,6 @@ class Tower:
         try:
             self.config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
             self.family = vision_family(self.config, spell)
-            self.config.text_config.num_hidden_layers = 1  # it is built only to be dropped
             with torch.device("meta"):
                 self.model = AutoModel.from_config(self.config, attn_implementation="sdpa").eval()
         except CheckpointError:
