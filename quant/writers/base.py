@@ -12,6 +12,8 @@ from torch import Tensor
 from nybble.kernels.bits import pack_fields
 from nybble.kernels.weights import QuantizedWeight, WeightSpec
 
+RENAMED_ROOT = "backbone"  # Nemotron-H's, which is `model` once transformers or vLLM has loaded it
+
 
 @dataclass(frozen=True)
 class Storage:
@@ -41,7 +43,12 @@ class Skipped:
             name = re.sub(r"^(model\.|language_model\.)+", "", name)
         layer, is_expert, _ = name.partition(".experts.")
         body = re.escape(layer) + r"\.(moe\.)?experts(\..*)?" if is_expert else re.escape(name)
+        body = re.sub(f"^{RENAMED_ROOT}", f"({RENAMED_ROOT}|model)", body)
         return rf"(.*\.)?{body}" if self.towers else body
+
+    def needs_pattern(self, name: str) -> bool:
+        """Whether engines differ on what they call the module."""
+        return bool(self.towers) or ".experts." in name or name.startswith(RENAMED_ROOT)
 
 
 class Writer(Protocol):

@@ -63,7 +63,7 @@ class CompressedTensorsWriter:
 
 def _targets(names: Sequence[str], skipped: Skipped) -> list[str]:
     """A name where every engine has the same one, and a pattern elsewhere."""
-    targets = (f"re:{skipped.pattern(name)}$" if skipped.towers or ".experts." in name else name for name in names)
+    targets = (f"re:{skipped.pattern(name)}$" if skipped.needs_pattern(name) else name for name in names)
     return [*dict.fromkeys(targets)]
 
 

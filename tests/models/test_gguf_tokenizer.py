@@ -36,7 +36,7 @@ GPT_4O = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}
 TEKKEN = GPT_4O.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
 DEEPSEEK_V3 = [
     r"\p{N}{1,3}",
-    "[一-龥぀-ゟ゠-ヿ]+",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",  # noqa: E501
 ]
 CHAT = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
@@ -78,7 +78,7 @@ def test_byte_level_ids_are_the_originals(tmp_path, pre):
 
 
 def test_kimis_rule_keeps_chinese_apart_from_other_letters(tmp_path):
-    vocabulary = keys(model="gpt2", tokens=["a", "ä", "¸", "Ń", "aä"], merges=["a ä"])  # 中 is ä¸Ń
+    vocabulary = keys(model="gpt2", tokens=["a", "ä", "\u00b8", "Ń", "aä"], merges=["a ä"])  # the bytes of 中
     for pre, expected in [("kimi-k2", [0, 1, 2, 3]), ("gpt-4o", [4, 2, 3])]:
         assert tokenizer_of(tmp_path, vocabulary | keys(pre=pre)).encode("a中", False) == expected
 
