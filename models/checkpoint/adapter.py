@@ -20,7 +20,7 @@ from nybble.models.checkpoint.tensor_files import StoredTensor, open_tensor_file
 from nybble.models.checkpoint.views import FLOATS
 
 # An adapter has the names of transformers' modules, and a checkpoint often those of an earlier version.
-VARYING_PARTS = re.compile(r"^((model|language_model|transformer|backbone)\.)+|vision_model\.|base_layer\.")
+VARYING_PARTS = re.compile(r"^((model|language_model|text_model|transformer|backbone)\.)+|vision_model\.|base_layer\.")
 HEAD = "lm_head.weight"
 EMBEDDINGS = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "decoder.embed_tokens", "embeddings"))
 FIRST_FACTOR = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")

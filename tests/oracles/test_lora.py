@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from nybble import LLM, CheckpointError, LoRARequest
+from nybble.kernels.weights import DenseWeight
 from nybble.quant.calibration.source_model import SourceModel
+from nybble.quant.online import ONLINE_METHODS, OnlineMethod
 from tests.models.configs import CONFIGS, write_family
 from tests.models.gguf.cases import WIDE, write_case
 from tests.models.gguf.converting import convert, decode, quantized, swap_rows
@@ -69,13 +71,17 @@ def test_each_kind_of_adapter(tmp_path, name):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_each_family(tmp_path, family):
+def test_each_family(tmp_path, family, monkeypatch):
+    """Also equalized as for int4, but with nothing rounded."""
+    for method in ("int4", "int8"):
+        monkeypatch.setitem(ONLINE_METHODS, method, OnlineMethod("dense", 32, None, DenseWeight, equalizes=True))
     base = write_family(tmp_path / "base", family)
     modules = load_oracle(base).named_modules()
     layers = [name for name, module in modules if type(module).__name__ in ("Linear", "Conv1D")]
     targets = [name for name in layers if not re.search(r"vis|projector|\.experts\.|kv_b_proj", name)]
     expected = train(base, tmp_path / "adapter", target_modules="|".join(targets))
     assert error(base, tmp_path / "adapter", expected) < 1e-4
+    assert error(base, tmp_path / "adapter", expected, quantization="int4") < 1e-4
 
 
 @pytest.mark.parametrize("name", REFUSED)

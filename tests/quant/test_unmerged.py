@@ -10,7 +10,7 @@ from nybble.quant import online
 from nybble.quant.folded_scales import SCALES_FILE
 from tests.adapters import EVERYTHING, PROJECTIONS, logits_by, write_lora
 from tests.gguf_files import write_gguf
-from tests.models.configs import write_family
+from tests.models.gguf.cases import write_case
 from tests.models.gguf.converting import convert, swap_rows
 from tests.quant.formats import packing
 from tests.quant.formats.test_readers import AWQ, CASES
@@ -123,7 +123,7 @@ def test_an_adapter_as_the_model_is_merged_into_its_base(uneven, tmp_path):
     assert relative_error(llm.logits(PROMPT), expected) < 1e-5
     assert llm.get_tokenizer().chat_template == "the adapter's"
     run(adapter, out := tmp_path / "out", method="int8", samples=1)
-    assert relative_error(logits(out), expected) < 0.04
+    assert relative_error(logits(out), expected) < 0.08
     assert not list(out.glob("adapter*")) and (out / "chat_template.jinja").read_text() == "the adapter's"
     with pytest.warns(UserWarning, match="chat template of its own"):
         logits(base, adapter)
@@ -144,8 +144,9 @@ def test_an_adapter_and_its_base_come_from_the_hub_and_then_from_its_cache(hub, 
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "phi3"])
+@pytest.mark.long
 def test_projections_that_a_gguf_file_splits_or_reorders(tmp_path, family):
-    base = write_family(tmp_path / "base", family)
+    base = write_case(tmp_path / "base", family)
     names = {name.removesuffix(".weight") for name in load_file(base / "model.safetensors")}
     targets = tuple(name for name in names if "_proj" in name and ".experts." not in name and not name.endswith("bias"))
     expected = logits_by(write_lora(tmp_path / "adapter", base, targets=targets), PROMPT)

@@ -103,9 +103,9 @@ SERVED = {
         "enforce_eager": True,
         "num_blocks": 9,
     },
-    """--lora-modules a=./a '{"name": "b", "path": "org/b"}' org/model --max-loras 2 --max-cpu-loras 8""": {
+    """--lora-modules a=one '{"name": "b", "path": "two"}' org/model --max-loras 2 --max-cpu-loras 8""": {
         "enable_lora": True,
-        "lora_modules": {"a": "./a", "b": "org/b"},
+        "lora_modules": {"a": "one", "b": "two"},
         "max_loras": 2,
     },
 }
