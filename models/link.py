@@ -28,6 +28,7 @@ class Flow:
         self.readers: dict[Op, list[Op | None]] = defaultdict(list)  # None is torch, or the model's caller
         self.sources: dict[Op, Op] = {}  # the op whose whole output is an op's only input
         self.order: list[Op] = []  # as they are called
+        self.reshaped: set[Op] = set()  # those whose input has other rows than one for each token
         # For an output that is added to the residual stream: the norm that last read that, and the output's scale.
         self.residual_sums: dict[Op, tuple[Op, float]] = {}
 
@@ -87,6 +88,8 @@ class Dataflow(Flow, TorchFunctionMode):
         self._made[id(output)] = output, op
         self._scaled[id(output)] = op, 1.0
         self.order.append(op)
+        if len(inputs[0]) != 1:
+            self.reshaped.add(op)
         if len(inputs) == 1 and id(inputs[0]) in self._scaled:
             self.sources[op] = self._made[id(inputs[0])][1]
             if isinstance(op, Add):

@@ -38,7 +38,9 @@ class AdapterFitter:
         model = loader.model
         self._embedding, self.head = model.model.embed_tokens, model.lm_head
         # A layer that is never called only holds weights for another op, as the experts' do.
-        called = [op for op in Dataflow(model).order if isinstance(op, Linear) and not isinstance(op, Embedding)]
+        flow = Dataflow(model)
+        by_token = [op for op in flow.order if op not in flow.reshaped]
+        called = [op for op in by_token if isinstance(op, Linear) and not isinstance(op, Embedding)]
         self.linears = list(dict.fromkeys([self._embedding, *called, self.head]))
 
     def fit(self, adapter: UnmergedAdapter) -> FittedAdapter:

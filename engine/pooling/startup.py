@@ -25,6 +25,11 @@ class PendingPoolingModel(PoolingLoader):
         name = checkpoint.source.name
         if options.speculative_model not in (None, NGRAM):
             raise OptionError(f"{name} writes no text, so it has no use for --speculative-model. Leave it out.")
+        if options.enable_lora or checkpoint.runs_adapter:
+            raise OptionError(
+                f"{name} writes no text, and only such models as do can run an adapter unmerged. Give the adapter "
+                "itself as the model, with an unquantized base."
+            )
         pooling = read_pooling_config(checkpoint.source, checkpoint.config, options.convert, options.pooler_config)
         config = backbone_config(checkpoint.config, name)
         backend, quantization = backend_for(config, options), online_quantization(checkpoint, options.quantization)
