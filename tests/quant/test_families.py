@@ -37,6 +37,7 @@ from tests.tiny import (
 # Widths that every format can group.
 GROUPABLE = {
     "gemma3": {"head_dim": 32},
+    "muse-glimmer": {"head_dim": 32},
     "gemma4": {"hidden_size_per_layer_input": 32, "head_dim": 32, "global_head_dim": 64},
     "qwen3.5": {"linear_key_head_dim": 16},
     "qwen3.5-moe": {"linear_key_head_dim": 16},
