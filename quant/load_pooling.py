@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from nybble.errors import CheckpointError
 from nybble.kernels.backend import Backend
 from nybble.models.checkpoint.checkpoint import Checkpoint
-from nybble.models.checkpoint.names import WEIGHT_SUFFIXES
+from nybble.models.checkpoint.gguf.architecture import TENSOR_NAMES
+from nybble.models.checkpoint.gguf.pooling import CLASSIFIER, CLASSIFIER_OUTPUT
+from nybble.models.checkpoint.names import ALIASES, WEIGHT_SUFFIXES
 from nybble.models.checkpoint.store import TensorStore
 from nybble.models.checkpoint.tensor_files import open_tensor_file
 from nybble.models.checkpoint.views import FLOATS
@@ -30,6 +33,12 @@ from nybble.quant.pending import PendingLinear
 UNUSED = re.compile(
     r"(\w+\.)?(pooler|cls|lm_head|vocab_\w+|head|decoder|score|(pre_)?classifier|output)\..*"
     r"|.*embeddings\.(position|token_type)_ids"
+)
+LM_HEADS = (*ALIASES["lm_head"], TENSOR_NAMES["lm_head"])
+EMBEDDINGS = (
+    *(f"{prefix}.embed_tokens" for prefix in ALIASES["model"]),
+    "embed_tokens",
+    TENSOR_NAMES["model.embed_tokens"],
 )
 OLD_NORM_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -107,37 +116,53 @@ class PoolingLoader(Loader):
 
     def _claim_classifier(self, model: CausalLM) -> list[nn.Module]:
         head = model.classifier_layers() if isinstance(model, Encoder) else [HeadLayer("score")]
+        if self.checkpoint.gguf:
+            if not isinstance(model, Encoder):  # the converter keeps the rows of "yes" and "no"
+                return [self._claim_difference(self._head_module(CLASSIFIER_OUTPUT, 2), [1, 0])]
+            is_distilbert = not model.config.hf.type_vocab_size
+            head = [HeadLayer(CLASSIFIER, "ReLU" if is_distilbert else "Tanh"), HeadLayer(CLASSIFIER_OUTPUT)]
         if not head:
             raise CheckpointError(f"nybble has no classifier for {model.config.family}. Use another reranker.")
         layers: list[nn.Module] = []
         for name, activation, norm in head:
             size = model.config.hf.num_labels if name == head[-1].name else model.config.hidden_size
-            stored = self.reader.module(name, size, self.output_size)
+            stored = self._head_module(name, size)
             layers += [self._claim_linear(stored, self.reader.open(stored)), getattr(nn, activation)()]
             if norm:
                 layers.append(self._claim_norm(self.reader.module(norm, size, size), model.config.norm_eps))
         return layers
 
+    def _head_module(self, name: str, out_features: int) -> StoredModule:
+        if gguf := self.checkpoint.gguf:
+            key = f"{name}.weight"
+            if key not in gguf:
+                raise CheckpointError(
+                    f"{self._source.name} lacks {key}, a layer of the reranker's head that llama.cpp's converter "
+                    "drops from BERT. Its scores would be wrong, so use the original model."
+                )
+            gguf.check_shape(key, (out_features, self.output_size))
+            gguf.add_view(key, replace(gguf[key], shape=(out_features, gguf[key].shape[-1])))  # one row has no height
+        return self.reader.module(name, out_features, self.output_size)
+
     def _claim_label_rows(self, model: CausalLM) -> nn.Module:
-        """Of the LM head, only the difference of two rows is needed."""
         config = model.config
-        prefixes = ("model.", "model.language_model.", "language_model.model.", "")
-        name = self._first_stored(
-            "lm_head", "language_model.lm_head", *(f"{prefix}embed_tokens" for prefix in prefixes)
-        )
-        is_tied = getattr(config.hf, "tie_word_embeddings", False)
-        if isinstance(model, Encoder) or name is None or not (is_tied or name.endswith("lm_head")):
+        name = self._first_stored(*LM_HEADS, *(EMBEDDINGS if getattr(config.hf, "tie_word_embeddings", False) else ()))
+        if isinstance(model, Encoder) or name is None:
             raise CheckpointError(
                 f"{self._source.name} has neither a classifier nor an LM head to score with. Leave --convert out: "
                 "an embedding model reranks by cosine similarity."
             )
         if model.lm_head.soft_cap:
             raise CheckpointError(f"{self._source.name} has a soft cap on its logits, so nybble cannot score by them.")
-        token_ids = torch.tensor([self._token_id(token, config.vocab_size) for token in self.pooling.label_tokens])
-        head = self.reader.open(self.reader.module(name, config.vocab_size, model.output_size))
+        token_ids = [self._token_id(token, config.vocab_size) for token in self.pooling.label_tokens]
+        return self._claim_difference(self.reader.module(name, config.vocab_size, self.output_size), token_ids)
+
+    def _claim_difference(self, stored: StoredModule, rows: list[int]) -> nn.Linear:
+        """Of a whole head, only the last of these rows is kept, less the first if there are two."""
+        head = self.reader.open(stored)
 
         def read() -> Tensor:
-            *against, wanted = head.read().rows(token_ids).dequantize().float()
+            *against, wanted = head.read().rows(torch.tensor(rows)).dequantize().float()
             return (wanted - sum(against))[None]
 
         linear = nn.Linear(self.output_size, 1, bias=False, device="meta")

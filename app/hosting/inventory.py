@@ -18,6 +18,7 @@ from nybble.errors import CheckpointError
 from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    MODULES_FILE,
     QUANTIZATION_FILES,
     WEIGHTS_SUFFIXES,
     gguf_parts,
@@ -36,8 +37,10 @@ from nybble.models.checkpoint.ollama import OllamaSource, scan_stores
 from nybble.models.checkpoint.source import GgufFileSource, Source, open_local
 
 WRITES_TEXT = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel", re.IGNORECASE)
-# GGUF architectures that other programs keep in the same places: embedders, vision towers, speech and image models.
-WRITES_NO_TEXT = re.compile("bert|embed|encoder|clip|whisper|image|video|^(flux|sd|wan|ltxv|hyvid)")
+# GGUF architectures that other programs keep in the same places: vision towers, speech and image models, and the
+# embedders that nybble does not run.
+NOT_FOR_NYBBLE = re.compile("bert|embed|encoder|clip|whisper|image|video|^(flux|sd|wan|ltxv|hyvid)")
+ENCODER_FILES = ("bert", "nomic-bert")
 FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 GGUF_PATTERNS = ["*/" * depth + GGUF_GLOB for depth in range(4)]  # down to org/model/Q4_K_M/part.gguf
 
@@ -56,6 +59,7 @@ class StoredModel:
     family: str  # a `model_type`, or a GGUF architecture. Empty if the files do not say
     quantization: str  # such as Q4_K_M, GPTQ or BF16. Empty if the files do not say
     revision: str | None = None  # of one in the hub cache that is not on the main branch
+    pools: bool = False  # it makes embeddings or scores, as far as a quick look tells
 
     @property
     def source(self) -> str:
@@ -98,7 +102,7 @@ def models_in(models_dir: Path | None) -> dict[str, Path]:
 
 
 def hub_models(download_dir: Folder | None, on_skipped: Callable[[str], None] = lambda _: None) -> list[StoredModel]:
-    """Those that write text, and whose weights are all there."""
+    """Those that write text, embed or rerank, and whose weights are all there."""
     return [model for repo in cached_repos(download_dir) for model in models_of_repo(repo, on_skipped)]
 
 
@@ -113,7 +117,7 @@ def models_of_repo(repo: CachedRepo, on_skipped: Callable[[str], None] = lambda 
                     found.setdefault((name, model.digest), model)
                 except CheckpointError as error:
                     on_skipped(str(error))
-    return [model for model in found.values() if not WRITES_NO_TEXT.search(model.family)]
+    return [model for model in found.values() if model.pools or not NOT_FOR_NYBBLE.search(model.family)]
 
 
 def ollama_models(on_skipped: Callable[[str], None] = lambda _: None) -> list[StoredModel]:
@@ -126,7 +130,7 @@ def ollama_models(on_skipped: Callable[[str], None] = lambda _: None) -> list[St
             problems.append(str(error))
     for problem in problems:
         on_skipped(problem)
-    return [model for model in found if not WRITES_NO_TEXT.search(model.family)]
+    return [model for model in found if model.pools or not NOT_FOR_NYBBLE.search(model.family)]
 
 
 def describe(model: str, revision: str | None = None, download_dir: Folder | None = None) -> StoredModel | None:
@@ -148,18 +152,27 @@ def describe_path(name: str, path: Path) -> StoredModel:
     return _describe_folder(name, path) if path.is_dir() else _describe_gguf(name, GgufFileSource(path))
 
 
-def writes_text(folder: Path) -> bool:
-    """Other programs keep their embedders, classifiers and translators in the same cache."""
+def is_for_nybble(folder: Path) -> bool:
+    """Other programs keep their classifiers and translators in the same cache."""
     config = _json_of(folder / "config.json")
+    if _pools(folder, config):
+        return True
     if not (named := config.get("architectures")):
         return "model_type" in config
     return bool(WRITES_TEXT.search(str(named))) and not config.get("is_encoder_decoder")
 
 
+def _pools(folder: Path, config: dict[str, Any]) -> bool:
+    labels = config.get("id2label")
+    has_one_label = isinstance(labels, dict) and len(labels) == 1
+    is_reranker = has_one_label and "ForSequenceClassification" in str(config.get("architectures"))
+    return is_reranker or (folder / MODULES_FILE).is_file()
+
+
 def _whole_models(repo: CachedRepo, commit: str) -> Iterator[tuple[str, Path]]:
     snapshot = repo.snapshot(commit)
     file_names = files_in(snapshot)
-    if "config.json" in file_names and writes_text(snapshot) and _has_all_weights(snapshot):
+    if "config.json" in file_names and is_for_nybble(snapshot) and _has_all_weights(snapshot):
         yield repo.name, snapshot
     if cached := gguf_models(file_names):
         models = gguf_models(repo.known_files(commit))
@@ -180,6 +193,7 @@ def _describe_folder(name: str, folder: Path) -> StoredModel:
         format="safetensors" if has_safetensors else "pytorch",
         family=str(config.get("model_type") or ""),
         quantization=_quantization_in(config, file_names),
+        pools=_pools(folder, config),
     )
 
 
@@ -200,13 +214,18 @@ def _describe_gguf(name: str, source: Source) -> StoredModel:
     path = source.path(source.gguf_name)
     size_bytes, modified, digest = _measure([source.path(part) for part in gguf_parts(source.gguf_name)])
     family = _architecture(path, digest)
+    pools = family in ENCODER_FILES
     if not isinstance(source, OllamaSource):
         quantization = quantization_of(path.name) or _stated_quantization(path, digest)
-        return StoredModel(name, "folder", path, size_bytes, modified, digest, "gguf", family, quantization)
+        return StoredModel(
+            name, "folder", path, size_bytes, modified, digest, "gguf", family, quantization, pools=pools
+        )
     stated = str(source.config.get("file_type") or "unknown")
     quantization = _stated_quantization(path, digest) if stated == "unknown" else stated
     _, modified, _ = _measure([source.manifest.path])
-    return StoredModel(name, "ollama", path, size_bytes, modified, source.digest, "gguf", family, quantization)
+    return StoredModel(
+        name, "ollama", path, size_bytes, modified, source.digest, "gguf", family, quantization, pools=pools
+    )
 
 
 @lru_cache(maxsize=256)

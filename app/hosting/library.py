@@ -56,7 +56,8 @@ class Library:
         self._catalog, self._shows_hub_cache = catalog, shows_hub_cache
         self._download_dir = catalog.first.options.download_dir
 
-    def models(self) -> list[LocalModel]:
+    def models(self, with_pooling: bool = False) -> list[LocalModel]:
+        """The web UI chats, so it is offered no embedding models or rerankers from those two places."""
         found = []
         for entry in self._catalog.entries():
             if stored := describe(entry.source, entry.options.revision, self._download_dir):
@@ -65,6 +66,8 @@ class Library:
             return found
         names = {name for model in found for name in (model.name, model.stored.name)}
         for stored in (*hub_models(self._download_dir), *ollama_models()):
+            if stored.pools and not with_pooling:
+                continue
             # The engine would take a folder of that name for the model.
             if stored.name not in names and stored.revision is None and not os.path.isdir(stored.name):  # noqa: PTH112
                 found.append(LocalModel(self._catalog.entry(stored.name, stored.source), stored))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from nybble.app.hosting.inventory import models_in, writes_text
+from nybble.app.hosting.inventory import is_for_nybble, models_in
 from nybble.display import format_names
 from nybble.errors import CheckpointError, RequestError
 from nybble.models.checkpoint.file_names import gguf_parts
@@ -141,7 +141,7 @@ def _files_of_model(
     cached = gguf_models(held)
     if tag is None and (not cached or has_transformers_model(held)):
         are_remnants = any(map(is_gguf_name, held)) and all(file_name.endswith(REMNANTS) for file_name in held)
-        if not are_remnants and not any(writes_text(repo.snapshot(commit)) for commit in commits):
+        if not are_remnants and not any(is_for_nybble(repo.snapshot(commit)) for commit in commits):
             return None
         return repo.name, {file_name for file_name in held if not is_gguf_name(file_name)}
     models = gguf_models(held.union(*map(repo.known_files, commits)))

@@ -11,4 +11,5 @@ ENCODERS: dict[str, type[Encoder]] = {
     for family in (Bert, Roberta, DistilBert, Mpnet, ModernBert, NomicBert)
     for model_type in family.model_types
 }
-ENCODER_NAMES = frozenset(ENCODERS)
+GGUF_ENCODERS = {name: family for family in (Bert, NomicBert) for name in family.gguf.names}
+ENCODER_NAMES = frozenset([*ENCODERS, *GGUF_ENCODERS])

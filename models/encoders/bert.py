@@ -5,6 +5,8 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from nybble.kernels.backend import Batch
+from nybble.models.checkpoint.gguf.architecture import Architecture
+from nybble.models.checkpoint.gguf.pooling import ENCODER_TENSOR_NAMES, encoder_outline
 from nybble.models.config import ConfigKeys
 from nybble.models.layers.attention import Attention
 from nybble.models.layers.encoder import Encoder, HeadLayer, PostNormLayer, PostNormStack, positions_after_padding
@@ -34,6 +36,12 @@ class Bert(Encoder):
         "mlp_norm": ("output.LayerNorm",),
     }
     qkv_names: ClassVar = ("query", "key", "value")
+    # RoBERTa's files are these too, without the positions that it skips.
+    gguf = Architecture(
+        ("bert",),
+        encoder_outline,
+        ENCODER_TENSOR_NAMES | {"self_attn.query": "attn_q", "self_attn.key": "attn_k", "self_attn.value": "attn_v"},
+    )
     model: PostNormStack
 
     def make_layer(self, index: int) -> nn.Module:

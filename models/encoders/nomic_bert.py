@@ -6,6 +6,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from nybble.kernels.backend import Batch
+from nybble.models.checkpoint.gguf.architecture import Architecture
+from nybble.models.checkpoint.gguf.config import Config, rope_parameters
+from nybble.models.checkpoint.gguf.metadata import Metadata
+from nybble.models.checkpoint.gguf.pooling import ENCODER_TENSOR_NAMES, encoder_outline
 from nybble.models.config import ConfigKeys
 from nybble.models.layers.attention import Attention
 from nybble.models.layers.encoder import Encoder, PostNormLayer, PostNormStack
@@ -20,6 +24,12 @@ OWN_KEYS = {
     "layer_norm_eps": "layer_norm_epsilon",
     "max_position_embeddings": "max_trained_positions",
 }
+
+
+def _gguf_config(metadata: Metadata) -> Config:
+    config = encoder_outline(metadata)
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    return config | {"rope_parameters": rope_parameters(metadata, head_dim)}
 
 
 class NomicBert(Encoder):
@@ -45,6 +55,9 @@ class NomicBert(Encoder):
         "down_proj": ("fc2",),
         "mlp_norm": ("norm2",),
     }
+    gguf = Architecture(
+        ("nomic-bert",), _gguf_config, ENCODER_TENSOR_NAMES | {"mlp.fc12": "ffn_gate", "mlp.fc11": "ffn_up"}
+    )
     model: PostNormStack
 
     @classmethod

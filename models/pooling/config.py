@@ -19,6 +19,7 @@ TRANSFORMER_FILES = [
 ]
 # Only in a config that was made from a GGUF file: a mode, or "rank".
 GGUF_POOLING = "gguf_pooling"
+GGUF_POOLING_TYPES = {1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 # Older files have a flag for each mode. Several are joined in this order.
 MODE_FLAGS = {
     "cls": "pooling_mode_cls_token",

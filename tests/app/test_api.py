@@ -161,7 +161,8 @@ BAD_REQUESTS = [
     ),
     ("responses", {"input": "a", "previous_response_id": "r"}, 400, "previous_response_id", "stores nothing"),
     ("responses", {"input": "?" * 64000, "stream": True}, 400, "input", "maximum context"),
-    ("embeddings", {}, 404, None, "/v1/embeddings"),
+    ("embeddings", {"input": "a"}, 400, "model", "makes no embeddings"),
+    ("moderations", {}, 404, None, "/v1/moderations"),
 ]
 
 

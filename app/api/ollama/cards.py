@@ -11,6 +11,7 @@ from nybble.app.api.ollama.replies import timestamp
 from nybble.app.api.protocol import Json
 from nybble.app.chat.chat_format import detect_chat_format
 from nybble.app.hosting.hosted import HostedModel
+from nybble.app.hosting.inventory import ENCODER_FILES
 from nybble.app.hosting.served import ServedModel, tokenizer_of
 from nybble.engine.model_files import open_model
 from nybble.errors import CheckpointError, RequestError
@@ -18,6 +19,7 @@ from nybble.models.checkpoint.file_names import gguf_parts
 from nybble.models.checkpoint.gguf.header import read_header
 from nybble.models.checkpoint.ollama import Modelfile, OllamaSource, find_manifest
 from nybble.models.checkpoint.source import Source
+from nybble.models.pooling.config import GGUF_POOLING_TYPES, has_pooling_settings, read_pooling_config
 from nybble.models.tokenization.tokenizer import Tokenizer
 
 FOREVER = timedelta(days=36500)
@@ -32,6 +34,7 @@ CONFIG_KEYS = {
     "attention.head_count_kv": "num_key_value_heads",
     "vocab_size": "vocab_size",
 }
+POOLING_CAPABILITIES = {"embed": "embedding", "score": "rerank"}
 TAKES_SUFFIX = "{# This model takes a .Suffix #}"  # Continue looks for that word
 
 
@@ -61,6 +64,7 @@ def show_card(model: ListedModel, served: ServedModel | None, is_verbose: bool) 
         source = open_model(model.entry.source, model.entry.options, download_weights=False)
         info, tensors = _gguf_info(source, is_verbose) if source.gguf_name else (_config_info(source), [])
         tokenizer = served.tokenizer if served and served.has_tokenizer else tokenizer_of(model.entry)
+        task = _pooling_task(source, served, model.entry.options.convert)
     except CheckpointError as error:
         raise RequestError(str(error), "model") from None
     modelfile = source.modelfile or Modelfile()
@@ -84,13 +88,27 @@ def show_card(model: ListedModel, served: ServedModel | None, is_verbose: bool) 
     return {
         "modelfile": "\n".join(instructions),
         "parameters": "\n".join(settings),
-        **abilities(tokenizer),
+        **({"template": "", "capabilities": [POOLING_CAPABILITIES[task]]} if task else abilities(tokenizer)),
         "details": card["details"],
         "model_info": info,
         "tensors": tensors,
         "modified_at": card["modified_at"],
         **{key: value for key, value in optional.items() if value},
     }
+
+
+def _pooling_task(source: Source, served: ServedModel | None, convert: str) -> str | None:
+    """None for a model that writes text."""
+    if served:
+        return served.info.pooling.config.task if served.info.pooling else None
+    if not source.gguf_name:
+        config = source.read_json("config.json") or {}
+        return read_pooling_config(source, config, convert).task if has_pooling_settings(source, config) else None
+    architecture = source.gguf.get("general.architecture", str, "")
+    pooling = GGUF_POOLING_TYPES.get(source.gguf.get(f"{architecture}.pooling_type", int, 0))
+    if pooling == "rank" or "cls.output.weight" in source.gguf.tensors:
+        return "score"
+    return "embed" if pooling or architecture in ENCODER_FILES else None
 
 
 def _details(model: ListedModel) -> Json:

@@ -58,9 +58,9 @@ class OllamaModels:
     async def listed(self) -> list[ListedModel]:
         """The current one is first."""
         families = await self._manager.families()
-        local = await asyncio.to_thread(self._library.models)
+        local = await asyncio.to_thread(self._library.models, with_pooling=True)
         stored = {model.name: model.stored for model in local}
-        # Ollama's store also has embedders, and whatever else Ollama runs.
+        # Ollama's store also has whatever else Ollama runs.
         others = [model.entry for model in local if model.stored.family in families]
         by_name: dict[str, ListedModel] = {}
         running = [self._manager.entry, *(hosted.entry for hosted in self._manager.loaded())]

@@ -116,6 +116,10 @@ class Metadata:
             raise self.invalid(key, f"has {len(values):,} entries, for {self.num_layers} layers")
         return values[: self.num_layers]
 
+    def labels(self, key: str) -> list[str]:
+        self._unread.discard(key)
+        return self._header.get_list(self._full(key), str) or []
+
     def expect(self, key: str, size: int) -> None:
         """For a size that the family cannot choose freely."""
         if (stated := self.size(key, size)) != size:
@@ -147,8 +151,7 @@ class Metadata:
             value, usual = self._header.metadata[self._full(key)], USUAL_VALUES.get(key)
             is_off = not any(value) if isinstance(value, list) else not value
             if not HARMLESS.fullmatch(key) and value != usual and (usual is True or not is_off):
-                is_embedder = key in ("pooling_type", "attention.causal")
-                why = ", as in a model that makes embeddings and writes no text" if is_embedder else ""
+                why = ", as in a decoder that makes embeddings by seeing both ways" if key == "attention.causal" else ""
                 raise self.unsupported(key, f"is {value!r:.60}{why}")
 
     def invalid(self, key: str, how: str) -> CheckpointError:

@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.gguf.header import Header
+from nybble.models.tokenization.gguf.encoders import ENCODER_MODELS, set_up_encoder_tokenizer
 from nybble.models.tokenization.gguf.splitting import MAX_TOY_TOKENS, SplitRule, split_rule
 from nybble.models.tokenization.gguf.vocabulary import PREFIX, TokenType, Vocabulary
 
@@ -27,10 +28,13 @@ def build_tokenizer(header: Header) -> Any:
     """As transformers' class, like a folder's."""
     from transformers import TokenizersBackend
 
-    vocabulary, model = Vocabulary(header), _model_name(header)
+    vocabulary, model = Vocabulary(header), header.get(PREFIX + "model", str)
     # transformers copies the tokenizer that it is given, which takes seconds. So it is given an empty one to fill.
     inner = TokenizersBackend(tokenizer_object=Tokenizer(models.BPE()), clean_up_tokenization_spaces=False)
-    backend = inner.backend_tokenizer
+    if model in ENCODER_MODELS and header.get("general.architecture", str, "").endswith("bert"):
+        set_up_encoder_tokenizer(inner, vocabulary, is_wordpiece=model == "bert")
+        return inner
+    backend, model = inner.backend_tokenizer, _model_name(header)
     defaults = SENTENCEPIECE_IDS if model == "llama" else {}
     stated = {role: vocabulary.named_id(role, defaults.get(role)) for role in ROLES}
     role_ids = {role: token_id for role, token_id in stated.items() if token_id is not None}
@@ -49,6 +53,9 @@ def build_tokenizer(header: Header) -> Any:
     after = ["eos"] if header.get(PREFIX + "add_eos_token", bool) and inner.eos_token else []
     ends = [{"id": role, "ids": [role_ids[role]], "tokens": [getattr(inner, ROLES[role])]} for role in before + after]
     backend.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=ends)
+    if header.get("general.architecture", str) == "bert" and {"bos", "eos"} <= role_ids.keys():  # RoBERTa
+        last, first = (inner.eos_token, role_ids["eos"]), (inner.bos_token, role_ids["bos"])
+        backend.post_processor = processors.RobertaProcessing(last, first)
     inner.chat_template = _templates(header, inner.bos_token if before else None)
     return inner
 

@@ -181,7 +181,7 @@ def machine(store, hub, repository, tiny, model_file):
         served_bytes(name)
     add_manifest(store, TINY, [model_file], {"file_type": "Q4_0"})
     add_manifest(
-        store, "registry.ollama.ai/library/embed/latest", [write_model(store / "x", architecture="nomic-bert")]
+        store, "registry.ollama.ai/library/embed/latest", [write_model(store / "x", architecture="jina-bert-v2")]
     )
     return folder
 

@@ -27,7 +27,7 @@ def _stored_models(store, model_file, tmp_path):
     add_manifest(store, f"{LIBRARY}/first/latest", [model_file])
     parameters = {"stop": ['"A"', "B"], "temperature": 0.2}
     add_manifest(store, f"{LIBRARY}/poet/1b", [model_file], {"model_type": "1.2B"}, system="Rhyme.", params=parameters)
-    add_manifest(store, f"{LIBRARY}/embedder/latest", [write_gguf(tmp_path / "bert.gguf", {}, architecture="bert")])
+    add_manifest(store, f"{LIBRARY}/embedder/latest", [write_gguf(tmp_path / "bert.gguf", {}, architecture="neo-bert")])
     write_model(tmp_path / "models" / "own.gguf")
 
 
