@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from nybble.engine.model_files import open_tokenizer
 from nybble.engine.options import EngineOptions
+from nybble.engine.pooling.startup import PendingPoolingModel
 from nybble.engine.sizing import announce_context, device_memory, plan_memory, step_bytes
-from nybble.engine.startup import describe_draft, describe_target
+from nybble.engine.startup import PendingModel, PoolingModelError, describe_draft, describe_target
 from nybble.errors import OptionError
 from nybble.models.layers.linear import Embedding, Linear, LMHead
 from nybble.models.layers.moe import ExpertsLinear
@@ -15,7 +17,17 @@ from nybble.quant.load import Loader
 
 
 def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
-    target = describe_target(name, options, download_weights=False)
+    try:
+        target = describe_target(name, options, download_weights=False)
+    except PoolingModelError as error:
+        checkpoint = error.checkpoint
+    else:
+        return _weight_facts(name, target) | _generation_facts(target, options)
+    pending = PendingPoolingModel(checkpoint, open_tokenizer(name, checkpoint.source, options, None), options)
+    return _weight_facts(name, pending) | _pooling_facts(pending)
+
+
+def _weight_facts(name: str, target: Loader) -> dict[str, Any]:
     footprint = target.footprint
     model, backend = target.model, target.model.backend
     kinds = Counter(
@@ -23,17 +35,6 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
         for linear, specs in footprint.specs.items()
         for kind in dict.fromkeys((str(spec), backend.choose_kernel(spec).name) for spec in specs)
     )
-    draft = describe_draft(options, backend, download_weights=False)
-    both = [target, draft] if draft else [target]
-    specs = [spec for pending in both for spec in pending.cache_specs]
-    memory = device_memory(backend.device)
-    weight_bytes = sum(pending.footprint.num_bytes for pending in both)
-    try:
-        plan = plan_memory([pending.model for pending in both], weight_bytes, specs, options, memory)
-        announce_context(plan, options)
-        limits, problem = plan.limits, None
-    except OptionError as error:
-        limits, problem = None, str(error)
     projections = footprint.projections
     gguf = target.checkpoint.gguf if target.reader.format else None
     return {
@@ -54,6 +55,24 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
             for (role, kind, kernel), count in sorted(kinds.items())
         ],
         "gguf_types": [asdict(size) for size in sizes_by_type(gguf, backend)] if gguf else [],
+    }
+
+
+def _generation_facts(target: PendingModel, options: EngineOptions) -> dict[str, Any]:
+    footprint, model, backend = target.footprint, target.model, target.model.backend
+    draft = describe_draft(options, backend, download_weights=False)
+    both = [target, draft] if draft else [target]
+    specs = [spec for pending in both for spec in pending.cache_specs]
+    memory = device_memory(backend.device)
+    weight_bytes = sum(pending.footprint.num_bytes for pending in both)
+    try:
+        plan = plan_memory([pending.model for pending in both], weight_bytes, specs, options, memory)
+        announce_context(plan, options)
+        limits, problem = plan.limits, None
+    except OptionError as error:
+        limits, problem = None, str(error)
+    return {
+        "task": "generate",
         "weight_bytes": weight_bytes,
         "memory_needed_bytes": weight_bytes + step_bytes(model, options),
         "kv_cache_dtype": footprint.cache_dtype(options.kv_cache_dtype),
@@ -62,6 +81,26 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
         "context_length": model.config.rope.context_length,
         "max_model_len": limits.max_model_len if limits else 0,
         "kv_cache_tokens": limits.num_blocks * limits.block_size if limits else 0,
+        "problem": problem,
+    }
+
+
+def _pooling_facts(pending: PendingPoolingModel) -> dict[str, Any]:
+    memory, pooling, problem = device_memory(pending.model.backend.device), pending.pooling, None
+    try:
+        pending.plan_memory(memory)
+    except OptionError as error:
+        problem = str(error)
+    return {
+        "task": pooling.task,
+        "pooling": list(pending.pooler.modes),
+        "dimensions": pooling.dimensions or pending.output_size,
+        "prompts": dict(pooling.prompts),
+        "weight_bytes": pending.footprint.num_bytes,
+        "memory_needed_bytes": pending.footprint.num_bytes + pending.step_bytes + pending.cache_bytes,
+        "free_bytes": memory.free_bytes,
+        "context_length": pending.context_length,
+        "max_model_len": 0 if problem else pending.limits.max_model_len,
         "problem": problem,
     }
 

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -23,6 +23,7 @@ from nybble.app.chat.reasoning import reasoning_budget
 from nybble.app.chat.request import ChatRequest, guides_calls, render_request
 from nybble.app.chat.structured_outputs import guided
 from nybble.app.chat.template_option import read_chat_template
+from nybble.app.hosting.pooling import PoolingInputs, PoolingParams
 from nybble.app.hosting.requests import EngineRequest, for_output_parser, prepare_requests, submit
 from nybble.app.vllm_options.parsers import check_parsers
 from nybble.app.vllm_options.translation import PARSERS, translate
@@ -31,7 +32,16 @@ from nybble.engine.engine import Engine
 from nybble.engine.grammar_trial import check_grammar
 from nybble.engine.lora_request import LoRARequest
 from nybble.engine.options import EngineOptions, from_keywords
-from nybble.engine.outputs import Collector, CompletionOutput, RequestOutput
+from nybble.engine.outputs import (
+    Collector,
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from nybble.engine.pooling.engine import PoolingEngine, start_engine
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.structured import PARAM
 from nybble.errors import RequestError
@@ -62,11 +72,11 @@ class LLM:
         parsers, template = [options.pop(name, None) for name in PARSERS], options.pop("chat_template", None)
         if translation.notes:
             log.info("%s", translation.describe())
-        self._engine = Engine(
+        self._any_engine = start_engine(
             model, from_keywords(EngineOptions, options), read_chat_template(template and str(template))
         )
-        self._lock = threading.Lock()
-        self._image_prompts = ImagePrompts(self._engine.info)
+        self._lock, self._has_given_template = threading.Lock(), bool(template)
+        self._image_prompts = ImagePrompts(self._any_engine.info)
         if any(parsers) and self._engine.tokenizer and self._engine.tokenizer.has_chat_template:
             check_parsers(_with_template(self._engine.tokenizer, None, self._engine.info.end_token_ids)[1], *parsers)
 
@@ -120,6 +130,7 @@ class LLM:
             "documents": documents,
             **(chat_template_kwargs or {}),
         }
+        self._any_engine.info.require_generation()
         given_tools: Any = options.pop("tools", None) or tools or ()
         given_template: Any = options.pop("chat_template", None) or chat_template
         tokenizer, chat_format = _with_template(self._tokenizer(), given_template, self._engine.info.end_token_ids)
@@ -151,8 +162,42 @@ class LLM:
         with self._exclusively([lora_request]):
             return self._engine.logits(token_ids, cache_salt=cache_salt, lora_request=lora_request)
 
+    def embed(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = False,
+        **settings: Any,
+    ) -> list[EmbeddingRequestOutput]:
+        """One output for each text, in order. `settings` are fields of `PoolingParams`, such as `dimensions`."""
+        inputs = [_split_prompt(prompt)[0] for prompt in _list_prompts(prompts)]
+        requests = self._pooling.embedding_requests(inputs, _pooling_params(pooling_params, settings), param="prompts")
+        return [
+            EmbeddingRequestOutput(request.prompt, EmbeddingOutput(list(output)))
+            for request, output in zip(requests, self._pool(requests, use_tqdm), strict=True)
+        ]
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = False,
+        **settings: Any,
+    ) -> list[ScoringRequestOutput]:
+        """One output for each document, in order. Give one query for all of them, or one for each."""
+        params = _pooling_params(pooling_params, settings)
+        scoring = self._pooling.scoring(_list_texts(queries), _list_texts(documents), params)
+        scores = scoring.scores(self._pool(scoring.requests, use_tqdm))
+        return [
+            ScoringRequestOutput(token_ids, ScoringOutput(score))
+            for token_ids, score in zip(scoring.prompts(), scores, strict=True)
+        ]
+
     def stats(self) -> dict[str, Any]:
-        return self._engine.stats()
+        return self._any_engine.stats()
 
     def get_default_sampling_params(self) -> SamplingParams:
         return self._engine.info.sampling_params()
@@ -160,6 +205,32 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loaded it."""
         return self._tokenizer().inner
+
+    @property
+    def _engine(self) -> Engine:
+        """Of a model that writes text."""
+        self._any_engine.info.require_generation()
+        assert isinstance(self._any_engine, Engine)
+        return self._any_engine
+
+    @cached_property
+    def _pooling(self) -> PoolingInputs:
+        return PoolingInputs(self._any_engine.info, self._any_engine.tokenizer, self._has_given_template)
+
+    def _pool(self, requests: list[EngineRequest], use_tqdm: bool) -> list[Sequence[float]]:
+        engine, outputs = self._any_engine, dict[int, Sequence[float]]()
+        assert isinstance(engine, PoolingEngine)
+        with self._exclusively(), progress_bar(len(requests), "text", disable=not use_tqdm) as progress:
+            for index, request in enumerate(requests):
+                assert request.pooling
+                engine.add_request(index, request.prompt, request.pooling)
+            while engine.has_work:
+                for update in engine.step():
+                    if update.error:
+                        raise update.error
+                    outputs[update.request_id] = update.pooled or ()
+                    progress.update()
+        return [outputs[index] for index in range(len(requests))]
 
     def _chat_request(
         self,
@@ -211,25 +282,17 @@ class LLM:
             try:
                 yield
             except BaseException:  # Ctrl-C can land in the middle of a step, so no block can be trusted
-                self._engine.clear()
+                self._any_engine.clear()
                 raise
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], object]:
         """Its text if it has one, its tokens, and its cache salt."""
-        if isinstance(prompt, Mapping):
-            forms = [prompt[key] for key in ("prompt", "prompt_token_ids") if key in prompt]
-            if len(forms) != 1 or set(prompt) - {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}:
-                raise RequestError(
-                    "A prompt's keys are prompt or prompt_token_ids, cache_salt and multi_modal_data.", "prompt"
-                )
-            text, token_ids, _ = self._read_prompt(forms[0])
-            return text, self._with_images(text, token_ids, prompt.get("multi_modal_data")), prompt.get("cache_salt")
-        if isinstance(prompt, str):
-            return prompt, self._tokenizer().encode(prompt) if prompt else [], None
-        try:
-            return None, [operator.index(token_id) for token_id in prompt], None
-        except TypeError:
-            raise RequestError("A prompt must be text, or a list of whole token ids.", "prompt") from None
+        given, extras = _split_prompt(prompt, "cache_salt", "multi_modal_data")
+        text = given if isinstance(given, str) else None
+        token_ids = (self._tokenizer().encode(given) if given else []) if isinstance(given, str) else given
+        if "multi_modal_data" in extras:
+            token_ids = self._with_images(text, token_ids, extras["multi_modal_data"])
+        return text, token_ids, extras.get("cache_salt")
 
     def _with_images(self, text: str | None, token_ids: list[int], data: Any) -> list[int]:
         """As in vLLM, the prompt has the model's placeholder once for each image."""
@@ -247,9 +310,9 @@ class LLM:
         return prompts.from_text(text, images, encode, param)
 
     def _tokenizer(self) -> Tokenizer:
-        if self._engine.tokenizer is None:
+        if self._any_engine.tokenizer is None:
             raise RequestError(NO_TOKENIZER, "prompt")
-        return self._engine.tokenizer
+        return self._any_engine.tokenizer
 
     def _token_text(self, token_id: int) -> str | None:
         tokenizer = self._engine.tokenizer
@@ -262,6 +325,35 @@ def _list_prompts(prompts: Any) -> list[Any]:
         return [given]
     many = list(given)
     return [many] if many and isinstance(many[0], Integral) else many
+
+
+def _split_prompt(prompt: Prompt, *other_keys: str) -> tuple[str | list[int], Mapping[str, Any]]:
+    """Its text or its tokens, and what it has under the other keys that it may have."""
+    if isinstance(prompt, Mapping):
+        forms = [prompt[key] for key in ("prompt", "prompt_token_ids") if key in prompt]
+        if len(forms) != 1 or set(prompt) - {"prompt", "prompt_token_ids", *other_keys}:
+            keys = ", ".join(["prompt or prompt_token_ids", *other_keys])
+            raise RequestError(f"A prompt's keys are {keys}.", "prompt")
+        return _split_prompt(forms[0])[0], prompt
+    if isinstance(prompt, str):
+        return prompt, {}
+    try:
+        return [operator.index(token_id) for token_id in prompt], {}
+    except TypeError:
+        raise RequestError("A prompt must be text, or a list of whole token ids.", "prompt") from None
+
+
+def _list_texts(prompts: Any) -> list[str]:
+    texts = [_split_prompt(prompt)[0] for prompt in _list_prompts(prompts)]
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("Queries and documents must be text, not token ids.", "documents")
+    return list(map(str, texts))
+
+
+def _pooling_params(given: PoolingParams | None, settings: dict[str, Any]) -> PoolingParams:
+    if not isinstance(given, PoolingParams | None):
+        raise RequestError("pooling_params must be one PoolingParams, for all the texts.", "pooling_params")
+    return from_keywords(PoolingParams, (vars(given) if given else {}) | settings)
 
 
 def _list_params(given: SamplingParams | Sequence[SamplingParams], count: int) -> list[SamplingParams]:

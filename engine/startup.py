@@ -181,7 +181,7 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
     drafts = "".join(f" Draft model: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
     multiplied = [specs for linear, specs in target.footprint.specs.items() if not isinstance(linear, Embedding)]
     kernels = dict.fromkeys(backend.choose_kernel(spec).name for specs in multiplied for spec in specs)
-    adapters = f" {target.adapters.describe()}" if target.adapters else ""
+    adapters = f" {target.adapters.describe()}" if isinstance(target, PendingModel) and target.adapters else ""
     return (
         f"Model: {describe_impl(target.model.config)}.\n"
         f"Weights: {format_bytes(target.footprint.num_bytes)}, {weights}.{adapters}{drafts} "

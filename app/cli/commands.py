@@ -25,7 +25,7 @@ from nybble.app.cli.quantize import evaluate, quantize
 from nybble.app.cli.report import print_table
 from nybble.app.cli.serve import serve
 from nybble.app.cli.settings import ConfiguredCommand
-from nybble.display import format_bytes
+from nybble.display import format_bytes, printable
 from nybble.engine.options import EngineOptions
 from nybble.errors import EngineError, RequestError
 from nybble.user_folders import expand_user
@@ -104,7 +104,6 @@ def inspect(model: Model, as_json: AsJson = False, *, options: EngineOptions) ->
     stored = "unquantized" if facts["format"] == "plain" else facts["format"]
     online = f", quantized to {facts['converted_to']} on load" if facts["converted_to"] else ""
     fitting = f"{facts['max_model_len']:,} tokens, of the model's {facts['context_length']:,}"
-    needed, free = format_bytes(facts["memory_needed_bytes"]), format_bytes(facts["free_bytes"])
     rows = [
         ("Model", f"{model} ({facts['family']}, {facts['num_weights'] / 1e6:,.1f} million weights)"),
         ("Format", f"{stored}, {format_bytes(facts['stored_bytes'])}{online}"),
@@ -115,14 +114,28 @@ def inspect(model: Model, as_json: AsJson = False, *, options: EngineOptions) ->
         ),
         ("Back end", f"{facts['backend']} ({facts['hardware']})"),
         ("Weights in memory", format_bytes(facts["weight_bytes"])),
-        ("Memory needed", f"{needed} and the KV cache; {free} is free"),
-        ("KV cache", f"{facts['kv_cache_dtype']}, {format_bytes(facts['kv_cache_bytes_per_token'])} per token"),
+        *_task_rows(facts),
         ("Context that fits", f"None. {facts['problem']}" if facts["problem"] else fitting),
     ]
     print_table(None, rows)
     print_table(("Layer", "Count", "Type", "Kernel"), [list(layer.values()) for layer in facts["layers"]])
     if facts["gguf_types"]:
         print_table(("GGUF type", "Tensors", "In the file", "In memory"), list(map(_type_row, facts["gguf_types"])))
+
+
+def _task_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    needed, free = format_bytes(facts["memory_needed_bytes"]), format_bytes(facts["free_bytes"])
+    if facts["task"] == "generate":
+        return [
+            ("Memory needed", f"{needed} and the KV cache; {free} is free"),
+            ("KV cache", f"{facts['kv_cache_dtype']}, {format_bytes(facts['kv_cache_bytes_per_token'])} per token"),
+        ]
+    embeddings = f"embeddings of {facts['dimensions']:,} values, pooled by {' and '.join(facts['pooling'])}"
+    return [
+        ("Memory needed", f"{needed}; {free} is free"),
+        ("Makes", embeddings if facts["task"] == "embed" else "a score for each query and document"),
+        *([("Prompts", printable(", ".join(facts["prompts"])))] if facts["prompts"] else []),
+    ]
 
 
 def _type_row(size: dict[str, Any]) -> list[object]:

@@ -78,10 +78,19 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     from nybble.kernels.reference.backend import ReferenceBackend
     from nybble.models.checkpoint.checkpoint import Checkpoint
     from nybble.models.families import config_of
+    from nybble.models.pooling.backbone import backbone_config, is_pooling_model
+    from nybble.models.pooling.config import read_pooling_config
     from nybble.models.tokenization.tokenizer import load_tokenizer
     from nybble.quant.load import Loader
+    from nybble.quant.load_pooling import PoolingLoader
 
     checkpoint = Checkpoint(source)
+    if is_pooling_model(source, checkpoint.config):
+        config = backbone_config(checkpoint.config, source.name)
+        pooling = read_pooling_config(source, checkpoint.config)
+        tokenizer = load_tokenizer(source, trust_remote_code)
+        loader = PoolingLoader(checkpoint, config, pooling, tokenizer, ReferenceBackend())
+        return checkpoint.weight_files | loader.module_files
     config = config_of(checkpoint.config, source.name)
     load_tokenizer(source, trust_remote_code)
     source.read_json("generation_config.json")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.adapter_source import AdaptedSource, base_name
+from nybble.models.checkpoint.file_names import MODULES_FILE
 from nybble.models.checkpoint.hub_cache import Folder
 from nybble.models.checkpoint.ollama import OllamaSource
 from nybble.models.checkpoint.source import Source, open_local, open_source
@@ -19,6 +20,7 @@ SUFFIXES = (".json", ".safetensors", ".bin", ".gguf", ".jinja", ".model", ".tikt
 VOCABULARIES = ("merges.txt", "vocab.txt")
 NOT_LOADED = ("trainer_state.json", "training_args.bin", "optimizer.bin", "scheduler.bin")
 TEMPLATES_FOLDER = "additional_chat_templates"
+MODULE_FOLDERS = "[0-9]_[A-Z]*/"  # of sentence-transformers, such as 1_Pooling
 
 Stamps = list[tuple[str, int, int, int]]
 
@@ -39,7 +41,7 @@ def _files_of(source: Source, left_out: Collection[Path]) -> list[Path]:
         return [*map(source.path, source.listing()), *manifest]
     folder = source.folder
     found: list[Path] = []
-    for parent in (folder, folder / TEMPLATES_FOLDER):
+    for parent in (folder, folder / TEMPLATES_FOLDER, *_module_folders(folder)):
         with suppress(OSError):
             found += [path for path in sorted(parent.iterdir()) if _is_loaded(path.name) and path.is_file()]
     others = {os.path.realpath(path) for path in left_out}
@@ -78,6 +80,10 @@ def source_digest(source: Source, left_out: Collection[Path]) -> str:
     if source.gguf_name:  # its name decides nothing
         return _digest_of(digests)
     return _digest_of([(path.name, digest) for path, digest in zip(files, digests, strict=True)])
+
+
+def _module_folders(folder: Path) -> list[Path]:
+    return sorted(folder.glob(MODULE_FOLDERS)) if os.path.isfile(folder / MODULES_FILE) else []  # noqa: PTH113
 
 
 def _digest_of(value: object) -> str:

@@ -122,7 +122,7 @@ class PoolingEngine:
         num_running = sum(1 for text in scheduler.long.values() if text.num_computed)
         return {
             "backend": self.backend.name,
-            "model_impl": "native",
+            "model_impl": loaded.model.config.impl,
             "weight_bytes": loaded.footprint.num_bytes,
             "kv_cache_dtype": loaded.cache_dtype,
             "kv_cache_bytes": self.memory.cache_bytes + self._runner.num_long_tokens * loaded.bytes_per_token,
@@ -131,7 +131,8 @@ class PoolingEngine:
             "num_blocks": limits.num_blocks,
             "cache_groups": [{"window": None, "num_blocks": limits.num_blocks, "num_used_blocks": 0}],
             "num_states": limits.num_states,
-            **dict.fromkeys(("num_used_blocks", "num_cached_blocks", "num_used_states", "num_replayed_steps"), 0),
+            **dict.fromkeys(("num_used_blocks", "num_cached_blocks", "num_used_states"), 0),
+            **dict.fromkeys(("num_encoded_images", "num_replayed_steps", "num_adapter_loads"), 0),
             "num_running": num_running,
             "num_waiting": len(scheduler.short) + len(scheduler.long) - num_running,
             **asdict(self._stats),

@@ -27,8 +27,8 @@ class PendingPoolingModel(PoolingLoader):
             raise OptionError(f"{name} writes no text, so it has no use for --speculative-model. Leave it out.")
         if options.enable_lora or checkpoint.runs_adapter:
             raise OptionError(
-                f"{name} writes no text, and only such models as do can run an adapter unmerged. Give the adapter "
-                "itself as the model, with an unquantized base."
+                f"{name} makes embeddings or scores, and only a model that writes text runs adapters unmerged. "
+                "Serve the adapter's own folder, with an unquantized base: it is then merged."
             )
         pooling = read_pooling_config(checkpoint.source, checkpoint.config, options.convert, options.pooler_config)
         config = backbone_config(checkpoint.config, name)
@@ -53,11 +53,14 @@ class PendingPoolingModel(PoolingLoader):
     def step_bytes(self) -> int:
         return activation_bytes(self.model, self.largest_step)
 
-    def plan_memory(self, memory: Memory) -> MemoryPlan:
+    @property
+    def cache_bytes(self) -> int:
         """Without the KV cache that a text longer than a step has while it runs."""
-        limits, weight_bytes = self.limits, self.footprint.num_bytes
-        state_bytes = sum(spec.num_bytes for spec in self.model.state_specs)
-        cache_bytes = limits.num_blocks * limits.block_size * self.bytes_per_token + limits.num_states * state_bytes
+        limits, state_bytes = self.limits, sum(spec.num_bytes for spec in self.model.state_specs)
+        return limits.num_blocks * limits.block_size * self.bytes_per_token + limits.num_states * state_bytes
+
+    def plan_memory(self, memory: Memory) -> MemoryPlan:
+        limits, weight_bytes, cache_bytes = self.limits, self.footprint.num_bytes, self.cache_bytes
         check_fit(weight_bytes, self.step_bytes + cache_bytes, memory)
         return MemoryPlan(limits, weight_bytes, self.step_bytes, cache_bytes, 0, limits.max_model_len)
 

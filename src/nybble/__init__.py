@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nybble.errors import CheckpointError, EngineError, NybbleError, OptionError, RequestError
 
 if TYPE_CHECKING:
+    from nybble.app.hosting.pooling import PoolingParams
     from nybble.app.llm import LLM
     from nybble.app.quantize import quantize
     from nybble.engine.lora_request import LoRARequest
@@ -21,6 +22,7 @@ __all__ = [
     "LoRARequest",
     "NybbleError",
     "OptionError",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -33,6 +35,7 @@ _MODULES = {
     "LLM": "nybble.app.llm",
     "CompletionOutput": "nybble.engine.outputs",
     "LoRARequest": "nybble.engine.lora_request",
+    "PoolingParams": "nybble.app.hosting.pooling",
     "RequestOutput": "nybble.engine.outputs",
     "SamplingParams": "nybble.engine.sampling_params",
     "StructuredOutputsParams": "nybble.engine.structured",
