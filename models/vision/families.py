@@ -46,6 +46,7 @@ class VisionFamily:
         self.placeholder = spell("image_token", config.image_token_id)  # what the chat template writes
         self.written = f"{self.placeholder}\n"  # in place of a template that writes no images
         self.two_way_layers: Literal["all", "windowed"] | None = None
+        self.padding_id = 0  # under which Gemma 4 looks up an image's inputs for each layer
         self.patch_size: int = config.vision_config.patch_size
         self.image_size: int = getattr(config.vision_config, "image_size", 0)
         self.run_length = (self.image_size // self.patch_size) ** 2
@@ -187,6 +188,7 @@ class Gemma4(VisionFamily):
     def read(self, config: Any, spell: Spell) -> None:
         self.written = self.placeholder
         self.opening, self.closing = spell("boi_token", config.boi_token_id), spell("eoi_token", config.eoi_token_id)
+        self.padding_id = config.text_config.pad_token_id or 0
         self.pooled: int = config.vision_config.pooling_kernel_size
         self.two_way_layers = "windowed" if config.text_config.use_bidirectional_attention == "vision" else None
 

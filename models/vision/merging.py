@@ -41,10 +41,9 @@ class ImageMerger:
             if family.two_way_layers == "all" or (family.two_way_layers and attention.spec.window)
         ]
         self._axes = _rope_axes(family, sections, len(model.config.rope.frequencies)) if family.rope_sections else None
-        # Gemma scales its tokens' embeddings and not an image's, and Gemma 4 looks its layers' inputs up as padding.
-        is_gemma = model.config.family.startswith("gemma")
-        self._scale = model.model.embedding_scale if is_gemma else 1.0
-        self._token_id = (model.config.hf.pad_token_id or 0) if is_gemma else 0
+        # Gemma scales its tokens' embeddings and not an image's.
+        self._scale = model.model.embedding_scale if model.config.family.startswith("gemma") else 1.0
+        self._token_id = family.padding_id
 
     def run(self, images: ImageTokens, batch: Batch) -> Tensor:
         """It overwrites the batch's token ids and positions."""

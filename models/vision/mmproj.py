@@ -53,6 +53,7 @@ class Mmproj:
             )
         if any(header.get_list("clip.vision.image_grid_pinpoints", int) or ()):
             raise CheckpointError(f"{header.origin} is LLaVA 1.6's, which cuts images into tiles. nybble runs 1.5.")
+        self._padding_id = model.get("tokenizer.ggml.padding_token_id", int, 0)
         prefix = f"{model.get('general.architecture', str)}.rope"
         self.rope_sections = model.get_list(f"{prefix}.dimension_sections", int)
         self.rope_sections = self.rope_sections or model.get_list(f"{prefix}.mrope_section", int)
@@ -69,11 +70,13 @@ class Mmproj:
             )
         stand_in = next((vocabulary[token] for token in STAND_INS if token in vocabulary), text.vocab_size)
         tokens = {f"{key}_token_id": vocabulary.get(token, stand_in) for key, token in TOKENS[self.kind].items()}
-        text_config = {"hidden_size": text.hidden_size, "rms_norm_eps": text.norm_eps}
+        text_config: Config = {"hidden_size": text.hidden_size, "rms_norm_eps": text.norm_eps}
         text_config |= {"num_attention_heads": 1, "num_key_value_heads": 1}
         # Of Gemma 4, the small models have inputs for each layer, and only the others attend both ways.
-        if self.kind.startswith("gemma4") and not getattr(text.hf, "hidden_size_per_layer_input", 0):
-            text_config["use_bidirectional_attention"] = "vision"  # type: ignore[assignment]
+        if self.kind.startswith("gemma4"):
+            is_small = getattr(text.hf, "hidden_size_per_layer_input", 0)
+            text_config["use_bidirectional_attention"] = None if is_small else "vision"
+            text_config["pad_token_id"] = self._padding_id
         readers: dict[str, Callable[[int], Config]] = {
             "idefics3": self._idefics3,
             "qwen2vl_merger": self._qwen2,

@@ -19,7 +19,7 @@ from tests.models.gguf.test_llama_cpp import SOURCE
 from tests.quant.quantizing import tensors_of
 from tests.quant.test_hub import hub  # noqa: F401
 from tests.stores import add_manifest
-from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, write_tiny
+from tests.tiny import EXACT, VOCAB_SIZE, copy_of, edit_json, edit_tensors, write_tiny
 from tests.vision.test_families import GREEDY, assert_answers
 from tests.vision.tiny import CASES, TEXT, image_processor, oracle_answer, picture, processor, question
 
@@ -30,10 +30,7 @@ SETTINGS = {"qwen": {"min_pixels": 256}, "gemma4": {"max_soft_tokens": 70}}
 
 def vocabulary_of(folder):
     tokenizer = processor(folder, "llava").tokenizer
-    tokens = [
-        token or f"[PAD{index}]"
-        for index, token in enumerate(tokenizer.convert_ids_to_tokens(range(TEXT["vocab_size"])))
-    ]
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     merges = [" ".join(pair) for pair in json.loads((folder / "tokenizer.json").read_text())["model"]["merges"]]
     stated = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "merges": merges, "bos_token_id": 0, "eos_token_id": 1}
     stated |= {
@@ -50,20 +47,20 @@ def llava(seeing, tmp_path_factory):
     """As llama.cpp's script for LLaVA 1.5 writes it: without the last layer, and with the MLP's names mixed up."""
     source, root = seeing("llava"), tmp_path_factory.mktemp("llava")
     stored = {name.removeprefix("model."): tensor for name, tensor in tensors_of(source).items()}
-    text = write_tiny(root / "text", **TEXT)
+    text = write_tiny(root / "text", **TEXT, vocab_size=VOCAB_SIZE + 1)
     own = {name.removeprefix("language_model."): tensor for name, tensor in stored.items() if "language_model" in name}
     edit_tensors(text, lambda tensors: tensors.update(own))
     (folder := root / "files").mkdir()
     converting.convert(text)[0].write(folder / "tiny-F32.gguf", vocabulary_of(source))
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3), {}
     for name, tensor in stored.items():
-        if not any(part in name for part in ("language_model", "layers.1.", "post_layernorm")):
+        if not any(part in name for part in ("language_model", "layers.2.", "post_layernorm")):
             name = name.replace("vision_model.", "").replace("vision_tower.", "vision_tower.vision_model.")
             name = (
                 name.replace("linear_1", "linear_0").replace("fc1", "fcx").replace("fc2", "fc1").replace("fcx", "fc2")
             )
             tensors[names.get_name(name, (".weight", ".bias"))] = tensor.numpy()
-    sizes = {"image_size": 16, "patch_size": 4, "embedding_length": 32, "projection_dim": 768, "block_count": 1}
+    sizes = {"image_size": 16, "patch_size": 4, "embedding_length": 32, "projection_dim": 768, "block_count": 2}
     sizes |= {"attention.head_count": 2, "attention.layer_norm_epsilon": 1e-5}
     sizes |= {key: list(getattr(image_processor("llava"), key)) for key in ("image_mean", "image_std")}
     metadata = {f"clip.vision.{key}": value for key, value in sizes.items()} | {"clip.has_vision_encoder": True}
@@ -126,24 +123,34 @@ def test_only_a_models_own_mmproj_file_is_chosen(others, chosen):
         assert choose_mmproj(names[0], names) == chosen
 
 
-CONVERTED = [name for name in CASES if name not in ("llava", "qwen3.5-moe")]
+CONVERTED = [name for name in CASES if name not in ("llava", "qwen3-vl-moe", "qwen3.5-moe")]
+
+
+def with_old_names(tensors):
+    for name in [name for name in tensors if name.startswith("vision_tower.")]:
+        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+
+def conversion_jobs(source, folder, name):
+    """The model's and the mmproj file's, of a copy with what the converter expects of the published model."""
+    config = json.loads((copy_of(source, folder) / "config.json").read_text())
+    if name in ("idefics3", "smolvlm"):
+        edit_json(folder / "config.json", text_config=config["text_config"] | {"architectures": ["VLlama3ForCausalLM"]})
+    if name == "gemma3":
+        edit_json(folder / "preprocessor_config.json", image_seq_length=16)
+        edit_tensors(folder, with_old_names)
+    if name == "gemma4-unified":
+        edit_json(folder / "config.json", audio_config={"audio_embed_dim": 8})
+    text_options = ["--no-mtp"] if name.startswith("qwen3.5") else []
+    return [[folder, f"{folder}.gguf", *text_options], [folder, f"{folder}.mmproj.gguf", "--mmproj"]]
 
 
 @pytest.fixture(scope="module")
 def converted(seeing, tmp_path_factory):
     if not (SOURCE / "convert_hf_to_gguf.py").exists():
         pytest.skip("LLAMA_CPP_SOURCE does not name a checkout of llama.cpp")
-    root, jobs = tmp_path_factory.mktemp("converted"), []
-    for name in CONVERTED:
-        folder = copy_of(seeing(name), root / name)
-        if name == "gemma3":
-            edit_json(folder / "preprocessor_config.json", image_seq_length=16)
-        if name == "gemma4-unified":  # the converter knows it only with sound
-            edit_json(folder / "config.json", audio_config={"audio_embed_dim": 8})
-        jobs += [
-            [folder, f"{folder}.gguf", *["--no-mtp"] * name.startswith("qwen3.5")],
-            [folder, f"{folder}.mmproj.gguf", "--mmproj"],
-        ]
+    root = tmp_path_factory.mktemp("converted")
+    jobs = [job for name in CONVERTED for job in conversion_jobs(seeing(name), root / name, name)]
     jobs.append([root / "idefics3", root / "Q8_0.gguf", "--mmproj", "--outtype", "q8_0"])
     script = Path(converting.__file__).with_name("run_converter.py")
     command = [sys.executable, script, SOURCE, *(shlex.join(map(str, job)) for job in jobs)]

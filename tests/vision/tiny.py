@@ -13,14 +13,14 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.models.configs import GEMMA3, GEMMA4, QWEN35, QWEN35_MOE
+from tests.models.configs import GEMMA, GEMMA3, GEMMA4, QWEN35, QWEN35_MOE
 from tests.tiny import BOS, EOS, VOCAB_SIZE, randomize, write_tokenizer
 
-TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": VOCAB_SIZE + 32}
+TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
 TEXT |= {"tie_word_embeddings": False, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 5}
-VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
-QWEN_VIT = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 4}
+VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4}
+QWEN_VIT = {"depth": 3, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "patch_size": 4}
 QWEN_VIT |= {"out_hidden_size": 64}
 QWEN3_VIT = QWEN_VIT | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
 QWEN_PROCESSOR = {"patch_size": 4, "min_pixels": 256, "max_pixels": 4096}
@@ -76,6 +76,7 @@ def idefics(model_type, name):
 
 def gemma4(model_type, text, vision):
     image_processor = "Gemma4", {"patch_size": 4, "max_soft_tokens": 70}
+    text = text | {"tie_word_embeddings": True}
     return Case(model_type, text, vision, GEMMA4_TOKENS, "<|image|>", image_processor, ("Gemma4", {}))
 
 
@@ -98,7 +99,7 @@ CASES = {
     "qwen2-vl": qwen(
         "qwen2_vl",
         sections(2, 3, 3),
-        {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4},
+        {"depth": 3, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4},
         "Qwen2VL",
     ),
     "qwen2.5-vl": qwen("qwen2_5_vl", sections(2, 3, 3), QWEN_VIT | {"fullatt_block_indexes": [1]}, "Qwen2_5_VL"),
@@ -108,7 +109,7 @@ CASES = {
     "qwen3.5-moe": qwen("qwen3_5_moe", QWEN35_MOE | QWEN35_ROPE, QWEN_VIT | {"num_position_embeddings": 36}, "Qwen3VL"),
     "gemma3": Case(
         "gemma3",
-        GEMMA3,
+        GEMMA3 | {"final_logit_softcapping": None},
         VIT | {"image_size": 32, "vision_use_head": False},
         GEMMA3_TOKENS,
         "<start_of_image>",
@@ -119,12 +120,12 @@ CASES = {
     "gemma4": gemma4("gemma4", GEMMA4 | TWO_WAY, GEMMA4_VIT | {"standardize": True}),
     "gemma4-small": gemma4(
         "gemma4",
-        GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": TEXT["vocab_size"]},
+        GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE + len(GEMMA4_TOKENS)},
         GEMMA4_VIT | {"use_clipped_linears": True},
     ),
     "gemma4-unified": gemma4(
         "gemma4_unified",
-        {"head_dim": 16, "global_head_dim": 16, "sliding_window": 80, "use_bidirectional_attention": "vision"},
+        GEMMA | {"global_head_dim": 48, "sliding_window": 80, "use_bidirectional_attention": "vision"},
         {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 32},
     ),
     "mistral3": pixtral("mistral3", 2, {}),
@@ -163,7 +164,7 @@ def write_vision(folder, name):
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | named))
     token_ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in named.items()}
-    sub_configs = {"text_config": TEXT | case.text, "vision_config": dict(case.vision)}
+    sub_configs = {"text_config": TEXT | {"vocab_size": len(tokenizer)} | case.text, "vision_config": dict(case.vision)}
     sub_configs["tie_word_embeddings"] = sub_configs["text_config"]["tie_word_embeddings"]
     config = transformers.AutoConfig.for_model(case.model_type, **sub_configs, **token_ids, **case.config)
     torch.manual_seed(0)
