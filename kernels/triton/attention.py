@@ -27,9 +27,9 @@ from nybble.kernels.triton.chunks import (
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import GemmInput, InputFormat, source_columns
 from nybble.kernels.triton.long_attention import attend_long_chunks, plan_staging
-from nybble.kernels.triton.primitives import await_inputs, chained_options
+from nybble.kernels.triton.primitives import await_inputs, chained_options, triton_dtype
 from nybble.kernels.triton.softmax import attend, load_rope_query, share_beside_sink
-from nybble.kernels.triton.tiles import NEVER, decode_spans, decode_tile, latent_tile, prefill_tile
+from nybble.kernels.triton.tiles import decode_spans, decode_tile, latent_tile, prefill_tile
 
 SPANS_PER_MERGE = tl.constexpr(16)
 UNFUSED = InputFormat()
@@ -168,11 +168,13 @@ class Layer(NamedTuple):
     sinks: Tensor | None
 
 
-def _dot_dtype(queries: Tensor, cache: LayerCache) -> tl.dtype:
-    """The narrowest type that keeps every bit of both. One-byte codes decode to float16."""
+def _dot_dtype(queries: Tensor, cache: LayerCache) -> torch.dtype:
+    """The narrowest type that keeps every bit of both. One-byte codes decode to float16, but for MLA's."""
     if torch.float32 in (queries.dtype, cache.keys.dtype):
-        return tl.float32
-    return tl.bfloat16 if queries.dtype == cache.keys.dtype == torch.bfloat16 else tl.float16
+        return torch.float32
+    latents_fit = cache.spec.latent_dim and cache.key_scales is not None  # codes are exact in either type
+    is_bfloat16 = queries.dtype == torch.bfloat16 and (cache.keys.dtype == torch.bfloat16 or latents_fit)
+    return torch.bfloat16 if is_bfloat16 else torch.float16
 
 
 def _decode(
@@ -215,7 +217,7 @@ def _prefill(layer: Layer, batch: Batch, out: Tensor, isa: Isa, route: Route) ->
     operands, heads, dtype, scale, window, _ = layer
     operand_bytes = dtype.primitive_bitwidth // 8
     if heads.rope_dim:
-        tile = latent_tile(NEVER, operand_bytes, route.shared_bytes, isa)
+        tile = latent_tile(None, operand_bytes, route.shared_bytes, isa)
     else:
         tile = prefill_tile(heads.padded_dim, operand_bytes, isa)
     staging = plan_staging(route, heads, dtype, batch, window, isa)
@@ -241,9 +243,12 @@ def attention(
     """
     out = torch.empty_like(queries).flatten(1)
     heads = describe_heads(cache, queries.shape[1])._replace(soft_cap=(soft_cap or 0) * LOG2_E)
+    dtype = _dot_dtype(queries, cache)
+    if rope_queries is not None:  # Hopper keeps an operand in registers unless it comes straight from a load
+        queries, rope_queries = queries.to(dtype), rope_queries.to(dtype)
     blocks = cache.keys, cache.values, cache.key_scales, cache.value_scales
     operands = queries, blocks, batch.block_tables, batch.table_starts, batch.lengths, sinks, rope_queries
-    layer = Layer(operands, heads, _dot_dtype(queries, cache), scale * LOG2_E, window or 0, sinks)
+    layer = Layer(operands, heads, triton_dtype(dtype), scale * LOG2_E, window or 0, sinks)
     if route.has_decode_kernel:
         if batch.longest_chunk == 1:
             return _decode(layer, batch, out, isa, route, input_format)

@@ -14,7 +14,7 @@ from torch import Tensor
 from nybble.kernels.operands import Lora
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import load_sum
-from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot
+from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot, triton_dtype
 from nybble.kernels.triton.tiles import lora_tile
 
 NO_SLOT = tl.constexpr(2**31 - 1)
@@ -117,7 +117,7 @@ def add_lora(y: Tensor, x: Tensor, lora: Lora, slots: Tensor, tile_tokens: int, 
     num_tokens, (num_slots, num_parts, max_rank, width) = len(x), lora.down.shape
     # Neither 16-bit type holds the other, and B's entries are often below float16's normal numbers.
     dtype = torch.promote_types(x.dtype, lora.down.dtype)
-    dot_dtype = getattr(tl, str(dtype).removeprefix("torch."))
+    dot_dtype = triton_dtype(dtype)
     tile = lora_tile(tile_tokens, max_rank, width, dtype.itemsize, isa)
     token_tiles, rank_tiles = -(-num_tokens // tile.tokens), -(-max_rank // tile.ranks)
     num_lanes = min(tile.lanes, num_slots)

@@ -1,10 +1,15 @@
 """What the kernels share: launch options, programmatic dependent launch, the soft cap and the tensor-core dot."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nybble.kernels.triton.device import Isa
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}[dtype]
 
 
 def launch_options(warps: int = 4, stages: int = 3) -> dict[str, object]:
@@ -48,3 +53,14 @@ def finish_dot(acc: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     if PTX:
         acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, is_pure=False, pack=1)
     return acc
+
+
+@triton.jit
+def in_shared_memory(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """An opaque copy of a dot's 16-bit operand, so that it goes through shared memory as it is now.
+
+    Otherwise the bytes that it was decoded from do, unpipelined, and are decoded again for each dot that reads it.
+    """
+    if PTX and x.dtype.primitive_bitwidth == 16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    return x

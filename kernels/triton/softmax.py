@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
-from nybble.kernels.triton.primitives import dot, finish_dot, soft_capped
+from nybble.kernels.triton.primitives import dot, finish_dot, in_shared_memory, soft_capped
 
 FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
 HEAD_PARTS = tl.constexpr(4)
@@ -34,14 +34,16 @@ def _load_head(pointers: tl.tensor, dims: tl.tensor, H: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _score(query: tl.tensor, key: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
+def _score(query: tl.tensor, key: tl.tensor, acc: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
     """On RDNA, whole queries of 512 would fill a warp's registers. There the warps each sum a part of the head."""
     if not ISA.ptx and ISA.warp_size == 32 and query.shape[1] > 256:
         PART: tl.constexpr = query.shape[1] // HEAD_PARTS
         parts = query.reshape(query.shape[0], HEAD_PARTS, PART).permute(1, 0, 2)
         score = tl.sum(dot(parts, key.reshape(HEAD_PARTS, PART, key.shape[1]), None, ISA.ptx), 0)
+        if acc is not None:
+            score += acc
     else:
-        score = dot(query, key, None, ISA.ptx)
+        score = dot(query, key, acc, ISA.ptx)
     return score
 
 
@@ -56,13 +58,17 @@ def _read_latents(
     latent = tl.load(values + slot[:, None] * H.dim + dims, live[:, None] & (dims < H.dim), other=0)
     key = tl.load(keys + slot[None, :] * H.rope_dim + rope_dims, rope_dims < H.rope_dim, other=0)
     latent, key = decode_cached(latent, H, ISA).to(query.dtype), decode_cached(key, H, ISA).to(query.dtype)
-    score = _score(query, tl.trans(latent), ISA)
     if H.one_byte:
-        score *= tl.load(value_scales + slot)[None, :]
-        score += dot(rope_query, key, None, ISA.ptx) * tl.load(key_scales + slot)[None, :]
-    else:
-        score = dot(rope_query, key, score, ISA.ptx)
-    return score * scale, latent
+        latent, key = in_shared_memory(latent, ISA.ptx), in_shared_memory(key, ISA.ptx)
+    # Both go to shared memory before the small dot, which takes the barrier. At the large one, all the queries would
+    # wait for it in registers.
+    transposed = tl.trans(latent)
+    score = dot(rope_query, key, None, ISA.ptx)
+    if H.one_byte:
+        latent_scale = tl.load(value_scales + slot)
+        score *= (tl.load(key_scales + slot) / latent_scale)[None, :]
+        scale = (latent_scale * scale)[None, :]
+    return _score(query, transposed, score, ISA) * scale, latent
 
 
 @triton.jit
@@ -103,7 +109,7 @@ def attend(
             score, value = _read_latents(query, rope_query, cache, slot, live, scale * UNIT, H, ISA)
         else:
             key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
-            score = _score(query, key.to(query.dtype), ISA)
+            score = _score(query, key.to(query.dtype), None, ISA)
             score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
         if H.soft_cap > 0:
             score = soft_capped(score, H.soft_cap)

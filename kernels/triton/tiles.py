@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nybble.kernels.layout import round_up
-from nybble.kernels.triton.device import Gpu, Isa
+from nybble.kernels.triton.device import KIB, Gpu, Isa
 from nybble.kernels.triton.packing import TritonLayout
 
 NEVER = 2**31 - 1
@@ -190,9 +190,19 @@ def long_chunk_tile(head_dim: int, shared_bytes: int, isa: Isa) -> AttentionTile
     return tile._replace(stages=min(tile.stages, num_fitting))
 
 
-def latent_tile(num_rows: int, operand_bytes: int, shared_bytes: int, isa: Isa) -> AttentionTile:
-    """For latents of 512."""
-    return AttentionTile(32, 32, 4, 2)
+def latent_tile(num_heads: int | None, operand_bytes: int, shared_bytes: int, isa: Isa) -> AttentionTile:
+    """For latents of 512, in a decode with this many heads or in a prompt.
+
+    Shared memory holds the queries and two tiles of latents, which take five stages. With 64 rows, registers spill.
+    """
+    if operand_bytes == 4 or not isa.ptx:
+        return AttentionTile(16, 16, 4, 1)
+    is_small = shared_bytes < 128 * KIB
+    if is_small if num_heads is None else num_heads <= 16:
+        return AttentionTile(16, 32, 4, 5)
+    if is_small:
+        return AttentionTile(32, 16, 4, 5)
+    return AttentionTile(32, 64, 8, 5 if shared_bytes > 200 * KIB else 3)
 
 
 def decode_spans(num_sequences: int, num_positions: int, width: int) -> tuple[int, int]:
@@ -206,7 +216,7 @@ def decode_spans(num_sequences: int, num_positions: int, width: int) -> tuple[in
 def scan_tile(key_dim: int, operand_bytes: int, isa: Isa) -> ScanTile:
     """For Mamba's prompts. It is made for 16-bit B and C of 128, and has fewer tokens for wider ones."""
     shrink = max(key_dim * operand_bytes // 256, 1) * (1 if isa.ptx else 2)
-    return ScanTile(max(64 // shrink, 16), 4, 2 if isa.ptx else 1)
+    return ScanTile(max(64 // shrink, 16), 4, 1)
 
 
 def lora_tile(num_tokens: int, max_rank: int, width: int, operand_bytes: int, isa: Isa) -> LoraTile:
