@@ -25,7 +25,7 @@ def run_gpu(arguments: Sequence[str]) -> None:
     parser.add_argument("--compile-only", action="store_true", help="With no GPU: check every launch's machine code.")
     parser.add_argument("--smoke", action="store_true", help="With no GPU: run a tiny shape in the interpreter.")
     parser.add_argument("--target", action="append", help="Compile for this GPU, such as sm_90. Default: all.")
-    parser.add_argument("--shape", action="append", help="Compile 1b, 8b, gpt-oss, qwen3.5 or gemma4. Default: all.")
+    parser.add_argument("--shape", action="append", help="Compile only 1b, 8b, gpt-oss, qwen3.5, gemma4 or ops.")
     parser.add_argument("--weights", action="append", help="Compile or time this type of weight, such as int4 or q4_k.")
     parser.add_argument("--only", action="append", help="Run this section, such as streams or moe. Default: all.")
     parser.add_argument("--dtype", default="float16", help="The type of activations. Default: float16.")
@@ -41,7 +41,7 @@ def run_gpu(arguments: Sequence[str]) -> None:
     _check("--dtype", [args.dtype], DTYPES)
     if args.smoke:
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
-    from nybble.app.bench.gpu.compile_only import MODELS, compile_sections
+    from nybble.app.bench.gpu.compile_only import MODELS, OPS, compile_sections
     from nybble.app.bench.gpu.report import publish
     from nybble.app.bench.gpu.shapes import FULL, SMOKE
     from nybble.app.bench.gpu.suite import CHECKS, TIMINGS, run_suite
@@ -51,7 +51,7 @@ def run_gpu(arguments: Sequence[str]) -> None:
     weights = _check("--weights", args.weights or [], ALL_TYPES)
     if args.compile_only:
         targets = _check("--target", args.target or [*GPUS], GPUS)
-        shapes = _check("--shape", args.shape or [*MODELS], MODELS)
+        shapes = _check("--shape", args.shape or [*MODELS, OPS], [*MODELS, OPS])
         publish(compile_sections(targets, shapes, weights, args.dtype), args.out)
     else:
         sections = [*CHECKS, *TIMINGS]

@@ -29,7 +29,7 @@ def copy_blocks_kernel(table: tl.tensor, num_pairs: int, WORD: tl.constexpr) -> 
 def copy_blocks(
     sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Sequence[tuple[int, int]], device: torch.device
 ) -> None:
-    sizes = [source.stride(0) * source.itemsize for source in sources]
+    sizes = [source.stride(0) * source.itemsize if source.numel() else 0 for source in sources]  # some states are empty
     word, word_bytes = (tl.int8, 1) if any(size % 8 for size in sizes) else (tl.int64, 8)
     entries = [
         (a.data_ptr(), b.data_ptr(), size // word_bytes) for a, b, size in zip(sources, targets, sizes, strict=True)

@@ -12,7 +12,10 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 TENSOR_CORES = r"(UTC)?[HIQ]G?MMA|v_mfma|v_wmma"
-MULTIPLYING_KERNELS = ("linear_kernel", "decode_kernel", "prefill_kernel", "long_chunk_kernel", "experts_kernel")
+MULTIPLYING_KERNELS = {
+    f"{name}_kernel"
+    for name in ("linear", "decode", "prefill", "long_chunk", "experts", "heads", "lora_down", "lora_up")
+}
 
 
 class Instruction(NamedTuple):

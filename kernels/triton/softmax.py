@@ -34,16 +34,14 @@ def _load_head(pointers: tl.tensor, dims: tl.tensor, H: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _score(query: tl.tensor, key: tl.tensor, acc: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
+def _score(query: tl.tensor, key: tl.tensor, ISA: tl.constexpr) -> tl.tensor:
     """On RDNA, whole queries of 512 would fill a warp's registers. There the warps each sum a part of the head."""
     if not ISA.ptx and ISA.warp_size == 32 and query.shape[1] > 256:
         PART: tl.constexpr = query.shape[1] // HEAD_PARTS
         parts = query.reshape(query.shape[0], HEAD_PARTS, PART).permute(1, 0, 2)
         score = tl.sum(dot(parts, key.reshape(HEAD_PARTS, PART, key.shape[1]), None, ISA.ptx), 0)
-        if acc is not None:
-            score += acc
     else:
-        score = dot(query, key, acc, ISA.ptx)
+        score = dot(query, key, None, ISA.ptx)
     return score
 
 
@@ -63,12 +61,12 @@ def _read_latents(
     # Both go to shared memory before the small dot, which takes the barrier. At the large one, all the queries would
     # wait for it in registers.
     transposed = tl.trans(latent)
-    score = dot(rope_query, key, None, ISA.ptx)
+    rope_score = dot(rope_query, key, None, ISA.ptx)
+    score = _score(query, transposed, ISA)
     if H.one_byte:
-        latent_scale = tl.load(value_scales + slot)
-        score *= (tl.load(key_scales + slot) / latent_scale)[None, :]
-        scale = (latent_scale * scale)[None, :]
-    return _score(query, transposed, score, ISA) * scale, latent
+        score *= tl.load(value_scales + slot)[None, :]
+        rope_score *= tl.load(key_scales + slot)[None, :]
+    return (score + rope_score) * scale, latent
 
 
 @triton.jit
@@ -109,7 +107,7 @@ def attend(
             score, value = _read_latents(query, rope_query, cache, slot, live, scale * UNIT, H, ISA)
         else:
             key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
-            score = _score(query, key.to(query.dtype), None, ISA)
+            score = _score(query, key.to(query.dtype), ISA)
             score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
         if H.soft_cap > 0:
             score = soft_capped(score, H.soft_cap)

@@ -196,9 +196,10 @@ def latent_tile(num_heads: int | None, operand_bytes: int, shared_bytes: int, is
     Shared memory holds the queries and two tiles of latents, which take five stages. With 64 rows, registers spill.
     """
     if operand_bytes == 4 or not isa.ptx:
-        return AttentionTile(16, 16, 4, 1)
+        return AttentionTile(16, 16, 4 if isa.ptx else 256 // isa.warp_size, 1)
     is_small = shared_bytes < 128 * KIB
-    if is_small if num_heads is None else num_heads <= 16:
+    has_few_rows = is_small if num_heads is None else num_heads <= 16  # a prompt would repeat dots with 16 keys
+    if has_few_rows:
         return AttentionTile(16, 32, 4, 5)
     if is_small:
         return AttentionTile(32, 16, 4, 5)

@@ -1,6 +1,6 @@
 """`bench gpu --compile-only`: a model's real steps, with blank weights. Every launch is compiled, and none runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from nybble.app.bench.gpu.real_ops import real_cases
 from nybble.app.bench.gpu.report import Section
-from nybble.app.bench.gpu.shapes import OTHER_SHAPES, SHAPES, head_type
+from nybble.app.bench.gpu.shapes import OTHER_SHAPES, REAL_OPS, SHAPES, head_type
 from nybble.app.bench.report import Row
 from nybble.child_process import Channel, Child
 from nybble.engine.forward import Forward
@@ -40,6 +41,9 @@ DENSE = WEIGHT_TYPES["dense"]
 NUM_BLOCKS, NUM_STATES = 2**18, 2**11  # each tensor passes 2 GiB, where AMD's code changes
 MODELS = {key: (shape.name, shape.config) for key, shape in SHAPES.items()} | OTHER_SHAPES
 DEFAULT_WEIGHTS = dict.fromkeys(MODELS, ("int4",)) | {"8b": ("int4", "q4_k")}
+OPS = "ops"  # in place of a shape: the ops that none of these models has
+
+Steps = Iterator[tuple[str, Callable[[], object], bool]]  # a name, the step, and whether it has prompts
 
 
 def compile_sections(
@@ -48,7 +52,7 @@ def compile_sections(
     jobs = [
         (target, shape, weight, dtype)
         for target, shape in product(targets, shapes)
-        for weight in weights or DEFAULT_WEIGHTS[shape]
+        for weight in (["int8"] if shape == OPS else weights or DEFAULT_WEIGHTS[shape])
     ]
     num_children = min(usable_cores(), len(jobs))
     with ExitStack() as stack:
@@ -56,7 +60,8 @@ def compile_sections(
         start = partial(Child, "The compiler", _send_rows, environment={"TRITON_INTERPRET": "0"})
         children = [stack.enter_context(start(jobs[first::num_children])) for first in range(num_children)]
         for (target, shape, weight, _), child in zip(jobs, cycle(children)):
-            yield f"Compiled for {target}: {MODELS[shape][0]}'s shape in {weight}, {dtype}", child.receive()
+            subject = "other families' ops and LoRA" if shape == OPS else f"{MODELS[shape][0]}'s shape in {weight}"
+            yield f"Compiled for {target}: {subject}, {dtype}", child.receive()
 
 
 def _send_rows(parent: Channel, jobs: Sequence[tuple[str, str, str, str]]) -> None:
@@ -64,13 +69,25 @@ def _send_rows(parent: Channel, jobs: Sequence[tuple[str, str, str, str]]) -> No
         parent.send(list(_compile(*job)))
 
 
-def _compile(target: str, shape: str, weight: str, dtype: str) -> Iterator[Row]:
-    """Each kernel of the steps that start-up prepares, under the first step that launches it. Decodes come first."""
-    backend = TritonBackend(getattr(torch, dtype), replace(GPUS[target], device=META))
+def _model_steps(backend: TritonBackend, shape: str, weight: str) -> Steps:
+    """Those that start-up prepares."""
     runner = blank_runner(backend, MODELS[shape][1] | {"num_hidden_layers": 2}, ALL_TYPES[weight])
     smallest_first = list(every_step(runner).items())[::-1]
-    seen: set[str] = set()
     for name, step in sorted(smallest_first, key=lambda pair: pair[0].startswith("mixed")):
+        yield name, step, name.startswith("mixed")
+
+
+def _op_steps(backend: TritonBackend) -> Steps:
+    for is_prompt in (False, True):
+        for name, op, args in real_cases(backend, REAL_OPS, is_prompt):
+            yield name, partial(getattr(backend, op), *args), is_prompt
+
+
+def _compile(target: str, shape: str, weight: str, dtype: str) -> Iterator[Row]:
+    """Each kernel, under the first step that launches it. Decodes come first."""
+    backend = TritonBackend(getattr(torch, dtype), replace(GPUS[target], device=META))
+    seen: set[str] = set()
+    for name, step, has_prompts in _op_steps(backend) if shape == OPS else _model_steps(backend, shape, weight):
         with compile_for(backend.gpu) as launches:
             step()
         for launch in launches:
@@ -84,7 +101,7 @@ def _compile(target: str, shape: str, weight: str, dtype: str) -> Iterator[Row]:
                     "spill_bytes": launch.spill_bytes,
                     "shared_bytes": launch.shared_bytes,
                     "loop_instructions": launch.count() or None,
-                    "fault": ", ".join(launch.faults(backend.gpu.shared_bytes, name.startswith("mixed"))) or None,
+                    "fault": ", ".join(launch.faults(backend.gpu.shared_bytes, has_prompts)) or None,
                 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from nybble.kernels.backend import CacheSpec
 from nybble.kernels.cases import CaseSizes
 from nybble.kernels.examples import GGUF_TYPES, INT4, INT8, sized
+from nybble.kernels.operands import StateSpec
 from nybble.kernels.weights import WeightSpec
 
 WINDOW_THEN_FULL = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -116,6 +117,51 @@ SHAPES = {"1b": LLAMA_1B, "8b": LLAMA_8B}
 
 
 @dataclass(frozen=True)
+class OpSizes:
+    """Of the ops that Llama does not have."""
+
+    latent_cache: CacheSpec
+    latent_heads: tuple[int, ...]
+    key_dim: int  # of MLA, without the part that turns
+    mamba: StateSpec
+    conv_channels: int
+    num_experts: int
+    lora_ends: tuple[int, ...]
+    lora_ranks: tuple[int, ...]
+    attention_cache: CacheSpec
+    batch_sizes: tuple[int, ...]
+    depth: int
+
+
+REAL_OPS = OpSizes(
+    latent_cache=CacheSpec(1, 64, "fp8", 512),
+    latent_heads=(20, 128),  # GLM-4.7-Flash and DeepSeek-V3
+    key_dim=192,
+    mamba=StateSpec(8, 64, 128, 64, 4),  # Nemotron-3-Nano
+    conv_channels=2048,  # LFM2
+    num_experts=256,  # DeepSeek-V3
+    lora_ends=(4096, 5120, 6144),  # Llama-3.1-8B
+    lora_ranks=(16, 256),
+    attention_cache=LLAMA_8B.cache_spec,
+    batch_sizes=(1, 64),
+    depth=2048,
+)
+TINY_OPS = OpSizes(
+    latent_cache=CacheSpec(1, 8, "fp8", 24),
+    latent_heads=(3,),
+    key_dim=12,
+    mamba=StateSpec(1, 3, 6, 8, 4),
+    conv_channels=24,
+    num_experts=24,
+    lora_ends=(24, 30, 36),
+    lora_ranks=(3,),
+    attention_cache=CacheSpec(1, 16, "fp8"),
+    batch_sizes=(2,),
+    depth=20,
+)
+
+
+@dataclass(frozen=True)
 class Scale:
     model: ModelShape  # is timed
     small_model: ModelShape  # is compared with the reference, and run in several ways
@@ -131,6 +177,7 @@ class Scale:
     longest: int = 1024  # of their prompts, and of their answers
     moe: Named = QWEN3_MOE
     hybrid: Named = QWEN35
+    ops: OpSizes = REAL_OPS
     unquantized: ModelShape = LLAMA_1B
     options: dict[str, Any] = field(default_factory=dict)  # of the engine
     is_timed: bool = True  # on a GPU, and not in the interpreter
@@ -180,6 +227,7 @@ SMOKE = Scale(
     longest=2,
     moe=TINY_MOE,
     hybrid=TINY_HYBRID,
+    ops=TINY_OPS,
     unquantized=TINY,
     options={"max_model_len": 32, "max_num_seqs": 2, "num_blocks": 8, "async_scheduling": True},
     is_timed=False,

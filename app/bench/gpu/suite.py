@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import triton
 
-from nybble.app.bench.gpu import timing, tuning, workloads
+from nybble.app.bench.gpu import real_ops, timing, tuning, workloads
 from nybble.app.bench.gpu.checkpoints import count_parameters, write_checkpoint
 from nybble.app.bench.gpu.engine_checks import engine_checks
 from nybble.app.bench.gpu.report import BenchReport, Section, run_tasks
@@ -52,6 +52,7 @@ TIMINGS = {
     "arrivals": f"The gap between tokens at {workloads.REQUESTS_PER_S} requests a second",
     "linear": "Linear layers of {model}'s shape",
     "attention": "Attention of a prompt",
+    "ops": "MLA, Mamba-2, short convolutions, routers and LoRA",
     "startup": "From a new process to the first answer",
     "moe": "An MoE of {moe}'s shape in INT4",
     "hybrid": "A hybrid of {hybrid}'s shape in INT4",
@@ -159,6 +160,10 @@ class Suite:
     def attention(self) -> Iterator[Row]:
         self._free_gpu()
         return timing.time_prompt_attention(self._backend, self._scale.model, self._scale.prompt_lengths[-3:])
+
+    def ops(self) -> Iterator[Row]:
+        self._free_gpu()
+        return real_ops.check_and_time(self._backend, self._scale.ops)
 
     def startup(self) -> Iterator[Row]:
         """With caches of their own, so that the first start compiles and checks every kernel."""

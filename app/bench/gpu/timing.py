@@ -23,7 +23,7 @@ PAST_THE_CACHE_BYTES = 2**29  # weights take turns until they are this large tog
 MAX_COPIES, NUM_REPLAYS, BLOCK_SIZE = 256, 7, 16
 
 
-def microseconds(calls: Sequence[Callable[[], Tensor]], device: torch.device) -> float | None:
+def microseconds(calls: Sequence[Callable[[], Any]], device: torch.device) -> float | None:
     """For one of the calls, from the median replay of a graph of them all."""
 
     def run_all() -> Tensor:

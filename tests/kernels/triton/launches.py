@@ -9,7 +9,8 @@ import torch
 
 from nybble import SamplingParams, StructuredOutputsParams
 from nybble.app.bench.gpu.compile_only import blank_runner
-from nybble.app.bench.gpu.shapes import QWEN3_MOE
+from nybble.app.bench.gpu.real_ops import real_cases
+from nybble.app.bench.gpu.shapes import QWEN3_MOE, REAL_OPS
 from nybble.app.bench.gpu.stand_in import stand_in_engine
 from nybble.app.bench.gpu.workloads import serve, sharegpt_lengths
 from nybble.engine.startup import cache_specs
@@ -125,6 +126,15 @@ def serve_every_kind_of_request(target, folder):
         while engine.has_work:
             engine.step()
     return shares, late
+
+
+def real_op(target, dtype, op, is_prompt):
+    """Its first case at a real model's size."""
+    backend = meta_backend(target, dtype)
+    args = next(args for _, own_op, args in real_cases(backend, REAL_OPS, is_prompt) if own_op == op)
+    with compile_for(backend.gpu) as launches:
+        getattr(backend, op)(*args)
+    return launches
 
 
 def moe(target, dtype, spec, num_tokens):

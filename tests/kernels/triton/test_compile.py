@@ -173,6 +173,21 @@ def test_prefill_from_a_float_cache_waits_for_its_last_dot(compile_on):
         assert_lean_loop(named(compiled, "prefill_kernel"))
 
 
+def test_mla_decodes_from_wide_loads_and_keeps_its_queries_out_of_registers(compile_on):
+    for target, compiled in compile_on(
+        TIGHTEST_AND_HOPPER, launches.real_op, torch.bfloat16, "latent_attention", False
+    ).items():
+        decode = named(compiled, "decode_kernel")
+        assert not decode.faults(GPUS[target].shared_bytes, may_spill=False)
+        assert_lean_loop(decode)
+
+
+@pytest.mark.parametrize("op", ["latent_write", "route", "mamba", "add_lora"])
+def test_other_families_ops_compile_for_a_prompt(compile_on, op):
+    [compiled] = compile_on(["sm_90"], launches.real_op, torch.bfloat16, op, True).values()
+    assert_sound(compiled, GPUS["sm_90"])
+
+
 def test_amd_decodes_on_matrix_cores_with_no_spills(compile_on):
     for call in ((launches.linear, torch.float16, INT4, 1), (launches.attention, torch.float16, [1] * 16)):
         for target, compiled in compile_on(AMD, *call).items():
