@@ -4,13 +4,14 @@ Act-order and GGUF's permutations need nothing here: a packed weight takes and g
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import row_slices
-from nybble.models.checkpoint.adapter import common_name
+from nybble.models.checkpoint.adapter import common_name, transformers_names
 from nybble.models.checkpoint.unmerged import Factors, UnmergedAdapter
 from nybble.models.layers.linear import Embedding, Linear
 from nybble.models.layers.lora import Parts, num_inputs, part_sizes
@@ -46,8 +47,12 @@ class AdapterFitter:
     def fit(self, adapter: UnmergedAdapter) -> FittedAdapter:
         """Refuses one that has anything which would not be applied. The model need not be loaded."""
         self._check_tables(adapter)
-        found = {linear: parts for linear in self.linears if any(parts := self._factors_of(adapter, linear))}
         known = {name for linear in self.linears for name in (self._name_of(linear), *self._part_names(linear))}
+        if adapter.factors.keys() - known:
+            adapter = replace(
+                adapter, factors={self._stored_name.get(name, name): own for name, own in adapter.factors.items()}
+            )
+        found = {linear: parts for linear in self.linears if any(parts := self._factors_of(adapter, linear))}
         never_run = tuple(map(common_name, (*self._loader.names.unused_prefixes(), "mtp.")))
         for module in sorted(adapter.factors.keys() - known):
             if not f"{module}.".startswith(never_run):
@@ -75,6 +80,16 @@ class AdapterFitter:
             up[: len(order)] = up[order]
         ups = zip(factors, up.split(sizes), strict=True)
         return [part and (part.down.float() * columns, own[:, : len(part.down)].T) for part, own in ups]
+
+    @cached_property
+    def _stored_name(self) -> dict[str, str]:
+        """Of each module that transformers calls otherwise than the checkpoint does."""
+        checkpoint = self._loader.checkpoint
+        weights = [f"{self._loader.names[linear]}.weight" for linear in self.linears]
+        pairs = transformers_names(checkpoint.config, weights).items()
+        return {
+            common_name(new).removesuffix(".weight"): common_name(old).removesuffix(".weight") for old, new in pairs
+        }
 
     def _name_of(self, linear: Linear) -> str:
         return common_name(self._loader.names[linear])

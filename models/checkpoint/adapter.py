@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -22,7 +22,8 @@ from nybble.models.checkpoint.views import FLOATS
 # An adapter has the names of transformers' modules, and a checkpoint often those of an earlier version.
 VARYING_PARTS = re.compile(r"^((model|language_model|text_model|transformer|backbone)\.)+|vision_model\.|base_layer\.")
 HEAD = "lm_head.weight"
-EMBEDDINGS = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "decoder.embed_tokens", "embeddings"))
+EMBEDDING = re.compile(r"(decoder\.|gpt_neox\.)?(embed_tokens|wte|embeddings?|word_embeddings|embed_in|tokens_embed)")
+CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt")  # whose projections are stored as inputs by outputs
 FIRST_FACTOR = re.compile(r"(.+)\.(lora_A\.weight|lora_embedding_A)")
 TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
 # Each stacked projection of the experts, and its parts where they are stored one by one.
@@ -159,9 +160,12 @@ class _Merge:
     ) -> None:
         self._place = f"{adapter.file_name} of {adapter.source.name}"
         self._adapter, self._unused, self._tensors = adapter, own, tensors
-        self._stored_names = {common_name(name): name for name in tensors}
         self._model_type = model_config.get("model_type")
-        self._embedding = next(filter(self._stored_names.__contains__, EMBEDDINGS), None)
+        self._stored_names = {common_name(name): name for name in tensors}
+        for name, renamed in transformers_names(model_config, tensors).items():
+            self._stored_names.setdefault(common_name(renamed), name)
+        tables = (name for name in self._stored_names if EMBEDDING.fullmatch(name.removesuffix(".weight")))
+        self._embedding = next(tables, None)
         self._config_ties = bool(model_config.get("tie_word_embeddings"))
 
     @cached_property
@@ -235,7 +239,7 @@ class _Merge:
         is_implied = (is_embedding and self._adapter.keeps_tying) or module.endswith(".gate")  # peft rewrites these
         if len(base.shape) != 2 or not (is_implied or self._adapter.targets(module)):
             raise self._error(f"{module}.{first}", f"is for no matrix that {ADAPTER_CONFIG} targets")
-        is_transposed = is_embedding or (self._model_type == "gpt2" and common_name(weight) != HEAD)
+        is_transposed = is_embedding or (self._model_type in CONV1D_MODELS and common_name(weight) != HEAD)
         num_outputs, num_inputs = base.shape[::-1] if is_transposed else base.shape
         down = self._reader(f"{module}.{first}", (rank, num_inputs))
         up = self._reader(f"{module}.{second}", (num_outputs, rank))
@@ -334,7 +338,20 @@ def common_name(name: str) -> str:
 
 def is_table(name: str) -> bool:
     """Whether a tensor belongs to the token embedding or to the head."""
-    return common_name(name).startswith(tuple(table.removesuffix("weight") for table in (HEAD, *EMBEDDINGS)))
+    return bool(re.match(rf"(lm_head|{EMBEDDING.pattern})\.", common_name(name)))
+
+
+def transformers_names(model_config: dict[str, Any], names: Iterable[str]) -> dict[str, str]:
+    """Of those tensors of a checkpoint that transformers renames as it loads, and that peft so knows by another."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    renamed = {name: name for name in names}
+    keys = [*(model_config.get("architectures") or ()), model_config.get("model_type")]
+    for rule in (rule for key in keys for rule in get_checkpoint_conversion_mapping(key) or ()):
+        if isinstance(rule, WeightRenaming):
+            renamed = {name: rule.rename_source_key(new)[0] for name, new in renamed.items()}
+    return {name: new for name, new in renamed.items() if new != name}
 
 
 def _factors(up: Tensor, down: Tensor, scale: float, is_transposed: bool) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """A PEFT adapter that is given in place of a model. Its files and its base model's are seen as one folder."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,10 +18,14 @@ from nybble.user_folders import expand_user
 
 BASE_KEY = "base_model_name_or_path"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+# For generating, for images, and for pooling.
+OWN_SETTINGS = re.compile(
+    r"(generation|\w*processor|sentence_\w+)_config\.json|config_sentence_\w+\.json|modules\.json|\d+_\w+/.+"
+)
 
 
 class AdaptedSource(Source):
-    """A fine-tune may have a tokenizer, a chat template and a generation config of its own, which then come first."""
+    """A fine-tune may have a tokenizer, a chat template and other settings of its own, which then come first."""
 
     adapter: Source
 
@@ -66,6 +71,9 @@ class AdaptedSource(Source):
     def read_text(self, file_name: str) -> str:
         return self._home(file_name).read_text(file_name)
 
+    def mmproj_path(self) -> Path | None:
+        return self.base.mmproj_path()
+
     def lacks(self, what: str) -> CheckpointError:
         return self.base.lacks(what)
 
@@ -76,7 +84,7 @@ class AdaptedSource(Source):
             return self._template_home
         if is_tokenizer_file(file_name):
             return self._tokenizer_home
-        return self.adapter if file_name == "generation_config.json" and self.adapter.has(file_name) else self.base
+        return self.adapter if OWN_SETTINGS.fullmatch(file_name) and self.adapter.has(file_name) else self.base
 
 
 def open_adapter(path: str, download_dir: Folder | None) -> Source:

@@ -13,6 +13,8 @@ from nybble.engine.engine import Engine
 from nybble.engine.options import EngineOptions
 from tests.adapters import EVERYTHING, PROJECTIONS, greedy_by, logits_by, write_lora
 from tests.models.configs import write_family
+from tests.quant.formats.packing import write_quantized
+from tests.quant.formats.test_readers import CASES
 from tests.tiny import EXACT, copy_of, edit_json, load_oracle, random_tokens, relative_error, tokens_of
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10)
@@ -43,6 +45,7 @@ def llm(tiny):
     [
         ({"max_num_batched_tokens": 24}, "num_cached_tokens"),
         ({"backend": "cpu"}, "num_replayed_steps"),
+        ({"backend": "cpu", "model_impl": "transformers"}, "num_replayed_steps"),
         ({"backend": "cpu", "max_loras": 2, "async_scheduling": True}, "num_overlapped_steps"),
         ({"max_loras": 1, "async_scheduling": True}, "num_overlapped_steps"),
         ({"num_blocks": 11, "preemption_mode": "swap"}, "num_swapped_blocks"),
@@ -64,6 +67,18 @@ def test_n_gram_drafts_are_verified_with_the_adapter(tiny, tuned):
     results = llm.generate([prompt] * 4, GREEDY, lora_request=tuned.requests)
     assert tokens_of(results) == [greedy_by(model, prompt, GREEDY.max_tokens) for model in tuned.models]
     assert llm.stats()["num_draft_tokens"] > 0
+
+
+@pytest.mark.long
+def test_on_triton_with_its_padding_and_its_fused_inputs(tiny, tuned, tmp_path):
+    settings, write = CASES["gptq-act-order"]
+    quantized, twin = write_quantized(tiny, tmp_path, settings, lambda _, *shape: write(*shape))
+    models = write_lora(tmp_path / "adapter", twin, targets=EVERYTHING), load_oracle(twin)
+    llm = LLM(quantized, **EXACT | {"backend": "triton"}, enable_lora=True, max_loras=1, num_blocks=8)
+    params = [SamplingParams(temperature=0, max_tokens=count) for count in (2, 3)]
+    results = llm.generate([PROMPT[:3]] * 2, params, lora_request=[LoRARequest("a", 1, tmp_path / "adapter"), None])
+    assert tokens_of(results) == [greedy_by(models[0], PROMPT[:3], 2), greedy_by(models[1], PROMPT[:3], 3)]
+    assert llm.stats()["num_padded_rows"] > 0
 
 
 def test_scores_and_beams_use_the_adapter(llm, tuned):

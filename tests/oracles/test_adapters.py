@@ -33,6 +33,7 @@ CASES = {
     "gpt2-dora": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "lm_head"], "use_dora": True}),
     "gemma3-embedding": ("gemma3", {}, {"target_modules": ["embed_tokens"]}),
     **{name: (name, {}, {"target_modules": "all-linear"}) for name in CONFIGS},
+    "nemotron-h": ("nemotron-h", {}, {"target_modules": ["in_proj", *QV]}),  # peft refuses Mamba's out_proj
     **{f"{name}-stacks": (name, {}, {"target_parameters": STACKS}) for name in ("qwen3-moe", "gpt-oss", "qwen3.5-moe")},
     **{f"only-{name[12:]}": ("mixtral", {}, {"target_parameters": [name]}) for name in STACKS},
     **{

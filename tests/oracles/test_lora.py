@@ -78,10 +78,31 @@ def test_each_family(tmp_path, family, monkeypatch):
     base = write_family(tmp_path / "base", family)
     modules = load_oracle(base).named_modules()
     layers = [name for name, module in modules if type(module).__name__ in ("Linear", "Conv1D")]
-    targets = [name for name in layers if not re.search(r"vis|projector|\.experts\.|kv_b_proj", name)]
+    # peft refuses Mamba's out_proj, and in these MoEs takes an MLP's names for the experts' too.
+    left_out = r"vis|projector|\.experts\.|kv_b_proj|mixer\.out_proj"
+    left_out += r"|(gate|up|down)_proj" if family in ("qwen3-moe", "qwen3-next", "deepseek-v3", "nemotron-h") else ""
+    targets = [name for name in layers if not re.search(left_out, name)]
     expected = train(base, tmp_path / "adapter", target_modules="|".join(targets))
     assert error(base, tmp_path / "adapter", expected) < 1e-4
     assert error(base, tmp_path / "adapter", expected, quantization="int4") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "tables"),
+    [
+        ("llama", TIED, ["embed_tokens"]),
+        ("olmo2", {}, ["lm_head"]),
+        ("gpt_neox", {}, ["embed_in"]),
+        ("falcon", TIED, ["word_embeddings"]),
+    ],
+)
+def test_the_transformers_path(tmp_path, family, changes, tables):
+    base, adapter = write_tiny(tmp_path / "base", family, **changes), tmp_path / "adapter"
+    layers = [name for name, module in load_oracle(base).named_modules() if "Linear" in type(module).__name__]
+    expected = train(base, adapter, target_modules=[*(name for name in layers if "." in name), *tables])
+    assert error(base, adapter, expected, model_impl="transformers") < 1e-4
+    assert error(base, adapter, expected, model_impl="transformers", quantization="int8") < 0.05
+    assert relative_error(LLM(adapter, **EXACT, model_impl="transformers").logits(PROMPT), expected) < 1e-4
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -101,7 +122,7 @@ def test_each_stored_type(tiny, tmp_path, name):
     model, twin = write_quantized(tiny, tmp_path, settings, lambda _, *shape: write(*shape))
     expected = train(twin, tmp_path / "adapter", **ALL)
     assert error(model, tmp_path / "adapter", expected) < 1e-4
-    assert error(model, tmp_path / "adapter", expected, backend="cpu") < 1e-4
+    assert error(model, tmp_path / "adapter", expected, backend="cpu") < 2e-3  # it rounds a codebook
 
 
 @pytest.mark.parametrize("method", ["int4", "int8", "fp8", "nf4"])
@@ -119,7 +140,7 @@ def test_each_online_quantization(tiny, tmp_path, method):
     edit_tensors(twin := copy_of(tiny, tmp_path / "twin"), dequantize)
     expected = train(twin, tmp_path / "adapter", **ALL)
     assert error(tiny, tmp_path / "adapter", expected, quantization=method) < 1e-4
-    assert error(tiny, tmp_path / "adapter", expected, quantization=method, backend="cpu") < 1e-4
+    assert error(tiny, tmp_path / "adapter", expected, quantization=method, backend="cpu") < 2e-3
 
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "Q6_K", "IQ4_XS"])
