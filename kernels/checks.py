@@ -42,6 +42,8 @@ ROUNDING = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-3}
 INT8_ROUNDING, FP8_ROUNDING = 2e-2, 6e-2  # of a GEMM's inputs, which the reference does not quantize
 MAX_DEPTH = 3000  # tokens; several spans and tiles
 SHORT_CHUNK = 21
+RECURRENT_CHUNK = 150  # several tiles of a chunked recurrence
+NEAR_TIES = 0.01  # the share of a router's rows that may choose otherwise
 TWO_WAY_SPAN = 13  # tokens that see each other
 SAMPLING_SETTINGS = [(0.7, 0, 0.9, 0), (1.5, 40, 0.95, 0), (0, 0, 1, 0), (1, 0, 1, 0.01)]
 
@@ -189,15 +191,18 @@ class OpChecker:
         return self._attend(attend, [queries, rope_queries], cache, batch, scale)
 
     def route(self, scores: Tensor, routing: Routing) -> Comparisons:
-        """Rounding may change a choice between near equals, so scores lie apart."""
+        """Rounding may change a choice between near equals. Scores lie apart, but a bias may undo that."""
         order = self._fill(scores).argsort(1)
         scores.copy_(order * (6 / scores.shape[1]) - 3)
+        their_chosen, their_shares = self._reference.route(scores, routing)
 
-        def run(backend: Backend) -> list[Tensor]:
-            chosen, shares = backend.route(scores, routing)
-            return [shares, chosen + 1]
+        def run() -> list[Tensor]:
+            chosen, shares = self.backend.route(scores, routing)
+            differs = (chosen != their_chosen).any(1, keepdim=True)
+            is_excused = differs & (differs.float().mean() < NEAR_TIES)
+            return [their_shares.where(is_excused, shares), their_chosen.where(is_excused, chosen) + 1]
 
-        yield partial(run, self.backend), run(self._reference), 1e-4
+        yield run, [their_shares, their_chosen + 1], 1e-4
 
     def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Comparisons:
         gate_up = tuple(map(self._reference_weight, experts.gate_up))
@@ -326,7 +331,7 @@ class OpChecker:
             inputs = [part[..., :4, :] for part in inputs]
             batch = replace(batch, lengths=batch.lengths[:4], slots=batch.slots[:4])
         their_inputs = [self._fill(part) for part in inputs]
-        chunks = _example_chunks(batch, 2 * SHORT_CHUNK)[-1]
+        chunks = _example_chunks(batch, 2 * RECURRENT_CHUNK, min(RECURRENT_CHUNK, batch.longest_chunk))[-1]
         num_rows, num_live = sum(map(len, chunks)), sum(map(bool, chunks))
         if len(state.recent) < num_live:
             state = allocate_state(state.spec, num_live, self._device)
@@ -401,7 +406,7 @@ class OpChecker:
         return replace(example, slots=batch.slots, **bounds)
 
 
-def _example_chunks(batch: Batch, depth: int) -> list[list[range]]:
+def _example_chunks(batch: Batch, depth: int, short_chunk: int = SHORT_CHUNK) -> list[list[range]]:
     """Together they give work to every kernel that such a batch launches. Some rows may belong to no chunk."""
     num_tokens, num_sequences = len(batch.slots), len(batch.lengths)
 
@@ -414,7 +419,7 @@ def _example_chunks(batch: Batch, depth: int) -> list[list[range]]:
     num_decodes = min(num_sequences - 1, max(num_tokens - 2, 1), 3)
     examples = [
         [range(max(depth - num_tokens, 0), depth)],
-        [*decodes(num_decodes), range(depth - min(SHORT_CHUNK, num_tokens - num_decodes, depth), depth)],
+        [*decodes(num_decodes), range(depth - min(short_chunk, num_tokens - num_decodes, depth), depth)],
     ]
     return [chunks + [range(0)] * (num_sequences - len(chunks)) for chunks in examples]
 
