@@ -1,6 +1,7 @@
 """What the other models of a server hold, and whether one more fits beside them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ class Neighbour(NamedTuple):
     """Another engine's share of the device's memory."""
 
     planned_bytes: int
-    untouched_bytes: int  # of those, what a host still counts as free, since no page of it has been written
+    untouched_bytes: int  # of those, what still counts as free, as do pages that a host has never written
     generates: bool
+    is_loaded: bool = True  # or only expected: room is left for it if there is any
 
 
 def memory_beside(
@@ -32,14 +34,13 @@ def memory_beside(
     """
     if not neighbours:
         return memory
-    beside = _with_more(memory, -sum(other.untouched_bytes for other in neighbours))
     wanted = context_in(memory_alone(neighbours, memory))
     may_shrink = not is_context_given and not any(other.generates for other in neighbours)
-    try:
-        if context_in(beside) >= (wanted // 2 if may_shrink else wanted):
-            return beside
-    except OptionError:
-        pass
+    for counted in (neighbours, [other for other in neighbours if other.is_loaded]):
+        beside = _with_more(memory, -sum(other.untouched_bytes for other in counted))
+        with suppress(OptionError):
+            if context_in(beside) >= (wanted // 2 if may_shrink else wanted):
+                return beside
     raise NoRoomError("The model does not fit beside the others that are loaded.")
 
 

@@ -122,7 +122,7 @@ def describe_target(
     model: str | os.PathLike[str], options: EngineOptions, download_weights: bool = True
 ) -> PendingModel:
     checkpoint = open_checkpoint(model, options, download_weights)
-    if _is_for_pooling(checkpoint, options):
+    if is_for_pooling(checkpoint, options):
         if options.model_impl == "transformers":
             raise OptionError("Only native families make embeddings and scores. Leave --model-impl out.")
         raise PoolingModelError(checkpoint)
@@ -130,7 +130,7 @@ def describe_target(
     return PendingModel(checkpoint, config, backend_for(config, options), options)
 
 
-def _is_for_pooling(checkpoint: Checkpoint, options: EngineOptions) -> bool:
+def is_for_pooling(checkpoint: Checkpoint, options: EngineOptions) -> bool:
     if options.runner == "pooling" or options.convert != "auto":
         return True
     is_pooling = options.runner == "auto" and is_pooling_model(checkpoint.source, checkpoint.config)

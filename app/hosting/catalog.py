@@ -75,6 +75,11 @@ class Catalog:
             options = replace(options, speculative_model=None, num_speculative_tokens=None)
         return ModelEntry(name, source, options)
 
+    @property
+    def allowed(self) -> list[ModelEntry]:
+        """Those that were asked for by name, as against those that only lie in the models folder."""
+        return list(self._added.values())
+
     def allow(self, entry: ModelEntry) -> None:
         """From now on its name means this entry."""
         self._added[entry.name] = entry

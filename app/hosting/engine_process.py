@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from nybble.app.hosting.requests import EngineRequest
-from nybble.app.hosting.worker import AbortRequest, AddRequest, Ready, ShowBlocks
+from nybble.app.hosting.worker import AbortRequest, AddRequest, OtherModels, Ready, ShowBlocks
 from nybble.child_process import Child
 from nybble.engine.limits import Limits
 from nybble.engine.neighbours import Neighbour
@@ -24,8 +24,8 @@ MAX_UNREAD = 100_000  # updates, of all requests together
 STEPS_AHEAD = 2  # of one caller's prompts: the step that runs, and the next
 TOO_SLOW = "The answer was read far more slowly than it was written, so the request was ended."
 
-# Gives the other engines. If it is told to, it first unloads one of them.
-MakeRoom = Callable[[bool], Awaitable[list[Neighbour]]]
+# If it is told to, it first unloads one of the other models.
+MakeRoom = Callable[[bool], Awaitable[OtherModels]]
 
 
 class UnavailableError(EngineError):

@@ -16,7 +16,7 @@ from nybble.app.hosting.hosted import STOPPING, HostedModel, PendingTokenizer, r
 from nybble.app.hosting.metrics import Metrics
 from nybble.app.hosting.requests import EngineRequest
 from nybble.app.hosting.served import ServedModel
-from nybble.engine.neighbours import Neighbour
+from nybble.app.hosting.worker import OtherModels
 from nybble.engine.outputs import Update
 from nybble.errors import EngineError, NybbleError
 
@@ -267,11 +267,14 @@ class ModelManager:
         await hosted.load(entry, stamps, tokenizer, partial(self._make_room, hosted))
         hosted.keep_alive_s = self._idle_unload_s
 
-    async def _make_room(self, hosted: HostedModel, must_evict: bool) -> list[Neighbour]:
+    async def _make_room(self, hosted: HostedModel, must_evict: bool) -> OtherModels:
         """For an engine that is starting. It asks again while it does not fit."""
         if must_evict and self.loaded():
             await self._evict(hosted)
-        return [other.engine.as_neighbour() for other in self.loaded() if other.engine]
+        loaded = [other.engine.as_neighbour() for other in self.loaded() if other.engine]
+        names = {other.entry.name for other in (hosted, *self.loaded())}
+        expected = [(entry.source, entry.options) for entry in self.catalog.allowed if entry.name not in names]
+        return OtherModels(loaded, expected if self._max_loaded > 1 else [])
 
     async def _evict(self, newcomer: HostedModel) -> None:
         oldest = self.loaded()[0]

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from nybble.app.console import set_up_console
@@ -17,7 +18,7 @@ from nybble.app.imports import import_transformers_for_one_device, quick_imports
 from nybble.child_process import Channel
 from nybble.engine.grammar import GrammarMatcher
 from nybble.engine.limits import EngineInfo
-from nybble.engine.neighbours import PROCESS_BYTES, NoRoomError
+from nybble.engine.neighbours import PROCESS_BYTES, Neighbour, NoRoomError
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
 from nybble.errors import NybbleError, RequestError
@@ -53,8 +54,15 @@ class Ready(NamedTuple):
     is_on_cpu: bool = True
 
 
+class OtherModels(NamedTuple):
+    """The server's. An engine plans its memory beside them."""
+
+    loaded: list[Neighbour]
+    expected: list[tuple[str, EngineOptions]]
+
+
 class NeedsRoom:
-    """Asks the parent to unload a model, and to send the neighbours again."""
+    """Asks the parent to unload a model, and to send `OtherModels` again."""
 
 
 class WorkerReport(NamedTuple):
@@ -145,20 +153,24 @@ class Worker:
 
 
 def main(parent: Channel, model: str, options: EngineOptions) -> None:
-    """Receives a list of `Neighbour`. Sends Ready, and from then on a WorkerReport after each step."""
+    """Receives OtherModels. Sends Ready, and from then on a WorkerReport after each step."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it may reach the whole group, and the parent decides
     set_up_console()
     threading.stack_size(STACK_BYTES)
     with quick_imports():
         from nybble.engine.engine import Engine
         from nybble.engine.pooling.engine import start_engine
+        from nybble.engine.pooling.startup import expected_neighbour
         from nybble.models.encoders import ENCODER_NAMES
         from nybble.models.families import NATIVE_NAMES
 
         import_transformers_for_one_device()
     while True:
+        loaded, expected = parent.receive()
         try:
-            engine = start_engine(model, options, neighbours=parent.receive())
+            engine = start_engine(
+                model, options, neighbours=[*loaded, *filter(None, starmap(expected_neighbour, expected))]
+            )
             break
         except NoRoomError:
             parent.send(NeedsRoom())

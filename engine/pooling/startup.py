@@ -2,10 +2,12 @@
 
 from nybble.engine.limits import CacheGroup, Limits
 from nybble.engine.machine import Memory, usable_cores
+from nybble.engine.model_files import open_tokenizer
+from nybble.engine.neighbours import PROCESS_BYTES, Neighbour
 from nybble.engine.options import EngineOptions
-from nybble.engine.sizing import MemoryPlan, activation_bytes, check_fit
-from nybble.engine.startup import NGRAM, backend_for, cache_specs, online_quantization
-from nybble.errors import OptionError
+from nybble.engine.sizing import MemoryPlan, activation_bytes, check_fit, device_memory
+from nybble.engine.startup import NGRAM, backend_for, cache_specs, is_for_pooling, online_quantization, open_checkpoint
+from nybble.errors import NybbleError, OptionError
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.layers.encoder import Encoder
 from nybble.models.pooling.backbone import backbone_config
@@ -16,6 +18,7 @@ from nybble.quant.load_pooling import PoolingLoader
 DEFAULT_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 DEFAULT_STEP_TOKENS_WITH_CACHE = {"cpu": 512, "cuda": 2048}  # where each layer keeps keys and values of its own
 DEFAULT_NUM_TEXTS, DEFAULT_NUM_RECURRENT_TEXTS = 256, 8  # in a step. A recurrent state is large
+EXPECTED_TOKENS = 8192  # in the longest text that a chat model leaves room for
 
 
 class PendingPoolingModel(PoolingLoader):
@@ -84,3 +87,18 @@ class PendingPoolingModel(PoolingLoader):
             groups=(CacheGroup(None, -(-self.largest_step // options.block_size)),),
             num_states=num_texts + 2 if model.state_specs else 0,
         )
+
+
+def expected_neighbour(model: str, options: EngineOptions) -> Neighbour | None:
+    """What a pooling model will take once it is loaded. None for any other, and for one that will not load."""
+    try:
+        checkpoint = open_checkpoint(model, options, download_weights=False)
+        if not is_for_pooling(checkpoint, options):
+            return None
+        pending = PendingPoolingModel(checkpoint, open_tokenizer(model, checkpoint.source, options, None), options)
+        plan = pending.plan_memory(device_memory(pending.model.backend.device))
+    except NybbleError:  # the first request for it gets the reason
+        return None
+    long_text = 0 if pending.is_two_way else min(plan.limits.max_model_len, EXPECTED_TOKENS) * pending.bytes_per_token
+    num_bytes = PROCESS_BYTES + plan.device_bytes + long_text
+    return Neighbour(num_bytes, num_bytes, generates=False, is_loaded=False)

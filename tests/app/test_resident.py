@@ -40,9 +40,9 @@ def box(monkeypatch):
             box.engines[name] = self
 
         async def wait_until_ready(self, make_room, _, on_failure):
-            self.on_failure, neighbours = on_failure, await make_room(False)
-            while sum(other.planned_bytes for other in neighbours) + SIZES[self.name] > CAPACITY:
-                neighbours = await make_room(True)
+            self.on_failure, others = on_failure, await make_room(False)
+            while sum(other.planned_bytes for other in others.loaded) + SIZES[self.name] > CAPACITY:
+                others = await make_room(True)
             box.loads.append(self.name)
             if self.name in box.gates:
                 await box.gates[self.name].wait()
@@ -197,6 +197,8 @@ def context_in(memory):
         (700, Neighbour(450, 150, False), True, None),
         (300, Neighbour(700, 0, False), False, None),
         (50, Neighbour(950, 0, False), False, None),
+        (700, Neighbour(300, 300, False, is_loaded=False), False, 400),
+        (700, Neighbour(400, 400, False, is_loaded=False), False, 700),
     ],
 )
 def test_a_model_gives_up_context_only_for_those_that_embed_or_rerank(free, neighbour, is_context_given, left):
