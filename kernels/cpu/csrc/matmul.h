@@ -8,7 +8,7 @@ struct product {
     const float *a, *b;
     float *c;
     int64_t a_stride, b_stride, c_stride;
-    int64_t num_rows, depth, num_vectors;  // columns come in whole vectors
+    int64_t num_rows, depth, num_vectors;  // the depth is at least 1, and columns come in whole vectors
     bool from_zero;                        // c holds nothing yet
 };
 
@@ -21,10 +21,13 @@ INLINE void multiply_tile(const struct product *p, int64_t row, int64_t vector, 
     UNROLLED for (int r = 0; r < num_rows; r++)
         UNROLLED for (int v = 0; v < num_vectors; v++)
             sums[r][v] = p->from_zero ? splat(0) : load(c + r * c_stride + v * LANES);
-    for (int64_t k = 0; k < p->depth; k++, b += p->b_stride)
+    int64_t k = 0;
+    do {  // if the loop might not run, GCC would keep the sums on the stack
         UNROLLED for (int v = 0; v < num_vectors; v++)
             UNROLLED for (int r = 0; r < num_rows; r++)
                 sums[r][v] = multiply_add(splat(a[r * p->a_stride + k]), load(b + v * LANES), sums[r][v]);
+        b += p->b_stride;
+    } while (++k < p->depth);
     UNROLLED for (int r = 0; r < num_rows; r++)
         UNROLLED for (int v = 0; v < num_vectors; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
 }
