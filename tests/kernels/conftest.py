@@ -1,5 +1,7 @@
 """Every op test runs on every back end."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -34,6 +36,25 @@ BACKENDS = {
     "triton-bfloat16": lambda: triton_backend(torch.bfloat16, "sm_90"),
     "triton-float32": lambda: triton_backend(torch.float32, "sm_80"),
 }
+
+
+def on_every_backend(names, quick_on_triton):
+    cases = [
+        pytest.param(
+            backend, name, marks=[pytest.mark.long] if "triton" in backend and name not in quick_on_triton else []
+        )
+        for backend in BACKENDS
+        for name in names
+    ]
+    return pytest.mark.parametrize(("backend", "name"), cases, indirect=["backend"])
+
+
+def on_each_kind_of_backend(names):
+    """The interpreter is slow, so Triton's types take the cases in turn, and all of those are `long`."""
+    tritons = [backend for backend in BACKENDS if "triton" in backend]
+    cases = [pytest.param(backend, name) for backend in BACKENDS if backend not in tritons for name in names]
+    cases += [pytest.param(backend, name, marks=pytest.mark.long) for backend, name in zip(cycle(tritons), names)]
+    return pytest.mark.parametrize(("backend", "name"), cases, indirect=["backend"])
 
 
 @pytest.fixture(params=BACKENDS, scope="session")

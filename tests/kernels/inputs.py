@@ -6,6 +6,7 @@ import torch
 
 from nybble.kernels.backend import Batch
 from nybble.kernels.examples import GGUF_TYPES
+from nybble.kernels.operands import Lora
 from nybble.kernels.weights import CodebookWeight, DenseWeight, Fp8Weight, IntegerWeight
 
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -77,6 +78,17 @@ def gguf_weight(name, n, k, **changes):
         fields["column_order"] = torch.randperm(k)
         matrix = matrix[:, fields["column_order"].argsort()]
     return (CodebookWeight if spec.kind == "codebook" else IntegerWeight)(**fields), matrix
+
+
+def random_lora(num_inputs, part_ends, ranks, dtype):
+    """ranks: [slots][parts]. The rows past them hold NaN."""
+    ranks = torch.tensor(ranks, dtype=torch.int32)
+    rows = torch.arange(ranks.max() + 1)
+    down = torch.randn(*ranks.shape, len(rows), num_inputs) / num_inputs**0.5
+    up = torch.randn(len(ranks), len(rows), part_ends[-1]) / 4
+    part_of = torch.bucketize(torch.arange(part_ends[-1]), torch.tensor(part_ends), right=True)
+    down[rows >= ranks[..., None]] = up[rows[:, None] >= ranks[:, None, part_of]] = torch.nan
+    return Lora(down.to(dtype), up.to(dtype), ranks, part_ends)
 
 
 def tensor_bytes(value):

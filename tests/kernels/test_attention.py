@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nybble.kernels.backend import CacheSpec, HeadTransform
-from tests.kernels.conftest import BACKENDS
+from tests.kernels.conftest import BACKENDS, on_each_kind_of_backend
 from tests.kernels.inputs import ROUNDING, activations, make_batch, poison, worst_row_error
 
 CASES = {
@@ -28,6 +28,12 @@ CASES = {
     "no-rope": {"rotary_dim": 0},
     "window": {"window": 21},
     "window-of-one": {"window": 1, "cache_dtype": "float32"},
+}
+VARIANTS = {
+    "soft-cap": {"soft_cap": 1.5, "sinks": True},
+    "query-scales": {"query_scales": True, "cache_dtype": "int8", "rotary_dim": 0},
+    "encoder": {"two_way_span": 999, "heads": 2, "head_dim": 32, "cache_dtype": "float32"},
+    "images-in-a-window": {"two_way_span": 9, "window": 21, "cache_dtype": "float16"},
 }
 QUICK_ON_TRITON = {("triton-float16", "fp8"), ("triton-bfloat16", "sinks-value-norm"), ("triton-float32", "window")}
 # Each sequence's last chunk, as (tokens already cached, length): decodes and prefills round block and tile edges.
@@ -60,7 +66,7 @@ def spread(heads):
 
 def check_attention(
     backend, heads=6, kv_heads=2, head_dim=64, rotary_dim=None, block_size=16, cache_dtype="fp8", window=None,
-    norms=False, sinks=False, value_norm=False,
+    norms=False, sinks=False, value_norm=False, soft_cap=None, query_scales=False, two_way_span=0,
 ):  # fmt: skip
     rotary_dim, device = head_dim if rotary_dim is None else rotary_dim, backend.device
     angles = torch.rand(281, rotary_dim // 2, dtype=torch.float64) * 6
@@ -72,6 +78,12 @@ def check_attention(
         transform = replace(transform, query_norm=query_weight.to(device), key_norm=key_weight.to(device))
     if value_norm:
         transform = replace(transform, value_norm=value_weight.to(device))
+    factors = torch.linspace(1, 3, 281) if query_scales else torch.ones(281)
+    if query_scales:
+        transform = replace(transform, query_scales=factors.to(device))
+
+    def visible_end(position, length):
+        return min((position // two_way_span + 1) * two_way_span, length) if two_way_span else position + 1
 
     sizes = [-(-length // block_size) for _, length in CHUNKS]
     tables = [part.tolist() for part in (torch.randperm(sum(sizes)) + 1).split(sizes)]
@@ -88,6 +100,9 @@ def check_attention(
             table[:released] = [0] * released
 
     batch = make_batch(CHUNKS, tables, block_size, device)
+    if two_way_span:
+        ends = [visible_end(position, length) for start, length in CHUNKS for position in range(start, length)]
+        batch = replace(batch, visible_ends=batch.slots.new_tensor(ends))
     last_chunks = torch.cat([rows[start:] for rows, (start, _) in zip(qkv, CHUNKS, strict=True)])
     queries = backend.rope_write(last_chunks, transform, cache, batch)
     if value_norm:  # a layer that reuses these keys must leave them alone
@@ -95,13 +110,13 @@ def check_attention(
             last_chunks[:, : heads * head_dim], replace(transform, only_queries=True), cache, batch
         )
         assert torch.equal(alone, queries)
-    got = backend.attention(queries, cache, batch, 0.11, window, None, sink.to(device) if sinks else None)
+    got = backend.attention(queries, cache, batch, 0.11, window, None, sink.to(device) if sinks else None, soft_cap)
 
     expected_queries, expected = [], []
     for rows, (start, length) in zip(qkv, CHUNKS, strict=True):
         q, k, v = rows.double().cpu().view(length, -1, head_dim).split([heads, kv_heads, kv_heads], 1)
         q, k, v = (
-            rotated(q, query_weight, angles),
+            rotated(q, query_weight, angles) * factors[:length, None, None],
             rotated(k, key_weight, angles),
             rotated(v, value_weight, angles[:, :0]),
         )
@@ -110,8 +125,9 @@ def check_attention(
         k, v = (as_cached(part, cache_dtype).repeat_interleave(heads // kv_heads, 1) for part in (k, v))
         expected_queries.append(q[start:])
         for position in range(start, length):
-            seen = slice(max(position + 1 - (window or length), 0), position + 1)
-            weights = (torch.einsum("hd,thd->ht", q[position], k[seen]) * 0.11).exp()
+            seen = slice(max(position + 1 - (window or length), 0), visible_end(position, length))
+            scores = torch.einsum("hd,thd->ht", q[position], k[seen]) * 0.11
+            weights = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores).exp()
             weights /= weights.sum(1, keepdim=True) + sinks * sink.exp()[:, None]
             expected.append(torch.einsum("ht,thd->hd", weights, v[seen]))
     assert worst_row_error(queries, torch.cat(expected_queries)) < ROUNDING[backend.dtype]
@@ -131,6 +147,11 @@ def on_backend(name, case):
 )
 def test_attention_matches_softmax_over_the_rounded_cache(backend, case):
     check_attention(backend, **CASES[case])
+
+
+@on_each_kind_of_backend(VARIANTS)
+def test_variants_of_attention(backend, name):
+    check_attention(backend, **VARIANTS[name])
 
 
 def test_fp8_codes_equal_torch_for_every_float16_in_range(backend):

@@ -6,23 +6,12 @@ import torch
 from nybble.kernels.examples import GGUF_TYPES
 from nybble.kernels.operands import Activation, PackedExperts
 from nybble.quant.formats.ggml import BLOCK_TYPES
-from tests.kernels.conftest import BACKENDS
+from tests.kernels.conftest import on_every_backend
 from tests.kernels.inputs import ROUNDING, activations, gguf_weight, tensor_bytes, worst_row_error
 from tests.kernels.test_linear import error_bound
 
 # The most that a packed weight may take, in multiples of its bytes in the file.
 GROWTH = {name: 1.1 for name in BLOCK_TYPES if name.startswith(("Q", "IQ4", "MX")) and name != "Q1_0"} | {"IQ3_S": 1.35}
-
-
-def on_every_backend(names, quick_on_triton):
-    cases = [
-        pytest.param(
-            backend, name, marks=[pytest.mark.long] if "triton" in backend and name not in quick_on_triton else []
-        )
-        for backend in BACKENDS
-        for name in names
-    ]
-    return pytest.mark.parametrize(("backend", "name"), cases, indirect=["backend"])
 
 
 @on_every_backend(GGUF_TYPES, quick_on_triton=("q4_k", "q6_k"))

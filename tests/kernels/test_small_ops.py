@@ -6,8 +6,8 @@ from nybble.kernels.operands import Activation, Norm
 from tests.kernels.inputs import ROUNDING, activations, worst_row_error
 
 
-def rms_norm(x, norm_weight):
-    return x / (x.square().mean(1, keepdim=True) + 0.01).sqrt() * norm_weight
+def rms_norm(x, norm_weight, eps=0.01):
+    return x / (x.square().mean(1, keepdim=True) + eps).sqrt() * norm_weight
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,22 @@ def test_add_norm(backend, num_rows, width, kind):
         )
         assert worst_row_error(normed, expected) < ROUNDING[backend.dtype]
         assert worst_row_error(residual, total) < ROUNDING[torch.float32]
+
+
+def test_norm_in_groups(backend):
+    x, weights = activations(backend, 5, 3 * 37), torch.randn(3, 37)
+    normed, _ = backend.add_norm(x.view(15, 37), None, Norm(weights.to(backend.device), 0.01))
+    expected = torch.cat(list(map(rms_norm, x.double().cpu().chunk(3, 1), weights)), 1)
+    assert worst_row_error(normed.view(5, -1), expected) < ROUNDING[backend.dtype]
+
+
+def test_a_post_norm_with_its_own_epsilon(backend):
+    x, (weight, post_weight) = activations(backend, 2, 37), torch.randn(2, 37)
+    norm = Norm(weight.to(backend.device), 0.01, post_norm=post_weight.to(backend.device), post_eps=3.0)
+    normed, residual = backend.add_norm(x, None, norm)
+    added = rms_norm(x.double().cpu(), post_weight, eps=3)
+    assert worst_row_error(residual, added) < ROUNDING[torch.float32]
+    assert worst_row_error(normed, rms_norm(added, weight)) < ROUNDING[backend.dtype]
 
 
 def test_add(backend):

@@ -6,9 +6,9 @@
 
 #include "numbers.h"
 
-enum { LORA_TOKENS = 4 };                     // to a tile
+enum { LORA_TOKENS = 4 };                       // to a tile
 enum { LORA_RANKS = 16, LORA_COLUMNS = 2048 };  // to a task of A, and of B
-enum { LORA_PREFETCH_BYTES = 256 };           // along each row of B
+enum { LORA_PREFETCH_BYTES = 256 };             // along each row of B
 
 struct lora_tile {
     int64_t slot, num_tokens, tokens[LORA_TOKENS];
@@ -82,7 +82,8 @@ INLINE void multiply_down(const struct add_lora_call *call, const struct lora_bl
     const float *x[LORA_TOKENS];
     UNROLLED for (int t = 0; t < num_tokens; t++) x[t] = call->x + block->tile->tokens[t] * call->x_stride;
     for (int64_t rank = 0; rank < block->num_ranks; rank += num_rows) {
-        const uint8_t *ahead = rank + num_rows < block->num_ranks ? block->matrix + (rank + num_rows) * row_bytes : next;
+        bool is_last = rank + num_rows >= block->num_ranks;
+        const uint8_t *ahead = is_last ? next : block->matrix + (rank + num_rows) * row_bytes;
         const uint8_t *rows[4];  // past the end, the last row stands in
         floats sums[4][LORA_TOKENS];
         UNROLLED for (int r = 0; r < num_rows; r++) {
@@ -166,13 +167,13 @@ static void add_last_columns(const struct add_lora_call *call, const struct lora
     }
 }
 
-#define WITH_FLOAT_ELEMENT(call, function, ...)                    \
+#define WITH_FLOAT_ELEMENT(call, function, ...)                      \
     ((call)->element == FLOAT16    ? function(__VA_ARGS__, FLOAT16)  \
      : (call)->element == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16) \
                                    : function(__VA_ARGS__, FLOAT32))
 
 // Calls a function with the number of tokens in the tile, and the matrices' element, as constants.
-#define WITH_TOKENS_AND_ELEMENT(function, call, block, next)                                 \
+#define WITH_TOKENS_AND_ELEMENT(function, call, block, next)                                     \
     ((block)->tile->num_tokens == 1   ? WITH_FLOAT_ELEMENT(call, function, call, block, next, 1) \
      : (block)->tile->num_tokens == 2 ? WITH_FLOAT_ELEMENT(call, function, call, block, next, 2) \
      : (block)->tile->num_tokens == 3 ? WITH_FLOAT_ELEMENT(call, function, call, block, next, 3) \

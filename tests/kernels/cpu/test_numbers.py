@@ -204,3 +204,9 @@ def test_attention_at_depth(isa, heads, head_dim, block_size, window):
 def test_measuring_bandwidth_reads_every_word(isa, num_runs):
     rows = torch.randint(1000, (5, 1024), dtype=torch.int32)
     assert sum_rows(Native(isa, 2), rows, num_runs).tolist() == rows.sum(1).tolist()
+
+
+def test_gelu_is_within_a_few_rounding_errors(isa):
+    x = torch.linspace(-12, 12, 4001)[None]
+    errors = CpuBackend(1, isa=isa).activate(x, None, Activation("gelu")) - x * torch.special.ndtr(x.double())
+    assert (errors.abs() <= 4e-7 * x.abs()).all()

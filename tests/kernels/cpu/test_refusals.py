@@ -9,8 +9,9 @@ from nybble.errors import OptionError
 from nybble.kernels.backend import CacheSpec, HeadTransform
 from nybble.kernels.cpu import library
 from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.operands import Activation, PackedExperts
 from nybble.kernels.select import select_backend
-from tests.kernels.inputs import make_batch, random_weight
+from tests.kernels.inputs import make_batch, random_lora, random_weight
 
 
 @pytest.fixture
@@ -85,3 +86,28 @@ def test_a_batch_that_points_outside_its_tensors(field):
     assert attend(batch).isfinite().all()
     with pytest.raises(IndexError, match="out of range"):
         attend(replace(batch, **{field: getattr(batch, field) + 2}))
+
+
+@pytest.mark.parametrize("ends", [[1, 2, 4], [1, 1, 3], [3, 2, 3]], ids=["past-the-end", "not-itself", "falling"])
+def test_visible_ends_that_break_their_rules(ends):
+    backend, batch = CpuBackend(1), make_batch([(0, 3)], [[1]], 4, "cpu")
+    cache, batch = backend.new_cache(CacheSpec(1, 8, "fp8"), 2, 4), replace(batch, visible_ends=batch.slots.new(ends))
+    with pytest.raises(IndexError, match="out of range"):
+        backend.attention(torch.ones(3, 1, 8), cache, batch, 1.0, None)
+
+
+@pytest.mark.parametrize("chosen", [[0, 2], [-1, 0], [1, 1]])
+def test_an_expert_out_of_range_or_chosen_twice(chosen):
+    backend, weight = CpuBackend(1), random_weight("dense", 8, 8)[0]
+    stack = backend.pack_experts(weight.spec, 2, [(weight, None)] * 2)
+    experts = PackedExperts((stack,), stack, Activation(), is_gated=False)
+    with pytest.raises(IndexError, match="out of range"):
+        backend.moe(torch.ones(1, 8), torch.tensor([chosen], dtype=torch.int32), torch.ones(1, 2), experts)
+
+
+@pytest.mark.parametrize(("slot", "rank"), [(1, 2), (0, 4), (0, -1)])
+def test_an_adapters_slot_or_rank_out_of_range(slot, rank):
+    lora = random_lora(8, (8,), [(2,)], torch.float32)
+    lora.ranks.fill_(rank)
+    with pytest.raises(IndexError, match="out of range"):
+        CpuBackend(1).add_lora(torch.ones(1, 8), torch.ones(1, 8), lora, torch.tensor([slot], dtype=torch.int32))
