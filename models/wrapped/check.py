@@ -91,9 +91,8 @@ class Oracle:
         for where, got, expected in (*pairs, ("the logits", logits, self._logits)):
             if not (got - expected).abs().max() <= TOLERANCE * expected.abs().max():
                 raise CannotRunError(
-                    f"with paged attention, {where} came out otherwise than in transformers. The model keeps state "
-                    "between tokens outside attention, takes positions from elsewhere than position_ids, or changes "
-                    "the scores in a way of its own"
+                    f"a check against transformers' own attention differs at {where}, as when a model ignores "
+                    "position_ids or keeps state between tokens outside attention"
                 )
 
 

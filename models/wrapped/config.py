@@ -18,6 +18,7 @@ DROPPED_KEYS = {
 }
 PAGED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
+CHECKED_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "max_position_embeddings")
 UNSTATED_CONTEXT = 2048
 MIN_LIMITED_CONTEXT = 1024  # a model that is exact only for less is of no use
 
@@ -45,14 +46,15 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
         return CheckpointError(f"config.json of {name} {problem}. Restore the one that came with the weights.")
 
     class_name = _class_name(whole, model_type, name)
-    if problem := find_problem(text_settings(whole), ConfigKeys(), needs_sizes=False):
+    sizes = {key: value for key, value in text_settings(whole).items() if key in CHECKED_SIZES}
+    if problem := find_problem(sizes, ConfigKeys(), needs_sizes=False):
         raise invalid(problem)
     try:
         config_class: Any = transformers.CONFIG_MAPPING[model_type]
         config = config_class.from_dict(config_class._decode_special_floats(_cleaned(whole)))
         text = config.get_text_config(decoder=True)
-        num_layers, num_heads = getattr(text, "num_hidden_layers", 1), getattr(text, "num_attention_heads", 1)
-        vocab_size, hidden_size = text.vocab_size, getattr(text, "hidden_size", 1)
+        keys = "vocab_size", "hidden_size", "num_hidden_layers"
+        vocab_size, hidden_size, num_layers = (getattr(text, key, 1) for key in keys)
     except Exception as error:  # transformers' checks raise many types
         raise invalid(f"is not valid for {model_type} ({first_line(error)})") from None
     if num_layers > MAX_LAYERS:
@@ -68,7 +70,6 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
         vocab_size=vocab_size,
         hidden_size=hidden_size,
         num_layers=num_layers,
-        num_heads=num_heads,
         tied_head=bool(getattr(config, "tie_word_embeddings", False)),
         rope=rope,
         window_rope=rope,
@@ -77,7 +78,8 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
         wrapped=Wrapped(name, class_name, config, why),
         # Only the native layers read these. The model's own config has the heads that its trace has shown.
         intermediate_size=hidden_size,
-        num_kv_heads=num_heads,
+        num_heads=1,
+        num_kv_heads=1,
         head_dim=1,
         norm_eps=0.0,
         norm_offset=0.0,
@@ -100,8 +102,11 @@ def _class_name(whole: dict[str, Any], model_type: str, name: str) -> str:
             "checkpoint's own code is never run. A newer transformers may have it."
         )
     stated = {architecture.lower() for architecture in architectures}
-    writers = {class_name.lower() for table in tables for class_name in table.values()}
-    if not candidates or whole.get("is_encoder_decoder") or (stated and not stated & writers):
+    writers = {class_name.lower(): class_name for table in tables for class_name in table.values()}
+    if not candidates:  # the text model of a multimodal one may be listed only under the latter's type
+        listed = [writers[architecture] for architecture in stated & writers.keys()]
+        candidates = [kind for kind in listed if getattr(transformers, kind).config_class.model_type == model_type]
+    if not candidates or whole.get("is_encoder_decoder") or (stated and not stated & writers.keys()):
         raise UnsupportedError(
             f"{name} has the architecture {', '.join(architectures) or 'unnamed'} (model_type {model_type!r}), which "
             "nybble does not support: it is none of transformers' causal language models. Use another model."

@@ -42,13 +42,14 @@ class Conversion:
         self._modules = {path for path, module in hf.named_modules() if next(stored_tensors(module), None)}
         self._experts = {path for path, module in hf.named_modules() if is_experts(module)}
         self._ties: dict[str, str] = dict(hf.all_tied_weights_keys)
-        self._float32_buffers = {name for name, _ in hf.named_buffers()}
+        self._buffers = {name for name, _ in hf.named_buffers()}
         self.unused: set[str] = set()  # of transformers' tensors: towers, and whatever else text never reaches
 
     def keep(self, tree: Tree) -> None:
         replaced = {tree.paths[module] for module in tree.ops}
         kept = {f"{tree.paths[module]}.{name}".lstrip(".") for _, module, name in tree.tensors}
         self.unused = {key for key in self._keys - kept if key.rpartition(".")[0] not in replaced}
+        self._text_roots = set(map(_root, self._keys - self.unused))
         self._ends = {f"{end.path}.weight" for end in (tree.head, tree.decoder.embed_tokens)}
         self._layers_path = tree.decoder.layers.path
 
@@ -57,7 +58,7 @@ class Conversion:
 
     def stays_float32(self, key: str) -> bool:
         patterns = [*(self._hf._keep_in_fp32_modules_strict or ()), *(self._hf._keep_in_fp32_modules or ())]
-        is_router_bias = key in self._float32_buffers and "bias" in key
+        is_router_bias = key in self._buffers and "bias" in key
         return is_router_bias or any(re.search(pattern, key) for pattern in patterns)
 
     def expert_names(self) -> tuple[dict[str, str], bool]:
@@ -75,7 +76,7 @@ class Conversion:
                 converter, target, pattern = match
                 to_convert[converter, target].append((pattern, tensor))
                 store.unclaimed.discard(stored_name)
-                names[stored_name] = stored_name if name in self._keys else name
+                names[stored_name] = f"{name}.unconverted"
         store.rename(names)
         for (converter, target), sources in to_convert.items():
             self._add_converted(store, converter, target, sources)
@@ -94,7 +95,11 @@ class Conversion:
         if layer and 0 <= int(layer[1]) - text.num_hidden_layers < (getattr(text, "num_nextn_predict_layers", 0) or 0):
             return True
         ignored = self._hf._keys_to_ignore_on_load_unexpected or ()
-        return name in self._float32_buffers - self._keys or any(re.search(pattern, name) for pattern in ignored)
+        return name in self._buffers - self._keys or any(re.search(pattern, name) for pattern in ignored)
+
+    def is_foreign(self, name: str) -> bool:
+        """Whether it belongs to a tower, or to another whole part that text does not need."""
+        return self.passes_over(name) and _root(name) not in self._text_roots
 
     def _apply_renamings(self, name: str) -> str:
         for renaming in self._renamings:
@@ -152,6 +157,10 @@ class Conversion:
         for name, outline in outlines.items():
             fill = partial(_fill_converted, convert, name)
             store.add_view(name, replace(first, shape=tuple(outline.shape), dtype=outline.dtype, fill=fill))
+
+
+def _root(name: str) -> str:
+    return name.removeprefix("model.").partition(".")[0]
 
 
 def _stacks(converter: Any) -> bool:

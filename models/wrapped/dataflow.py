@@ -7,6 +7,7 @@ from nybble.models.layers.mlp import GatedMlp
 from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.op import Op
 from nybble.models.link import Flow, tensors_in
+from nybble.models.wrapped.skeleton import is_plain
 from nybble.models.wrapped.trace import NUM_TOKENS, Trace
 from nybble.models.wrapped.tree import Tree
 
@@ -51,6 +52,9 @@ def why_not_layerwise(tree: Tree, trace: Trace) -> str | None:
     calls = [trace.calls.get(layer, []) for layer in tree.hf_layers]
     if any(len(own) != 1 for own in calls):
         return "its layers do not each run once"
+    projections = [part for linear, parts in tree.parts.items() if type(linear) is Linear for part in parts]
+    if not all(map(is_plain, projections)):
+        return "its linear layers have code of their own"
     hidden = calls[0][0].inputs[0]
     if hidden.shape[:-1] != (1, NUM_TOKENS):
         return "it has several residual streams"

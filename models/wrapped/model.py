@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nybble.errors import NybbleError
+from nybble.errors import NybbleError, UnsupportedError
 from nybble.kernels.backend import Batch, CacheSpec, LayerCache
 from nybble.kernels.operands import LayerState
 from nybble.kernels.threads import torch_threads
@@ -61,6 +61,9 @@ class WrappedModel(CausalLM):
         self.model, self.lm_head = tree.decoder, tree.head
         self.attentions = nn.ModuleList(_make_attentions(trace))
         self.flow, self.not_layerwise = flow_of(tree, trace), why_not_layerwise(tree, trace)
+        self.layers_return_tuples = any(
+            isinstance(call.output, tuple) for layer in tree.hf_layers for call in trace.calls[layer]
+        )
         self._tensors, self._after_head = tree.tensors, trace.after_head
         self._key_projections = [_key_projection(call.module, tree) for call in trace.attentions]
         self.conversion.keep(tree)
@@ -125,6 +128,17 @@ class WrappedModel(CausalLM):
             for name in module._non_persistent_buffers_set:
                 if (buffer := module._buffers.get(name)) is not None:
                     module._buffers[name] = buffer.to(backend.device)
+
+    def unchanged(self) -> nn.Module:
+        """Another of transformers' model, with no weights, for the quantizer. Only eager attention has soft caps."""
+        assert self.config.wrapped
+        if self.not_layerwise:
+            raise UnsupportedError(
+                f"{self.config.wrapped.name} cannot be quantized ahead of time, which goes one layer at a time: "
+                f"{self.not_layerwise}. Serve it with --quantization int4."
+            )
+        has_soft_cap = any(attention.soft_cap for attention in self.attentions)
+        return build_skeleton(self.config, "eager" if has_soft_cap else "sdpa")
 
     @property
     def eager_reason(self) -> str | None:

@@ -57,6 +57,12 @@ def stored_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
+def is_plain(module: nn.Module) -> bool:
+    """A linear layer or an embedding whose class adds nothing."""
+    forwards = nn.Linear.forward, nn.Embedding.forward
+    return type(module).forward in forwards or type(module).__name__ in ("Conv1D", "FalconLinear")
+
+
 def set_tensor(module: nn.Module, name: str, values: Tensor) -> Tensor:
     is_parameter = name in module._parameters
     tensor = nn.Parameter(values, requires_grad=False) if is_parameter else values.detach()
@@ -92,7 +98,7 @@ def reroute(module: nn.Module, run: Run) -> None:
     """`run` does the module's work. What a subclass adds round `super().forward`, such as a scale, still happens."""
     kind = type(module)
     base, inner = (nn.Linear, _Linear) if isinstance(module, nn.Linear) else (nn.Embedding, _Embedding)
-    if not isinstance(module, base) or kind.forward is base.forward or kind.__name__ == "FalconLinear":
+    if not isinstance(module, base) or is_plain(module):
         vars(module)["forward"] = run
         return
     vars(module)["run"] = run

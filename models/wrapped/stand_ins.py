@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nybble.kernels.operands import PackedExperts
 from nybble.kernels.reference.backend import ReferenceBackend
+from nybble.models.wrapped.config import CannotRunError
 from nybble.models.wrapped.skeleton import Run, is_experts, is_linear, is_transposed
 
 MAX_VALUES = 2**24  # of a tensor that stays unpacked
@@ -48,6 +49,8 @@ class StandIns:
         if is_experts(module):
             return _mix_experts
         height, width = matrix_shape(module)
+        if max(height, width) > MAX_VALUES:
+            raise CannotRunError(f"it has a matrix of {height:,} by {width:,}, and nybble takes up to {MAX_VALUES:,}")
         if is_linear(module):
             columns = torch.randint(width, (height,), generator=self._generator)
             gains, down, up = self.normal(height) * GAIN, self.normal(width) * width**-0.5, self.normal(height)

@@ -1,5 +1,6 @@
 """One run of transformers' model on stand-in weights, which shows what it calls, with what, and in which order."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,6 +30,7 @@ INTERFACE = "nybble_trace"
 NUM_TOKENS = 3
 FAR = 2**30  # a position beyond any context
 HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "position_embeddings"}
+NO_INTERFACE = "it does not use transformers' attention interface"
 CASTS = {"to", "float", "contiguous", "type", "type_as"}
 
 
@@ -74,6 +76,9 @@ class Trace(TorchFunctionMode):
     def _run(self, model: Any) -> None:
         from transformers import AttentionMaskInterface
 
+        files = {sys.modules[type(module).__module__] for module in model.modules()}
+        if not any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files):
+            raise CannotRunError(NO_INTERFACE)
         AttentionMaskInterface.register(INTERFACE, _described_mask)
         set_attention(model, INTERFACE, self._attend)
         packable = [module for module in model.modules() if _can_pack(module)]
@@ -89,7 +94,7 @@ class Trace(TorchFunctionMode):
             with self:
                 logits = model(input_ids=token_ids(model, NUM_TOKENS), use_cache=False).logits
         if not self.attentions:
-            raise CannotRunError("it does not use transformers' attention interface")
+            raise CannotRunError(NO_INTERFACE)
         if logits is not self._logits or len(self.matrices[self._head]) != 1:
             raise CannotRunError("its logits are no plain function of one linear head")
         for module in packable:
@@ -215,7 +220,10 @@ def _described_mask(mask_function: Callable[..., Tensor], local_size: int | None
     steps = torch.tensor([0, 1, 2, size - 1, size, size + 1, *(2**power + 1 for power in range(30))])
     queries, keys = torch.cat([steps, steps + size])[:, None], steps[None]
     first = torch.zeros(1, 1, dtype=torch.long)
-    visible, causal = mask_function(first, first, queries, keys), keys <= queries
+    try:
+        visible, causal = mask_function(first, first, queries, keys), keys <= queries
+    except IndexError:  # the rule looks up something about this very input
+        return mask
     patterns = {
         "causal": causal,
         "window": causal & (queries - keys < size),
