@@ -69,9 +69,9 @@ class Loader:
         bind(self.model, backend)
         if checkpoint.gguf:
             name_gguf_tensors(self.model, checkpoint.gguf)
-        self._conversion = getattr(self.model, "conversion", None)  # on the transformers path
-        if self._conversion:
-            self._conversion.rename(checkpoint.store)
+        self.conversion = getattr(self.model, "conversion", None)  # on the transformers path
+        if self.conversion:
+            self.conversion.rename(checkpoint.store)
         self.names = StoredNames(self.model, checkpoint.store)
         self.quantization, self._threads = quantization, min(threads, MAX_ROUNDING_THREADS)
         self._methods = online_methods(self.model, quantization)
@@ -171,7 +171,7 @@ class Loader:
         module, suffix = self.reader.module(name, 0, 0), vars(parameter).get("stored_as") or attribute
         if vars(parameter).get("is_integer"):
             return module.claim(suffix, [torch.int64], tuple(parameter.shape)).read
-        if self._conversion and suffix == "weight" and parameter.ndim == 2:  # a router, which may be quantized
+        if self.conversion and suffix == "weight" and parameter.ndim == 2:  # a router, which may be quantized
             matrix = self.reader.open(self.reader.module(name, *parameter.shape))
             return lambda: matrix.read().dequantize()
         return partial(module.read_finite, module.claim(suffix, FLOATS, tuple(parameter.shape)))
@@ -245,7 +245,7 @@ class Loader:
             log.info("The checkpoint's KV cache scales are not used: the cache keeps a scale per token and head.")
         unused = self.names.unused_prefixes()
         store.unclaimed -= {name for name in store.unclaimed if f"{name}.".startswith(unused)}
-        if self._conversion:
-            store.unclaimed -= set(filter(self._conversion.passes_over, store.unclaimed))
+        if self.conversion:
+            store.unclaimed -= set(filter(self.conversion.passes_over, store.unclaimed))
         known = ROPE_BUFFERS, CACHE_SCALES, NOT_THE_TEXT_MODEL
         store.refuse_leftovers([name for name in store.unclaimed if not any(pattern.match(name) for pattern in known)])

@@ -19,7 +19,7 @@ from nybble.app.llm import LLM
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import EngineOptions
 from nybble.engine.startup import online_quantization, open_checkpoint
-from nybble.errors import OptionError
+from nybble.errors import CheckpointError, OptionError
 from nybble.kernels.gpu import gpu_problem
 from nybble.kernels.threads import torch_threads
 from nybble.models.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -207,7 +207,10 @@ def _by_layer(
         return [], [different]
     gc.collect()
     device = torch.device("cuda" if backend != "cpu" and not gpu_problem() else "cpu")
-    base, model = (LayerwiseModel(source, device, torch.float32) for source in (theirs, ours))
+    try:
+        base, model = (LayerwiseModel(source, device, torch.float32) for source in (theirs, ours))
+    except CheckpointError:  # both have just run in the engine
+        return [], ["There is no error per layer, because this model cannot be run one layer at a time."]
     if base.mapping.shared_kv != model.mapping.shared_kv:
         return [], [different]
     return Comparison(base, model, windows).layer_errors, []

@@ -38,6 +38,9 @@ class StoredNames:
     def __getitem__(self, module: nn.Module) -> str:
         return self._names[module]
 
+    def __setitem__(self, module: nn.Module, name: str) -> None:
+        self._names[module] = name
+
     def unused_prefixes(self) -> tuple[str, ...]:
         """Of the tensors that a checkpoint may hold, and loading passes over."""
         named = self._names.items()

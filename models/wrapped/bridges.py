@@ -51,6 +51,11 @@ def embed(table: Embedding, ids: Tensor) -> Tensor:
     return table(ids.reshape(-1).int().contiguous()).view(*ids.shape, -1)
 
 
+def embed_per_layer(table: Embedding, ids: Tensor) -> Tensor:
+    """Gemma 3n has no rows for its image and sound tokens, and gives them the first."""
+    return embed(table, ids * (ids < table.out_features))
+
+
 def embed_tokens(table: Embedding, step: Step, ids: Tensor) -> Tensor:
     return embed(table, ids) if step.inputs_embeds is None else step.inputs_embeds.view(*ids.shape, -1)
 

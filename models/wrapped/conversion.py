@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nybble.errors import UnsupportedError
-from nybble.models.checkpoint.names import MIXTRAL_NAMES
+from nybble.models.checkpoint.names import MIXTRAL_NAMES, NOT_THE_TEXT_MODEL
 from nybble.models.checkpoint.store import TensorStore
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.checkpoint.views import FLOATS
@@ -99,7 +99,8 @@ class Conversion:
 
     def is_foreign(self, name: str) -> bool:
         """Whether it belongs to a tower, or to another whole part that text does not need."""
-        return self.passes_over(name) and _root(name) not in self._text_roots
+        is_unused = self.passes_over(name) or NOT_THE_TEXT_MODEL.match(name) is not None
+        return is_unused and _root(name) not in self._text_roots
 
     def _apply_renamings(self, name: str) -> str:
         for renaming in self._renamings:

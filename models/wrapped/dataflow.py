@@ -7,7 +7,7 @@ from nybble.models.layers.mlp import GatedMlp
 from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.op import Op
 from nybble.models.link import Flow, tensors_in
-from nybble.models.wrapped.skeleton import is_plain
+from nybble.models.wrapped.skeleton import is_experts, is_plain
 from nybble.models.wrapped.trace import NUM_TOKENS, Trace
 from nybble.models.wrapped.tree import Tree
 
@@ -55,6 +55,9 @@ def why_not_layerwise(tree: Tree, trace: Trace) -> str | None:
     projections = [part for linear, parts in tree.parts.items() if type(linear) is Linear for part in parts]
     if not all(map(is_plain, projections)):
         return "its linear layers have code of their own"
+    routed = [own[0].inputs[0] for module, own in trace.matrices.items() if is_experts(module)]
+    if any(rows.shape[:-1].numel() != NUM_TOKENS for rows in routed):
+        return "its experts take several inputs for each token"
     hidden = calls[0][0].inputs[0]
     if hidden.shape[:-1] != (1, NUM_TOKENS):
         return "it has several residual streams"

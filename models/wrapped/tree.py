@@ -84,9 +84,10 @@ class Tree:
         elif module in trace.matrices and is_linear(module):
             self._add_linear(module)
         elif module in trace.matrices:
-            kind = PerLayerEmbedding if "per_layer" in path else Embedding
+            is_per_layer = "per_layer" in path
+            kind, run = (PerLayerEmbedding, bridges.embed_per_layer) if is_per_layer else (Embedding, bridges.embed)
             table = self._place(kind(*matrix_shape(module)), path)
-            self._replace(module, table, partial(bridges.embed, table))
+            self._replace(module, table, partial(run, table))
         elif settings := recognition.norm_settings(module, trace, self._stand_ins):
             norm = self._place(RMSNorm(len(module.weight), *settings), path)
             norm.prepares_input = False  # transformers' code may read its output

@@ -176,6 +176,7 @@ class Layer:
         """The next layer's input."""
         output, shared = self._run(state, lambda run: run())
         token_ids = {TOKEN_IDS: state[TOKEN_IDS]} if TOKEN_IDS in state else {}
+        output = output[0] if isinstance(output, tuple) else output
         return {HIDDEN: output.float(), **token_ids, **shared}
 
     def arguments_of(self, module: nn.Module, state: State) -> list[Tensor]:

@@ -28,6 +28,8 @@ from nybble.models.layers.moe import Experts, ExpertsLinear
 from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.short_conv import ShortConv
 from nybble.models.link import Dataflow
+from nybble.models.wrapped.model import WrappedModel
+from nybble.models.wrapped.skeleton import make_buffers
 from nybble.quant.calibration.layer import (
     ACTIVATION_POWERS,
     LinearGroup,
@@ -79,13 +81,15 @@ class LayerMapping:
                     f"{model_name} cannot be quantized ahead of time: layers.{path} is an embedding table, and the "
                     "quantizer holds a whole layer in float32. Serve it with --quantization int4."
                 )
-        self.hf = _build_transformers_model(native, model_name)
+        self.wrapped = native if isinstance(native, WrappedModel) else None
+        self.hf = self.wrapped.unchanged() if self.wrapped else _build_transformers_model(native, model_name)
         self._hf_paths = {path for path, _ in self.hf.named_modules()}
         self._dataflow = Dataflow(native)
         self._parents = {child: parent for parent in native.modules() for child in parent.children()}
         keys: dict[str, Any] = dict.fromkeys(self.hf.state_dict())
         self.paths = StoredNames(native, TensorStore(model_name, keys))  # as if transformers' model were a checkpoint
         self.names = StoredNames(native, TensorStore(model_name, {}))  # the usual ones: the first of each alias
+        self.names[native.lm_head] = HEAD
         self.tensors = {name: tensor for module in native.modules() for name, tensor in self.tensors_of(module)}
         self._check_tensors(list(keys), model_name)
         self.tables: dict[str, Linear] = {  # with a row for each token
@@ -263,6 +267,7 @@ class LayerMapping:
         stacks = tuple(f"{self.paths[experts]}." for experts in self.native.find(Experts))
         unused = self.paths.unused_prefixes()
         theirs = {key for key in keys if not f"{key}.".startswith(stacks + unused)}
+        theirs -= self.wrapped.conversion.unused if self.wrapped else set()
         ours = {f"{tensor.path}.{tensor.suffix}" for tensor in self.tensors.values() if tensor.path}
         lost = [path for path in stacks if path.removesuffix(".") not in self._hf_paths]
         if odd := sorted(theirs ^ ours) + lost:
@@ -312,11 +317,5 @@ def _build_transformers_model(native: CausalLM, model_name: str) -> nn.Module:
             f"config.json of {model_name} describes no valid {config.model_type} model "
             f"({str(error).splitlines()[0]}). Restore the one that came with the weights."
         ) from None
-    # What no checkpoint holds, such as the rope's frequencies, is made as from_pretrained makes it.
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name in module._non_persistent_buffers_set:
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-        if module._non_persistent_buffers_set:
-            model._init_weights(module)
+    make_buffers(model, model)
     return whole.eval()

@@ -87,8 +87,10 @@ class LayerwiseModel:
 
     def logits(self, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> Tensor:
         """From the last layer's output, [tokens, hidden]. `head` is the matmul, which the model may scale or cap."""
-        forwards: dict[nn.Module, Any] = dict.fromkeys(self._hf_layers, lambda *args, **kwargs: hidden[:, None])
-        forwards[self._hf.get_submodule(HEAD)] = lambda x: head(x.flatten(0, 1)).float().unsqueeze(1)
+        skipped = self._as_layer_output(hidden[:, None])
+        forwards: dict[nn.Module, Any] = dict.fromkeys(self._hf_layers, lambda *args, **kwargs: skipped)
+        hf_head = self._hf.get_submodule(self.mapping.paths[self.mapping.native.lm_head])
+        forwards[hf_head] = lambda x: (head(x.flatten(0, 1)).float() + self._head_bias).unsqueeze(1)
         token_ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=self.device)
         with hooks.replaced(forwards):
             return self._hf(input_ids=token_ids, use_cache=False).logits.squeeze(1)
@@ -124,10 +126,24 @@ class LayerwiseModel:
 
     def published_name(self, name: str) -> str:
         """In the files. Beside a vision tower, the language model stays where the source has it."""
+        if self.mapping.wrapped:
+            return self._name_in_source(name)
         if not isinstance(self.source.checkpoint.config.get("text_config"), dict):
             return name
         root = self.mapping.native.get_submodule(HEAD if name.startswith(HEAD) else "model")
         return self.source.loader.names[self._twins[root]] + name.removeprefix(self.mapping.names[root])
+
+    def _name_in_source(self, name: str) -> str:
+        """Of a tensor or a module, before transformers renamed it."""
+        loader = self.source.loader
+        if name.partition(".")[0] == HEAD:
+            name = loader.names[loader.model.lm_head] + name.removeprefix(HEAD)
+        return loader.checkpoint.store.stored_names.get(name) or loader.reader.module(name, 0, 0).stored_name
+
+    @cached_property
+    def _head_bias(self) -> Tensor | float:
+        bias = self.source.loader.linears[self.source.loader.model.lm_head].read_bias()
+        return 0.0 if bias is None else bias.to(self.device)
 
     @cached_property
     def _twins(self) -> dict[nn.Module, Any]:
@@ -141,8 +157,10 @@ class LayerwiseModel:
         skipped = {*mapping.native.model.layers.modules(), *mapping.tables.values()}
         self._fill((module for module in mapping.native.modules() if module not in skipped), model.get_submodule)
         for name, table in mapping.tables.items():
+            module: Any = model.get_submodule(mapping.paths[table])
+            module.weight = self._parameter(name, torch.empty(0))  # some models ask for its device
             if name != HEAD:
-                model.get_submodule(mapping.paths[table]).register_forward_pre_hook(self._row_loader(name))
+                module.register_forward_pre_hook(self._row_loader(name))
         return model
 
     def _row_loader(self, name: str) -> Callable[[nn.Module, tuple], Tensor]:
@@ -161,14 +179,15 @@ class LayerwiseModel:
         """The embedded tokens, and what else the model passes to this layer. The layers before it are skipped."""
         embedded = []
 
-        def skip(*args: Any, **kwargs: Any) -> Tensor:
+        def skip(*args: Any, **kwargs: Any) -> Any:
             embedded.append(hooks.first_argument(*args, **kwargs))
-            return embedded[-1]
+            return self._as_layer_output(embedded[-1])
 
         run = partial(self._hf, input_ids=token_ids, use_cache=False)
         with torch.no_grad(), hooks.replaced(dict.fromkeys(self._hf_layers, skip)):
             args, kwargs = hooks.arguments_of(self._hf_layers[index], run)
-        hidden = skip(*args, **kwargs)
+        skip(*args, **kwargs)
+        hidden = embedded[-1]
         if not torch.equal(hidden, embedded[0]):
             raise CheckpointError(
                 f"{self.source.files.name} cannot be run a layer at a time: transformers' {self.config.family} model "
@@ -176,6 +195,9 @@ class LayerwiseModel:
             )
         kwargs.pop("hidden_states", None)
         return hidden, (args[1:], kwargs)
+
+    def _as_layer_output(self, hidden: Tensor) -> Any:
+        return (hidden, None) if self.mapping.wrapped and self.mapping.wrapped.layers_return_tuples else hidden
 
     def _arguments_of(self, index: int) -> Callable[[State], hooks.Arguments]:
         """Kept for each batch. Most are the same for batches of one shape, such as a mask, and those are kept once."""

@@ -62,8 +62,10 @@ class SourceModel:
 
     def foreign_tensors(self) -> dict[str, StoredTensor]:
         """Towers for images and sound, and layers that predict further tokens."""
-        tensors = self.checkpoint.store.tensors
-        return {name: stored for name, stored in tensors.items() if NOT_THE_TEXT_MODEL.match(name)}
+        is_foreign = self.loader.conversion.is_foreign if self.loader.conversion else NOT_THE_TEXT_MODEL.match
+        store = self.checkpoint.store
+        foreign = filter(is_foreign, store.tensors)
+        return {store.stored_names.get(name, name): store.tensors[name] for name in foreign}
 
     def window_length(self, asked: int | None, usual: int) -> int:
         longest = self.config.rope.context_length
