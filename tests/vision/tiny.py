@@ -109,7 +109,7 @@ CASES = {
     "qwen3.5-moe": qwen("qwen3_5_moe", QWEN35_MOE | QWEN35_ROPE, QWEN_VIT | {"num_position_embeddings": 36}, "Qwen3VL"),
     "gemma3": Case(
         "gemma3",
-        GEMMA3 | {"final_logit_softcapping": None},
+        GEMMA3 | {"final_logit_softcapping": None, "query_pre_attn_scalar": 24},
         VIT | {"image_size": 32, "vision_use_head": False},
         GEMMA3_TOKENS,
         "<start_of_image>",
