@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from nybble.engine.model_files import open_tokenizer
@@ -9,6 +10,7 @@ from nybble.engine.options import EngineOptions
 from nybble.engine.pooling.startup import PendingPoolingModel
 from nybble.engine.sizing import announce_context, device_memory, plan_memory, step_bytes
 from nybble.engine.startup import PendingModel, PoolingModelError, describe_draft, describe_target
+from nybble.engine.vision import PendingVision
 from nybble.errors import OptionError
 from nybble.models.layers.linear import Embedding, Linear, LMHead
 from nybble.models.layers.moe import ExpertsLinear
@@ -22,7 +24,7 @@ def inspect_model(name: str, options: EngineOptions) -> dict[str, Any]:
     except PoolingModelError as error:
         checkpoint = error.checkpoint
     else:
-        return _weight_facts(name, target) | _generation_facts(target, options)
+        return _weight_facts(name, target) | _generation_facts(name, target, options)
     pending = PendingPoolingModel(checkpoint, open_tokenizer(name, checkpoint.source, options, None), options)
     return _weight_facts(name, pending) | _pooling_facts(pending)
 
@@ -58,23 +60,26 @@ def _weight_facts(name: str, target: Loader) -> dict[str, Any]:
     }
 
 
-def _generation_facts(target: PendingModel, options: EngineOptions) -> dict[str, Any]:
+def _generation_facts(name: str, target: PendingModel, options: EngineOptions) -> dict[str, Any]:
     footprint, model, backend = target.footprint, target.model, target.model.backend
     draft = describe_draft(options, backend, download_weights=False)
     both = [target, draft] if draft else [target]
     specs = [spec for pending in both for spec in pending.cache_specs]
     memory = device_memory(backend.device)
     weight_bytes = sum(pending.footprint.num_bytes for pending in both)
+    vision = PendingVision(target, partial(open_tokenizer, name, target.checkpoint.source, options, None), options)
+    options, models = vision.with_room(options), [pending.model for pending in both]
     try:
-        plan = plan_memory([pending.model for pending in both], weight_bytes, specs, options, memory)
+        plan = vision.fit(partial(plan_memory, models, weight_bytes, specs, options, memory, None))
         announce_context(plan, options)
         limits, problem = plan.limits, None
     except OptionError as error:
         limits, problem = None, str(error)
     return {
         "task": "generate",
-        "weight_bytes": weight_bytes,
-        "memory_needed_bytes": weight_bytes + step_bytes(model, options),
+        "takes_images": vision.info is not None,
+        "weight_bytes": weight_bytes + vision.num_bytes.weights,
+        "memory_needed_bytes": weight_bytes + step_bytes(model, options) + sum(vision.num_bytes),
         "kv_cache_dtype": footprint.cache_dtype(options.kv_cache_dtype),
         "kv_cache_bytes_per_token": sum(spec.bytes_per_token for spec in specs),
         "free_bytes": memory.free_bytes,

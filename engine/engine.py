@@ -90,7 +90,7 @@ class Engine:
         if draft := describe_draft(options, self.backend):
             check_same_tokens(target, self.tokenizer, draft, options.trust_remote_code)
             models.append(draft)
-        vision = PendingVision(target, self.tokenizer, options)
+        vision = PendingVision(target, lambda: self.tokenizer, options)
         self.options = replace(
             vision.with_room(options), kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype)
         )

@@ -16,7 +16,6 @@ from nybble.engine.sizing import NO_TOWER_BYTES, MemoryPlan, TowerBytes, batch_l
 from nybble.engine.startup import PendingModel
 from nybble.errors import CheckpointError, OptionError
 from nybble.models.checkpoint.gguf.checkpoint import TOWERS
-from nybble.models.layers.decoder import CausalLM
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.models.vision.families import LargestImage
 from nybble.models.vision.merging import ImageMerger
@@ -32,13 +31,14 @@ log = logging.getLogger(__name__)
 MIN_CACHED_TOKENS = 8192  # of the tower's output. The cache also holds at least the largest image's
 MIN_CONTEXT = 8192  # a tower may shorten the context to this, and no further
 SMALLER_IMAGES = (4096, 1024)  # tokens. Where the largest image does not fit in memory, these are tried
+GetTokenizer = Callable[[], Tokenizer | None]  # `inspect` loads one only for a model that has a tower
 PlanMemory = Callable[[TowerBytes], MemoryPlan]
 
 
 class PendingVision:
     """Checked against the checkpoint and the options, and not yet loaded. `info` is None once it cannot see."""
 
-    def __init__(self, target: PendingModel, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
+    def __init__(self, target: PendingModel, get_tokenizer: GetTokenizer, options: EngineOptions) -> None:
         self._target, self._options = target, options
         self.info: VisionInfo | None = None
         self.why_blind = NO_TOWER
@@ -49,7 +49,7 @@ class PendingVision:
             self.why_blind = f"It was started with {flag}."
             return
         with self._or_blind():
-            self._describe(tokenizer)
+            self._describe(get_tokenizer)
 
     def with_room(self, options: EngineOptions) -> EngineOptions:
         """Two-way attention needs a whole run of an image in one step, beside a token of every other sequence."""
@@ -109,20 +109,19 @@ class PendingVision:
             self.info, self.why_blind = None, str(error)
             log.warning("This model will take only text. %s", error)
 
-    def _describe(self, tokenizer: Tokenizer | None) -> None:
+    def _describe(self, get_tokenizer: GetTokenizer) -> None:
         checkpoint, model = self._target.checkpoint, self._target.model
         mmproj = self._open_mmproj() if checkpoint.gguf else None
         if mmproj is None and not checkpoint.config.get("vision_config"):
             return
-        if tokenizer is None:
+        if (tokenizer := get_tokenizer()) is None:
             raise CheckpointError("It has no tokenizer files.")
-        if not isinstance(model, CausalLM):
-            raise CheckpointError("Images need a native family, and it runs through transformers (--model-impl).")
         vocabulary = tokenizer.inner.get_added_vocab()
         stored = mmproj.config(model.config, vocabulary) if mmproj else checkpoint.config
         self._tower = tower = Tower(stored, partial(_spell, tokenizer), model.backend.dtype, model.backend.device)
         self._readers = claim_mmproj(tower, mmproj) if mmproj else claim_tower(tower, self._target.reader)
-        sections = mmproj.rope_sections if mmproj else model.config.hf.rope_parameters.get("mrope_section")
+        rope = getattr(model.config.hf, "rope_parameters", None) or {}
+        sections = mmproj.rope_sections if mmproj else rope.get("mrope_section")
         self._merger = ImageMerger(model, tower.family, sections)
         if tower.family.placeholder not in vocabulary:
             raise CheckpointError("Its tokenizer has no special token for an image. Restore the one that it came with.")

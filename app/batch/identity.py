@@ -19,7 +19,7 @@ SPEED_OPTIONS = {
     *("enable_lora", "max_loras", "max_lora_rank"),
 }
 # These say where the files are, which count by what they hold.
-FILE_OPTIONS = {"revision", "download_dir", "tokenizer", "tokenizer_revision", "lora_modules"}
+FILE_OPTIONS = {"revision", "download_dir", "tokenizer", "tokenizer_revision", "lora_modules", "mmproj"}
 
 
 def model_key(entry: ModelEntry, own_files: Collection[Path]) -> str:
@@ -31,6 +31,9 @@ def model_key(entry: ModelEntry, own_files: Collection[Path]) -> str:
     chosen = {name: getattr(options, name) for name in names if name not in SPEED_OPTIONS | FILE_OPTIONS}
     if options.generation_config not in ("auto", "vllm"):  # a folder, which counts by what it holds
         chosen["generation_config"] = chosen_settings(options.generation_config, {})
+    if options.mmproj:
+        is_file = Path(options.mmproj).expanduser().is_file()  # or else it is in the model's repository
+        chosen["mmproj"] = digest_of(options.mmproj) if is_file else options.mmproj
     if options.tokenizer or options.tokenizer_revision:
         chosen["tokenizer"] = digest_of(options.tokenizer or entry.source, revision=options.tokenizer_revision)
     for adapter in entry.adapters:

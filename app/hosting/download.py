@@ -98,6 +98,6 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     with suppress(CheckpointError):  # the model would still serve text, and start-up says why it cannot see
         for file_name in PROCESSOR_FILES if checkpoint.config.get("vision_config") else ():
             source.read_json(file_name)  # a mirror may list no files, and then these have not come yet
-        if mmproj := source.mmproj_name():
-            return checkpoint.weight_files | {mmproj}
+        if mmproj := source.mmproj():
+            return checkpoint.weight_files | set(mmproj.listing())
     return checkpoint.weight_files

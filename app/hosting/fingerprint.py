@@ -38,7 +38,11 @@ def model_files(model: str, left_out: Collection[Path] = ()) -> list[Path]:
 def _files_of(source: Source, left_out: Collection[Path]) -> list[Path]:
     if source.gguf_name:
         manifest = [source.manifest.path] if isinstance(source, OllamaSource) else []
-        return [*map(source.path, source.listing()), *manifest]
+        files = [*map(source.path, source.listing()), *manifest]
+        with suppress(CheckpointError):  # it then serves text
+            if (mmproj := source.mmproj()) and mmproj.name != source.name:
+                files += map(mmproj.path, mmproj.listing())
+        return files
     folder = source.folder
     found: list[Path] = []
     for parent in (folder, folder / TEMPLATES_FOLDER, *_module_folders(folder)):

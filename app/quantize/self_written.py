@@ -62,6 +62,7 @@ def _load(run: Quantizer) -> LLM | None:
                 backend="cpu" if run.device.type == "cpu" and torch.cuda.is_available() else "auto",
                 quantization=quantization,
                 kv_cache_dtype="int8",
+                language_model_only=True,
                 generation_config="vllm",  # its rules would bend the model's own distribution
                 max_model_len=run.chunker.length,
                 max_num_seqs=MAX_NUM_SEQS[run.device.type],

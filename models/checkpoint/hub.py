@@ -3,6 +3,7 @@
 A file is absent only if the hub has said so. A cached model needs no network.
 """
 
+import copy
 import io
 import json
 import logging
@@ -125,12 +126,15 @@ class HubSource(Source):
         path = self._cached(file_name) or self._download(file_name, again=False)
         return path if self.is_cached(file_name) else self._download(file_name, again=True)
 
-    def mmproj_name(self) -> str | None:
-        return choose_mmproj(self.gguf_name, self._all_files, is_one_model=True) if self.gguf_name else None
-
-    def mmproj_path(self) -> Path | None:
-        name = self.mmproj_name()
-        return self._optional_path(name) if name else None
+    def mmproj(self, named: str | None = None) -> Source | None:
+        name = self.gguf_name and (named or choose_mmproj(self.gguf_name, self._all_files, is_one_model=True))
+        if not name or name not in self._all_files:
+            return None
+        self._check_at_hand(name)
+        other = copy.copy(self)
+        other.gguf_name = name
+        vars(other).pop("gguf", None)  # the model's header
+        return other
 
     def is_local(self, file_name: str) -> bool:
         return self._download_weights or self.is_cached(file_name)
@@ -315,20 +319,20 @@ class HubSource(Source):
         """Without them a model still serves text."""
         for file_name in filter(self._all_files.__contains__, PROCESSOR_FILES):
             try:
-                self._optional_path(file_name)
+                self._check_at_hand(file_name)
+                self.path(file_name)
             except CheckpointError as error:
                 log.info("Going on without %s: %s", file_name, error)
                 self._sizes = {name: size for name, size in self._sizes.items() if name not in PROCESSOR_FILES}
                 return
 
-    def _optional_path(self, file_name: str) -> Path:
+    def _check_at_hand(self, file_name: str) -> None:
         """Of a file that is not worth a long wait for the network."""
         if not self.is_cached(file_name):
             try:
                 self._check_connection(CONFIRMATION_TIMEOUT_S)
             except Exception as error:
                 raise self._not_cached(file_name, _first_line(error)) from None
-        return self.path(file_name)
 
     def _check_connection(self, timeout_s: float) -> None:
         """One try: with no network the library would retry for half a minute. Any answer will do."""

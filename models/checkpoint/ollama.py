@@ -166,8 +166,8 @@ class OllamaSource(Source):
     def listing(self) -> list[str]:
         return list(self._blobs)
 
-    def mmproj_path(self) -> Path | None:
-        return self._blob(self._projectors[0], "projector") if self._projectors else None
+    def mmproj(self, named: str | None = None) -> Source | None:
+        return GgufFileSource(self._blob(self._projectors[0], "projector")) if self._projectors and not named else None
 
     def _entries(self, manifest: dict[str, Any]) -> tuple[dict[str, Any], dict[str, list[dict[str, Any]]]]:
         """The config's entry, and the layers' by their kind."""

@@ -81,8 +81,8 @@ class Source:
     def path(self, file_name: str) -> Path:
         return self.folder / file_name
 
-    def mmproj_path(self) -> Path | None:
-        """Of a GGUF model: the file with its vision tower, if it has one."""
+    def mmproj(self, named: str | None = None) -> "Source | None":
+        """Of a GGUF model: the file with its vision tower, if it has one. `named` picks one of a repository's."""
         return None
 
     def is_local(self, file_name: str) -> bool:
@@ -184,13 +184,11 @@ class GgufFileSource(Source):
     def listing(self) -> list[str]:
         return [name for name in self._parts if self.has(name)]
 
-    def mmproj_path(self) -> Path | None:
-        name = (
-            choose_mmproj(self._parts[0], [path.name for path in self.folder.glob(GGUF_GLOB)])
-            if is_gguf_name(self.name)
-            else None
-        )
-        return self.path(name) if name else None
+    def mmproj(self, named: str | None = None) -> Source | None:
+        if named or not is_gguf_name(self.name):  # such as a blob of Ollama's
+            return None
+        name = choose_mmproj(self._parts[0], [path.name for path in self.folder.glob(GGUF_GLOB)])
+        return GgufFileSource(self.path(name)) if name else None
 
 
 def _is_gguf(path: Path) -> bool:

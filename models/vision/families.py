@@ -46,7 +46,7 @@ class VisionFamily:
         self.placeholder = spell("image_token", config.image_token_id)  # what the chat template writes
         self.written = f"{self.placeholder}\n"  # in place of a template that writes no images
         self.two_way_layers: Literal["all", "windowed"] | None = None
-        self.padding_id = 0  # under which Gemma 4 looks up an image's inputs for each layer
+        self.padding_id: int | None = None  # under which Gemma 4 looks up an image's inputs for each layer
         self.patch_size: int = config.vision_config.patch_size
         self.image_size: int = getattr(config.vision_config, "image_size", 0)
         self.run_length = (self.image_size // self.patch_size) ** 2
@@ -251,7 +251,7 @@ VISION_FAMILIES: dict[str, type[VisionFamily]] = {
     **dict.fromkeys(("idefics3", "smolvlm"), Idefics3),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Qwen2VL),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), Qwen3VL),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), Qwen35),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), Qwen35),
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "gemma4_unified": Gemma4Unified,

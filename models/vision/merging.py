@@ -34,6 +34,9 @@ class ImageTokens(NamedTuple):
 class ImageMerger:
     def __init__(self, model: CausalLM, family: VisionFamily, sections: Sequence[int] | None) -> None:
         """`sections` says how many of rope's frequencies go by time, by row and by column."""
+        is_gemma = model.config.family.startswith("gemma")
+        if model.config.wrapped and (family.rope_sections or family.two_way_layers or is_gemma):
+            raise CheckpointError("It runs as transformers' modules (--model-impl), and sees only as a native family.")
         self._model, self._attentions = model, model.find(PagedAttention)
         self._two_way = [
             attention
@@ -42,13 +45,14 @@ class ImageMerger:
         ]
         self._axes = _rope_axes(family, sections, len(model.config.rope.frequencies)) if family.rope_sections else None
         # Gemma scales its tokens' embeddings and not an image's.
-        self._scale = model.model.embedding_scale if model.config.family.startswith("gemma") else 1.0
-        self._token_id = family.padding_id
+        self._scale = model.model.embedding_scale if is_gemma else 1.0
+        self._padding_id = family.padding_id
 
     def run(self, images: ImageTokens, batch: Batch) -> Tensor:
         """It overwrites the batch's token ids and positions."""
         decoder = self._model.model
-        batch.token_ids.index_fill_(0, images.rows, self._token_id)
+        if self._padding_id is not None:
+            batch.token_ids.index_fill_(0, images.rows, self._padding_id)
         embedded = decoder.embed_tokens(batch.token_ids)
         embedded[images.rows] = images.features[:, 0] / self._scale
         if images.positions is not None:

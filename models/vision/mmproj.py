@@ -4,7 +4,6 @@ What llama.cpp's converter leaves out is taken from the published models, as lla
 """
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from nybble.errors import CheckpointError
@@ -34,15 +33,17 @@ STAND_INS = ("<unk>", "<pad>", "<|reserved_special_token_0|>")
 
 def open_mmproj(source: Source, given: str | None) -> "Mmproj | None":
     """`given` is --mmproj. None for a model that has no such file."""
-    path = expand_user(given) if given else source.mmproj_path()
-    if path and not path.is_file():
-        raise CheckpointError(f"There is no file {path}.")
-    return Mmproj(path, source.gguf) if path else None
+    if given and (path := expand_user(given)).is_file():
+        return Mmproj(GgufFileSource(path), source.gguf)
+    found = source.mmproj(given)
+    if given and not found:
+        raise CheckpointError(f"There is no file {given}.")
+    return Mmproj(found, source.gguf) if found else None
 
 
 class Mmproj:
-    def __init__(self, path: Path, model: Header) -> None:
-        self.store = GgufStore(GgufFileSource(path), is_mmproj=True)
+    def __init__(self, source: Source, model: Header) -> None:
+        self.store = GgufStore(source, is_mmproj=True)
         self.header = header = self.store.header
         if header.get("general.architecture", str) != "clip" or not header.get("clip.has_vision_encoder", bool):
             raise CheckpointError(f"{header.origin} is no mmproj file with a vision tower.")

@@ -65,7 +65,7 @@ def test_llm_takes_vllms_keywords(tiny, caplog, monkeypatch):
     ("options", "message"),
     [
         ({"tensor_parallel_size": 2}, "one device"),
-        ({"limit_mm_per_prompt": {"image": 1}}, "no images"),
+        ({"enable_mm_embeds": True}, "no video, sound or embeddings"),
         ({"tensor_paralel_size": 1}, "Did you mean tensor_parallel_size"),
         ({"hf_overrides": lambda config: config}, "must be a JSON object"),
         ({"quantization": "awq"}, "which is unquantized"),

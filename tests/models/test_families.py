@@ -182,7 +182,7 @@ def test_a_checkpoint_with_a_vision_tower_runs_its_text_model(tmp_path, family):
     with torch.no_grad():
         assert relative_error(llm.logits(prompt), model(torch.tensor([prompt])).logits[0]) < 1e-4
     assert 9 in llm._engine.info.end_token_ids
-    with pytest.raises(RequestError, match=r"only text.*image_url"):
+    with pytest.raises(RequestError, match=r"only text, not an image"):
         llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nybble import LLM, SamplingParams
+from nybble import LLM, RequestError, SamplingParams
 from tests.tiny import EXACT
 from tests.vision.tiny import CASES, oracle_answer, picture, question
 
@@ -34,3 +34,17 @@ def test_a_chat_with_images_in_chunks_gives_transformers_answer(seeing, name):
     for result, chat in zip(llm.chat(chats, GREEDY), chats, strict=True):
         assert_answers(result, oracle_answer(seeing(name), name, chat, GREEDY.max_tokens))
     assert llm.stats()["num_encoded_images"] == 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["idefics3", "mistral3", "llava"])
+def test_a_language_model_that_runs_as_transformers_modules_sees_too(seeing, name):
+    llm = LLM(seeing(name), **EXACT, model_impl="transformers")
+    assert llm.stats()["model_impl"] == "transformers"
+    assert_answers(llm.chat(CHAT, GREEDY)[0], oracle_answer(seeing(name), name, CHAT, GREEDY.max_tokens))
+
+
+@pytest.mark.long
+def test_it_refuses_images_that_need_more_than_embeddings(seeing):
+    with pytest.raises(RequestError, match="sees only as a native family"):
+        LLM(seeing("gemma3"), **EXACT, model_impl="transformers").chat(CHAT)

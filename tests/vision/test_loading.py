@@ -6,6 +6,7 @@ from torch.profiler import profile
 
 from nybble import LLM, OptionError, RequestError
 from nybble.app.hosting.download import download_model
+from nybble.app.inspection import inspect_model
 from nybble.engine.machine import Memory
 from nybble.engine.options import EngineOptions
 from tests.quant.formats.packing import gptq, write_quantized
@@ -50,6 +51,8 @@ def test_the_tower_is_in_the_plan_and_goes_if_it_does_not_fit(seeing, monkeypatc
     whole, alone = (LLM(folder, **EXACT, language_model_only=flag)._engine.memory for flag in (False, True))
     tower = [tensor for name, tensor in tensors_of(folder).items() if "vision" in name or "connector" in name]
     assert whole.weight_bytes - alone.weight_bytes == sum(tensor.nbytes for tensor in tower)
+    facts = inspect_model(str(folder), EngineOptions(**EXACT))
+    assert facts["takes_images"] and facts["memory_needed_bytes"] == whole.weight_bytes + whole.step_bytes
     free = whole.weight_bytes + whole.step_bytes
     monkeypatch.setattr("nybble.engine.loading.device_memory", lambda _: Memory(free, free))
     llm = LLM(folder, **EXACT)

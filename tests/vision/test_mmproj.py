@@ -12,6 +12,8 @@ import pytest
 
 from nybble import LLM, CheckpointError, OptionError, RequestError
 from nybble.app.hosting.download import download_model
+from nybble.app.inspection import inspect_model
+from nybble.engine.options import EngineOptions
 from nybble.models.checkpoint.mmproj_choice import choose_mmproj
 from tests.gguf_files import write_gguf
 from tests.models.gguf import converting
@@ -98,6 +100,8 @@ def test_a_repositorys_mmproj_file_is_pulled_and_only_fetched_when_it_is_wanted(
     hub.folder = llava
     LLM("org/tiny-GGUF", **EXACT, language_model_only=True)
     assert not any("mmproj" in name for _, name, _ in hub.seen)
+    assert inspect_model("org/tiny-GGUF", EngineOptions(mmproj="mmproj-model-f16.gguf"))["takes_images"]
+    assert ("GET", "mmproj-model-f16.gguf", None) not in hub.seen
     download_model("org/tiny-GGUF", False, lambda _: None)
     hub.seen.clear()
     assert_sees(seeing, "org/tiny-GGUF")
@@ -123,7 +127,7 @@ def test_only_a_models_own_mmproj_file_is_chosen(others, chosen):
         assert choose_mmproj(names[0], names) == chosen
 
 
-CONVERTED = [name for name in CASES if name not in ("llava", "qwen3-vl-moe", "qwen3.5-moe")]
+CONVERTED = [name for name in CASES if name not in ("llava", "qwen3-vl-moe", "qwen3.5-moe", "qwen4-exp")]
 
 
 def with_old_names(tensors):

@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.models.configs import GEMMA, GEMMA3, GEMMA4, QWEN35, QWEN35_MOE
+from tests.models.configs import GEMMA, GEMMA3, GEMMA4, QWEN4_EXP, QWEN35, QWEN35_MOE
 from tests.tiny import BOS, EOS, VOCAB_SIZE, randomize, write_tokenizer
 
 TEXT = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -107,6 +107,7 @@ CASES = {
     "qwen3-vl-moe": qwen("qwen3_vl_moe", sections(4, 2, 2) | {"head_dim": 16} | QWEN3_MOE, QWEN3_VIT, "Qwen3VL"),
     "qwen3.5": qwen("qwen3_5", QWEN35 | QWEN35_ROPE, QWEN_VIT | {"num_position_embeddings": 36}, "Qwen3VL"),
     "qwen3.5-moe": qwen("qwen3_5_moe", QWEN35_MOE | QWEN35_ROPE, QWEN_VIT | {"num_position_embeddings": 36}, "Qwen3VL"),
+    "qwen4-exp": qwen("qwen4_exp", QWEN4_EXP | QWEN35_ROPE, QWEN_VIT | {"num_position_embeddings": 36}, "Qwen3VL"),
     "gemma3": Case(
         "gemma3",
         GEMMA3 | {"final_logit_softcapping": None, "query_pre_attn_scalar": 24},

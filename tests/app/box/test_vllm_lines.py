@@ -29,7 +29,9 @@ SERVED = {
     "Qwen/Qwen3-8B --enable-reasoning --reasoning-parser deepseek_r1": {},
     "microsoft/Phi-4-mini-instruct --host 0.0.0.0 --max-model-len 4000": {"max_model_len": 4000},
     "Qwen/Qwen3.5-9B --max-model-len 262144 --reasoning-parser qwen3": {"max_model_len": 262144},
-    "Qwen/Qwen3.6-27B-FP8 --language-model-only --reasoning-parser qwen3 --enable-prefix-caching": {},
+    "Qwen/Qwen3.6-27B-FP8 --language-model-only --reasoning-parser qwen3 --enable-prefix-caching": {
+        "language_model_only": True
+    },
     "Qwen/Qwen3-8B --max-num-batched-tokens 16384 --gpu-memory-utilization 0.8": {
         "max_num_batched_tokens": 16384,
         "gpu_memory_utilization": 0.8,
@@ -57,9 +59,14 @@ SERVED = {
     "google/gemma-4-26B-A4B-it --quantization int8_per_channel_weight_only": {"quantization": "int8"},
     "unsloth/Qwen3-0.6B-GGUF:Q4_K_M --tokenizer Qwen/Qwen3-0.6B": {"tokenizer": "Qwen/Qwen3-0.6B"},
     """google/gemma-4-31B-it --no-enable-prefix-caching --limit-mm-per-prompt '{"image": 0, "audio": 0}'""": {
-        "enable_prefix_caching": False
+        "enable_prefix_caching": False,
+        "limit_mm_per_prompt": {"image": 0, "audio": 0},
     },
-    "google/gemma-3-4b-it --limit_mm_per_prompt image=0,video=0 --dtype bf16": {"dtype": "bfloat16"},
+    "google/gemma-3-4b-it --limit_mm_per_prompt image=0,video=0 --dtype bf16": {
+        "dtype": "bfloat16",
+        "limit_mm_per_prompt": {"image": 0, "video": 0},
+    },
+    "google/gemma-4-E4B-it --limit-mm-per-prompt.image 4": {"limit_mm_per_prompt": {"image": 4}},
     "Qwen/Qwen3-32B --data-parallel-size 1 --block-size 256 --async-scheduling --seed 42 --swap-space 0": {
         "block_size": 256,
         "async_scheduling": True,
@@ -125,8 +132,7 @@ REFUSED = {
     "org/model --lora-modules ./adapter": "--lora-modules takes NAME=PATH",
     "org/model --lora-modules org/model=./adapter": "adapter called 'org/model', as a model is",
     "org/model --cpu-offload-gb 10 --model-impl transformers": "(?s)--cpu-offload-gb 10: .*--model-impl transformers",
-    "google/gemma-4-E4B-it --limit-mm-per-prompt.image 4": "image 4: .*no images",
-    "mistralai/Mistral-Small-3.1-24B-Instruct-2503 --limit_mm_per_prompt 'image=10'": "image 10: ",
+    "google/gemma-4-E4B-it --limit-mm-per-prompt.image many": "must give a count",
     "google/gemma-4-12B-it --chat-template examples/tool_chat_template_gemma4.jinja": "comes with vLLM's source",
     "openai/gpt-oss-20b --tool-server demo": "runs no tools",
     "openai/gpt-oss-20b --attention-backend ROCM_AITER_UNIFIED_ATTN": "one of triton",

@@ -24,7 +24,6 @@ def with_tiny_tokenizer(prepare_metadata):
         stored = json.loads((model.dir_model / "tokenizer.json").read_text())
         added = [token["content"] for token in stored["added_tokens"]]
         tokens = list(dict.fromkeys([*stored["model"]["vocab"], *added]))
-        tokens += [f"[PAD{index}]" for index in range(len(tokens), model.hparams["vocab_size"])]
         kinds = [3 if token in added else 1 for token in tokens]
         model.set_vocab, model.get_vocab_base = model._set_vocab_gpt2, lambda: (tokens, kinds, "gpt-2")
         prepare_metadata(model, vocab_only)
