@@ -68,6 +68,7 @@ class Catalog:
         if source != self.first.source:
             options = options.without_adapters()
             options = replace(options, revision=None, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
+            options = replace(options, mmproj=None, mm_processor_kwargs=None)
             options = replace(options, runner="auto", convert="auto", pooler_config=None)
         if options.generation_config != "vllm":  # a folder's may name token ids
             options = replace(options, generation_config="auto")
