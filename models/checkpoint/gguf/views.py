@@ -86,8 +86,9 @@ class _Views:
             self._add_matrix(linear, own, stem, height, range(height), self._change_of(path))
             return
         stems = {part: self._stem(f"{parent}.{part}") for part, _ in linear.parts}
-        # A gate may lie beside fused queries, keys and values.
-        apart = {part for part in stems if not is_fused or f"{stems[part]}.weight" in self._store.tensors}
+        # A gate may lie beside fused queries, keys and values. Phi-3's fused MLP has the name of its last part.
+        beside = {part for part in stems if stems[part] != stem and f"{stems[part]}.weight" in self._store.tensors}
+        apart = beside if is_fused else set(stems)
         height -= sum(size for part, size in linear.parts if part in apart)
         unused_names = getattr(self._model.get_submodule(parent), "unused_names", ())
         if is_fused and unused_names:  # their rows may follow
