@@ -1,16 +1,16 @@
 """16 streams over four adapters of rank 16 on all projections: their speed over the base model's, and their answers.
 
-PYTHONPATH=.venv/oracles python benchmarks/lora.py [--model NAME] [--rounds 9]
+PYTHONPATH=.venv/oracles python benchmarks/lora.py [--model NAME] [--rounds 7] [--threads N]
 
 peft writes the adapters and gives the answers to compare with; `make oracles` installs it. Each round times the
-cases back to back, and the figure is the median of the rounds' ratios.
+cases back to back, and the figure is the median of the rounds' ratios. With one thread, that is CPU time.
 """
 
 import argparse
 import random
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -24,10 +24,12 @@ NUM_STREAMS, NUM_ADAPTERS, RANK = 16, 4, 16
 PROMPT_LEN = 33  # two blocks from the prefix cache, and one token to decode from
 NEW_TOKENS, COMPARED_TOKENS = 24, 16
 TOPICS = ("the moon", "a good soup", "prime numbers", "the Roman empire")
+Clock = Callable[[], float]
 Requests = Sequence[LoRARequest | None]
 
 
 def write_adapters(name: str, folder: Path) -> tuple[peft.PeftModel, list[LoRARequest]]:
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     names = [f"adapter{index}" for index in range(NUM_ADAPTERS)]
     config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
@@ -42,23 +44,26 @@ def write_adapters(name: str, folder: Path) -> tuple[peft.PeftModel, list[LoRARe
     return model.eval(), [LoRARequest(own, index, str(folder / own)) for index, own in enumerate(names, 1)]
 
 
-def generate_s(llm: LLM, requests: Requests, num_tokens: int, is_cached: bool, seed: int) -> float:
+def generate_s(llm: LLM, requests: Requests, num_tokens: int, is_cached: bool, seed: int, clock: Clock) -> float:
     rng = random.Random(0 if is_cached else seed)
     prompts = [rng.choices(range(1000), k=PROMPT_LEN) for _ in requests]
     if is_cached:
         llm.generate(prompts, SamplingParams(max_tokens=1), lora_request=requests)
-    start_s = time.perf_counter()
+    start_s = clock()
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True), lora_request=requests)
-    return time.perf_counter() - start_s
+    return clock() - start_s
 
 
 def report_speed(name: str, requests: Requests, rounds: int, threads: int | None) -> None:
     base, llm = (LLM(name, quantization="int4", threads=threads, enable_lora=is_on) for is_on in (False, True))
+    clock = time.process_time if threads == 1 else time.perf_counter
     none = [None] * len(requests)
     print("| 16 streams, `int4` | base, tokens/s | four adapters | `--enable-lora`, no adapter |\n|---|---|---|---|")
     for case, num_tokens, is_cached in (("decoding", NEW_TOKENS, True), ("prompts", 1, False)):
         runs = (base, none), (llm, requests), (llm, none)
-        times = [[generate_s(*run, num_tokens, is_cached, seed) for run in runs] for seed in range(1, rounds + 1)]
+        times = [
+            [generate_s(*run, num_tokens, is_cached, seed, clock) for run in runs] for seed in range(1, rounds + 1)
+        ]
         speed = len(requests) * (num_tokens if is_cached else PROMPT_LEN) / median(row[0] for row in times)
         adapted, unadapted = (median(row[0] / row[column] for row in times) for column in (1, 2))
         print(f"| {case} | {speed:.0f} | {adapted:.2f} | {unadapted:.2f} |", flush=True)
@@ -84,7 +89,7 @@ def report_answers(name: str, oracle: peft.PeftModel, requests: Sequence[LoRAReq
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

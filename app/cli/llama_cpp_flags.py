@@ -18,6 +18,7 @@ ADVICE = {
     "--temp --top-k --top-p --min-p --repeat-penalty --presence-penalty --n-predict": (
         'Set defaults with --override-generation-config \'{"temperature": 0.7, "max_new_tokens": 512}\''
     ),
+    "--lora --lora-scaled": "Use --lora-modules NAME=FILE.gguf, and give that name as a request's model",
     "--no-webui": "Use --no-ui",
     "--keepalive": "Use --idle-unload, in seconds",
     "--no-mmproj": "Use --language-model-only",
