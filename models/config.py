@@ -109,7 +109,13 @@ def heads_of(config: Any, index: int) -> tuple[int, int]:
 
 def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str) -> ModelConfig:
     """`whole` is config.json, and `name` the model's, for errors."""
-    from transformers import AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if family not in CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{name} is a {family} model, which the installed transformers does not know. "
+            "Upgrade it: pip install --upgrade transformers."
+        )
 
     def invalid(problem: str) -> CheckpointError:
         if origin := whole.get(GGUF_ORIGIN):

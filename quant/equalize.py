@@ -13,6 +13,7 @@ from torch.nn import functional
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Linear
 from nybble.models.layers.mamba import Mamba2
+from nybble.models.layers.mla import LatentAttention
 from nybble.models.layers.mlp import GatedMlp, Mlp
 from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.short_conv import ShortConv
@@ -51,6 +52,10 @@ def equalize(
             through_rows(plain.up_proj, slice(0, plain.size), plain.down_proj, power=2)
     for conv in model.find(ShortConv):
         through_rows(conv.in_proj, conv.c_rows, conv.out_proj)
+    for mla in model.find(LatentAttention):
+        if not mla.q_rank:  # its norm feeds two linear layers
+            parts = [*linears[mla.q_proj].parts, *linears[mla.kv_a_proj_with_mqa].parts]
+            vectors[dataflow.sources[mla.q_proj], "weight"].factors = equalize_columns(parts)
     for mamba in model.find(Mamba2):
         vectors[mamba.norm, "weight"].factors = equalize_columns(linears[mamba.out_proj].parts)
 

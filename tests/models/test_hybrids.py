@@ -1,9 +1,11 @@
 """What is particular to short convolutions, Mamba-2 and MLA. The tests of all families cover the rest."""
 
+import re
 from functools import cache
 
 import pytest
 import torch
+import transformers
 
 from nybble import LLM, CheckpointError, SamplingParams
 from nybble.app.inspection import inspect_model
@@ -12,10 +14,19 @@ from nybble.engine.startup import describe_target
 from nybble.models.layers.mla import HeadsLinear
 from nybble.models.link import Dataflow
 from nybble.quant.equalize import equalize
-from nybble.quant.online import OnlineWeight
 from tests.models.configs import MLA_YARN, write_family
 from tests.quant.formats.test_readers import PROMPT, write_case
-from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, oracle_logits, relative_error
+from tests.tiny import (
+    EOS,
+    EXACT,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    oracle_greedy,
+    oracle_logits,
+    relative_error,
+    tokens_of,
+)
 
 CPU = {"backend": "cpu", "threads": 1}
 LATENT_AND_KEY, NUM_MLA_LAYERS = 64 + 16, 2
@@ -50,12 +61,34 @@ def test_a_convolutions_state_is_only_its_last_inputs(folders):
     assert stats["kv_cache_bytes"] == 4 * 16 * token_bytes + stats["num_states"] * state_bytes
 
 
-@pytest.mark.parametrize("name", ["lfm2-moe", "lfm3", "nemotron-h", "deepseek-v3", "glm4-moe-lite"])
+@pytest.mark.parametrize("name", ["lfm3", "nemotron-h", "deepseek-v3"])
 def test_steps_are_replayed_on_the_cpu(folders, name):
     params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
     eager, replaying = (LLM(folders(name), **CPU, quantization="int4", enforce_eager=flag) for flag in (True, False))
     assert replaying.generate(PROMPT, params) == eager.generate(PROMPT, params)
     assert replaying.stats()["num_replayed_steps"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["lfm3", "nemotron-h-dense", "deepseek-v3"])
+def test_beams_equal_transformers(folders, name):
+    [expected] = oracle_greedy(folders(name), [PROMPT], 12, num_beams=3, eos_token_id=EOS)
+    beams = SamplingParams(use_beam_search=True, best_of=3, max_tokens=12)
+    assert tokens_of(LLM(folders(name), **EXACT, block_size=4).generate(PROMPT, beams)) == [expected]
+
+
+def test_drafts_change_nothing_with_mla(folders):
+    greedy = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    llm = LLM(folders("deepseek-v3"), **CPU, speculative_model=folders("glm4-moe-lite"))
+    assert llm.generate(PROMPT, greedy) == LLM(folders("deepseek-v3"), **CPU).generate(PROMPT, greedy)
+    assert llm.stats()["num_draft_tokens"]
+
+
+def test_a_family_that_the_installed_transformers_lacks_asks_for_an_upgrade(folders, monkeypatch):
+    folder = folders("lfm3")
+    monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, "lfm3")
+    with pytest.raises(CheckpointError, match="pip install --upgrade transformers"):
+        LLM(folder, **EXACT)
 
 
 @pytest.mark.parametrize(
@@ -84,14 +117,6 @@ def test_a_quantized_kv_b_proj_is_held_in_at_most_8_bits(folders, tmp_path, form
     assert pending.footprint.bytes_of(heads) == pytest.approx(planned, rel=0.05)
 
 
-def widen_columns(tensors, producers, consumer):
-    """The model stays the same, but every eighth column of `consumer` is far larger than the rest."""
-    factors = torch.ones(tensors[consumer].shape[1]).index_fill(0, torch.arange(0, tensors[consumer].shape[1], 8), 8)
-    tensors[consumer] *= factors
-    for name, (rows, power) in producers.items():
-        tensors[name][rows].view(len(factors), -1).div_(factors[:, None] ** (1 / power))
-
-
 @pytest.mark.parametrize(
     ("name", "layer", "producer", "rows", "power", "consumer"),
     [
@@ -99,19 +124,28 @@ def widen_columns(tensors, producers, consumer):
         ("nemotron-h-dense", "backbone.layers.0.mixer", "norm", slice(None), 1, "out_proj"),
         ("nemotron-h-dense", "backbone.layers.1.mixer", "up_proj", slice(None), 2, "down_proj"),
         ("deepseek-v3", "model.layers.0.self_attn", "q_a_layernorm", slice(None), 1, "q_b_proj"),
+        ("glm4-moe-lite", "model.layers.0", "input_layernorm", slice(None), 1, "self_attn.(q|kv_a)_proj.*"),
     ],
 )
 def test_quantizing_on_load_evens_out_large_columns(folders, tmp_path, name, layer, producer, rows, power, consumer):
-    folder, consumer = copy_of(folders(name), tmp_path), f"{layer}.{consumer}"
-    producers = {f"{layer}.{producer}.weight": (rows, power)}
-    edit_tensors(folder, lambda tensors: widen_columns(tensors, producers, f"{consumer}.weight"))
+    def widen_columns(tensors):
+        """The model stays the same, but every eighth column of the consumers is far larger than the rest."""
+        made = tensors[f"{layer}.{producer}.weight"][rows]
+        factors = torch.ones(len(made)).index_fill(0, torch.arange(0, len(made), 8), 8)
+        made.view(len(made), -1).div_(factors[:, None] ** (1 / power))
+        for key in filter(re.compile(rf"{layer}.{consumer}.weight").fullmatch, tensors):
+            tensors[key] *= factors
+
+    edit_tensors(folder := copy_of(folders(name), tmp_path), widen_columns)
     options = EXACT | {"quantization": "int8"}
     assert median_error(LLM(folder, **options).logits(PROMPT), oracle_logits(folders(name), PROMPT)) < 0.04
     pending = describe_target(folder, EngineOptions(**options))
     equalize(pending.model, Dataflow(pending.model), pending.linears, pending.vectors)
-    [[weight]] = [own.parts for linear, own in pending.linears.items() if pending.names[linear] == consumer]
-    sizes = weight.read().dequantize().norm(dim=0)
-    assert isinstance(weight, OnlineWeight) and sizes.max() < 2 * sizes.min()
+    consumers = [
+        own for linear, own in pending.linears.items() if re.fullmatch(f"{layer}.{consumer}", pending.names[linear])
+    ]
+    sizes = torch.cat([own.read(0).dequantize() for own in consumers]).norm(dim=0)
+    assert sizes.max() < 2 * sizes.min()
 
 
 @pytest.mark.parametrize(

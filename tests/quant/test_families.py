@@ -42,6 +42,8 @@ GROUPABLE = {
     "qwen3.5": {"linear_key_head_dim": 16},
     "qwen3.5-moe": {"linear_key_head_dim": 16},
     "qwen3-next": {"linear_key_head_dim": 16},
+    "nemotron-h": {"mamba_num_heads": 32, "mamba_head_dim": 4},
+    "deepseek-v3": {"qk_rope_head_dim": 32},
     "gpt2": {"n_inner": 96},
     "opt": {"ffn_dim": 96},
 }

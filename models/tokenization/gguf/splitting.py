@@ -51,7 +51,10 @@ DEEPSEEK_V3 = SplitRule(
 )
 # As O200K, but runs of Chinese characters are words of their own.
 NOT_HAN = [word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") for word in CASED_WORDS]
-KIMI_K2 = SplitRule(_either(r"\p{Han}+", *(f"{word}{CONTRACTION}?" for word in NOT_HAN), THREE_DIGITS, SIGNS, SPACES))
+KIMI_K2 = SplitRule(
+    _either(r"\p{Han}+", *(f"{word}{CONTRACTION}?" for word in NOT_HAN), THREE_DIGITS, SIGNS, SPACES),
+    ignores_merges=True,
+)
 LLAMA3 = replace(CL100K, ignores_merges=True, adds_bos=True)
 RULES = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "lfm2"), LLAMA3),
