@@ -12,7 +12,6 @@ import numpy
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nybble.kernels.backend import CaptureError
 from nybble.kernels.cpu.arena import CACHE_LINE_BYTES
@@ -81,14 +80,13 @@ class _Recorder(TorchDispatchMode):
             raise CaptureError(f"{func} reads a tensor's values, which a replay would not do again")
         outputs = []
         if not func._schema.is_mutable:
-            outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-            inputs = {_address(leaf) for leaf in tree_leaves(args) if isinstance(leaf, Tensor)}
-            if all(not output.numel() or _address(output) in inputs for output in outputs):
+            inputs = {_address(arg) for arg in args if isinstance(arg, Tensor)}
+            if all(not output.numel() or _address(output) in inputs for output in _listed(result)):
                 return result
-            result = tree_map_only(Tensor, pool.copy, result)
-            outputs = tree_leaves(result)
+            result = _map_tensors(pool.copy, result)
+            outputs = _listed(result)
         self.end_native_run()
-        self.calls.append(replaying(func, *tree_map_only(Tensor, pool.alias, (args, kwargs, outputs))))
+        self.calls += replaying(func, *_map_tensors(pool.alias, (args, kwargs, outputs)))
         return result
 
     def end_native_run(self) -> None:
@@ -109,9 +107,25 @@ class CpuGraph:
         self._calls = recorder.calls
 
     def replay(self) -> Tensor:
-        for call in self._calls:
-            call()
+        with numpy.errstate(all="ignore"):  # as torch is silent about infinities
+            for call in self._calls:
+                call()
         return self.result
+
+
+def _listed(result: Any) -> list[Tensor]:
+    return [value for value in (result if isinstance(result, tuple | list) else [result]) if isinstance(value, Tensor)]
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """torch's `tree_map` would take most of a capture's time."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(_map_tensors(function, item) for item in value)
+    return value
 
 
 def _address(tensor: Tensor) -> int:

@@ -4,6 +4,7 @@ A step's tokens go through the model as [tokens, 1]: each is a sequence of its o
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,22 +16,41 @@ from nybble.kernels.operands import PackedExperts
 from nybble.models.layers.attention import PagedAttention
 from nybble.models.layers.linear import Embedding, Linear
 from nybble.models.layers.moe import Experts
+from nybble.models.layers.norm import RMSNorm
 
 
 class Step:
     """What the bridges of one model share during a forward pass."""
 
-    batch: Batch
     dtype: torch.dtype  # the back end's
     hidden: Tensor  # the head's input
-    inputs_embeds: Tensor | None = None
-    is_long: Tensor | None = None  # [tokens, 1]: past longrope's switch
-    num_attended = 0
+
+    def start(self, batch: Batch, inputs_embeds: Tensor | None, is_long: Tensor | None) -> None:
+        self.batch, self.inputs_embeds = batch, inputs_embeds
+        self.is_long = is_long  # [tokens, 1]: past longrope's switch
+        self.num_attended = 0
+        self._rope_tables: dict[Tensor, tuple[Tensor, Tensor]] = {}
+
+    def rope_table(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """And each token's row in it."""
+        if cos not in self._rope_tables:
+            table = rope_table_of(cos, sin)
+            self._rope_tables[cos] = table, torch.arange(len(table), dtype=torch.int32, device=table.device)
+        return self._rope_tables[cos]
+
+    def finish(self) -> Tensor:
+        hidden, dtype = self.hidden, self.dtype
+        vars(self).clear()  # or a step's tensors would stay until the next
+        self.dtype = dtype
+        return hidden
 
 
-def by_rows(op: nn.Module, step: Step, hidden_states: Tensor) -> Tensor:
-    rows = hidden_states.reshape(-1, hidden_states.shape[-1]).to(step.dtype).contiguous()
-    return op(rows).view(*hidden_states.shape[:-1], -1).to(hidden_states.dtype)
+def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).to(dtype).contiguous()
+
+
+def by_rows(op: nn.Module, step: Step, x: Tensor) -> Tensor:
+    return op(_rows(x, step.dtype)).view(*x.shape[:-1], -1).to(x.dtype)
 
 
 class FusedParts:
@@ -62,7 +82,7 @@ def embed_tokens(table: Embedding, step: Step, ids: Tensor) -> Tensor:
 
 def keep_hidden(step: Step, x: Tensor) -> Tensor:
     """In place of the head, which the engine runs later, and only for the rows that it samples."""
-    step.hidden = x.reshape(-1, x.shape[-1]).to(step.dtype).contiguous()
+    step.hidden = _rows(x, step.dtype)
     return x[..., :0]
 
 
@@ -72,25 +92,53 @@ class RoutedExperts(Experts):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
         gate_up = tuple(weight for _, weight in self.gate_up_proj.weights)
         experts = PackedExperts(gate_up, self.down_proj.weight, self.activation, self.is_gated)
-        rows = hidden_states.reshape(-1, hidden_states.shape[-1]).to(self.backend.dtype).contiguous()
+        rows = _rows(hidden_states, self.backend.dtype)
         chosen = top_k_index.reshape(len(rows), -1).int().contiguous()
         shares = top_k_weights.reshape(len(rows), -1).float().contiguous()
         return self.backend.moe(rows, chosen, shares, experts).view_as(hidden_states).to(hidden_states.dtype)
 
 
-class TurnedAttention(PagedAttention):
-    """Of queries and keys that the model has already normed and turned."""
+class InterfaceAttention(PagedAttention):
+    """One call of transformers' attention interface."""
 
     soft_cap: float | None = None
 
-    def forward(self, qkv: Tensor, sinks: Tensor | None, batch: Batch) -> Tensor:  # type: ignore[override]
-        backend, batch = self.backend, batch.of_group(self.cache_group)
-        queries = backend.rope_write(qkv, HeadTransform(only_queries=self.kv_layer != self.index), self.cache, batch)
-        return backend.attention(queries, self.cache, batch, self.scale, self.spec.window, None, sinks, self.soft_cap)
+    def forward(self, qkv: Tensor, transform: HeadTransform, sinks: Tensor | None, batch: Batch) -> Tensor:  # type: ignore[override]
+        queries = self.backend.rope_write(qkv, transform, self.cache, batch)
+        window = self.spec.window
+        return self.backend.attention(queries, self.cache, batch, self.scale, window, None, sinks, self.soft_cap)
+
+
+@dataclass(frozen=True)
+class PlainAttention:
+    """A whole attention module that is known to be Llama's or Qwen3's. Our kernel then norms and turns the heads."""
+
+    qkv_proj: Linear
+    o_proj: Linear
+    norms: tuple[RMSNorm, ...]  # of the queries and the keys, or none
+    turns: bool
+
+    def run(self, attention: InterfaceAttention, step: Step, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        x, batch = args[0] if args else kwargs["hidden_states"], step.batch.of_group(attention.cache_group)
+        step.num_attended += 1
+        table = None
+        if self.turns:
+            table, rows = step.rope_table(*kwargs["position_embeddings"])
+            batch = replace(batch, positions=rows)
+        weights = [norm.weight for norm in self.norms] or [None, None]
+        transform = HeadTransform(table, weights[0], weights[1], self.norms[0].eps if self.norms else 0.0)
+        qkv = self.qkv_proj(_rows(x, step.dtype))
+        return self.o_proj(attention(qkv, transform, None, batch)).view(*x.shape[:-1], -1).to(x.dtype), None
+
+
+def rope_table_of(cos: Tensor, sin: Tensor) -> Tensor:
+    """With a row for each token. transformers has each angle twice."""
+    half = cos.shape[-1] // 2
+    return torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, -2).float()
 
 
 def attend(
-    attentions: Sequence[TurnedAttention],
+    attentions: Sequence[InterfaceAttention],
     step: Step,
     module: nn.Module,
     query: Tensor,
@@ -112,7 +160,9 @@ def attend(
     ]
     qkv = torch.cat([part[:, :, 0] for part in parts], 1).flatten(1).to(step.dtype).contiguous()
     sinks = s_aux if sinks is None else sinks
-    out = attention(qkv, None if sinks is None else sinks.float().flatten(), step.batch)
+    sinks = None if sinks is None else sinks.float().flatten()
+    transform = HeadTransform(only_queries=len(parts) == 1)
+    out = attention(qkv, transform, sinks, step.batch.of_group(attention.cache_group))
     return out.view(len(out), 1, -1, head_dim)[..., : value.shape[-1]].to(query.dtype).contiguous()
 
 

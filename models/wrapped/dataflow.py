@@ -35,6 +35,8 @@ def flow_of(tree: Tree, trace: Trace) -> Flow:
         if isinstance(mlp, GatedMlp):
             flow.readers[mlp.gate_up_proj], flow.readers[mlp.act_fn] = [mlp.act_fn], [mlp.down_proj]
             flow.sources[mlp.down_proj] = mlp.act_fn
+    for attention, plain in tree.plain_attentions.items():
+        flow.readers[plain.qkv_proj] = [attention]
     makers = {id(calls[0].output): tree.ops[module] for module, calls in trace.matrices.items() if len(calls) == 1}
     for terms in trace.sums:
         for stream, update in (terms, terms[::-1]):

@@ -59,7 +59,7 @@ class WrappedModel(CausalLM):
         tree = Tree(hf, trace, stand_ins, config, step)
         oracle = check.Oracle(hf, {*tree.hf_layers, *(call.module for call in trace.attentions)}, config.rope)
         self.model, self.lm_head = tree.decoder, tree.head
-        self.attentions = nn.ModuleList(_make_attentions(trace))
+        self.attentions = nn.ModuleList(tree.attentions)
         self.flow, self.not_layerwise = flow_of(tree, trace), why_not_layerwise(tree, trace)
         self.layers_return_tuples = any(
             isinstance(call.output, tuple) for layer in tree.hf_layers for call in trace.calls[layer]
@@ -163,28 +163,19 @@ class WrappedModel(CausalLM):
         self._switch, self._step.dtype = self.config.rope.switch(max_model_len), self.backend.dtype
 
     def forward(self, batch: Batch, inputs_embeds: Tensor | None = None) -> Tensor:
-        step, positions = self._step, batch.positions[:, None].long()
-        step.batch, step.inputs_embeds, step.num_attended, step.is_long = batch, inputs_embeds, 0, None
+        positions, is_long = batch.positions[:, None].long(), None
         if self._switch:
-            step.is_long = positions >= self._switch
-            positions = positions - step.is_long * self._switch
+            is_long = positions >= self._switch
+            positions = positions - is_long * self._switch
+        self._step.start(batch, inputs_embeds, is_long)
         self.hf(input_ids=batch.token_ids[:, None].long(), position_ids=positions, use_cache=False)
-        return vars(step).pop("hidden")
+        return self._step.finish()
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         logits = out = self.lm_head(hidden, out)
         for change in self._after_head:
             logits = change(logits)
         return out.copy_(logits) if self._after_head else out
-
-
-def _make_attentions(trace: Trace) -> Iterator[bridges.TurnedAttention]:
-    owners: dict[tuple, int] = {}  # a layer that is given another's very keys and values reads that one's cache
-    for index, call in enumerate(trace.attentions):
-        attention = bridges.TurnedAttention(index, call.num_heads, call.spec, call.scale, None)
-        attention.kv_layer = owners.setdefault((id(call.key), id(call.value), call.spec), index)
-        attention.soft_cap = call.soft_cap
-        yield attention
 
 
 def _key_projection(attention: nn.Module, tree: Tree) -> tuple[Linear, slice] | None:

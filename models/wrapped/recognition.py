@@ -1,20 +1,43 @@
 """Which of transformers' modules compute just what one of our ops does. Names prove nothing, so each is tried."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nybble.kernels.backend import Batch, CacheSpec, HeadTransform
 from nybble.kernels.operands import Activation
-from nybble.kernels.reference.backend import activate
+from nybble.kernels.reference.backend import ReferenceBackend, activate
 from nybble.models.config import ACTIVATIONS
+from nybble.models.layers.linear import Linear
+from nybble.models.layers.norm import RMSNorm
+from nybble.models.layers.op import Op
+from nybble.models.protocol import AttentionSpec
+from nybble.models.wrapped.bridges import PlainAttention, rope_table_of
 from nybble.models.wrapped.skeleton import stored_tensors
 from nybble.models.wrapped.stand_ins import StandIns, matrix_shape
-from nybble.models.wrapped.trace import Trace
+from nybble.models.wrapped.trace import AttentionCall, Trace
 
 MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
+QKV = ("q_proj", "k_proj", "v_proj")
+ATTENTION_PARTS = ({*QKV, "o_proj"}, {*QKV, "o_proj", "q_norm", "k_norm"})
+# None of these can hide a clamp, or a step at some position, from a trial.
+ATTENTION_FUNCTIONS = {
+    "view",
+    "reshape",
+    "transpose",
+    "unsqueeze",
+    "contiguous",
+    "__getitem__",
+    "mul",
+    "add",
+    "neg",
+    "cat",
+}
 EPS_NAMES = ("variance_epsilon", "eps")
 SIZES = torch.tensor([1e-3, 0.3, 3.0, 1e3])  # of the trial rows: the small show an eps, and the large a clamp
 TOLERANCE = 2e-5
@@ -51,6 +74,50 @@ def mlp_activation(module: nn.Module, trace: Trace, stand_ins: StandIns) -> Acti
     x = _trial_rows(module, trace, stand_ins)
     gates, ups = gate(x), up(x)
     return _first_match(module(x), _activations(module), lambda activation: down(activate(gates, ups, activation)))
+
+
+def plain_attention(call: AttentionCall, trace: Trace, ops: Mapping[nn.Module, Op]) -> PlainAttention | None:
+    """If its module only projects, perhaps norms each head, perhaps turns it, attends, and projects again."""
+    module: Any = call.module
+    children = {name: child for name, child in module.named_children() if child in trace.calls}
+    qkv_proj, o_proj = ops.get(getattr(module, "q_proj", module)), ops.get(getattr(module, "o_proj", module))
+    if not (isinstance(qkv_proj, Linear) and type(o_proj) is Linear and children.keys() in ATTENTION_PARTS):
+        return None
+    norms: Any = tuple(ops.get(children[name]) for name in ("q_norm", "k_norm") if name in children)
+    head_dim, [own, *again] = call.spec.head_dim, trace.calls[module]
+    if again or call.has_sinks or not trace.functions[module] <= ATTENTION_FUNCTIONS:
+        return None
+    if not all(
+        isinstance(norm, RMSNorm) and (len(norm.weight), norm.eps) == (head_dim, norms[0].eps) for norm in norms
+    ):
+        return None
+    if [name for name, _ in qkv_proj.parts] != list(QKV) or call.key.shape != call.value.shape:
+        return None
+    first, last = trace.matrices[module.q_proj][0], trace.matrices[module.o_proj][0]
+    x = own.args[0] if own.args else own.kwargs.get("hidden_states")
+    is_bare = isinstance(own.output, tuple) and list(map(id, own.output)) == [id(last.output), id(None)]
+    if not is_bare or first.inputs[0] is not x or not last.inputs[0].flatten().equal(call.output.flatten()):
+        return None
+    qkv = torch.cat([trace.matrices[children[name]][0].output[0] for name in QKV], 1)
+    weights: Any = [
+        children[name].weight + norm.offset for name, norm in zip(("q_norm", "k_norm"), norms, strict=False)
+    ]
+    transform = HeadTransform(None, *weights, eps=norms[0].eps if norms else 0.0)
+    angles = own.kwargs.get("position_embeddings")
+    candidates = [transform]
+    if isinstance(angles, tuple) and len(angles) == 2 and angles[0].shape[:-1] == (1, len(qkv)):
+        candidates.append(replace(transform, rope_table=rope_table_of(*angles)))
+    expected = torch.cat([call.query, call.key, call.value], 1)[0]
+    found = _first_match(expected, candidates, partial(_transformed, qkv, call.spec))
+    return found and PlainAttention(qkv_proj, o_proj, norms, turns=found.rope_table is not None)
+
+
+def _transformed(qkv: Tensor, spec: AttentionSpec, transform: HeadTransform) -> Tensor:
+    """[heads of queries, keys and values, tokens, head_dim], as our kernel makes them."""
+    backend, rows = ReferenceBackend(), torch.arange(len(qkv))
+    cache = backend.new_cache(CacheSpec(spec.num_kv_heads, spec.head_dim, "float32"), 1, len(qkv))
+    queries = backend.rope_write(qkv, transform, cache, Batch(rows, rows, rows, rows, rows, rows, rows, 1, 1, 1))
+    return torch.cat([queries.transpose(0, 1), cache.keys[0], cache.values[0]])
 
 
 def experts_activation(module: Any, stand_ins: StandIns) -> Activation | None:

@@ -51,8 +51,11 @@ class AttentionCall:
     spec: AttentionSpec
     scale: float
     soft_cap: float | None
+    query: Tensor
     key: Tensor
     value: Tensor
+    output: Tensor
+    has_sinks: bool
 
 
 class Trace(TorchFunctionMode):
@@ -62,6 +65,7 @@ class Trace(TorchFunctionMode):
         self.calls: dict[nn.Module, list[Call]] = defaultdict(list)
         self.matrices: dict[nn.Module, list[Call]] = {}  # what can be packed, in the order of first use
         self.readers: dict[int, list[nn.Module | None]] = defaultdict(list)  # by a tensor's id. None is torch
+        self.functions: dict[nn.Module, set[str]] = defaultdict(set)  # of torch's, that a module itself calls
         self.sums: list[tuple[Tensor, Tensor]] = []
         self.attentions: list[AttentionCall] = []
         self.used: set[tuple[nn.Module, str]] = set()  # the stored tensors that transformers' own code reads
@@ -70,6 +74,7 @@ class Trace(TorchFunctionMode):
         self._context_length, self._stand_ins = context_length, stand_ins
         self._owners: dict[int, tuple[nn.Module, str]] = {}
         self._kept: list[Tensor] = []  # so that no id is used again
+        self._running: list[nn.Module] = []  # the innermost is last
         self._is_paused = False
         self._run(model)
 
@@ -84,6 +89,7 @@ class Trace(TorchFunctionMode):
         packable = [module for module in model.modules() if _can_pack(module)]
         with ExitStack() as hooks:
             for module in model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(lambda called, _: self._running.append(called)))
                 hooks.enter_context(module.register_forward_hook(self._note_call, with_kwargs=True))
                 for name, tensor in list(stored_tensors(module)):
                     is_packed = _can_pack(module) and (name == "weight" or tensor.ndim > 1)
@@ -91,8 +97,9 @@ class Trace(TorchFunctionMode):
                     self._owners[id(set_tensor(module, name, values))] = module, name
             for module in packable:
                 reroute(module, partial(self._multiply, module))
+            input_ids = token_ids(model, NUM_TOKENS)
             with self:
-                logits = model(input_ids=token_ids(model, NUM_TOKENS), use_cache=False).logits
+                logits = model(input_ids=input_ids, use_cache=False).logits
         if not self.attentions:
             raise CannotRunError(NO_INTERFACE)
         if logits is not self._logits or len(self.matrices[self._head]) != 1:
@@ -122,6 +129,7 @@ class Trace(TorchFunctionMode):
         if name in (*CASTS, "dropout") and result is inputs[0]:
             return result
         self._read(inputs, None)
+        self.functions[self._running[-1]].add(name)
         if name == "add" and len(inputs) == 2:
             self.sums.append((inputs[0], inputs[1]))
         if any(tensor is self._logits for tensor in inputs):
@@ -149,6 +157,7 @@ class Trace(TorchFunctionMode):
         self._is_paused = False
 
     def _note_call(self, module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        self._running.pop()
         self.calls[module].append(Call(args, kwargs, output))
 
     def _multiply(self, module: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -183,8 +192,11 @@ class Trace(TorchFunctionMode):
         self.used.update(self._owners[id(given)] for given in (s_aux, sinks) if id(given) in self._owners)
         spec = AttentionSpec(num_kv_heads, max(key_dim, value_dim), window)
         scale = key_dim**-0.5 if scaling is None else float(scaling)
-        self.attentions.append(AttentionCall(module, num_heads, spec, scale, softcap, key, value))
-        return self._stand_ins.normal(len(query), length, num_heads, value_dim)
+        with self._paused():
+            output = self._stand_ins.normal(len(query), length, num_heads, value_dim)
+        tensors, has_sinks = (query, key, value, output), s_aux is not None or sinks is not None
+        self.attentions.append(AttentionCall(module, num_heads, spec, scale, softcap, *tensors, has_sinks))
+        return output
 
     def _window_of(self, mask: Tensor | None) -> int | None:
         pattern, size = getattr(mask, "pattern", (None, 0))

@@ -5,6 +5,7 @@ The result is a tree like a native family's, so loading, sizing and quantizing n
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -52,10 +53,25 @@ class Tree:
             if module not in self.ops:
                 self._add(module)
             self._add_tensors(module)
+        self.attentions = list(self._make_attentions())
+        self.plain_attentions: dict[Op, bridges.PlainAttention] = {}
+        if all(attention.kv_layer == attention.index for attention in self.attentions):  # or others need their keys
+            for attention, call in zip(self.attentions, trace.attentions, strict=True):
+                if plain := recognition.plain_attention(call, trace, self.ops):
+                    self.plain_attentions[attention] = plain
+                    self.runs[call.module] = partial(plain.run, attention, step)
 
     def reroute(self) -> None:
         for module, run in self.runs.items():
             reroute(module, run)
+
+    def _make_attentions(self) -> Iterator[bridges.InterfaceAttention]:
+        owners: dict[tuple, int] = {}  # a layer that is given another's very keys and values reads that one's cache
+        for index, call in enumerate(self._trace.attentions):
+            attention = bridges.InterfaceAttention(index, call.num_heads, call.spec, call.scale, None)
+            attention.kv_layer = owners.setdefault((id(call.key), id(call.value), call.spec), index)
+            attention.soft_cap = call.soft_cap
+            yield attention
 
     def _find_layers(self, hf: nn.Module) -> list[nn.Module]:
         attending = {call.module for call in self._trace.attentions}
