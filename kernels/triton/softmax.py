@@ -62,7 +62,10 @@ def _read_latents(
     # wait for it in registers.
     transposed = tl.trans(latent)
     rope_score = dot(rope_query, key, None, ISA.ptx)
-    score = _score(query, transposed, ISA)
+    if ISA.ptx and query.dtype == tl.float32:  # three passes would keep the queries twice, and outgrow shared memory
+        score = tl.dot(query, transposed, input_precision="ieee")
+    else:
+        score = _score(query, transposed, ISA)
     if H.one_byte:
         score *= tl.load(value_scales + slot)[None, :]
         rope_score *= tl.load(key_scales + slot)[None, :]

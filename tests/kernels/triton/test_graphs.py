@@ -113,7 +113,12 @@ def test_every_step_fits_one_of_a_few_shapes_with_little_padding(num_seqs, num_t
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", *[pytest.param(name, marks=pytest.mark.long) for name in ("qwen3.5-moe", "gpt-oss")]]
+    "family",
+    [
+        "llama",
+        *[pytest.param(name, marks=pytest.mark.long) for name in ("qwen3.5-moe", "gpt-oss")],
+        *[pytest.param(name, marks=pytest.mark.slow) for name in ("nemotron-h", "lfm2-moe", "deepseek-v3")],
+    ],
 )
 def test_a_replayed_padded_step_gives_the_logits_of_an_unpadded_one(tmp_path, family):
     """Three mixed steps of one bucket, with other chunks in other places. The last is a replay."""
