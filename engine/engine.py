@@ -238,6 +238,11 @@ class Engine:
         forward = self._runner.forward
         forward.graphs.num_replays = forward.num_rows = forward.num_padded_rows = 0
 
+    def report_progress_to(self, callback: Callable[[], object]) -> None:
+        """It is called again and again while a vision tower runs, which may take far longer than any other step."""
+        if self._runner.image_encoder:
+            self._runner.image_encoder.on_progress = callback
+
     def block_states(self) -> bytes:
         """FREE, USED, SHARED or CACHED for each block of the first cache group."""
         return self._scheduler.cache.pool.states()

@@ -1,11 +1,12 @@
 """Runs the vision tower on the images that a step reaches, and keeps its output for later steps and requests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nybble.engine.forward import RunModel
 from nybble.engine.images import ImageRun
@@ -21,6 +22,7 @@ class ImageEncoder:
     def __init__(self, tower: Tower, merger: ImageMerger, num_cached_tokens: int, threads: int) -> None:
         self._tower, self._merger, self._threads = tower, merger, threads
         self.cache = ImageCache[Tensor](num_cached_tokens, len)
+        self.on_progress: Callable[[], object] = lambda: None
 
     def prepare(self, chunks: Sequence[Chunk]) -> RunModel | None:
         """Moves each chunk's positions past its images. If the step has an image's tokens, gives what runs it."""
@@ -49,8 +51,14 @@ class ImageEncoder:
         return partial(self._merger.run, tokens)
 
     def _encode(self, image: ProcessedImage) -> Tensor:
-        with torch_threads(self._threads):
+        with torch_threads(self._threads), ExitStack() as hooks:
+            for module in self._tower.model.modules():
+                if isinstance(module, nn.Linear):
+                    hooks.enter_context(module.register_forward_pre_hook(self._report_progress))
             return self._tower.encode(image)
+
+    def _report_progress(self, *_: object) -> None:
+        self.on_progress()
 
 
 def _runs_of(chunk: Chunk) -> Sequence[ImageRun]:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 MIN_CACHED_TOKENS = 8192  # of the tower's output. The cache also holds at least the largest image's
 MIN_CONTEXT = 8192  # a tower may shorten the context to this, and no further
+MAX_TOKENS_ON_CPU = 4096  # for an image. The tower's work grows with the square of it
 SMALLER_IMAGES = (4096, 1024)  # tokens. Where the largest image does not fit in memory, these are tried
 GetTokenizer = Callable[[], Tokenizer | None]  # `inspect` loads one only for a model that has a tower
 PlanMemory = Callable[[TowerBytes], MemoryPlan]
@@ -75,7 +76,8 @@ class PendingVision:
                         return plan
                 except OptionError:
                     pass
-                if not self._take_smaller_images():
+                size = next((size for size in SMALLER_IMAGES if size < self._largest.num_tokens), 0)
+                if not (size and self._limit_images(size, "For lack of memory", logging.WARNING)):
                     raise CheckpointError(
                         f"Its vision tower needs {format_bytes(needed.weights)} for its weights and "
                         f"{format_bytes(needed.step)} to run, which does not fit beside {enough:,} tokens of context. "
@@ -130,6 +132,8 @@ class PendingVision:
         token_id = tower.config.image_token_id if tower.config.image_token_id < model.config.vocab_size else 0
         placeholder_id = vocabulary[tower.family.placeholder]
         self._take(VisionInfo(tower.family, name, settings, placeholder_id, token_id, self._options.max_images))
+        if tower.device.type == "cpu" and self._largest.num_tokens > MAX_TOKENS_ON_CPU:
+            self._limit_images(MAX_TOKENS_ON_CPU, "On a CPU", logging.INFO)
 
     def _open_mmproj(self) -> Mmproj | None:
         checkpoint = self._target.checkpoint
@@ -156,13 +160,15 @@ class PendingVision:
             raise CheckpointError(f"The settings of its image processor are not valid: {reason}.") from None
         self.info = info
 
-    def _take_smaller_images(self) -> bool:
+    def _limit_images(self, max_tokens: int, reason: str, level: int) -> bool:
+        """False if the family cannot scale its images down, or the user has chosen their size."""
         assert self.info
-        size = next((size for size in SMALLER_IMAGES if size < self._largest.num_tokens), 0)
-        settings = self.info.family.with_max_tokens(self.info.processor_settings, size)
-        if not (size and settings) or self._options.mm_processor_kwargs:
+        settings = self.info.family.with_max_tokens(self.info.processor_settings, max_tokens)
+        if not settings or {"max_pixels", "size"} & set(self._options.mm_processor_kwargs or ()):
             return False
-        log.warning("For lack of memory, images are scaled down to %d tokens.", size)
+        log.log(
+            level, "%s, images are scaled down to %d tokens. --mm-processor-kwargs sets max_pixels.", reason, max_tokens
+        )
         self._take(replace(self.info, processor_settings=settings))
         return True
 

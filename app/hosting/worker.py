@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -93,6 +94,9 @@ class Worker:
         self._compiling: dict[str, PendingGrammar] = {}
         self._updates: list[Update] = []
         self._blocks: bytes | None = None
+        self._last_beat_s = 0.0
+        if engine.info.vision:
+            self._generator.report_progress_to(self._beat)
 
     def run(self) -> None:
         engine, commands = self._engine, self._commands
@@ -106,6 +110,12 @@ class Worker:
                 self._updates += engine.step()
             self._parent.send(WorkerReport(self._updates, engine.stats(), self._blocks))
             self._updates, self._blocks = [], None
+
+    def _beat(self) -> None:
+        """Within a long step, so that the parent does not take the engine for stuck."""
+        if time.monotonic() > self._last_beat_s + HEARTBEAT_S:
+            self._parent.send(WorkerReport([], self._engine.stats()))
+            self._last_beat_s = time.monotonic()
 
     def _obey(self, command: AddRequest | AbortRequest | GrammarDone | ShowBlocks) -> None:
         match command:

@@ -34,6 +34,7 @@ from nybble.quant.pipeline.options import DEFAULT_SEQ_LEN, REPORT_FILE
 from nybble.quant.pipeline.progress import OnProgress, Progress
 from nybble.quant.pipeline.report import Divergence, EvaluationReport, LayerError
 
+TEXT_ONLY: dict[str, Any] = {"language_model_only": True, "mmproj": None}
 LAYER_WINDOWS = 2  # errors of hidden states vary little between windows
 
 
@@ -169,12 +170,12 @@ def _through_engine(
             yield window
 
     with tempfile.TemporaryFile() as spool:
-        llm = LLM(theirs.files.name, dtype="float32", kv_cache_dtype="float32", max_num_seqs=1, **kept)
+        llm = LLM(theirs.files.name, dtype="float32", kv_cache_dtype="float32", max_num_seqs=1, **kept | TEXT_ONLY)
         for window in tracked("Running the base", 0):
             _spool(llm.logits(window), spool)
         del llm
         gc.collect()
-        llm = LLM(ours.files.name, **asdict(options))
+        llm = LLM(ours.files.name, **asdict(options) | TEXT_ONLY)
         if (fitting := llm.stats()["max_model_len"]) < longest:
             raise OptionError(
                 f"The KV cache holds {fitting} tokens, and a window has {longest}. Enlarge it, or lower --seq-len."

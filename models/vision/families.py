@@ -84,16 +84,21 @@ class Idefics3(VisionFamily):
 
     def read(self, config: Any, spell: Spell) -> None:
         self.written = self.placeholder
-        self.tile_patches, self.run_length = self.run_length, self.run_length // config.scale_factor**2
+        self.token_size: int = self.patch_size * config.scale_factor
 
     def processor_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
         return stored | {"return_row_col_info": True}
 
+    def fits(self, processor: Any, outputs: Mapping[str, Any]) -> bool:
+        side = processor.max_image_size["longest_edge"]
+        return outputs["pixel_values"].shape[-2:] == (side, side) and side % self.token_size == 0
+
     def largest_image(self, processor: Any) -> LargestImage:
-        per_side = math.ceil(processor.size["longest_edge"] / self.image_size)
+        side = processor.max_image_size["longest_edge"]
+        per_side = math.ceil(processor.size["longest_edge"] / side)
         num_tiles = 1 + (per_side**2 if processor.do_image_splitting and per_side > 1 else 0)
-        num_patches = num_tiles * self.tile_patches
-        return LargestImage(num_tiles * self.run_length, num_patches, self.run_length, num_patches * self.tile_patches)
+        num_tokens, num_patches = (side // self.token_size) ** 2, (side // self.patch_size) ** 2
+        return LargestImage(num_tiles * num_tokens, num_tiles * num_patches, num_tokens, num_tiles * num_patches**2)
 
     def lay_out(self, outputs: Mapping[str, Any]) -> Layout:
         num_rows, num_columns, edge = (
@@ -106,7 +111,8 @@ class Idefics3(VisionFamily):
             tiles = [f"{edge}<row_{row}_col_{column}>{self.placeholder}" for column in range(1, num_columns + 1)]
             text += "".join(tiles) + ("\n\n" if row == num_rows else "\n")
         text += f"{edge}<global-img>{self.placeholder}{edge}"
-        return Layout(text, [self.run_length] * (num_rows * num_columns + 1))
+        run_length = (outputs["pixel_values"].shape[-1] // self.token_size) ** 2
+        return Layout(text, [run_length] * (num_rows * num_columns + 1))
 
 
 class Qwen2VL(VisionFamily):
@@ -235,7 +241,7 @@ class Pixtral(VisionFamily):
         return stored | {"patch_size": self.token_size}
 
     def fits(self, processor: Any, outputs: Mapping[str, Any]) -> bool:
-        return processor.size["longest_edge"] <= self.image_size
+        return True
 
     def largest_image(self, processor: Any) -> LargestImage:
         per_side = math.ceil(processor.size["longest_edge"] / self.token_size)

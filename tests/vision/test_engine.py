@@ -1,9 +1,12 @@
 """Images with each of the engine's features. Gemma 3 attends both ways, and Qwen has three-part positions."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from nybble import LLM, RequestError, SamplingParams
+from nybble.app.hosting.worker import Worker
 from nybble.models.vision.processing import ImageCache
 from tests.tiny import EOS, EXACT, relative_error, tokens_of
 from tests.vision.test_families import CHAT, GREEDY, assert_answers
@@ -113,3 +116,10 @@ def test_the_cache_drops_the_least_recently_used():
     assert cache.num_misses == 3
     assert cache.get(b"bb", lambda: b"made again") == b"made again"
     assert cache.get(b"bb", bytes) == b"made again" and cache.get(b"aa", bytes) == b""
+
+
+def test_the_worker_reports_while_the_tower_runs(seeing):
+    llm, reports = LLM(seeing("gemma3"), **EXACT), []
+    Worker(llm._engine, SimpleNamespace(send=reports.append), None)
+    llm.chat(CHATS[0], GREEDY)
+    assert reports[0].updates == [] and reports[0].stats["num_steps"] == 0

@@ -29,7 +29,7 @@ def without_tower(folder):
         (without_tower, {}, "lack the vision tower's vision_model"),
         (lambda folder: (folder / "preprocessor_config.json").unlink(), {}, "no preprocessor_config.json"),
         (
-            lambda folder: edit_json(folder / "preprocessor_config.json", max_image_size={"longest_edge": 8}),
+            lambda folder: edit_json(folder / "preprocessor_config.json", max_image_size={"longest_edge": 12}),
             {},
             "sizes",
         ),
@@ -62,16 +62,21 @@ def test_the_tower_is_in_the_plan_and_goes_if_it_does_not_fit(seeing, monkeypatc
 
 
 @pytest.mark.long
-def test_images_are_scaled_down_where_the_largest_would_not_fit(seeing, tmp_path, monkeypatch, caplog):
+def test_images_are_scaled_down_on_a_cpu_and_where_the_largest_would_not_fit(seeing, tmp_path, monkeypatch, caplog):
     folder = copy_of(seeing("qwen2.5-vl"), tmp_path)
     edit_json(folder / "preprocessor_config.json", max_pixels=64 * 8192)
     options = {**EXACT, "hf_overrides": {"text_config": {"max_position_embeddings": 8192}}}
-    whole = LLM(folder, **options)._engine.memory
+
+    def num_tokens(llm):
+        return sum(llm._image_prompts.processor.process(picture(0, 640, 640), "").layout.run_lengths)
+
+    assert num_tokens(LLM(folder, **options, mm_processor_kwargs={"max_pixels": 64 * 8192})) == 6400
+    llm = LLM(folder, **options)
+    assert num_tokens(llm) == 4096
+    whole = llm._engine.memory
     free = whole.weight_bytes + whole.step_bytes
     monkeypatch.setattr("nybble.engine.loading.device_memory", lambda _: Memory(free, free))
-    llm = LLM(folder, **options)
-    assert "scaled down to 4096 tokens" in caplog.text
-    assert llm._image_prompts.processor.process(picture(0, 640, 640), "").layout.run_lengths == [4096]
+    assert num_tokens(LLM(folder, **options)) == 1024 and "scaled down to 1024 tokens" in caplog.text
 
 
 @pytest.mark.long

@@ -25,7 +25,7 @@ def store(tmp_path, monkeypatch):
 def repository(store, hub, tmp_path):  # noqa: F811
     """The files of org/tiny-GGUF on the hub. Each model has other weights, whatever its name says."""
     hub.folder = tmp_path / "repository"
-    for seed, name in enumerate(["tiny-Q4_K_M", "tiny-Q8_0", "mmproj-F16"]):
+    for seed, name in enumerate(["tiny-Q4_K_M", "tiny-Q8_0"]):
         write_model(hub.folder / f"{name}.gguf", seed)
     write_model(hub.folder / "BF16" / "tiny-BF16.gguf", 3, split_max_tensors=6)
     (hub.folder / "README.md").write_text("Tiny.")

@@ -267,9 +267,10 @@ def test_a_repository_goes_with_its_last_model_and_with_unfinished_downloads(hub
 
 
 def test_what_lies_beside_the_last_quantization_goes_only_by_the_repositorys_name(hub, repository):
+    write_model(repository / "mmproj-F16.gguf", 2)
     run("pull", Q8)
     repo = CachedRepo("org/tiny-GGUF")
-    projector = shutil.copyfile(repository / "mmproj-F16.gguf", repo.snapshot(COMMIT) / "mmproj-F16.gguf")
+    projector = repo.snapshot(COMMIT) / "mmproj-F16.gguf"
     run("rm", Q8, "--yes")
     assert projector.exists() and not listed()
     run("rm", "org/tiny-GGUF", "--yes")
