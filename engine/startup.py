@@ -111,10 +111,16 @@ def _formats_of(checkpoint: Checkpoint) -> list[str]:
     return [*formats, "moe_wna16"] if {"awq", "gptq"} & set(formats) else formats
 
 
-def backend_for(config: ModelConfig, options: EngineOptions) -> Backend:
+def backend_for(config: ModelConfig, options: EngineOptions, coarse_inputs: bool = False) -> Backend:
     threads = options.threads or usable_cores()
     return select_backend(
-        options.backend, options.dtype, config.stored_dtype, threads, options.deterministic, options.attention_backend
+        options.backend,
+        options.dtype,
+        config.stored_dtype,
+        threads,
+        options.deterministic,
+        options.attention_backend,
+        coarse_inputs,
     )
 
 

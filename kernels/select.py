@@ -23,14 +23,15 @@ def select_backend(
     threads: int,
     deterministic: bool = False,
     attention_backend: str = "triton",
+    coarse_inputs: bool = False,
 ) -> Backend:
-    """`stored_dtype` is the checkpoint's; the other arguments are the options of those names."""
+    """`stored_dtype` is the checkpoint's, and `coarse_inputs` for `CpuBackend`. The others are the options."""
     if attention_backend != "triton" and name not in ("auto", "triton"):
         raise OptionError(f"--attention-backend {attention_backend} needs the triton back end, not {name}.")
     if name == "triton" or attention_backend != "triton":
         return _triton(dtype, stored_dtype, deterministic, attention_backend)
     if name == "cpu":
-        return _cpu(dtype, threads)
+        return _cpu(dtype, threads, coarse_inputs)
     reasons = []
     if name == "auto" and torch.cuda.is_available():
         try:
@@ -40,7 +41,7 @@ def select_backend(
     if name == "auto":
         # The reference expands every weight at every step, so the CPU's kernels come before it even with a GPU.
         try:
-            backend = _cpu(dtype, threads)
+            backend = _cpu(dtype, threads, coarse_inputs)
         except OptionError as error:
             warnings.warn(" ".join(["Running on the slow reference back end.", *reasons, str(error)]), stacklevel=2)
         else:
@@ -78,10 +79,10 @@ def _compiler_problem() -> str | None:
     return "The triton back end needs a C compiler and Python's headers. On Debian: apt install gcc python3-dev."
 
 
-def _cpu(dtype: str, threads: int) -> Backend:
+def _cpu(dtype: str, threads: int, coarse_inputs: bool) -> Backend:
     from nybble.kernels.cpu.backend import CpuBackend
 
-    backend = CpuBackend(threads, round_inputs=dtype == "auto")
+    backend = CpuBackend(threads, round_inputs=dtype == "auto", coarsely=coarse_inputs)
     if dtype in ("float16", "bfloat16"):
         warnings.warn(f"The cpu back end has no {dtype} activations, and computes in float32 instead.", stacklevel=3)
     return backend

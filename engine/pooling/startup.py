@@ -10,7 +10,7 @@ from nybble.engine.startup import NGRAM, backend_for, cache_specs, is_for_poolin
 from nybble.errors import NybbleError, OptionError
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.layers.encoder import Encoder
-from nybble.models.pooling.backbone import backbone_config
+from nybble.models.pooling.backbone import backbone_config, is_encoder
 from nybble.models.pooling.config import read_pooling_config
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.quant.load_pooling import PoolingLoader
@@ -35,7 +35,10 @@ class PendingPoolingModel(PoolingLoader):
             )
         pooling = read_pooling_config(checkpoint.source, checkpoint.config, options.convert, options.pooler_config)
         config = backbone_config(checkpoint.config, name)
-        backend, quantization = backend_for(config, options), online_quantization(checkpoint, options.quantization)
+        quantization = online_quantization(checkpoint, options.quantization)
+        # An encoder's time goes to its GEMMs, and pooling averages their errors out. See benchmarks/embedding.py.
+        is_coarse = quantization == "int8" and pooling.task == "embed" and is_encoder(checkpoint.config)
+        backend = backend_for(config, options, is_coarse)
         super().__init__(
             checkpoint, config, pooling, tokenizer, backend, quantization, options.threads or usable_cores()
         )

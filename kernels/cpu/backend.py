@@ -30,11 +30,15 @@ class CpuBackend:
     dtype = torch.float32
     needs_float_cache = False
 
-    def __init__(self, threads: int, round_inputs: bool = True, isa: str | None = None) -> None:
-        """With `round_inputs`, quantized weights multiply inputs rounded to int8, with a scale per 32."""
+    def __init__(self, threads: int, round_inputs: bool = True, isa: str | None = None, coarsely: bool = False) -> None:
+        """With `round_inputs`, quantized weights multiply inputs rounded to int8, with a scale per 32.
+
+        `coarsely` takes up to a bit more from the inputs of 8-bit weights, where that is faster.
+        """
         if threads < 1:
             raise OptionError(f"The cpu back end needs at least one thread, not {threads}.")
         self.threads, self.round_inputs, self.isa = threads, round_inputs, choose_isa(isa)
+        self._coarsely = coarsely
         self._native, self._arena, self._graph_pool = Native(self.isa, threads), Arena(), GraphPool()
         self._run = self._native.run
 
@@ -58,7 +62,7 @@ class CpuBackend:
         return packing.pack_experts(experts, count, self._layout(spec), self._arena)
 
     def _layout(self, spec: WeightSpec) -> CpuLayout:
-        return CpuLayout.of(spec, self._native, self.round_inputs)
+        return CpuLayout.of(spec, self._native, self.round_inputs, self._coarsely)
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         return allocate_cache(spec, num_blocks, block_size, CPU, transpose_keys=True)

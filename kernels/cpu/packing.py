@@ -33,6 +33,7 @@ from nybble.kernels.weights import (
 
 CHUNK = 32  # columns that are stored together, and inputs that share an int8 scale
 HALF_CHUNK = 16  # the kernels can change scale this often
+ROUND_COARSELY = 2  # COARSELY in csrc/linear_rounded.h
 FP8_GROUP = 64  # FP8 values that share a step when they are held as int8
 
 
@@ -51,15 +52,16 @@ class CpuLayout:
     spec: WeightSpec  # an FP8 weight whose inputs are rounded is held as an integer one
     native: Native
     rounds_inputs: bool
+    rounds_coarsely: bool = False
 
     @classmethod
-    def of(cls, spec: WeightSpec, native: Native, may_round_inputs: bool) -> Self:
+    def of(cls, spec: WeightSpec, native: Native, may_round_inputs: bool, coarsely: bool = False) -> Self:
         rounds_inputs = may_round_inputs and spec.kind != "dense" and widened(spec, HALF_CHUNK) == spec
         if spec.kind == "fp8" and rounds_inputs:
             is_per_row = spec.num_groups == 1
             group_size = min(FP8_GROUP, spec.group_size) if is_per_row else math.gcd(FP8_GROUP, spec.group_size)
             spec = replace(spec, kind="integer", group_size=group_size, zero_point="middle")
-        return cls(spec, native, rounds_inputs)
+        return cls(spec, native, rounds_inputs, rounds_inputs and coarsely)
 
     @property
     def stored(self) -> WeightSpec:
@@ -144,7 +146,7 @@ def _describe(parts: dict[str, Tensor], layout: CpuLayout) -> ctypes.Structure:
         zero_point=calls.ZERO_POINTS[_zero_point(spec)],
         scale_bits=spec.scale_bits,
         element=element,
-        round_inputs=layout.rounds_inputs,
+        round_inputs=ROUND_COARSELY if layout.rounds_coarsely else layout.rounds_inputs,
         out_features=spec.out_features,
         in_features=spec.in_features,
         num_columns=layout.stored.in_features,

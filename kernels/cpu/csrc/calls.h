@@ -22,7 +22,7 @@ struct weight {
     int64_t kind, bits, zero_point;
     int64_t scale_bits;    // of two-level scales, or 0
     int64_t element;       // of a dense weight
-    int64_t round_inputs;  // to int8, for an integer or codebook weight
+    int64_t round_inputs;  // to int8, for an integer or codebook weight. COARSELY: see linear_rounded.h
     int64_t out_features, in_features;
     int64_t num_columns;  // as stored: more than in_features where groups were widened
     int64_t group_size, num_groups;

@@ -49,7 +49,8 @@ INLINE void prepare_inputs_as(const struct linear_job *job, int64_t first, const
     const float *rows = call->x + first * call->x_stride;
     float inverse_units[PREPARE_TOKENS], *all_sums = sums_of(job, first, 0);
     for (int64_t t = 0; t < count; t++) {
-        job->units[first + t] = weight->round_inputs ? unit_of_row(rows + t * call->x_stride, weight->in_features) : 1;
+        const float *row = rows + t * call->x_stride;
+        job->units[first + t] = weight->round_inputs ? unit_of_row(row, weight->in_features, job->codes.dot_bits) : 1;
         inverse_units[t] = 1 / job->units[first + t];
     }
     memset(all_sums, 0, job->num_runs * PREPARE_TOKENS * sizeof(float));

@@ -20,12 +20,19 @@ struct codes_as {
     words codebook;
 };
 
+// Where a dot product is summed in 16-bit lanes, one with 8-bit codes must be widened after every quad. With inputs
+// that are rounded COARSELY, so that the magnitudes of a lane's sixteen add up to at most 255, it fits as it is. That
+// takes half the multiplications, and about one bit from inputs that are all of a size. Such codes have these dot_bits.
+enum { COARSELY = 2, COARSE_DOT_BITS = 7 };
+enum { COARSE_SUM = 255 - HALF_CHUNK / 2 };  // before each input is rounded, perhaps up
+enum { COARSE_HEADROOM = 9 };                // such a chunk's multiplier is up to this much more than its peak needs
+
 // Sums of such codes fit in 16 bits only when they are measured from the middle one. So a dot product starts from
 // the negated product of that code with the inputs.
-INLINE bool is_centred(int dot_bits) { return dot_bits == 5 || dot_bits == 6; }
+INLINE bool is_centred(int dot_bits) { return dot_bits >= 5 && dot_bits <= COARSE_DOT_BITS; }
 
 INLINE struct origin rounded_origin(int dot_bits) {
-    int middle = 1 << (dot_bits - 1);
+    int middle = dot_bits == COARSE_DOT_BITS ? 128 : 1 << (dot_bits - 1);
     return (struct origin){middle, is_centred(dot_bits) ? middle : dot_bits == 8 ? BYTE_CODES_LOWERED_BY : 0};
 }
 
@@ -34,6 +41,8 @@ INLINE float codebook_multiplier(const struct weight *weight) { return weight->c
 INLINE struct codes_as codes_of(const struct weight *weight) {
     struct codes_as as = {(int)weight->kind, (int)weight->bits, (int)weight->bits, 1, {0}};
     if (1 << run_shift(weight) == HALF_CHUNK || weight->bits == 6) as.num_parts = 2;
+    bool may_be_coarse = BYTE_CODES_LIMIT_PAIRS && weight->bits == 8 && as.num_parts == 1;
+    if (may_be_coarse && weight->round_inputs == COARSELY) as.dot_bits = COARSE_DOT_BITS;
     if (weight->kind != CODEBOOK) return as;
 
     float peak = 0;
@@ -48,12 +57,21 @@ INLINE struct codes_as codes_of(const struct weight *weight) {
 
 // The chunk with the largest input gets the largest multiplier. An infinite or NaN input makes the unit so too, and
 // reaches every output.
-INLINE float unit_of_row(const float *x, int64_t width) {
+INLINE float unit_of_row(const float *x, int64_t width, int dot_bits) {
     ints magnitudes = {0};
     for (int64_t i = 0; i < width; i += LANES)
         magnitudes = larger_ints(magnitudes, magnitude_bits(load_first(x + i, width - i)));
-    float peak = peak_of_lanes(magnitudes);
+    float peak = peak_of_lanes(magnitudes) * (dot_bits == COARSE_DOT_BITS ? COARSE_HEADROOM : 1);
     return (peak < 1e-30f ? 1e-30f : peak) / (127.0f * (MAX_MULTIPLIER - 1));
+}
+
+// The larger of two sums of magnitudes: of each quad's first two inputs, and of its last two.
+INLINE float lane_sum_of_chunk(const float *x) {
+    floats sums = {0};
+    UNROLLED for (int i = 0; i < CHUNK; i += LANES) sums += (floats)magnitude_bits(load(x + i));
+    float first = 0, last = 0;
+    UNROLLED for (int i = 0; i < LANES; i += 4) first += sums[i] + sums[i + 1], last += sums[i + 2] + sums[i + 3];
+    return first > last ? first : last;
 }
 
 // What must be rounded to at most 127.
@@ -63,10 +81,12 @@ INLINE float peak_of_chunk(const float *x, int dot_bits) {
     UNROLLED for (int i = 0; i < CHUNK; i += LANES) {
         floats v = load(x + i);
         magnitudes = larger_ints(magnitudes, magnitude_bits(v));
-        if (BYTE_CODES_LIMIT_PAIRS && dot_bits == 8)
+        if (BYTE_CODES_LIMIT_PAIRS && dot_bits >= COARSE_DOT_BITS)
             magnitudes = larger_ints(magnitudes, magnitude_bits(v + (floats)((pairs)v >> 32)));
     }
-    return peak_of_lanes(magnitudes);
+    float peak = peak_of_lanes(magnitudes);
+    float by_sum = dot_bits == COARSE_DOT_BITS ? lane_sum_of_chunk(x) * (127.0f / COARSE_SUM) : 0;
+    return by_sum > peak ? by_sum : peak;
 }
 
 // Also gives the sum of each part's rounded inputs, in units.
@@ -79,7 +99,7 @@ INLINE void round_chunk(const float *x, float inverse_unit, struct rounded_chunk
     float inverse = inverse_unit / (float)multiplier;
     UNROLLED for (int part = 0; part < num_parts; part++) {
         const int first = part * HALF_CHUNK, end = first + CHUNK / num_parts;
-        words sum = {0}, start = {0}, centres = splat_word(0x01010101u << (dot_bits - 1));
+        words sum = {0}, start = {0}, centres = splat_word(0x01010101u * rounded_origin(dot_bits).middle);
         UNROLLED for (int i = first; i < end; i += LANES) {
             words codes = round_to_words(load(x + i) * inverse);
             store_low_bytes((uint8_t *)rounded->quads + i, codes);
@@ -205,6 +225,8 @@ INLINE void walk_parts(const struct panel_task *task, const struct codes_as *as,
 INLINE void multiply_rounded_as(const struct panel_task *task, const struct codes_as *as, const int kind,
                                 const int bits) {
     if (kind == CODEBOOK && bits == 4 && as->dot_bits == 5) walk_parts(task, as, kind, bits, 5);
+    else if (BYTE_CODES_LIMIT_PAIRS && bits == 8 && as->dot_bits == COARSE_DOT_BITS)
+        walk_tokens(task, (struct codes_as){kind, bits, COARSE_DOT_BITS, 1, as->codebook});
     else walk_parts(task, as, kind, bits, kind == CODEBOOK ? 8 : bits);
 }
 

@@ -71,6 +71,21 @@ def test_the_largest_products_do_not_overflow(isa, bits, pair):
     torch.testing.assert_close(backend.linear(x, backend.pack(weight)), totals.float())
 
 
+@pytest.mark.parametrize("num_tokens", [1, 2, 7])
+def test_coarse_inputs_lose_a_bit_and_never_overflow(isa, num_tokens):
+    backend, signs = CpuBackend(1, isa=isa, coarsely=True), torch.randn(256).sign()
+    # The first two rows are the largest codes, with the inputs' own signs and against them.
+    codes = torch.cat([torch.stack([signs, -signs]).clamp_min(0) * 255, torch.randint(256, (35, 256))]).byte()
+    zeros, scales = torch.randint(100, 156, (37, 2)).byte(), torch.rand(37, 2).half().float()
+    weight = IntegerWeight(codes=codes, zeros=zeros, scales=scales, group_size=128, bits=8)
+    packed, spread = backend.pack(weight), torch.randn(num_tokens, 256)
+    with_outliers = spread * (1 + 50 * (torch.arange(256) % 37 == 0))
+    for x in (signs.repeat(num_tokens, 1), spread.abs() * signs, spread, with_outliers):
+        expected = x @ weight.dequantize().T
+        assert ((backend.linear(x, packed) - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.04
+    assert backend.linear(spread.index_fill(1, torch.tensor([5]), torch.nan), packed).isnan().all()
+
+
 def gguf_weight(name, **changes):
     """With a codebook of integers, as GGUF's are."""
     weight = examples.random_weight(examples.sized(replace(examples.GGUF_TYPES[name], **changes), 37, 768))
