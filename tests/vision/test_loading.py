@@ -1,5 +1,7 @@
 """Towers in checkpoints as they are published, quantized or stripped, and in the memory plan."""
 
+import json
+
 import pytest
 import torch
 from torch.profiler import profile
@@ -14,7 +16,7 @@ from tests.quant.quantizing import run, tensors_of
 from tests.quant.test_hub import hub  # noqa: F401
 from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, relative_error, tokens_of
 from tests.vision.test_families import GREEDY, assert_answers
-from tests.vision.tiny import oracle, oracle_answer, oracle_inputs, picture, question
+from tests.vision.tiny import oracle, oracle_answer, oracle_inputs, picture, question, with_old_names
 
 CHAT = question(picture(0), "What?")
 
@@ -160,3 +162,28 @@ def test_a_pulled_model_sees_with_no_network(seeing, hub):  # noqa: F811
     hub.seen.clear()
     results = LLM("org/tiny", **EXACT).chat(CHAT, GREEDY)
     assert not hub.seen and tokens_of(results) == [oracle_answer(hub.folder, "idefics3", CHAT, 6)[1]]
+
+
+@pytest.mark.long
+def test_qwen2_5_vl_with_the_config_and_the_processor_file_that_it_was_published_with(seeing, tmp_path):
+    """Before transformers 5, its language model's settings stood at the top level, with a rope type of their own."""
+    folder = copy_of(seeing("qwen2.5-vl"), tmp_path)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    kept = {key: value for key, value in text.items() if key not in ("model_type", "rope_parameters", "layer_types")}
+    rope = {"rope_theta": 50.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    edit_json(folder / "config.json", drop=["text_config"], **kept, **rope)
+    older = {"image_processor_type": "Qwen2_5_VLImageProcessor", "min_pixels": 256, "max_pixels": 4096}
+    edit_json(folder / "preprocessor_config.json", drop=["size"], **older)
+    expected = oracle_answer(seeing("qwen2.5-vl"), "qwen2.5-vl", CHAT, GREEDY.max_tokens)
+    assert_answers(LLM(folder, **EXACT).chat(CHAT, GREEDY)[0], expected)
+
+
+@pytest.mark.long
+def test_gemma_3_with_its_published_names_and_its_processor_within_processor_config(seeing, tmp_path):
+    folder = copy_of(seeing("gemma3"), tmp_path)
+    edit_tensors(folder, with_old_names)
+    settings = json.loads((folder / "preprocessor_config.json").read_text())
+    (folder / "preprocessor_config.json").unlink()
+    unset = dict.fromkeys(("do_convert_rgb", "do_pan_and_scan", "pan_and_scan_max_num_crops"))
+    edit_json(folder / "processor_config.json", image_processor=settings | unset)
+    assert_answers(LLM(folder, **EXACT).chat(CHAT, GREEDY)[0], oracle_answer(seeing("gemma3"), "gemma3", CHAT, 6))

@@ -18,12 +18,13 @@ from nybble.models.checkpoint.mmproj_choice import choose_mmproj
 from tests.gguf_files import write_gguf
 from tests.models.gguf import converting
 from tests.models.gguf.test_llama_cpp import SOURCE
+from tests.models.gguf_vocabularies import from_sentencepiece, trained_sentencepiece
 from tests.quant.quantizing import tensors_of
 from tests.quant.test_hub import hub  # noqa: F401
 from tests.stores import add_manifest
-from tests.tiny import EXACT, VOCAB_SIZE, copy_of, edit_json, edit_tensors, write_tiny
+from tests.tiny import CHAT_TEMPLATE, EXACT, VOCAB_SIZE, copy_of, edit_json, edit_tensors, write_tiny
 from tests.vision.test_families import GREEDY, assert_answers
-from tests.vision.tiny import CASES, TEXT, image_processor, oracle_answer, picture, processor, question
+from tests.vision.tiny import CASES, TEXT, image_processor, oracle_answer, picture, processor, question, with_old_names
 
 CHAT = question("Look: ", picture(0), "What?")
 # What an mmproj file does not say, and the tiny models have otherwise than the published ones.
@@ -130,11 +131,6 @@ def test_only_a_models_own_mmproj_file_is_chosen(others, chosen):
 CONVERTED = [name for name in CASES if name not in ("llava", "qwen3-vl-moe", "qwen3.5-moe", "qwen4-exp")]
 
 
-def with_old_names(tensors):
-    for name in [name for name in tensors if name.startswith("vision_tower.")]:
-        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
-
-
 def conversion_jobs(source, folder, name):
     """The model's and the mmproj file's, of a copy with what the converter expects of the published model."""
     config = json.loads((copy_of(source, folder) / "config.json").read_text())
@@ -177,3 +173,16 @@ def test_a_quantized_mmproj_file(seeing, converted):
     assert any(tensor.tensor_type.name == "Q8_0" for tensor in gguf.GGUFReader(converted / "Q8_0.gguf").tensors)
     [result] = LLM(converted / "idefics3.gguf", **EXACT, mmproj=converted / "Q8_0.gguf").chat(CHAT, GREEDY)
     assert_answers(result, oracle_answer(seeing("idefics3"), "idefics3", CHAT, 6), tolerance=0.2)
+
+
+@pytest.mark.long
+def test_llavas_vocabulary_may_lack_a_token_for_images(llava, tmp_path):
+    """Its GGUF files have Llama's own."""
+    vocabulary = from_sentencepiece(trained_sentencepiece()) | {"tokenizer.chat_template": CHAT_TEMPLATE}
+    text = write_tiny(tmp_path / "text", vocab_size=len(vocabulary["tokenizer.ggml.tokens"]))
+    converting.convert(text)[0].write(tmp_path / "old.gguf", vocabulary)
+    llm = LLM(tmp_path / "old.gguf", **EXACT, mmproj=llava / "mmproj-model-f16.gguf")
+    first, other = llm.chat([question(picture(seed), "<unk> or <image>?") for seed in (0, 1)], GREEDY)
+    assert llm.get_tokenizer().decode(first.prompt_token_ids).count("<unk>") == 17
+    assert first.prompt_token_ids.count(llm.get_tokenizer().unk_token_id) == 16
+    assert first.outputs[0].cumulative_logprob != other.outputs[0].cumulative_logprob

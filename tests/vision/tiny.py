@@ -179,6 +179,12 @@ def write_vision(folder, name):
     return folder
 
 
+def with_old_names(tensors):
+    """As before transformers 5."""
+    for name in [name for name in tensors if name.startswith("vision_tower.")]:
+        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+
 def image_processor(name):
     kind, settings = CASES[name].image_processor
     return getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
