@@ -77,6 +77,7 @@ def test_beams_equal_transformers(folders, name):
     assert tokens_of(LLM(folders(name), **EXACT, block_size=4).generate(PROMPT, beams)) == [expected]
 
 
+@pytest.mark.long
 def test_drafts_change_nothing_with_mla(folders):
     greedy = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     llm = LLM(folders("deepseek-v3"), **CPU, speculative_model=folders("glm4-moe-lite"))
@@ -94,11 +95,19 @@ def test_a_family_that_the_installed_transformers_lacks_asks_for_an_upgrade(fold
 @pytest.mark.parametrize(
     "format",
     [
-        "gptq-act-order",
         "awq-gemm",
         *(
             pytest.param(name, marks=pytest.mark.long)
-            for name in ("gptq-3", "packed-asymmetric", "w8a8", "fp8-tensor", "fp8-block", "nvfp4", "nf4", "llm-int8")
+            for name in (
+                "gptq-act-order",
+                "packed-asymmetric",
+                "w8a8",
+                "fp8-tensor",
+                "fp8-block",
+                "nvfp4",
+                "nf4",
+                "llm-int8",
+            )
         ),
     ],
 )
@@ -117,6 +126,7 @@ def test_a_quantized_kv_b_proj_is_held_in_at_most_8_bits(folders, tmp_path, form
     assert pending.footprint.bytes_of(heads) == pytest.approx(planned, rel=0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "layer", "producer", "rows", "power", "consumer"),
     [

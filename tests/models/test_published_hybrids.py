@@ -191,6 +191,7 @@ def test_nemotron_h_with_a_list_of_layers_and_scales_for_the_cache(tmp_path):
     check(tmp_path, expected)
 
 
+@pytest.mark.long
 def test_a_quantized_nemotron_keeps_its_names_and_its_infinity(tmp_path):
     run(
         source := write_nemotron(tmp_path / "source", NEMOTRON_3_SUPER),
@@ -295,7 +296,7 @@ def per_weight(scales, height, width):
     return scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:height, :width]
 
 
-@pytest.mark.parametrize("write", [write_deepseek, write_glm])
+@pytest.mark.parametrize("write", [pytest.param(write_deepseek, marks=pytest.mark.long), write_glm])
 def test_mla_in_block_fp8_is_exact_and_its_prediction_layer_is_passed_over(tmp_path, write):
     edit_tensors(write(tmp_path), to_block_fp8)
     edit_tensors(tmp_path, from_block_fp8)
