@@ -1,0 +1,191 @@
+"""A tiny random model of every causal language model in transformers, through nybble, against transformers.
+
+python -m tests.models.wrapped.sweep [MODEL_TYPE ...] prints each outcome. With no types, it also rewrites the docs' list.
+"""
+
+import copy
+import dataclasses
+import re
+import sys
+import tempfile
+import warnings
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from nybble import LLM, SamplingParams
+from nybble.errors import CheckpointError
+from tests.tiny import EXACT, VOCAB_SIZE, random_tokens, relative_error, tokens_of
+
+MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
+CONTEXT, MAX_PARAMETERS = 128, 30_000_000
+# Prompts are cut into chunks that fit no block, and outgrow the windows.
+OPTIONS = {**EXACT, "max_num_batched_tokens": 13, "max_num_seqs": 4, "block_size": 4, "num_blocks": 64}
+PROMPTS = [random_tokens(29, 1), random_tokens(3, 2), random_tokens(29, 1)[:17] + random_tokens(4, 3)]
+NEW_TOKENS = 5
+
+# A config gets each of these that it has a field for.
+SIZES = {
+    VOCAB_SIZE: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd embedding_size word_embed_proj_dim emb_dim lru_width input_embedding_size",
+    96: """intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size n_inner dff d_inner
+        intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size dim_ff""",
+    4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_attention_heads n_head n_heads
+        num_heads decoder_attention_heads encoder_attention_heads linear_num_value_heads index_n_heads""",
+    2: """num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads
+        num_global_key_value_heads swa_num_key_value_heads""",
+    16: """head_dim global_head_dim kv_channels v_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim
+        hidden_size_per_layer_input swa_head_dim index_head_dim mamba_head_dim mamba_d_head mamba_d_state
+        ssm_state_size state_size""",
+    8: """num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim laurel_rank
+        mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size""",
+    32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size kv_lora_rank q_lora_rank
+        moe_shared_expert_intermediate_size expert_ffn_hidden_size""",
+    1: "n_group topk_group first_k_dense_replace num_dense_layers n_groups mamba_n_groups",
+    0: "num_kv_shared_layers",
+    11: "sliding_window sliding_window_size",
+    CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions",
+}
+SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
+PART_SIZE_OF = SIZE_OF | {"num_hidden_layers": 1, "depth": 1, "mlp_dim": 32, "output_channels": 32, "num_key_value_heads": 4, "mm_embed_dim": 32, "output_proj_dims": 32}
+MLA = {"num_key_value_heads": 4, "head_dim": None}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# What the sizes above do not settle, and features that are off by default.
+SPECIAL = {
+    "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9},
+    "granite": {"logits_scaling": 3.0, "embedding_multiplier": 2.0, "residual_multiplier": 0.5},
+    "granitemoe": {"logits_scaling": 3.0, "attention_multiplier": 0.3},
+    "granitemoehybrid": {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], **ALTERNATING},
+    "gemma4_text": {"num_kv_shared_layers": 2, **ALTERNATING},
+    "qwen2_moe": {"use_sliding_window": True},
+    "dots1": {"n_shared_experts": 1},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2, "num_layers": 2},
+    "moshi": {"audio_vocab_size": 32},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+        "logit_scale": 0.5,
+    },
+    "exaone4": {"sliding_window_pattern": 2},
+    "gpt_bigcode": {"num_key_value_heads": 1},
+    "llama4_text": {"no_rope_layer_interval": 2},
+}
+
+
+class Outcome(NamedTuple):
+    kind: str  # native, transformers or refused
+    reason: str = ""
+
+
+def tiny_settings(config_class, model_type):
+    names = {field.name for field in dataclasses.fields(config_class)}
+    names |= {name for name, field in config_class.attribute_map.items() if field in names and field not in SIZE_OF}
+    settings = {name: SIZE_OF[name] for name in names & SIZE_OF.keys()}
+    settings |= {name: 0 for name in names if name.endswith("token_id") and name[:3] in ("pad", "bos", "eos")}
+    if "is_decoder" in names:
+        settings["is_decoder"] = True
+    if "kv_lora_rank" in names:
+        settings |= MLA
+    for name in config_class.sub_configs:
+        part = getattr(default_config(model_type), name, None)
+        if name == "text_config" and part:
+            settings[name] = {"model_type": part.model_type, **tiny_settings(type(part), part.model_type)}
+        elif part:
+            own = {field.name for field in dataclasses.fields(part)}
+            settings[name] = {"model_type": part.model_type} | {key: PART_SIZE_OF[key] for key in own & PART_SIZE_OF.keys()}
+    settings |= copy.deepcopy(SPECIAL.get(model_type, {}))
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def tiny_config(model_type, **changes):
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    return config_class(**tiny_settings(config_class, model_type) | changes)
+
+
+@torch.no_grad()
+def write_model(folder, config, auto=transformers.AutoModelForCausalLM):
+    """Returns the model, with weights so large that attention, positions and every small tensor change the logits."""
+    with torch.device("meta"):
+        size = auto.from_config(copy.deepcopy(config)).num_parameters()
+    if size > MAX_PARAMETERS:
+        raise ValueError(f"{size} parameters are not tiny")
+    torch.manual_seed(0)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
+        if tensor.ndim > 1:
+            tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
+        elif name.endswith("eps"):
+            continue
+        else:
+            tensor.add_(torch.randn_like(tensor) * 0.2)
+    logits_of(model, PROMPTS[1])
+    model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+def compare(llm, model):
+    """Logits by chunked prefill, then batched greedy decoding, in which two prompts find cached blocks."""
+    assert relative_error(llm.logits(PROMPTS[0]), logits_of(model, PROMPTS[0])) < 2e-4
+    answers = tokens_of(llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True)))
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        expected = logits_of(model, prompt + answer[:-1])[-NEW_TOKENS:]
+        chosen = expected.gather(1, torch.tensor(answer)[:, None])[:, 0]
+        assert (expected.amax(1) - chosen).max() <= 1e-4 * expected.abs().max()  # only a tie may go either way
+
+
+def outcome_of(model_type, folder, **options):
+    """A wrong result and a crash both raise. A model that has no tiny version must be refused by its config."""
+    try:
+        model = write_model(folder, tiny_config(model_type))
+    except Exception as error:
+        model, problem = None, error
+        default_config(model_type).save_pretrained(folder)
+    try:
+        llm = LLM(folder, **OPTIONS | options)
+    except CheckpointError as error:
+        if not re.search("does not support", str(error)):
+            raise error from (None if model else problem)
+        assert re.search(r"model_type '[\w-]+'", str(error))
+        return Outcome("refused", str(error).partition("support")[2].partition(": ")[2].removesuffix(" Use another model."))
+    compare(llm, model)
+    return Outcome(llm.stats()["model_impl"])
+
+
+@cache
+def default_config(model_type):
+    try:
+        return transformers.CONFIG_MAPPING[model_type]()
+    except Exception:  # it has no defaults for its parts
+        return type("Config", (transformers.PreTrainedConfig,), {"model_type": model_type})()
+
+
+if __name__ == "__main__":
+    import time, traceback
+
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    for model_type in sys.argv[1:] or MODEL_TYPES:
+        start = time.process_time()
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                outcome = outcome_of(model_type, Path(folder))
+            except Exception as error:
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                outcome = ("FAIL", f"{error!r:.250} {frame.name}:{frame.lineno} <- {error.__cause__!r:.250}")
+        print(model_type, f"{time.process_time() - start:.1f}", outcome[0], outcome[1][:190 if outcome[0] != "FAIL" else 600], flush=True)
