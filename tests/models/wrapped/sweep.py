@@ -1,6 +1,8 @@
 """A tiny random model of every causal language model in transformers, through nybble, against transformers.
 
-python -m tests.models.wrapped.sweep [MODEL_TYPE ...] prints each outcome. With no types, it also rewrites the docs' list.
+python -m tests.models.wrapped.sweep [MODEL_TYPE ...]
+
+prints each outcome. With no types, it also rewrites the list in docs/architectures.md.
 """
 
 import copy
@@ -9,20 +11,24 @@ import re
 import sys
 import tempfile
 import warnings
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from nybble import LLM, SamplingParams
-from nybble.errors import CheckpointError
-from tests.tiny import EXACT, VOCAB_SIZE, random_tokens, relative_error, tokens_of
+from nybble.errors import CheckpointError, UnsupportedError
+from tests.tiny import EXACT, VOCAB_SIZE, edit_json, edit_tensors, random_tokens, relative_error, tokens_of
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-PAGE = Path(__file__).parents[2] / "docs" / "architectures.md"
+PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
+RESULTS = "## Results with transformers"
+REASON = re.compile(r"does not support[^:]*: (.*?)\.?( Use another model\.)?$")
 CONTEXT, MAX_PARAMETERS = 128, 30_000_000
 # Prompts are cut into chunks that fit no block, and outgrow the windows.
 OPTIONS = {**EXACT, "max_num_batched_tokens": 13, "max_num_seqs": 4, "block_size": 4, "num_blocks": 64}
@@ -64,6 +70,8 @@ SPECIAL = {
     "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], **ALTERNATING},
     "gemma4_text": {"num_kv_shared_layers": 2, **ALTERNATING},
     "qwen2_moe": {"use_sliding_window": True},
+    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
+    "reformer": {"axial_pos_embds": False},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "longcat_flash": {"head_dim": 8, "zero_expert_num": 2, "num_layers": 2},
@@ -75,13 +83,23 @@ SPECIAL = {
     },
     "exaone4": {"sliding_window_pattern": 2},
     "gpt_bigcode": {"num_key_value_heads": 1},
-    "llama4_text": {"no_rope_layer_interval": 2},
+    "llama4_text": {"no_rope_layer_interval": 2, "num_experts_per_tok": 1},
+}
+# For the docs: words of a refusal, and the row that it is listed in.
+SUMMARIES = {
+    "layers keep more": "it has recurrent layers, or sparse attention with an indexer",
+    "own attention differs": "the check against transformers' own attention differs",
+    "neither a linear layer nor experts": "its experts are outside transformers' experts interface",
+    "a trial run": "it does not run from token ids alone",
 }
 
 
 class Outcome(NamedTuple):
     kind: str  # native, transformers or refused
     reason: str = ""
+
+    def listed_as(self):
+        return next((summary for words, summary in SUMMARIES.items() if words in self.reason), self.reason or self.kind)
 
 
 def tiny_settings(config_class, model_type):
@@ -110,7 +128,7 @@ def tiny_config(model_type, **changes):
 
 
 @torch.no_grad()
-def write_model(folder, config, auto=transformers.AutoModelForCausalLM):
+def write_model(folder, config, auto=AutoModelForCausalLM):
     """Returns the model, with weights so large that attention, positions and every small tensor change the logits."""
     with torch.device("meta"):
         size = auto.from_config(copy.deepcopy(config)).num_parameters()
@@ -148,20 +166,35 @@ def compare(llm, model):
         assert (expected.amax(1) - chosen).max() <= 1e-4 * expected.abs().max()  # only a tie may go either way
 
 
+def write_tiny_version(folder, model_type):
+    config = tiny_config(model_type)
+    if model_type != "gemma3n":
+        return write_model(folder, config, AutoModelForCausalLM if model_type in MODEL_TYPES else AutoModelForImageTextToText)
+    model = write_model(folder, config.text_config)  # its vision tower needs timm
+    edit_json(folder / "config.json", drop=list(config.text_config.to_dict()), **config.to_dict())
+    edit_tensors(folder, move_beside_towers)
+    return model
+
+
+def move_beside_towers(tensors):
+    for name in list(tensors):
+        tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+
+
 def outcome_of(model_type, folder, **options):
     """A wrong result and a crash both raise. A model that has no tiny version must be refused by its config."""
     try:
-        model = write_model(folder, tiny_config(model_type))
+        model, problem = write_tiny_version(folder, model_type), None
     except Exception as error:
         model, problem = None, error
         default_config(model_type).save_pretrained(folder)
     try:
         llm = LLM(folder, **OPTIONS | options)
-    except CheckpointError as error:
-        if not re.search("does not support", str(error)):
-            raise error from (None if model else problem)
+    except UnsupportedError as error:
         assert re.search(r"model_type '[\w-]+'", str(error))
-        return Outcome("refused", str(error).partition("support")[2].partition(": ")[2].removesuffix(" Use another model."))
+        return Outcome("refused", REASON.search(str(error))[1])
+    except CheckpointError as error:
+        raise error from problem
     compare(llm, model)
     return Outcome(llm.stats()["model_impl"])
 
@@ -174,18 +207,39 @@ def default_config(model_type):
         return type("Config", (transformers.PreTrainedConfig,), {"model_type": model_type})()
 
 
-if __name__ == "__main__":
-    import time, traceback
+def tables(outcomes):
+    """The generated end of the docs' page."""
+    by_outcome = defaultdict(list)
+    for model_type, outcome in sorted(outcomes.items()):
+        by_outcome[outcome.listed_as()].append(f"`{model_type}`")
+    native, wrapped = by_outcome.pop("native"), by_outcome.pop("transformers")
+    num_refused = len(outcomes) - len(native) - len(wrapped)
+    return "\n".join([
+        f"## Results with transformers {transformers.__version__}",
+        f"\nOf {len(outcomes)} types, {len(native) + len(wrapped)} match and {num_refused} are refused.\n",
+        "| Runs as | `model_type` |\n|---|---|",
+        f"| native | {', '.join(native)} |",
+        f"| transformers | {', '.join(wrapped)} |",
+        "\n| Refused because | `model_type` |\n|---|---|",
+        *(f"| {reason} | {', '.join(types)} |" for reason, types in sorted(by_outcome.items())),
+        "",
+    ])  # fmt: skip
 
+
+def listed_outcomes():
+    """By model_type, the first column of its row on the page."""
+    rows = re.findall(r"^\| (.*) \| (`.*`) \|$", PAGE.read_text().partition(RESULTS)[2], re.MULTILINE)
+    return {name: row for row, names in rows for name in re.findall(r"`([\w-]+)`", names) if name != "model_type"}
+
+
+if __name__ == "__main__":
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    outcomes = {}
     for model_type in sys.argv[1:] or MODEL_TYPES:
-        start = time.process_time()
         with tempfile.TemporaryDirectory() as folder:
-            try:
-                outcome = outcome_of(model_type, Path(folder))
-            except Exception as error:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                outcome = ("FAIL", f"{error!r:.250} {frame.name}:{frame.lineno} <- {error.__cause__!r:.250}")
-        print(model_type, f"{time.process_time() - start:.1f}", outcome[0], outcome[1][:190 if outcome[0] != "FAIL" else 600], flush=True)
+            outcomes[model_type] = outcome_of(model_type, Path(folder))
+        print(model_type, *outcomes[model_type], flush=True)
+    if not sys.argv[1:]:
+        PAGE.write_text(PAGE.read_text().partition(RESULTS)[0] + tables(outcomes))
