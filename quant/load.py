@@ -70,7 +70,7 @@ class Loader:
         if checkpoint.gguf:
             name_gguf_tensors(self.model, checkpoint.gguf)
         self.conversion = getattr(self.model, "conversion", None)  # on the transformers path
-        if self.conversion:
+        if self.conversion and not checkpoint.gguf:
             self.conversion.rename(checkpoint.store)
         self.names = StoredNames(self.model, checkpoint.store)
         self.quantization, self._threads = quantization, min(threads, MAX_ROUNDING_THREADS)

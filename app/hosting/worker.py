@@ -173,6 +173,7 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
         from nybble.engine.pooling.startup import expected_neighbour
         from nybble.models.encoders import ENCODER_NAMES
         from nybble.models.families import NATIVE_NAMES
+        from nybble.models.wrapped.gguf import WRAPPED_ARCHITECTURES
 
         import_transformers_for_one_device()
     while True:
@@ -191,9 +192,8 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
             control_tokens = engine.grammars.control_tokens  # now, or building this would hold up the streams
     is_on_cpu = engine.backend.device.type == "cpu"
     planned_bytes = PROCESS_BYTES + engine.memory.device_bytes + (engine.memory.swap_bytes if is_on_cpu else 0)
-    parent.send(
-        Ready(engine.info, engine.stats(), control_tokens, NATIVE_NAMES | ENCODER_NAMES, planned_bytes, is_on_cpu)
-    )
+    families = NATIVE_NAMES.union(ENCODER_NAMES, WRAPPED_ARCHITECTURES)
+    parent.send(Ready(engine.info, engine.stats(), control_tokens, families, planned_bytes, is_on_cpu))
     commands = queue.SimpleQueue[Any]()
     threading.Thread(target=_receive, args=(parent, commands), daemon=True).start()
     Worker(engine, parent, commands).run()

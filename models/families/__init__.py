@@ -5,7 +5,7 @@ import re
 from importlib import import_module
 from typing import Any
 
-from nybble.errors import CheckpointError, OptionError, UnsupportedError
+from nybble.errors import CheckpointError, UnsupportedError
 from nybble.models.config import GGUF_ORIGIN, ModelConfig, read_config, text_settings
 from nybble.models.layers.decoder import CausalLM
 
@@ -36,8 +36,6 @@ def config_of(stored: dict[str, Any], name: str, impl: str = "auto") -> ModelCon
         family = f"{family}_text"
     known = {model_type.removesuffix("_text").replace("_", "") for model_type in (*FAMILIES, *WRAPPERS)}
     is_native = family in FAMILIES and (not architectures or known & {stem.replace("_", "") for stem in named})
-    if impl == "transformers" and GGUF_ORIGIN in stored:
-        raise OptionError(f"{name} is a GGUF file, and only native families run those. Leave --model-impl out.")
     if impl == "transformers":
         return _wrapped_config(stored, stated, name, "--model-impl asks for them")
     if is_native and (impl == "native" or GGUF_ORIGIN in stored):

@@ -3,14 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from nybble.errors import CheckpointError, OptionError
 from nybble.kernels.backend import Backend
 from nybble.kernels.weights import CodebookWeight, IntegerWeight, WeightSpec
 from nybble.models.checkpoint.checkpoint import Settings
-from nybble.models.checkpoint.gguf.checkpoint import family_of
+from nybble.models.checkpoint.gguf.checkpoint import architecture_of
 from nybble.models.checkpoint.gguf.store import BlockTensor, GgufStore
 from nybble.models.checkpoint.gguf.views import add_views
 from nybble.models.checkpoint.store import TensorStore
 from nybble.models.checkpoint.views import FLOATS
+from nybble.models.families import FAMILIES
 from nybble.models.layers.decoder import CausalLM
 from nybble.quant.formats.base import StoredModule, StoredWeight
 from nybble.quant.formats.fp8 import open_fp8
@@ -48,7 +50,15 @@ class TypeSize:
 
 def name_gguf_tensors(model: CausalLM, store: GgufStore) -> None:
     """Afterwards the store has every tensor of the model under its usual name."""
-    add_views(model, store, family_of(store).gguf, lambda matrix: read_blocks(store, matrix).dequantize())
+    try:
+        add_views(model, store, architecture_of(store), lambda matrix: read_blocks(store, matrix).dequantize())
+    except CheckpointError:
+        if not (model.config.wrapped and model.config.family in FAMILIES):
+            raise
+        raise OptionError(
+            f"The tensors of {store.name} do not fit transformers' modules for {model.config.family}. "
+            "Leave --model-impl out, and its native family reads them."
+        ) from None
 
 
 def sizes_by_type(store: GgufStore, backend: Backend) -> list[TypeSize]:

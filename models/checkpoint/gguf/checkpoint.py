@@ -1,6 +1,7 @@
 """A GGUF model's family and config, from the file alone."""
 
 from nybble.errors import CheckpointError
+from nybble.models.checkpoint.gguf.architecture import Architecture
 from nybble.models.checkpoint.gguf.config import Config
 from nybble.models.checkpoint.gguf.metadata import Metadata
 from nybble.models.checkpoint.gguf.pooling import pooling_settings
@@ -9,15 +10,16 @@ from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import GGUF_ORIGIN
 from nybble.models.encoders import GGUF_ENCODERS
 from nybble.models.families import GGUF_FAMILIES
-from nybble.models.layers.decoder import CausalLM
+from nybble.models.wrapped.gguf import WRAPPED_ARCHITECTURES
 
 TOWERS = ("v.", "a.", "mm.", "model.vision_tower.")  # Ollama keeps them in the model's file
 # Inputs are not rounded as the quantizer planned, and the KV cache has scales of its own.
 UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
-ARCHITECTURES = GGUF_FAMILIES | GGUF_ENCODERS
+NATIVE = GGUF_FAMILIES | GGUF_ENCODERS
+ARCHITECTURES = {name: family.gguf for name, family in NATIVE.items()} | WRAPPED_ARCHITECTURES
 
 
-def family_of(store: GgufStore) -> type[CausalLM]:
+def architecture_of(store: GgufStore) -> Architecture:
     name = store.header.get("general.architecture", str, "")
     if name not in ARCHITECTURES:
         raise CheckpointError(
@@ -29,9 +31,11 @@ def family_of(store: GgufStore) -> type[CausalLM]:
 
 def read_gguf_config(store: GgufStore) -> Config:
     """As config.json would be. The tensors that are no part of that model are no longer `unclaimed`."""
-    family = family_of(store)
+    architecture = architecture_of(store)
     metadata = Metadata(store, store.header.metadata["general.architecture"])
-    config = {"model_type": family.model_types[0], GGUF_ORIGIN: store.header.origin, **family.gguf.config(metadata)}
+    config = {GGUF_ORIGIN: store.header.origin, **architecture.config(metadata)}
+    if family := NATIVE.get(metadata.architecture):
+        config.setdefault("model_type", family.model_types[0])
     config |= pooling_settings(metadata, is_encoder=metadata.architecture in GGUF_ENCODERS)
     metadata.refuse_unread()
     unused = *TOWERS, "mtp.", *(f"blk.{index}." for index in range(metadata.num_layers, metadata.num_blocks))

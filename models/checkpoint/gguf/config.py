@@ -18,7 +18,8 @@ def outline(metadata: Metadata) -> Config:
     hidden_size = metadata.size("embedding_length")
     vocab_size = metadata.size("vocab_size", 0) or max(1, math.prod(store.shape_of(embedding)[:-1]))
     store.check_shape(embedding, (vocab_size, hidden_size))
-    store.check_shape(f"blk.{metadata.num_layers - 1}.attn_norm.weight", (hidden_size,))  # before layers are built
+    norm = "post_attention_norm" if metadata.architecture == "olmo2" else "attn_norm"
+    store.check_shape(f"blk.{metadata.num_layers - 1}.{norm}.weight", (hidden_size,))  # before layers are built
     return {
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,

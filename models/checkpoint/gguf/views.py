@@ -33,7 +33,7 @@ def add_views(model: CausalLM, store: GgufStore, architecture: Architecture, dec
     """`decode` reads a quantized matrix as floats, for the small ones that stay unquantized."""
     views = _Views(model, store, architecture, decode)
     for path, module in model.named_modules():
-        views.add(path, module)
+        views.add(vars(module).get("path", path), module)
     store.refuse_leftovers(store.unclaimed & store.tensors.keys())
 
 

@@ -58,7 +58,15 @@ SIZES = {
     CONTEXT: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
-PART_SIZE_OF = SIZE_OF | {"num_hidden_layers": 1, "depth": 1, "mlp_dim": 32, "output_channels": 32, "num_key_value_heads": 4, "mm_embed_dim": 32, "output_proj_dims": 32}
+PART_SIZE_OF = SIZE_OF | {
+    "num_hidden_layers": 1,
+    "depth": 1,
+    "mlp_dim": 32,
+    "output_channels": 32,
+    "num_key_value_heads": 4,
+    "mm_embed_dim": 32,
+    "output_proj_dims": 32,
+}
 MLA = {"num_key_value_heads": 4, "head_dim": None}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # What the sizes above do not settle, and features that are off by default.
@@ -117,7 +125,9 @@ def tiny_settings(config_class, model_type):
             settings[name] = {"model_type": part.model_type, **tiny_settings(type(part), part.model_type)}
         elif part:
             own = {field.name for field in dataclasses.fields(part)}
-            settings[name] = {"model_type": part.model_type} | {key: PART_SIZE_OF[key] for key in own & PART_SIZE_OF.keys()}
+            settings[name] = {"model_type": part.model_type} | {
+                key: PART_SIZE_OF[key] for key in own & PART_SIZE_OF.keys()
+            }
     settings |= copy.deepcopy(SPECIAL.get(model_type, {}))
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -169,7 +179,9 @@ def compare(llm, model):
 def write_tiny_version(folder, model_type):
     config = tiny_config(model_type)
     if model_type != "gemma3n":
-        return write_model(folder, config, AutoModelForCausalLM if model_type in MODEL_TYPES else AutoModelForImageTextToText)
+        return write_model(
+            folder, config, AutoModelForCausalLM if model_type in MODEL_TYPES else AutoModelForImageTextToText
+        )
     model = write_model(folder, config.text_config)  # its vision tower needs timm
     edit_json(folder / "config.json", drop=list(config.text_config.to_dict()), **config.to_dict())
     edit_tensors(folder, move_beside_towers)

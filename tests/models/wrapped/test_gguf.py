@@ -24,7 +24,12 @@ CASES = {
     "olmo3": {"rope_parameters": OLMO3_ROPES},
     "qwen2_moe": {"use_sliding_window": False},
     "glm4": {},
-    "glm4_moe": {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.0, "num_nextn_predict_layers": 0},
+    "glm4_moe": {
+        "use_qk_norm": True,
+        "attention_bias": True,
+        "routed_scaling_factor": 2.0,
+        "num_nextn_predict_layers": 0,
+    },
     "granitemoe": {"embedding_multiplier": 2.0, "residual_multiplier": 0.5},
 }
 
