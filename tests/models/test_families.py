@@ -21,6 +21,8 @@ from tests.tiny import (
 )
 
 CPU = {"backend": "cpu", "threads": 1}
+ONLY_IN_CI = ("lfm2-moe", "lfm3", "nemotron-h", "deepseek-v3")
+SERVED = [pytest.param(name, marks=pytest.mark.long if name in ONLY_IN_CI else ()) for name in CONFIGS]
 SLOWER = sorted(set(CONFIGS) - {"qwen3.5-moe"})
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "truncate": False}
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -75,7 +77,7 @@ def test_converting_on_load(folders, name):
         assert 0 < ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < most_error
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", SERVED)
 def test_an_answer_is_the_same_alone_batched_chunked_preempted_and_on_a_prefix_hit(folders, name):
     prompts = [random_tokens(30) + random_tokens(3 + 5 * seed, seed) for seed in range(1, 5)]
     params = [SamplingParams(seed=0, n=1 + seed % 2, max_tokens=40, ignore_eos=True, logprobs=0) for seed in range(4)]
