@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor
 
 from nybble.app.chat.chat_format import ChatFormat, detect_chat_format
+from nybble.app.chat.image_parts import read_images, with_images_read
 from nybble.app.chat.image_prompts import ImagePrompts
-from nybble.app.chat.images import read_image, with_decoded_images
 from nybble.app.chat.output_parser import OutputParser
 from nybble.app.chat.parts import Expected
 from nybble.app.chat.reasoning import reasoning_budget
@@ -138,8 +138,8 @@ class LLM:
         settings = _list_params(sampling_params or defaults, len(conversations))
         requests, expectations = [], []
         for conversation, params in zip(conversations, settings, strict=True):
-            decoded = with_decoded_images(conversation, self._image_prompts)
-            chat = ChatRequest(decoded, options, _described(given_tools), tool_choice, parallel_tool_calls)
+            read = with_images_read(conversation, self._image_prompts, self._engine.options)
+            chat = ChatRequest(read, options, _described(given_tools), tool_choice, parallel_tool_calls)
             request, expected = self._chat_request(tokenizer, chat_format, chat, params, cache_salt)
             requests.append(request)
             expectations.append(expected)
@@ -303,8 +303,8 @@ class LLM:
         listed = given if isinstance(given, list | tuple) else [given]
         if not listed:
             return token_ids
-        prompts.check_count(len(listed), param)
-        images, encode = [read_image(image, param) for image in listed], self._tokenizer().encode
+        images, encode = read_images(listed, prompts, self._engine.options, param), self._tokenizer().encode
+        prompts.check(images, param)
         if text is None:
             return prompts.from_token_ids(token_ids, images, partial(encode, add_special_tokens=False), param)
         return prompts.from_text(text, images, encode, param)

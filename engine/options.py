@@ -13,6 +13,7 @@ from typing import Any, TypeVar, get_args
 
 from nybble.engine.lora_request import parse_lora_modules
 from nybble.errors import OptionError
+from nybble.user_folders import expand_user
 
 MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory", "num_blocks")
 SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size")
@@ -171,6 +172,8 @@ class EngineOptions:
     mm_processor_kwargs: Mapping | None = json_option('For the image processor, such as {"max_pixels": 1003520}.')
     language_model_only: bool = option(False, "Leave the vision tower out, and take no images.")
     mmproj: str | None = option(None, "The file with a GGUF model's vision tower. Default: the one beside it.")
+    allowed_media_domains: tuple | None = option(None, "Hosts from which images may be fetched. Default: none.")
+    allowed_local_media_path: str | None = option(None, "A folder whose images requests may name by file:// URLs.")
     revision: str | None = option(None, "A branch, tag or commit of a Hugging Face model.")
     tokenizer: str | None = option(None, "Take the tokenizer and its chat template from this folder or model.")
     tokenizer_revision: str | None = option(None, "A branch, tag or commit for the tokenizer alone.")
@@ -223,6 +226,10 @@ def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         return None
     if name == "lora_modules":
         return parse_lora_modules(value) or None
+    if name == "allowed_media_domains":
+        return _parse_hosts(value, flag(name)) or None
+    if name == "allowed_local_media_path":
+        return _parse_folder(value, flag(name)) if text else None
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if text == "fp8_e5m2":
@@ -254,6 +261,23 @@ def _check_field(name: str, value: Any, annotation: Any, **rules: Any) -> None:
         raise OptionError(f"{flag(name)} must be of type {types[0].__name__}, not {value!r}.")
     if rules["minimum"] is not None and not rules["minimum"] <= value < math.inf:
         raise OptionError(f"{flag(name)} must be at least {rules['minimum']}, not {value}.")
+
+
+def _parse_hosts(value: Any, flag_name: str) -> tuple[str, ...]:
+    """Of a list, or of text that holds several, also as JSON."""
+    text = " ".join(map(str, value)) if isinstance(value, list | tuple | set) else str(value)
+    hosts = re.sub(r'\[\s*["\]]|"\s*\]|[",]', " ", text).lower().split()
+    for host in hosts:
+        if set(host) & set("/*@?#"):
+            raise OptionError(f"{flag_name} takes hosts with no scheme or pattern, such as example.org, not {host!r}.")
+    return tuple(sorted(set(hosts)))
+
+
+def _parse_folder(value: Any, flag_name: str) -> str:
+    folder = expand_user(str(value))
+    if not folder.is_dir():
+        raise OptionError(f"{flag_name} must be a folder, and {folder} is none.")
+    return str(folder.resolve())
 
 
 def parse_size(text: str, flag_name: str) -> int:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from nybble.errors import RequestError
 
-MAX_OPEN_BYTES = 256 * 2**20  # of all open requests' bodies
+MAX_OPEN_BYTES = 512 * 2**20  # of all open requests' bodies
 SMALL_BODY_BYTES = 2**16  # no more than a connection's own buffers, so there is always room for it
 
 

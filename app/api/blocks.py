@@ -10,7 +10,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from nybble.app.api.chat import Answer, prepare_chat, renaming_params
-from nybble.app.api.chat_utils import content_text, question_start
+from nybble.app.api.chat_utils import Content, joined, question_start, read_content, with_images
 from nybble.app.api.protocol import (
     ALIASES,
     MAX_TOOLS,
@@ -78,7 +78,7 @@ class ContentBlock:
 class BlocksReply(Reply):
     def __init__(self, model: ServedModel, body: TranslatedBody) -> None:
         with renaming_params(body.FIELD_NAMES):
-            chat = prepare_chat(model, body.as_chat())
+            chat = prepare_chat(model, with_images(model, body.as_chat()))
         grammar_param = body.FIELD_NAMES.get(chat.grammar_param, chat.grammar_param)
         super().__init__(model, [chat.request], body.stream, grammar_param)
         self.answer = Answer(chat)
@@ -123,7 +123,7 @@ class BlocksReply(Reply):
         raise NotImplementedError
 
 
-def one_conversation(instructions: str | None, messages: list[Json], param: str) -> list[Json]:
+def one_conversation(instructions: Content | None, messages: list[Json], param: str) -> list[Json]:
     """Most templates take one system message, at the start, and roles that alternate."""
     if instructions:
         messages = [{"role": "system", "content": instructions}, *messages]
@@ -136,21 +136,21 @@ def one_conversation(instructions: str | None, messages: list[Json], param: str)
             role = "user"
         if role != last_role or role == "tool":
             turns.append((role, []))
-        turns[-1][1].append(message | {"content": content_text(message.get("content"), param, index >= start)})
+        turns[-1][1].append(message | {"content": read_content(message.get("content"), param, index >= start)})
     return [_joined(role, pieces) for role, pieces in turns]
 
 
 def _joined(role: str, pieces: list[Json]) -> Json:
     content, reasoning = (
-        "\n\n".join([piece[key] for piece in pieces if piece.get(key)]) for key in ("content", "reasoning_content")
+        joined([piece[key] for piece in pieces if piece.get(key)], "\n\n") for key in ("content", "reasoning_content")
     )
     calls = [call for piece in pieces for call in piece.get("tool_calls", ())]
     optional = {"reasoning_content": reasoning, "tool_calls": calls, "tool_call_id": pieces[0].get("tool_call_id")}
     return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
-def result_message(call_id: object, text: str) -> Json:
-    return {"role": "tool", "tool_call_id": call_id, "content": text}
+def result_message(call_id: object, content: Content) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
 
 
 def call_message(call_id: object, name: object, arguments: object) -> Json:

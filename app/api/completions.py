@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from nybble.app.api.chat import Answer, prepare_chat
-from nybble.app.api.chat_utils import with_text_messages
+from nybble.app.api.chat_utils import with_plain_messages
 from nybble.app.api.errors import ApiError
 from nybble.app.api.lazy_json import json_pieces, lazy_list
 from nybble.app.api.logprobs import TokenDecoder, packed
@@ -144,7 +144,7 @@ class ChatReply(ChoicesReply):
     WHOLE_OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
-        chat = prepare_chat(model, with_text_messages(body))
+        chat = prepare_chat(model, with_plain_messages(model, body))
         super().__init__(model, body, [chat.request], chat.grammar_param)
         self._answers = [Answer(chat) for _ in range(self.params.n)]
         self._num_calls = Counter[int]()

@@ -16,7 +16,7 @@ from nybble.app.api.blocks import (
     result_message,
     whole_members,
 )
-from nybble.app.api.chat_utils import as_json, content_text
+from nybble.app.api.chat_utils import as_json, content_text, joined, read_content
 from nybble.app.api.client_tools import ANTHROPIC_TOOLS
 from nybble.app.api.errors import ApiError
 from nybble.app.api.protocol import Json, LenientModel, Many, unsupported
@@ -119,9 +119,9 @@ def _message(role: str, block: Json) -> Json:
         case "tool_use" | "server_tool_use" | "mcp_tool_use":
             return call_message(block.get("id"), block.get("name"), block.get("input"))
         case "tool_result" | "mcp_tool_result":
-            text = content_text(block.get("content"), "messages")
+            result = read_content(block.get("content"), "messages")
             has_failed = block.get("is_error") is True or block.get("status") == "failed"
-            return result_message(block.get("tool_use_id"), f"Error: {text}" if has_failed else text)
+            return result_message(block.get("tool_use_id"), joined(["Error:", result], " ") if has_failed else result)
         case "thinking" | "redacted_thinking":
             if not isinstance(thought := block.get("thinking", ""), str):
                 raise RequestError("A thinking block must hold text.", "messages")
@@ -177,7 +177,7 @@ class MessagesBody(TranslatedBody):
         if self.output_config.get("task_budget"):
             raise unsupported("output_config.task_budget")
         blocks = [block for block in blocks_of(self.system) if not str(block.get("text")).startswith(BILLING_BLOCK)]
-        messages = one_conversation(content_text(blocks, "system"), messages_of(self.messages), "messages")
+        messages = one_conversation(read_content(blocks, "system"), messages_of(self.messages), "messages")
         if not messages:
             raise RequestError("The messages hold no content.", "messages")
         efforts = [turn.output_config.get("effort") for turn in reversed(self.messages)]

@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from nybble.app.api.body_size import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES, too_large
 from nybble.app.api.errors import ApiError
-from nybble.app.api.validation import MAX_BODY_BYTES
-from nybble.errors import RequestError
 
 # No stranger's DNS can point these here. The last two are how a container reaches its host.
 LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
 IS_KEYLESS = "nybble.is_keyless"  # in the scope of a request that passed only because its route is open
-TOO_LARGE = f"The body is larger than {MAX_BODY_BYTES >> 20} MiB."
+# The starts of the paths that take images. The last is the web UI's.
+TAKE_IMAGES = ("/v1/chat/", "/v1/responses", "/v1/messages", "/tokenize", "/api/chat", "/api/generate", "/attach")
 
 
 class CheckMiddleware:
@@ -90,12 +90,16 @@ class BodyLimitMiddleware(CheckMiddleware):
             nonlocal num_bytes
             message = await receive()
             num_bytes += len(message.get("body", b""))
-            if num_bytes > MAX_BODY_BYTES:
-                raise RequestError(TOO_LARGE, None, "request_too_large")
+            if num_bytes > _max_bytes(scope):
+                raise too_large()
             return message
 
         await super().__call__(scope, counted, send)
 
     def check(self, scope: Scope, headers: Headers) -> ApiError | None:
-        is_too_large = int(headers.get("content-length", 0)) > MAX_BODY_BYTES
-        return ApiError(413, TOO_LARGE, code="request_too_large") if is_too_large else None
+        is_too_large = int(headers.get("content-length", 0)) > _max_bytes(scope)
+        return ApiError.of(too_large()) if is_too_large else None
+
+
+def _max_bytes(scope: Scope) -> int:
+    return MAX_BYTES_WITH_IMAGES if scope["path"].startswith(TAKE_IMAGES) else MAX_BODY_BYTES

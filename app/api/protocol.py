@@ -97,6 +97,14 @@ class LenientModel(BaseModel, extra="allow"):
 
 class RequestBody(LenientModel):
     model: str | None = None
+    _has_images: bool = False
+
+    @property
+    def has_images(self) -> bool:
+        return self._has_images
+
+    def note_images(self) -> None:
+        self._has_images = True
 
 
 class StreamOptions(LenientModel):

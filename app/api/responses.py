@@ -22,7 +22,7 @@ from nybble.app.api.blocks import (
     whole_members,
 )
 from nybble.app.api.chat import NO_CONTENT
-from nybble.app.api.chat_utils import as_json, content_text
+from nybble.app.api.chat_utils import Content, as_json, content_text, read_content
 from nybble.app.api.client_tools import OPENAI_TOOLS, TEXT, object_schema
 from nybble.app.api.errors import ApiError
 from nybble.app.api.protocol import MAX_TOOLS, Json, Many, unsupported
@@ -64,7 +64,7 @@ def messages_of(item: Json) -> list[Json]:
         case "custom_tool_call":
             return [call_message(call_id, flat_name(item), {"input": item.get("input")})]
         case "function_call_output" | "custom_tool_call_output":
-            return [result_message(call_id, content_text(item.get("output"), "input"))]
+            return [result_message(call_id, read_content(item.get("output"), "input"))]
         case "tool_search_output":
             names = ", ".join(map(flat_name, functions_in(item.get("tools"))))
             return [result_message(call_id, f"These tools are available: {names or 'none'}.")]
@@ -73,7 +73,11 @@ def messages_of(item: Json) -> list[Json]:
         case "additional_tools" | "configuration_update":  # they change the request's fields
             return []
         case "image_generation_call":
-            return [{"role": "assistant", "content": content_text([{"type": "image"}], "input")}]
+            return (
+                [{"role": "assistant", "content": [{"type": "image", "image": item.get("result")}]}]
+                if item.get("result")
+                else []
+            )
     if kind in HOSTED_CALLS:
         result = item.get(HOSTED_CALLS[kind]) or item.get("error")
         call = call_message(call_id, tool_type, _members(item, HOSTED_CALLS[kind], "error"))
@@ -197,10 +201,10 @@ def _members(item: Json, *others: str) -> Json:
     return {key: value for key, value in item.items() if key not in (*BOOKKEEPING, *others) and value is not None}
 
 
-def _output(item: Json) -> str:
+def _output(item: Json) -> Content:
     output = item.get("output")
     if item["type"] == "computer_call_output":
-        return content_text([output], "input")
+        return read_content([output], "input")
     if item["type"] == "video_read_call_output" and isinstance(output, dict):
         return content_text([{"type": "input_video"}], "input")
     text = "" if output is None else as_json(output)

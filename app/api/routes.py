@@ -60,7 +60,7 @@ def create_api(manager: ModelManager, admission: Admission, keyless_admission: A
         if path in RENDER_PATHS and manager.entry_named(body.model) != manager.entry:  # these may need no key
             raise RequestError(f"Only the current model, {manager.entry.name!r}, renders prompts.", "model")
         model = await manager.described(await ollama_models.entry_in_store(body.model) or body.model)
-        await writer.json(partial(TOKEN_ROUTES[path][1], model, body))
+        await writer.json(partial(TOKEN_ROUTES[path][1], model, body), body.has_images)
 
     kinds: dict[type[RequestBody], None] = {}
 

@@ -27,6 +27,7 @@ T = TypeVar("T")
 # loop, so more threads for large bodies would finish no sooner, and would delay every stream.
 POOL_MAX_BYTES = (2**13, 2**17, 2**20)
 NUM_THREADS = (4, 2, 1, 1)
+NUM_IMAGE_THREADS = 4  # a small body may name a slow host, or unpack to a huge image. Neither holds that lock
 REPLIES: dict[str, Any] = {
     "/v1/chat/completions": ChatReply,
     "/v1/completions": CompletionReply,
@@ -50,10 +51,11 @@ class SizedThreadPools:
 
     def __init__(self) -> None:
         self._pools = [ThreadPoolExecutor(num_threads) for num_threads in NUM_THREADS]
+        self._image_pool = ThreadPoolExecutor(NUM_IMAGE_THREADS)
 
-    async def run(self, num_bytes: int, function: Callable[[], T]) -> T:
+    async def run(self, num_bytes: int, function: Callable[[], T], has_images: bool = False) -> T:
         """If the caller is cancelled, `function` never starts, or ends at its next `check_cancelled`."""
-        pool = self._pools[bisect_left(POOL_MAX_BYTES, num_bytes)]
+        pool = self._image_pool if has_images else self._pools[bisect_left(POOL_MAX_BYTES, num_bytes)]
         cancelled = threading.Event()
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, run_cancellable, cancelled, function)
@@ -82,7 +84,7 @@ class Service:
         async with self.manager.use(entry or body.model) as model:
             if not isinstance(body, PoolingBody):
                 model.info.require_generation()
-            reply = await self.pools.run(num_bytes, partial(kind, model.as_called(body.model), body))
+            reply = await self.pools.run(num_bytes, partial(kind, model.as_called(body.model), body), body.has_images)
             if _num_prompt_scores(reply) > MAX_HELD_SCORES:
                 raise RequestError(TOO_LARGE, "prompt")
             if grammar := reply.requests[0].grammar:

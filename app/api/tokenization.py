@@ -2,7 +2,7 @@
 
 from nybble.app.api.blocks import TranslatedBody
 from nybble.app.api.chat import render_chat
-from nybble.app.api.chat_utils import with_text_messages
+from nybble.app.api.chat_utils import with_plain_messages
 from nybble.app.api.completions import prompt_tokens
 from nybble.app.api.logprobs import TokenDecoder
 from nybble.app.api.protocol import ChatBody, CompletionBody, DetokenizeBody, Json, TokenizeBody
@@ -54,5 +54,5 @@ def _max_tokens(model: ServedModel) -> int:
 def _tokens(model: ServedModel, body: CompletionBody | ChatBody | TranslatedBody) -> list[int]:
     if isinstance(body, CompletionBody):
         return prompt_tokens(model, body, body.prompts()[0], _max_tokens(model))
-    chat = body.as_chat() if isinstance(body, TranslatedBody) else with_text_messages(body)
-    return render_chat(model, chat, _max_tokens(model))[1]
+    chat = body.as_chat() if isinstance(body, TranslatedBody) else body
+    return render_chat(model, with_plain_messages(model, chat), _max_tokens(model))[1]

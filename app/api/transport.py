@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from nybble.app.api.admission import Admission
+from nybble.app.api.body_size import check_parsed, check_unparsed, images_in
 from nybble.app.api.errors import ApiError
 from nybble.app.api.lazy_json import json_pieces
 from nybble.app.api.protocol import RequestBody
@@ -36,13 +37,13 @@ class ResponseWriter:
         self.num_bytes = 0
         self._is_quiet, self._is_writing = True, False
 
-    async def json(self, build: Callable[[], Any]) -> None:
+    async def json(self, build: Callable[[], Any], has_images: bool = False) -> None:
         def whole() -> Iterator[str]:
             yield from json_pieces(build(), _encode)
 
         pieces = whole()
         headers = [(b"content-type", b"application/json")]
-        data, has_more = await self._service.pools.run(self.num_bytes, partial(_take, pieces))
+        data, has_more = await self._service.pools.run(self.num_bytes, partial(_take, pieces), has_images)
         await self._begin(headers if has_more else [*headers, (b"content-length", b"%d" % len(data))])
         while has_more:
             await self._write(data)
@@ -128,8 +129,13 @@ class RequestHandler(Response):
     async def _answer(self, data: bytearray, writer: ResponseWriter) -> None:
         def parse() -> RequestBody:
             text = bytes(data)
+            check_unparsed(text)
             refuse_too_many_containers(text)
-            return validate(self._kind, parse_json(text))
+            check_parsed(given := parse_json(text), len(text))
+            body = validate(self._kind, given)
+            if any(images_in(given)):
+                body.note_images()
+            return body
 
         writer.num_bytes = len(data)
         await self._handler(await self._service.sized(len(data), parse), writer)

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ValidationError
 from nybble.errors import RequestError
 
 B = TypeVar("B", bound=BaseModel)
-MAX_BODY_BYTES = 8 * 2**20
 MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000
 NOT_AN_OBJECT = "The body must be a JSON object."

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from nybble.app.chat.images import MAX_TOTAL_PIXELS, ImageFile
 from nybble.engine.images import ImagePrompt, ImageRun, PromptImages
 from nybble.engine.limits import NO_TOWER, EngineInfo, takes_only_text
 from nybble.errors import RequestError
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MESSAGES = "messages"
+TOO_LONG = "context_length_exceeded"  # whoever leaves out old messages then does so
+PromptImage: TypeAlias = "Image | ImageFile"  # a PIL image is in RGB
 Encode = Callable[[str], list[int]]
 
 
-def take_images(messages: Any) -> tuple[Any, list[Image]]:
+def take_images(messages: Any) -> tuple[Any, list[PromptImage]]:
     """The messages with a mark for each part {"type": "image", "image": …}, and the images. It judges nothing else."""
     images: list[Any] = []
 
@@ -57,20 +60,23 @@ class ImagePrompts:
         if num_images and self._processor is None:
             raise takes_only_text(self._info.why_blind if self._info else NO_TOWER, param)
         if num_images and num_images > (limit := self.processor.info.max_images):
-            raise RequestError(
-                f"A prompt may have {limit:,} images (--limit-mm-per-prompt), and this one has {num_images:,}.", param
-            )
+            problem = f"A prompt may have {limit:,} images (--limit-mm-per-prompt), and this one has {num_images:,}."
+            raise RequestError(problem, param, TOO_LONG)
 
     def check(self, images: Sequence[object], param: str = MESSAGES) -> None:
         self.check_count(len(images), param)
         for image in images:
             from PIL import Image
 
-            if not isinstance(image, Image.Image) or image.mode != "RGB":
+            if not (isinstance(image, ImageFile) or (isinstance(image, Image.Image) and image.mode == "RGB")):
                 raise RequestError(f"An image must be a PIL image in RGB, not {image!r:.100}.", param)
+        num_pixels = sum(image.num_pixels for image in images if isinstance(image, ImageFile))
+        if num_pixels > MAX_TOTAL_PIXELS:
+            problem = f"A prompt's images may have {MAX_TOTAL_PIXELS:,} pixels together, and these have {num_pixels:,}."
+            raise RequestError(f"{problem} Send fewer or smaller ones.", param, TOO_LONG)
 
     def from_chat(
-        self, render: Callable[[bool], str], images: Sequence[Image], encode: Encode, start_ids: list[int]
+        self, render: Callable[[bool], str], images: Sequence[PromptImage], encode: Encode, start_ids: list[int]
     ) -> tuple[str, ImagePrompt]:
         """The chat's text, with a placeholder for each image, and its prompt.
 
@@ -91,7 +97,7 @@ class ImagePrompts:
 
         return text, self.from_text(text, [images[index] for index in order], encode_with_start, MESSAGES)
 
-    def from_text(self, text: str, images: Sequence[Image], encode: Encode, param: str) -> ImagePrompt:
+    def from_text(self, text: str, images: Sequence[PromptImage], encode: Encode, param: str) -> ImagePrompt:
         """`text` has one placeholder for each image. What is put around one may join the words beside it."""
         first, *others = text.split(self.processor.info.family.placeholder)
         self._check_placeholders(len(others), len(images), param)
@@ -99,7 +105,9 @@ class ImagePrompts:
         text = first + "".join(image.layout.text + after for image, after in zip(processed, others, strict=True))
         return self._with_runs(encode(text), processed, param)
 
-    def from_token_ids(self, token_ids: list[int], images: Sequence[Image], encode: Encode, param: str) -> ImagePrompt:
+    def from_token_ids(
+        self, token_ids: list[int], images: Sequence[PromptImage], encode: Encode, param: str
+    ) -> ImagePrompt:
         placeholder_id = self.processor.info.placeholder_id
         self._check_placeholders(token_ids.count(placeholder_id), len(images), param)
         processed = self._process(images, param)
@@ -116,19 +124,22 @@ class ImagePrompts:
                 param,
             )
 
-    def _process(self, images: Sequence[Image], param: str) -> list[ProcessedImage]:
+    def _process(self, images: Sequence[PromptImage], param: str) -> list[ProcessedImage]:
         assert self._info
         processed, num_tokens, context = list[ProcessedImage](), 0, self._info.limits.max_model_len
         for image in images:
             check_cancelled()
-            processed.append(self.processor.process(image, param))
+            if isinstance(image, ImageFile):
+                processed.append(self.processor.process_file(image.key, image.decode, param))
+            else:
+                processed.append(self.processor.process(image, param))
             num_tokens += sum(processed[-1].layout.run_lengths)
             if num_tokens > context:
                 raise RequestError(
                     f"This model's maximum context length is {context} tokens, and the prompt's images take at least "
                     f"{num_tokens}. Send fewer or smaller ones, or have them scaled down by --mm-processor-kwargs.",
                     param,
-                    "context_length_exceeded",
+                    TOO_LONG,
                 )
         return processed
 

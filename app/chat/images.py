@@ -1,58 +1,145 @@
-"""An image as a client sends it, as an upright RGB image."""
+"""An image file, as the upright RGB image that a viewer would show."""
 
 from __future__ import annotations
 
-import base64
 import io
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
-from nybble.app.chat.image_prompts import ImagePrompts
 from nybble.errors import RequestError
+from nybble.models.vision.processing import check_aspect_ratio
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGE_PARTS = ("image", "image_url", "image_pil")  # each holds its image under the key of the same name
+MAX_IMAGE_BYTES = 64 * 2**20
+MAX_PIXELS = 2**26  # that are decoded. A larger JPEG is decoded at half its width and height
+MAX_JPEG_PIXELS = 4 * MAX_PIXELS
+MAX_TOTAL_PIXELS = 2**30  # in a prompt
+# Pillow reads many more, some of them by running another program.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+FORMAT_NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF"
+# What people send as an image, by its first bytes.
+OTHER_FILES = {
+    "an HEIC photo": rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1(?!.{0,40}avi[fs]))",
+    "a PDF": rb"%PDF",
+    "an EPS drawing": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "a web page": rb"(?i)\s*<(!doctype )?html",
+    "an SVG drawing": rb"(\xef\xbb\xbf)?\s*(<.*)?<svg",
+    "a JPEG XL image": rb"\xff\x0a|....JXL ",
+    "a video": rb"....ftyp(isom|mp4|qt)|\x1aE\xdf\xa3",
+    "empty": rb"\Z",
+}
+SNIFFED_BYTES = 1024
 
 
-def read_image(given: object, param: str) -> Image:
-    """Of a data URL, or of a PIL image in any mode."""
-    from PIL import Image
+class ImageFile:
+    """Checked against the limits by its header, and not yet decoded. Errors call it `name`, and blame `param`."""
 
-    if isinstance(given, Image.Image):
-        return given if given.mode == "RGB" else given.convert("RGB")
-    head, _, encoded = str(given).partition(";base64,")
-    if not head.startswith("data:"):
-        raise RequestError("An image must be a data URL, as in data:image/png;base64,….", param)
-    try:
-        return Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
-    except (ValueError, OSError):
-        raise RequestError("An image's data is no image that can be read.", param) from None
+    def __init__(self, data: bytes, name: str, param: str | None = None) -> None:
+        self.data, self._name, self._param = data, name, param
+        if len(data) > MAX_IMAGE_BYTES:
+            raise too_many_bytes(name, param)
+        self.format = self._find_format()
+        with self._reading():
+            header = self._open()
+            has_pages = self.format == "TIFF" and header.is_animated
+        self._check_size(*header.size)
+        if has_pages:
+            raise RequestError(f"{name} is a TIFF file of several pages. Send each page as an image.", param)
+        self.num_pixels = header.width * header.height
+
+    @cached_property
+    def key(self) -> bytes:
+        return sha256(b"file" + sha256(self.data).digest()).digest()  # unlike any hash of pixels
+
+    def decode(self) -> Image:
+        """Of an animation the first frame, and of an MPO file the main picture."""
+        with self._reading():
+            image = self._open()
+            if self.num_pixels > MAX_PIXELS:
+                image.draft(None, (image.width // 2, image.height // 2))
+            image.load()
+        return as_shown(image, self._name, self._param)
+
+    def _find_format(self) -> str:
+        import PIL.Image
+
+        start = self.data[:SNIFFED_BYTES]
+        for kind, pattern in OTHER_FILES.items():
+            if re.match(pattern, start, re.DOTALL):
+                raise RequestError(f"{self._name} is {kind}. Send a {FORMAT_NAMES} image.", self._param)
+        PIL.Image.init()
+        for name in FORMATS:
+            _, accepts = PIL.Image.OPEN.get(name, (None, None))
+            if accepts and accepts(start) is True:
+                return name
+        raise RequestError(f"{self._name} is not a {FORMAT_NAMES} file.", self._param)
+
+    def _open(self) -> Any:
+        """Not by `Image.open`, whose limit on pixels is below a phone's photo, and is set for the whole process."""
+        import PIL.Image
+
+        return PIL.Image.OPEN[self.format][0](io.BytesIO(self.data), "")
+
+    def _check_size(self, width: int, height: int) -> None:
+        limit = MAX_JPEG_PIXELS if self.format == "JPEG" else MAX_PIXELS
+        if width * height > limit:
+            raise RequestError(
+                f"{self._name} is {width:,} by {height:,} pixels, and a {self.format} image may have {limit:,} pixels. "
+                "Scale it down.",
+                self._param,
+            )
+        check_aspect_ratio(width, height, self._param)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each of Pillow's readers has errors of its own
+            reason = str(error).rstrip(".")[:200]
+            raise RequestError(
+                f"{self._name} is a {self.format} file that is truncated or damaged ({reason}). Send the whole file.",
+                self._param,
+            ) from None
 
 
-def with_decoded_images(messages: Any, prompts: ImagePrompts) -> Any:
-    """Each image part as {"type": "image", "image": PIL.Image}, which is what `render_request` takes."""
-    if not isinstance(messages, list | tuple):
-        return messages
-    prompts.check_count(sum(_is_image(part) for message in messages for part in _parts(message)))
-    return [
-        {**message, "content": [*map(_decoded, parts)]} if (parts := _parts(message)) else message
-        for message in messages
-    ]
+def too_many_bytes(name: str, param: str | None) -> RequestError:
+    return RequestError(f"{name} is larger than {MAX_IMAGE_BYTES >> 20} MiB. Scale it down, or send a JPEG.", param)
 
 
-def _parts(message: object) -> list[Any]:
-    content = message.get("content") if isinstance(message, Mapping) else None
-    return content if isinstance(content, list) else []
+def as_shown(image: Image, name: str, param: str | None) -> Image:
+    """Upright, in RGB, and on white. It may change `image`."""
+    import PIL.Image
+    from PIL import ImageOps
+
+    with suppress(Exception):  # as in a viewer, a damaged EXIF block costs only its own tags
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode in ("F", "LAB"):
+        raise RequestError(f"{name} has floating-point or Lab pixels. Save it in RGB, with 8 or 16 bits.", param)
+    if image.mode.startswith("I"):
+        image = _in_8_bits(image, name, param)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    image = image.convert("RGBA")
+    shown = PIL.Image.new("RGB", image.size, "white")
+    shown.paste(image, mask=image)
+    return shown
 
 
-def _is_image(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS
+def _in_8_bits(image: Image, name: str, param: str | None) -> Image:
+    """Pillow's own conversion makes all but the darkest of 16-bit greys white."""
+    import numpy as np
+    import PIL.Image
 
-
-def _decoded(part: Any) -> Any:
-    if not _is_image(part):
-        return part
-    given = part.get(part["type"])
-    return {"type": "image", "image": read_image(given.get("url") if isinstance(given, Mapping) else given, "messages")}
+    greys = np.asarray(image)
+    if greys.min(initial=0) < 0 or greys.max(initial=0) >= 2**16:
+        raise RequestError(f"{name} has signed or 32-bit pixels. Save it with 8 or 16 bits.", param)
+    scaled = (greys >> 8).astype(np.uint8)
+    if "transparency" in image.info:
+        scaled[greys == image.info["transparency"]] = 255
+    return PIL.Image.fromarray(scaled)

@@ -45,7 +45,7 @@ def render_request(
 ) -> tuple[list[int], Expected]:
     """`encode` takes text in which every control token is meant, and may refuse one that is too long.
 
-    A message may have parts {"type": "image", "image": an RGB PIL.Image}. The prompt is then an `ImagePrompt`.
+    A message may have parts {"type": "image", "image": a `PromptImage`}. The prompt is then an `ImagePrompt`.
     """
     tokenizer.require_chat_template()
     expected = _tool_use(chat_format, request)

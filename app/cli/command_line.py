@@ -15,7 +15,8 @@ from nybble.engine.options import JSON_OPTIONS, flag, parse_object
 
 Context = Any  # Click's, which typer keeps private
 TRUTH = {"true": True, "false": False}
-WORD_LISTS = ("served_model_name", "api_key", "lora_modules", *table.TUNING_LISTS.split())  # --flag A B C
+# --flag A B C
+WORD_LISTS = ("served_model_name", "api_key", "lora_modules", "allowed_media_domains", *table.TUNING_LISTS.split())
 
 
 def key_of(name: str) -> str:

@@ -15,7 +15,8 @@ from nybble.engine.options import COUNT_OPTIONS, JSON_OPTIONS, SIZE_OPTIONS, Eng
 DEFAULT_MODEL, DEFAULT_QUANTIZATION = "HuggingFaceTB/SmolLM2-360M-Instruct", "int8"
 # These stay text until EngineOptions reads them.
 METAVARS = dict.fromkeys(SIZE_OPTIONS, "SIZE") | dict.fromkeys(COUNT_OPTIONS, "N") | dict.fromkeys(JSON_OPTIONS, "JSON")
-METAVARS["lora_modules"] = "NAME=PATH"
+LIST_METAVARS = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST"}
+METAVARS |= LIST_METAVARS
 MODEL_HELP = "A folder, a GGUF file, a Hugging Face name with or without :QUANT, or a name in Ollama's store."
 
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
@@ -72,7 +73,7 @@ def _parameter(field: Field) -> inspect.Parameter:
     option = typer.Option(
         names, help=field.metadata["help"] + choices, metavar=metavar, rich_help_panel="Engine options"
     )
-    text = list[str] if field.name == "lora_modules" else str
+    text = list[str] if field.name in LIST_METAVARS else str
     kind = text | None if metavar else field.type
     annotation = Annotated[kind, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

@@ -81,8 +81,8 @@ LIMITS = {
         offload_prefetch_step=1 offload_params""",
     "only preempted requests leave the KV cache for host memory. --swap-space sizes that": """
         kv_offloading_size=0 kv_offloading_backend=native""",
-    "nybble takes images within a request, and no video, sound or embeddings of them. Leave the option out": """
-        allowed_local_media_path allowed_media_domains enable_mm_embeds media_io_kwargs
+    "nybble takes images, and no video, sound or embeddings of them. Leave the option out": """
+        enable_mm_embeds media_io_kwargs
         mm_encoder_only interleave_mm_strings video_pruning_rate video_pruning_method trust_request_mm_kwargs
         mm_tensor_refs_config""",
     "nybble generates text token by token, and makes embeddings and scores. Use another server for other tasks": """

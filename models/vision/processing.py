@@ -21,11 +21,12 @@ T = TypeVar("T")
 
 MAX_ASPECT_RATIO = 200  # a processor that scales the short side up would make a sliver enormous
 MAX_CACHED_BYTES = 2**30
+DECODING = threading.Semaphore(2)  # the largest image takes about 1 GB until it has been scaled down
 
 
 @dataclass(frozen=True, eq=False)
 class ProcessedImage:
-    key: bytes  # the hash of its pixels
+    key: bytes  # the hash of its pixels, or of its file
     inputs: Mapping[str, np.ndarray]
     layout: Layout
 
@@ -81,16 +82,20 @@ class ImageProcessor:
 
     def process(self, image: Image, param: str) -> ProcessedImage:
         """Of an RGB image. `param` is the field to blame."""
-        if not 0 < max(image.size) <= MAX_ASPECT_RATIO * min(image.size):
-            raise RequestError(
-                f"An image is {image.width} by {image.height} pixels, and one side may be up to {MAX_ASPECT_RATIO} "
-                "times the other. Cut it into parts.",
-                param,
-            )
+        check_aspect_ratio(*image.size, param)
         digest = sha256(b"%dx%d" % image.size)
         digest.update(image.tobytes())
         key = digest.digest()
         return self.cache.get(key, lambda: self._process(image, key, param))
+
+    def process_file(self, key: bytes, decode: Callable[[], Image], param: str) -> ProcessedImage:
+        """`key` is the file's hash, so one that was sent before is not even decoded."""
+
+        def make() -> ProcessedImage:
+            with DECODING:
+                return self._process(decode(), key, param)
+
+        return self.cache.get(key, make)
 
     def run(self, image: Image) -> Mapping[str, Any]:
         # Left to guess, it takes an image that is three pixels high for one with its channels first.
@@ -107,6 +112,15 @@ class ImageProcessor:
             name: outputs[name].astype(bool) if name.endswith("mask") else outputs[name] for name in family.inputs
         }
         return ProcessedImage(key, inputs, family.lay_out(outputs))
+
+
+def check_aspect_ratio(width: int, height: int, param: str | None) -> None:
+    if not 0 < max(width, height) <= MAX_ASPECT_RATIO * min(width, height):
+        raise RequestError(
+            f"An image is {width} by {height} pixels, and one side may be up to {MAX_ASPECT_RATIO} times the other. "
+            "Cut it into parts.",
+            param,
+        )
 
 
 def processor_class(name: str) -> Any:

@@ -108,7 +108,8 @@ NEEDS_THE_VENDOR = {
     *("container_upload", "item_reference", "compaction", "compaction_trigger", "program", "program_output"),
     *("mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "reasoning_deadline"),
 }
-MEDIA = {"image", "image_url", "input_image", "input_audio", "input_video_reference", "file", "input_file", "document"}
+IMAGES = {"image", "image_url", "input_image"}
+MEDIA = {*IMAGES, "input_audio", "input_video_reference", "file", "input_file", "document"}
 MEDIA |= {"computer_call_output", "video_read_call_output", "image_generation_call"}
 WORDLESS = {"redacted_thinking", "fallback", "mcp_tool_listing", "configuration_update", "clock_call"}
 WORDLESS |= {"tool_removal", "tool_addition", "video_metadata_call_output"}
@@ -216,14 +217,16 @@ def test_every_block_and_item_of_the_sdks_reaches_the_model_or_is_refused_by_nam
     assert len(samples) > 100
     for path, kind, thing in samples:
         is_refused = kind in NEEDS_THE_VENDOR and (path, kind) != (MESSAGES, "compaction")
+        is_users_image = kind in IMAGES and thing.get("role") == "user" and "tool_result" not in json.dumps(thing)
         try:
             prompt = prompt_of(model, in_history(path, thing), path)
         except RequestError as error:
-            is_right = is_refused and kind in str(error)
+            is_right = (is_refused and kind in str(error)) or (is_users_image and "not an image" in str(error))
             prompt = str(error)
         else:
             is_shown = "was left out" in prompt if kind in MEDIA else WORD in prompt
-            is_right = not is_refused and (is_shown or kind in WORDLESS or "_error" in json.dumps(thing))
+            is_right = not (is_refused or is_users_image)
+            is_right &= is_shown or kind in WORDLESS or "_error" in json.dumps(thing)
         if not is_right:
             wrong.append((path, kind, prompt))
     assert not wrong

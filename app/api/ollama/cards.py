@@ -14,13 +14,15 @@ from nybble.app.hosting.hosted import HostedModel
 from nybble.app.hosting.inventory import ENCODER_FILES
 from nybble.app.hosting.served import ServedModel, tokenizer_of
 from nybble.engine.model_files import open_model
+from nybble.engine.options import EngineOptions
 from nybble.errors import CheckpointError, RequestError
-from nybble.models.checkpoint.file_names import gguf_parts
+from nybble.models.checkpoint.file_names import PROCESSOR_FILES, gguf_parts
 from nybble.models.checkpoint.gguf.header import read_header
 from nybble.models.checkpoint.ollama import Modelfile, OllamaSource, find_manifest
 from nybble.models.checkpoint.source import Source
 from nybble.models.pooling.config import GGUF_POOLING_TYPES, has_pooling_settings, read_pooling_config
 from nybble.models.tokenization.tokenizer import Tokenizer
+from nybble.models.vision.families import VISION_FAMILIES
 
 FOREVER = timedelta(days=36500)
 MAX_SHOWN_VALUES = 5  # of a list, unless the request is verbose
@@ -65,6 +67,7 @@ def show_card(model: ListedModel, served: ServedModel | None, is_verbose: bool) 
         info, tensors = _gguf_info(source, is_verbose) if source.gguf_name else (_config_info(source), [])
         tokenizer = served.tokenizer if served and served.has_tokenizer else tokenizer_of(model.entry)
         task = _pooling_task(source, served, model.entry.options.convert)
+        can_see = served.can_see if served else _has_tower(source, model.entry.options)
     except CheckpointError as error:
         raise RequestError(str(error), "model") from None
     modelfile = source.modelfile or Modelfile()
@@ -88,7 +91,7 @@ def show_card(model: ListedModel, served: ServedModel | None, is_verbose: bool) 
     return {
         "modelfile": "\n".join(instructions),
         "parameters": "\n".join(settings),
-        **({"template": "", "capabilities": [POOLING_CAPABILITIES[task]]} if task else abilities(tokenizer)),
+        **({"template": "", "capabilities": [POOLING_CAPABILITIES[task]]} if task else abilities(tokenizer, can_see)),
         "details": card["details"],
         "model_info": info,
         "tensors": tensors,
@@ -109,6 +112,19 @@ def _pooling_task(source: Source, served: ServedModel | None, convert: str) -> s
     if pooling == "rank" or "cls.output.weight" in source.gguf.tensors:
         return "score"
     return "embed" if pooling or architecture in ENCODER_FILES else None
+
+
+def _has_tower(source: Source, options: EngineOptions) -> bool:
+    """By its files. Only loading shows whether the tower fits in memory."""
+    if options.language_model_only or not options.max_images:
+        return False
+    if source.gguf_name:
+        with suppress(CheckpointError):
+            return bool(options.mmproj or source.mmproj(None))
+        return False
+    config = source.read_json("config.json") or {}
+    has_processor = any(source.read_json(name) for name in PROCESSOR_FILES[:2])
+    return has_processor and bool(config.get("vision_config")) and str(config.get("model_type")) in VISION_FAMILIES
 
 
 def _details(model: ListedModel) -> Json:
@@ -164,11 +180,12 @@ def _config_info(source: Source) -> Json:
     return {"general.architecture": family} | sizes
 
 
-def abilities(tokenizer: Tokenizer | None) -> Json:
+def abilities(tokenizer: Tokenizer | None, can_see: bool = False) -> Json:
     template = tokenizer.chat_template_text if tokenizer else ""
     can_infill = bool(tokenizer and tokenizer.infill)
     can = {
         "completion": True,
+        "vision": can_see,
         "tools": bool(template),
         "thinking": bool(tokenizer and template and detect_chat_format(tokenizer, ()).reasoning),
         "insert": can_infill,

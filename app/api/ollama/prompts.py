@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from nybble.app.api.blocks import G
 from nybble.app.api.chat import PreparedChat, prepare_chat, render_chat
-from nybble.app.api.chat_utils import with_text_messages
-from nybble.app.api.ollama.protocol import OllamaChatBody, OllamaGenerateBody
+from nybble.app.api.chat_utils import with_images, with_plain_parts
+from nybble.app.api.ollama.protocol import OllamaChatBody, OllamaGenerateBody, among_text
 from nybble.app.api.protocol import ChatBody, CompletionBody, Json, unsupported
 from nybble.app.chat.chat_format import ANSWER
+from nybble.app.chat.image_parts import is_image, parts_of
 from nybble.app.chat.parts import Expected
 from nybble.app.conversation import ANSWER_SHARE, dropped_note
 from nybble.app.hosting.served import ServedModel
+from nybble.engine.images import ImagePrompt, PromptImages
 from nybble.errors import RequestError
 from nybble.models.cancellation import check_cancelled
 from nybble.models.generation_config import OLLAMA_PENALTY_WINDOW
@@ -32,11 +34,10 @@ WRITE_IT_OUT = "Write the whole prompt out, and set raw."
 
 def prepare_messages(model: ServedModel, body: OllamaChatBody) -> tuple[PreparedChat, int]:
     """Also gives the number of old messages that it leaves out."""
-    chat = with_text_messages(_with_defaults(model, body.as_chat()))
+    chat = with_plain_parts(_with_defaults(model, body.as_chat()))
     num_messages = len(chat.messages)
-    if body.may_truncate(model.context):
-        chat = _fitted(model, chat)
     try:
+        chat = _fitted(model, chat) if body.may_truncate(model.context) else with_images(model, chat)
         prepared = prepare_chat(model, chat)
     except RequestError as error:
         if error.code != TOO_LONG or body.may_truncate(model.context) or len(_turn_starts(chat)) == 1:
@@ -50,8 +51,13 @@ def prepare_messages(model: ServedModel, body: OllamaChatBody) -> tuple[Prepared
 
 def prepare_prompt(model: ServedModel, body: OllamaGenerateBody) -> PreparedChat:
     model.info.limits.check_token_ids("context", body.context)
+    if model.info.vision and model.info.vision.placeholder_id in body.context:
+        raise RequestError("context cannot bring an earlier image back. Send the whole chat to /api/chat.", "context")
     if model.can_chat and not (body.raw or body.template or body.suffix):
         return _prepare_turn(model, body)
+    if body.images:
+        model.image_prompts.check_count(len(body.images), "images")
+        raise RequestError("images need the model's chat template. Leave out raw, template and suffix.", "images")
     logprobs = body.top_logprobs if body.logprobs else None
     completion = _with_defaults(model, body.translated(CompletionBody, body.sampling_fields() | {"prompt": ""}))
     param, structured = completion.structured_output()
@@ -81,14 +87,13 @@ def _turn_starts(chat: ChatBody) -> list[int]:
 def _fitted(model: ServedModel, chat: ChatBody) -> ChatBody:
     """Without its oldest turns, if the answer needs their room. System messages and the last turn always stay."""
     room = max(min(model.context // ANSWER_SHARE, chat.max_tokens or model.context), 1)
-
-    def starting_at(start: int) -> ChatBody:
-        kept = [message for message in chat.messages[:start] if message["role"] == "system"]
-        return chat.model_copy(update={"messages": kept + chat.messages[start:]})
+    if model.info.vision:
+        chat = _with_few_images(chat, model.info.vision.max_images)
+    chat = with_images(model, chat)
 
     def fits(start: int) -> bool:
         try:
-            return len(render_chat(model, starting_at(start))[1]) + room <= model.context
+            return len(render_chat(model, _starting_at(chat, start))[1]) + room <= model.context
         except RequestError as error:
             if error.code != TOO_LONG:
                 raise
@@ -97,7 +102,23 @@ def _fitted(model: ServedModel, chat: ChatBody) -> ChatBody:
     starts = _turn_starts(chat)
     if len(starts) == 1 or fits(0):
         return chat
-    return starting_at(starts[bisect_left(starts, True, lo=1, hi=len(starts) - 1, key=fits)])
+    return _starting_at(chat, starts[bisect_left(starts, True, lo=1, hi=len(starts) - 1, key=fits)])
+
+
+def _with_few_images(chat: ChatBody, max_images: int) -> ChatBody:
+    """Too many are refused unread, so their turns go first."""
+
+    def fits(start: int) -> bool:
+        parts = [part for message in _starting_at(chat, start).messages for part in parts_of(message)]
+        return sum(map(is_image, parts)) <= max_images
+
+    starts = _turn_starts(chat)
+    return _starting_at(chat, starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+
+def _starting_at(chat: ChatBody, start: int) -> ChatBody:
+    kept = [message for message in chat.messages[:start] if message["role"] == "system"]
+    return chat.model_copy(update={"messages": kept + chat.messages[start:]})
 
 
 def _prepare_turn(model: ServedModel, body: OllamaGenerateBody) -> PreparedChat:
@@ -105,8 +126,9 @@ def _prepare_turn(model: ServedModel, body: OllamaGenerateBody) -> PreparedChat:
     messages: list[Json] = [dict(QUESTION), ANSWER] if body.context else []
     if body.system and body.system not in model.tokenizer.decode(body.context[: model.context]):
         messages.append({"role": "system", "content": body.system})
-    messages.append({"role": "user", "content": body.prompt})
-    chat = prepare_chat(model, _with_defaults(model, body.translated(ChatBody, body.fields_for(messages))))
+    messages.append({"role": "user", "content": among_text(body.images, body.prompt)})
+    turn = _with_defaults(model, body.translated(ChatBody, body.fields_for(messages)))
+    chat = prepare_chat(model, with_images(model, turn))
     if not body.context:
         return chat
     rendered = chat.request.prompt
@@ -115,6 +137,10 @@ def _prepare_turn(model: ServedModel, body: OllamaGenerateBody) -> PreparedChat:
         return ANSWER["content"] in model.tokenizer.decode(rendered[:end])
 
     prompt = body.context + rendered[bisect_left(range(len(rendered)), True, key=has_answer) :]
+    if isinstance(rendered, ImagePrompt):
+        shift, images = len(prompt) - len(rendered), rendered.images
+        runs = [run._replace(start=run.start + shift, end=run.end + shift) for run in images.runs]
+        prompt = ImagePrompt(prompt, PromptImages(runs, images.is_two_way))
     model.info.check(prompt, chat.request.params)
     return chat._replace(request=replace(chat.request, prompt=prompt))
 

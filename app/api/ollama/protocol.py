@@ -21,6 +21,7 @@ NUMBER = r"\d+(?:\.\d*)?|\.\d+"
 DURATION_PART = re.compile(f"({NUMBER})({'|'.join(UNIT_SECONDS)})")
 DURATION = re.compile(f"([+-]?)(?:({NUMBER})|(?:{DURATION_PART.pattern})+)")
 MAX_DURATION_LENGTH = 64
+IMAGE_TAG = "[img]"
 
 
 def duration_s(given: float | str) -> float:
@@ -32,6 +33,18 @@ def duration_s(given: float | str) -> float:
     if isinstance(given, str) or math.isnan(given):
         raise RequestError('keep_alive must be seconds, or a duration such as "10m" or "1h30m".', "keep_alive")
     return math.inf if given < 0 else given
+
+
+def among_text(images: list[Any], content: str | list[Json]) -> str | list[Json]:
+    """As in Ollama, each takes the place of the next [img], and the rest go before the text."""
+    parts = [{"type": "image", "image": image} for image in images]
+    if not parts or isinstance(content, list):
+        return [*parts, *content] if isinstance(content, list) else content
+    first, *others = content.split(IMAGE_TAG, len(parts))
+    placed = [*parts[len(others) :], {"type": "text", "text": first}]
+    for image, text in zip(parts, others, strict=False):
+        placed += [image, {"type": "text", "text": text}]
+    return [part for part in placed if part.get("text") != ""]
 
 
 class Options(LenientModel):
@@ -131,10 +144,7 @@ class OllamaMessage(LenientModel):
         return role.lower()
 
     def for_chat(self) -> Json:
-        content = self.content
-        if self.images:
-            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            content = [*parts, *({"type": "image"} for _ in self.images)]
+        content = among_text(self.images, self.content)
         optional = {
             "reasoning_content": self.thinking,
             "tool_calls": [dict(call) for call in self.tool_calls],
@@ -156,7 +166,7 @@ class OllamaChatBody(OllamaBody):
     def chat_fields(self) -> Json:
         if not self.messages:
             self.refuse("prompt", advice="A chat takes messages. A prompt goes to /api/generate.")
-        self.refuse("images", advice="This model takes only text.")
+        self.refuse("images", advice="In a chat, each message has its own images.")
         messages = _with_thoughts_joined(self.messages)
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
@@ -187,8 +197,6 @@ class OllamaGenerateBody(OllamaBody):
         self.refuse("messages", advice="They go to /api/chat.")
         if self.tools:
             raise RequestError("tools need a chat. Use /api/chat.", "tools")
-        if self.images:
-            raise RequestError("This model takes only text, not images.", "images")
         if self.raw and (self.system or self.template or self.context):
             raise RequestError("A raw prompt is sent as it is. Leave out system, template and context.", "raw")
         return super().sampling_fields()

@@ -19,7 +19,7 @@ from nybble.errors import EngineError
 from tests.app.chat.templates import ASK, OPENS_THOUGHT, SAMPLES, WEATHER, reply_to, served
 from tests.tiny import EOS
 
-CHAT, GENERATE = ANSWERS
+CHAT, GENERATE = "/api/chat", "/api/generate"
 CALLS = SAMPLES["hermes"].written
 OSLO, ROME = {"city": "Oslo", "days": 2}, {"city": "7"}
 
@@ -260,6 +260,7 @@ def test_only_a_requests_own_penalty_gets_ollamas_window(models, monkeypatch):
         (CHAT, {"prompt": "a"}, "/api/generate"),
         (GENERATE, {"messages": ASK}, "/api/chat"),
         (GENERATE, {"prompt": "a", "tools": [WEATHER]}, "/api/chat"),
+        (CHAT, {"messages": [ASK[0] | {"images": ["AAAA"]}, {"role": "assistant", "content": "a"}, *ASK]}, "only text"),
         (GENERATE, {"prompt": "a", "images": ["AAAA"]}, "only text"),
         (GENERATE, {"prompt": "a", "width": 64}, "width"),
         (GENERATE, {"prompt": "a", "raw": True, "system": "b"}, "raw"),
@@ -279,8 +280,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(models, path, body, words):
         prepared(models["hermes"], body, path)
 
 
-def test_an_earlier_image_is_noted_and_a_last_answer_is_continued(models):
-    messages = [ASK[0] | {"images": ["AAAA"]}, {"role": "Assistant", "content": "No."}, *ASK]
+def test_a_tools_image_is_noted_and_a_last_answer_is_continued(models):
+    result = {"role": "tool", "content": "Read.", "images": ["AAAA"]}
+    messages = [*ASK, {"role": "Assistant", "content": "Wait."}, result, *ASK]
     prompt = prompt_of(prepared(models["hermes"], {"messages": [*messages, {"role": "assistant", "content": "It"}]}))
     assert "An image was left out" in prompt and prompt.endswith("It")
 
