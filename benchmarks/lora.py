@@ -1,6 +1,6 @@
 """16 streams over four adapters of rank 16 on all projections: their speed over the base model's, and their answers.
 
-PYTHONPATH=.venv/oracles python benchmarks/lora.py [--model NAME] [--rounds 7] [--threads N]
+PYTHONPATH=.venv/oracles python benchmarks/lora.py [--model NAME] [--rounds 5] [--threads N]
 
 peft writes the adapters and gives the answers to compare with; `make oracles` installs it. Each round times the
 cases back to back, and the figure is the median of the rounds' ratios. With one thread, that is CPU time.
@@ -89,7 +89,7 @@ def report_answers(name: str, oracle: peft.PeftModel, requests: Sequence[LoRAReq
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

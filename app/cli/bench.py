@@ -7,7 +7,7 @@ import typer
 from nybble.app.bench.report import Row, table, writing_in
 from nybble.app.cli.bench_gpu import gpu, kernels
 from nybble.app.cli.bench_serve import serve
-from nybble.app.cli.options import AsJson, OptionalModel, model_or_default, with_options
+from nybble.app.cli.options import AsJson, OptionalModel, for_base_model, model_or_default, with_options
 from nybble.app.cli.report import print_table
 from nybble.engine.options import EngineOptions
 from nybble.errors import OptionError
@@ -44,7 +44,7 @@ def latency(
     """Time to first token, and tokens per second while decoding."""
     from nybble.app.bench.speed import measure_latency, start_systems
 
-    model, options = model_or_default(model, options)
+    model, options = model_or_default(model, for_base_model(options))
     is_chosen = bool(batch_size or input_len or output_len)
     input_len, output_len = input_len or DEFAULT_INPUT_LEN, output_len or DEFAULT_OUTPUT_LEN
     if against_llama_cpp:
@@ -81,7 +81,7 @@ def throughput(
     """Requests and tokens per second, for many requests of mixed lengths."""
     from nybble.app.bench.speed import measure_throughput, start_systems
 
-    model, options = model_or_default(model, options)
+    model, options = model_or_default(model, for_base_model(options))
     engine, systems = start_systems(model, options, against_transformers)
     rows = list(measure_throughput(engine, systems, num_prompts, input_len, output_len))
     work = {"num_prompts": num_prompts, "input_len": input_len, "output_len": output_len}

@@ -18,6 +18,7 @@ from nybble.app.cli.options import (
     Model,
     OptionalModel,
     SectionedCommand,
+    for_base_model,
     model_or_default,
     with_options,
 )
@@ -50,7 +51,7 @@ def chat(
 
     given: dict = {key: value for key, value in (("temperature", temperature), ("top_p", top_p)) if value is not None}
     SamplingParams(**given, max_tokens=max_tokens)  # refuses a bad value before the model is loaded
-    engine = Engine(*model_or_default(model, options), read_chat_template(chat_template))
+    engine = Engine(*model_or_default(model, for_base_model(options)), read_chat_template(chat_template))
     TerminalChat(engine, system, chat_params(engine.info, **given, max_tokens=max_tokens)).run()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import Field, fields, is_dataclass, replace
@@ -77,6 +78,16 @@ def _parameter(field: Field) -> inspect.Parameter:
     kind = text | None if metavar else field.type
     annotation = Annotated[kind, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def for_base_model(options: EngineOptions) -> EngineOptions:
+    """For a command whose requests name no model. The option may come from a config file that `serve` shares."""
+    if options.lora_modules:
+        warnings.warn(
+            "This command runs the model without the adapters of --lora-modules. To use one, give it as the model.",
+            stacklevel=2,
+        )
+    return options.without_adapters()
 
 
 def model_or_default(model: str | None, options: EngineOptions) -> tuple[str, EngineOptions]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import nybble
-from nybble.app.cli.options import AsJson, Model, with_options
+from nybble.app.cli.options import AsJson, Model, for_base_model, with_options
 from nybble.app.cli.report import print_table
 from nybble.engine.options import EngineOptions
 from nybble.quant.pipeline.options import (
@@ -121,5 +121,7 @@ def evaluate(
     from nybble.app.quantize import evaluation
 
     with show_progress() as on_progress:
-        report = evaluation.evaluate(model, against, text, options, samples, seq_len, layers, on_progress)
+        report = evaluation.evaluate(
+            model, against, text, for_base_model(options), samples, seq_len, layers, on_progress
+        )
     print_report(report, as_json)

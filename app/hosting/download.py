@@ -8,7 +8,8 @@ from nybble.app.hosting.work import start_work
 from nybble.display import format_bytes
 from nybble.engine.options import EngineOptions
 from nybble.errors import CheckpointError, RequestError
-from nybble.models.checkpoint.file_names import PROCESSOR_FILES
+from nybble.models.checkpoint.adapter_source import base_revision, with_base
+from nybble.models.checkpoint.file_names import ADAPTER_CONFIG, PROCESSOR_FILES
 from nybble.models.checkpoint.hub import HubSource
 from nybble.models.checkpoint.hub_cache import Folder
 from nybble.models.checkpoint.ollama import OllamaSource, explaining_store
@@ -37,7 +38,10 @@ def download_model(
     revision: str | None = None,
     download_dir: Folder | None = None,
 ) -> Source:
-    """Also brings a cached model up to date, and repairs it. One in Ollama's store needs nothing."""
+    """Also brings a cached model up to date, and repairs it. An adapter brings its base model.
+
+    One in Ollama's store needs nothing.
+    """
     local = open_local(name, revision, download_dir)
     if isinstance(local, OllamaSource):
         return local
@@ -69,6 +73,8 @@ def download_model(
         count(file_name, 0, size)
         count(file_name, source.path(file_name).stat().st_size, size)
     source.finish_pull()
+    if source.is_only_adapter() and isinstance(base := with_base(source, False, download_dir).base, HubSource):
+        download_model(base.name, trust_remote_code, on_progress, base_revision(source), download_dir)
     return source
 
 
@@ -76,6 +82,7 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     """The files that hold the weights, of a model that would load."""
     # A server imports this module, and leaves torch to its children.
     from nybble.kernels.reference.backend import ReferenceBackend
+    from nybble.models.checkpoint.adapter import Adapter
     from nybble.models.checkpoint.checkpoint import Checkpoint
     from nybble.models.families import config_of
     from nybble.models.pooling.backbone import backbone_config, is_pooling_model
@@ -84,6 +91,8 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     from nybble.quant.load import Loader
     from nybble.quant.load_pooling import PoolingLoader
 
+    if source.is_only_adapter():
+        return {Adapter(source, source.read_json(ADAPTER_CONFIG) or {}).file_name}
     checkpoint = Checkpoint(source)
     if is_pooling_model(source, checkpoint.config):
         config = backbone_config(checkpoint.config, source.name)

@@ -102,14 +102,18 @@ def base_name(adapter: Source) -> str | None:
     return next((str(path) for path in candidates if Source(str(path)).has("config.json")), name)
 
 
+def base_revision(adapter: Source) -> str | None:
+    revision = (adapter.read_json(ADAPTER_CONFIG) or {}).get("revision")
+    return str(revision) if revision else None
+
+
 def with_base(adapter: Source, download_weights: bool, download_dir: Folder | None) -> AdaptedSource:
     advice = f"Set {BASE_KEY} in its {ADAPTER_CONFIG} to the model that it was trained on."
     if (name := base_name(adapter)) is None:
         raise CheckpointError(f"{adapter.name} is a LoRA adapter that names no base model. {advice}")
-    revision = (adapter.read_json(ADAPTER_CONFIG) or {}).get("revision")
     try:
         base = open_local(name, None, download_dir)
-        base = base or open_alone(name, download_weights, revision and str(revision), download_dir)
+        base = base or open_alone(name, download_weights, base_revision(adapter), download_dir)
     except ModelNotFoundError as error:
         raise CheckpointError(f"{adapter.name} is a LoRA adapter of {name}. {error} {advice}") from None
     if base.adapter or base.has(ADAPTER_CONFIG):

@@ -15,7 +15,7 @@ from tests.adapters import EVERYTHING, PROJECTIONS, greedy_by, logits_by, write_
 from tests.models.configs import write_family
 from tests.quant.formats.packing import write_quantized
 from tests.quant.formats.test_readers import CASES
-from tests.tiny import EXACT, copy_of, edit_json, load_oracle, random_tokens, relative_error, tokens_of
+from tests.tiny import EXACT, copy_of, edit_json, load_oracle, random_tokens, relative_error, tokens_of, write_tiny
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10)
 PROMPT = random_tokens(10) * 4
@@ -79,6 +79,19 @@ def test_on_triton_with_its_padding_and_its_fused_inputs(tiny, tuned, tmp_path):
     results = llm.generate([PROMPT[:3]] * 2, params, lora_request=[LoRARequest("a", 1, tmp_path / "adapter"), None])
     assert tokens_of(results) == [greedy_by(models[0], PROMPT[:3], 2), greedy_by(models[1], PROMPT[:3], 3)]
     assert llm.stats()["num_padded_rows"] > 0
+
+
+@pytest.mark.long
+def test_a_start_as_on_a_gpu_captures_the_steps_with_adapters_and_those_without(tmp_path):
+    base = write_tiny(tmp_path / "base", num_hidden_layers=1)
+    models = write_lora(tmp_path / "adapter", base, targets=EVERYTHING), load_oracle(base)
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 1, "max_model_len": 8, "num_blocks": 2, "max_loras": 1}
+    llm = LLM(base, **EXACT | {"backend": "triton"}, **sizes, enable_lora=True, async_scheduling=True)
+    llm._engine.prepare_steps()
+    requests = [LoRARequest("a", 1, tmp_path / "adapter"), None]
+    results = llm.generate([[5]] * 2, SamplingParams(temperature=0, max_tokens=2), lora_request=requests)
+    assert tokens_of(results) == [greedy_by(model, [5], 2) for model in models]
+    assert llm.stats()["num_replayed_steps"] == llm.stats()["num_steps"]
 
 
 def test_scores_and_beams_use_the_adapter(llm, tuned):

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nybble import LLM, CheckpointError, LoRARequest, OptionError
+from nybble.app.hosting.download import download_model
 from nybble.quant import online
 from nybble.quant.folded_scales import SCALES_FILE
 from tests.adapters import EVERYTHING, PROJECTIONS, logits_by, write_lora
@@ -135,7 +136,9 @@ def test_an_adapter_as_the_model_is_merged_into_its_base(uneven, tmp_path):
 def test_an_adapter_and_its_base_come_from_the_hub_and_then_from_its_cache(hub, tiny, tmp_path):  # noqa: F811
     model = write_lora(adapter := tmp_path / "adapter", tiny, base_model_name_or_path="org/tiny")
     expected = logits_by(model, PROMPT)
-    assert relative_error(logits(adapter), expected) < 1e-5
+    hub.revisions = {"v1": ("1" * 40, adapter)}
+    download_model("org/tiny-lora", False, lambda _: None, "v1")
+    assert {"model.safetensors", "adapter_model.safetensors"} <= {path.name for path in (tmp_path / "cache").rglob("*")}
     hub.folder = adapter
     assert relative_error(logits("org/tiny-lora"), expected) < 1e-5
     stop(hub)

@@ -9,6 +9,7 @@ import pytest
 from nybble import OptionError
 from nybble.app.cli.serve import ServerOptions
 from nybble.app.vllm_options import table, translation
+from nybble.engine.lora_request import LoRARequest
 from nybble.engine.options import EngineOptions
 from tests.app.box.command_line import run
 
@@ -112,7 +113,7 @@ SERVED = {
     },
     """--lora-modules a=one '{"name": "b", "path": "two"}' org/model --max-loras 2 --max-cpu-loras 8""": {
         "enable_lora": True,
-        "lora_modules": {"a": "one", "b": "two"},
+        "lora_modules": (LoRARequest("a", 1, "one"), LoRARequest("b", 2, "two")),
         "max_loras": 2,
     },
 }
