@@ -71,8 +71,8 @@ class AdaptedSource(Source):
     def read_text(self, file_name: str) -> str:
         return self._home(file_name).read_text(file_name)
 
-    def mmproj_path(self) -> Path | None:
-        return self.base.mmproj_path()
+    def mmproj(self, named: str | None = None) -> Source | None:
+        return self.base.mmproj(named)
 
     def lacks(self, what: str) -> CheckpointError:
         return self.base.lacks(what)
