@@ -148,6 +148,7 @@ class EngineInfo:
         return SamplingParams(**filled)
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> int:
+        self.require_generation()
         if params.stop and not self.has_tokenizer:
             raise RequestError("stop needs a tokenizer, and this model has none. Use stop_token_ids.", "stop")
         if params.structured_outputs and not self.has_tokenizer:

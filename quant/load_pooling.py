@@ -21,7 +21,7 @@ from nybble.models.config import ModelConfig
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.encoder import Encoder, HeadLayer
 from nybble.models.pooling.backbone import build_backbone, is_two_way
-from nybble.models.pooling.config import Module, PoolingConfig, activation_named, module_settings
+from nybble.models.pooling.config import Module, PoolingConfig, activation_named, architectures_of, module_settings
 from nybble.models.pooling.pooler import Dense, Normalize, Pooler
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.quant.formats.base import StoredModule, StoredWeight
@@ -142,6 +142,11 @@ class PoolingLoader(Loader):
                 )
             gguf.check_shape(key, (out_features, self.output_size))
             gguf.add_view(key, replace(gguf[key], shape=(out_features, gguf[key].shape[-1])))  # one row has no height
+        elif not self._first_stored(name):
+            raise CheckpointError(
+                f"{self._source.name} is a {', '.join(architectures_of(self.checkpoint.config))} by its config, and "
+                f"lacks the tensor {name}.weight of that head. Restore the config.json that came with these weights."
+            )
         return self.reader.module(name, out_features, self.output_size)
 
     def _claim_label_rows(self, model: CausalLM) -> nn.Module:

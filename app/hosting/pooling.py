@@ -16,7 +16,7 @@ from nybble.engine.pooling.params import PoolingSettings
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import RequestError
 from nybble.models.cancellation import check_cancelled
-from nybble.models.tokenization.pairs import Cut, PairEncoder
+from nybble.models.tokenization.pairs import PAIR_ROLES, Cut, PairEncoder
 from nybble.models.tokenization.tokenizer import NO_TOKENIZER, Tokenizer
 
 NOT_SAMPLED = SamplingParams(max_tokens=0)
@@ -25,10 +25,16 @@ QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")
 QWEN3_START = "<|im_start|>system"
 QWEN3_TEMPLATE = (
     QWEN3_START + "\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. "
-    'Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
-    "{{ instruction or 'Given a web search query, retrieve relevant passages that answer the query' }}\n"
+    # An added token that a template spells counts as a control token, which these two must not.
+    """Note that the answer can only be {{ '"YES" or "NO"' | lower }}.<|im_end|>\n<|im_start|>user\n<Instruct>: """
+    "{% if messages[0].role == 'system' %}{{ messages[0].content }}"
+    "{% else %}Given a web search query, retrieve relevant passages that answer the query{% endif %}{{ '\\n' }}"
     "<Query>: {{ messages[-2].content }}\n<Document>: {{ messages[-1].content }}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+)
+NO_SCORE_TEMPLATE = (
+    "This reranker has no template that shows the messages whose roles are query and document. "
+    "Start it with one, as --chat-template."
 )
 NO_EMBEDDINGS = (
     "This model writes text, and makes no embeddings or scores. Name an embedding model or a reranker, such as "
@@ -177,23 +183,20 @@ class PoolingInputs:
         config, tokenizer = self.config, self._tokenizer
         if tokenizer is None:
             raise RequestError(NO_TOKENIZER, "input")
-        names_roles = all(
-            re.search(f"""["']{role}["']""", tokenizer.chat_template_text) for role in ("query", "document")
-        )
-        template = None
+
+        def encoder_with(template: Tokenizer | None) -> PairEncoder:
+            return PairEncoder(tokenizer.inner, config.lowercases, template, config.template_options)
+
+        own = encoder_with(tokenizer)
         if config.task == "embed":
-            template = tokenizer if config.uses_template else None
-        elif names_roles or self._has_given_template:
-            template = tokenizer
-        elif config.is_qwen3_reranker:
-            template = Tokenizer(tokenizer.inner, QWEN3_TEMPLATE)
-        elif config.label_tokens:
-            raise RequestError(
-                "This model scores by the next token, and has no template that asks it to. Start it with a "
-                "--chat-template that shows the messages whose roles are query and document.",
-                "model",
-            )
-        return PairEncoder(tokenizer.inner, config.lowercases, template, config.template_options)
+            return own if config.uses_template else encoder_with(None)
+        # A chat model's template may be left in a reranker's files, and may even show any role.
+        names_roles = all(re.search(f"[\"']{role}[\"']", tokenizer.chat_template_text) for role in PAIR_ROLES)
+        if (names_roles or config.uses_template or self._has_given_template) and own.shows_pairs():
+            return own
+        if self._has_given_template or (config.label_tokens and not config.is_qwen3_reranker):
+            raise RequestError(NO_SCORE_TEMPLATE, "model")
+        return encoder_with(Tokenizer(tokenizer.inner, QWEN3_TEMPLATE) if config.is_qwen3_reranker else None)
 
     def _prompt(self, params: PoolingParams, names: Sequence[str]) -> str:
         prompts = self.config.prompts

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nybble.errors import RequestError
 from nybble.models.tokenization.tokenizer import Tokenizer, check_encodable
 
+PAIR_ROLES = ("query", "document")
 TEXTS_AT_ONCE = 64  # a request that is refused or cancelled stops between two such runs
 CHARACTERS_PER_TOKEN = 8  # more than natural text has
 SEAM_TOKENS = 64  # more than cutting a text can change
@@ -83,18 +84,23 @@ class PairEncoder:
             if room < 1:
                 raise _no_room(cut)
 
+    def shows_pairs(self) -> bool:
+        """Whether the template's prompt changes with the query, and with the document."""
+        try:
+            return len({tuple(self._render("", pair)) for pair in ("aa", "ab", "ba")}) == 3
+        except RequestError:
+            return False
+
     def count_prompt(self, prompt: str) -> int:
         """With the special tokens before it."""
         return len(self._single_frame.runs[0]) + len(self._encode([prompt])[0])
 
     def _render(self, prompt: str, texts: Sequence[str]) -> list[int]:
         assert self._template is not None
-        roles = ("query", "document") if len(texts) == 2 else ("user",)
+        roles = PAIR_ROLES if len(texts) == 2 else ("user",)
         messages = [{"role": role, "content": self._cased(text)} for role, text in zip(roles, texts, strict=True)]
-        if not prompt:
-            return self._template.encode_chat(messages, **self._options)
-        system = {"role": "system", "content": prompt}
-        return self._template.encode_chat([system, *messages], **self._options | {"instruction": prompt})
+        system = [{"role": "system", "content": prompt}] if prompt else []
+        return self._template.encode_chat(system + messages, **self._options)
 
     def _bare(self, texts: Sequence[str], cut: Cut) -> Iterator[list[int]]:
         """Without special tokens. Of a text that is far too long, only enough: all of it would take seconds."""

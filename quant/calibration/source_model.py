@@ -17,6 +17,7 @@ from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.families import config_of
 from nybble.models.layers.moe import ExpertsLinear
 from nybble.models.link import Dataflow
+from nybble.models.pooling.backbone import is_pooling_model
 from nybble.quant.equalize import equalize
 from nybble.quant.formats import WeightReader
 from nybble.quant.load import Loader
@@ -34,6 +35,11 @@ class SourceModel:
             raise OptionError(
                 f"{self.files.name} is an adapter on weights that are already quantized, which nybble can only serve. "
                 "To quantize or measure it, have base_model_name_or_path in its config name the original model."
+            )
+        if is_pooling_model(self.files, self.checkpoint.config):
+            raise OptionError(
+                f"{self.files.name} makes embeddings or scores, and this is for models that write text. "
+                "To run it quantized, load it with --quantization int8."
             )
         self.format = WeightReader(self.checkpoint).format
         self._quantization = quantization

@@ -10,6 +10,7 @@ from torch.nn import functional
 from nybble import LLM, CheckpointError, OptionError, PoolingParams, RequestError
 from nybble.app.inspection import inspect_model
 from nybble.engine.options import EngineOptions
+from nybble.quant.calibration.source_model import SourceModel
 from tests.models.configs import CONFIGS
 from tests.pooling import (
     ENCODERS,
@@ -279,6 +280,8 @@ def test_each_kind_of_model_refuses_the_other_tasks(original, cross_encoder, tin
         LLM(cross_encoder, **EXACT).embed("a")
     with pytest.raises(RequestError, match="--convert embed"):
         LLM(tiny, **EXACT).embed("a")
+    with pytest.raises(OptionError, match="load it with --quantization int8"):
+        SourceModel(original)
     with pytest.raises(OptionError, match="cannot set pooling_type to 'ALL'"):
         LLM(original, pooler_config={"pooling_type": "ALL"})
 
