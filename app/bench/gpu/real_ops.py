@@ -64,7 +64,8 @@ def _latent_cases(backend: Backend, sizes: OpSizes, batch: Batch) -> Cases:
 def _recurrent_cases(backend: Backend, sizes: OpSizes, batch: Batch) -> Cases:
     num_tokens, spec, device = len(batch.slots), sizes.mamba, backend.device
     conv, heads = torch.rand(spec.conv_width, spec.num_channels, device=device) / 2, spec.num_value_heads
-    rule = Mamba(conv, conv[0], *(torch.rand(heads, device=device) for _ in range(3)))
+    rates, biases, skips = (torch.rand(heads, device=device) for _ in range(3))
+    rule = Mamba(conv, conv[0], rates, biases, skips)
     xbc, steps = _random(backend, num_tokens, spec.num_channels + heads).split([spec.num_channels, heads], 1)
     yield "Mamba-2", "mamba", (xbc, steps, rule, allocate_state(spec, len(batch.lengths), device), batch)
     state = allocate_state(StateSpec.of_conv(sizes.conv_channels, 3), len(batch.lengths), device)
