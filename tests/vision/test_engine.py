@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from nybble import LLM, RequestError, SamplingParams
+from nybble import LLM, LoRARequest, RequestError, SamplingParams
 from nybble.app.hosting.worker import Worker
 from nybble.models.vision.processing import ImageCache
-from tests.tiny import EOS, EXACT, relative_error, tokens_of
+from tests.tiny import EOS, EXACT, copy_of, edit_json, edit_tensors, relative_error, tokens_of
 from tests.vision.test_families import CHAT, GREEDY, assert_answers
 from tests.vision.tiny import oracle, oracle_answer, oracle_inputs, picture, processor, question
 
@@ -123,3 +124,19 @@ def test_the_worker_reports_while_the_tower_runs(seeing):
     Worker(llm._engine, SimpleNamespace(send=reports.append), None)
     llm.chat(CHATS[0], GREEDY)
     assert reports[0].updates == [] and reports[0].stats["num_steps"] == 0
+
+
+@pytest.mark.long
+def test_an_adapter_answers_about_an_image_as_the_merged_model_does(seeing, tmp_path):
+    base, module = seeing("qwen3-vl"), "model.language_model.layers.0.self_attn.q_proj"
+    down, up = torch.randn(4, 64) / 8, torch.randn(64, 4)
+    (adapter := tmp_path / "adapter").mkdir()
+    factors = {f"base_model.model.{module}.lora_{name}.weight": factor for name, factor in (("A", down), ("B", up))}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    edit_json(adapter / "adapter_config.json", peft_type="LORA", r=4, lora_alpha=4, target_modules=["q_proj"])
+    merged = copy_of(base, tmp_path / "merged")
+    edit_tensors(merged, lambda tensors: tensors[f"{module}.weight"].add_(up @ down))
+    llm = LLM(base, **EXACT, enable_lora=True)
+    results = llm.chat([CHATS[0]] * 2, GREEDY, lora_request=[LoRARequest("a", 1, str(adapter)), None])
+    for result, folder in zip(results, (merged, base), strict=True):
+        assert_answers(result, oracle_answer(folder, "qwen3-vl", CHATS[0], GREEDY.max_tokens))
