@@ -318,7 +318,7 @@ class Backend(Protocol):
     def short_conv(self, x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch) -> Tensor:
         """As `delta_net`, but only its convolution, with no activation. conv: [conv_width, channels] float32."""
 
-    def add_lora(self, y: Tensor, x: Tensor, lora: Lora, slots: Tensor) -> Tensor:
+    def add_lora(self, y: Intermediate, x: Tensor, lora: Lora, slots: Tensor) -> Intermediate:
         """Adds B A x to y in place, and returns it. y may be float32. slots: [tokens] int32, and -1 is no adapter."""
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class LaunchList(TorchDispatchMode):
             for kept, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
                 kept.copy_(new)
 
-        if not op.is_view and "empty" not in op.name():
+        if not op.is_view and "empty" not in op.name() and op is not torch.ops.aten.promote_types.default:
             self._calls.append(repeat)
         return results
 

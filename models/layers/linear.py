@@ -40,8 +40,8 @@ class Linear(Op):
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self.leaves_partials:
-            return self.backend.project(x, self.weight)
-        if len(self.weights) == 1:
+            out = self.backend.project(x, self.weight)
+        elif len(self.weights) == 1:
             out = self.backend.linear(x, self.weight, out)
         else:
             out = x.new_empty(len(x), self.out_features) if out is None else out

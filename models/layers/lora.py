@@ -47,11 +47,11 @@ class LoraSlots:
         [self.embedding] = [linear for linear in linears if isinstance(linear, Embedding)]
         self.num_slots, self._device = num_slots, self.embedding.backend.device
         self._loras = {linear: self._new_lora(linear, max_rank, dtype) for linear in linears}
-        # `add_lora` needs a layer's plain input and its summed output, so `models.link` is undone while it runs.
+        # `add_lora` needs a layer's plain input, so the op before it must not reorder or quantize that.
         feeders = [op for op in model.modules() if isinstance(op, Op) and op.next_weight is not None]
         self._changes: dict[Op, dict[str, Any]] = {op: {"next_weight": None} for op in feeders}
         for linear, lora in self._loras.items():
-            self._changes[linear] = {"leaves_partials": False, "lora": lora}
+            self._changes[linear] = {"lora": lora}
         # The embedding's A is looked up before the step, and the op passes that through an identity.
         lora = self._loras[self.embedding]
         lora.down.zero_()

@@ -44,13 +44,17 @@ def llm(tiny):
     ("options", "counter"),
     [
         ({"max_num_batched_tokens": 24}, "num_cached_tokens"),
-        ({"backend": "cpu"}, "num_replayed_steps"),
-        ({"backend": "cpu", "model_impl": "transformers"}, "num_replayed_steps"),
+        pytest.param({"backend": "cpu"}, "num_replayed_steps", marks=pytest.mark.long),
+        pytest.param({"backend": "cpu", "model_impl": "transformers"}, "num_replayed_steps", marks=pytest.mark.long),
         ({"backend": "cpu", "max_loras": 2, "async_scheduling": True}, "num_overlapped_steps"),
-        ({"max_loras": 1, "async_scheduling": True}, "num_overlapped_steps"),
+        pytest.param({"max_loras": 1, "async_scheduling": True}, "num_overlapped_steps", marks=pytest.mark.long),
         ({"num_blocks": 11, "preemption_mode": "swap"}, "num_swapped_blocks"),
-        ({"num_blocks": 11, "preemption_mode": "recompute", "max_loras": 2}, "num_preemptions"),
-        ({"speculative_model": "the base"}, "num_draft_tokens"),
+        pytest.param(
+            {"num_blocks": 11, "preemption_mode": "recompute", "max_loras": 2},
+            "num_preemptions",
+            marks=pytest.mark.long,
+        ),
+        pytest.param({"speculative_model": "the base"}, "num_draft_tokens", marks=pytest.mark.long),
     ],
 )
 def test_each_request_of_a_batch_gets_its_own_adapter(tiny, tuned, options, counter):
@@ -62,6 +66,7 @@ def test_each_request_of_a_batch_gets_its_own_adapter(tiny, tuned, options, coun
     assert tokens_of(llm.generate([PROMPT] * 8, GREEDY)) == tuned.answers[-1:] * 8
 
 
+@pytest.mark.long
 def test_n_gram_drafts_are_verified_with_the_adapter(tiny, tuned):
     llm, prompt = LLM(tiny, **EXACT, enable_lora=True, speculative_model="ngram"), list(range(2, 240))
     results = llm.generate([prompt] * 4, GREEDY, lora_request=tuned.requests)
@@ -119,6 +124,7 @@ def test_the_prefix_cache_goes_by_an_adapters_content(tiny, tuned, tmp_path):
     assert run(copy_of(tuned.folders[2], tmp_path), "other") == (tuned.answers[2], 0)
 
 
+@pytest.mark.long
 def test_recurrent_snapshots_are_kept_apart(tmp_path):
     base = write_family(tmp_path / "base", "qwen3.5")
     targets = (*PROJECTIONS, "in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj")
@@ -159,7 +165,7 @@ def test_a_step_with_no_adapter_runs_no_op_for_one(llm, tuned, monkeypatch):
     llm.generate(PROMPT, GREEDY, lora_request=tuned.requests[2])
     monkeypatch.setattr(llm._engine.backend, "add_lora", None)
     assert tokens_of(llm.generate(PROMPT, GREEDY)) == tuned.answers[-1:]
-    assert llm._engine.model.model.layers[0].mlp.down_proj.leaves_partials
+    assert llm._engine.model.model.layers[0].mlp.act_fn.next_weight is not None
 
 
 def test_the_weights_are_freed_with_the_last_reference(tiny, tuned):

@@ -66,7 +66,7 @@ def test_online_quantization_rescales_the_adapter_with_or_without_its_cache(unev
     assert relative_error(logits(base, adapter, quantization="int8", backend="cpu", dtype="auto"), expected) < 0.06
 
 
-@pytest.mark.parametrize("method", ["best", "awq", "w8a8"])
+@pytest.mark.parametrize("method", ["best", *(pytest.param(name, marks=pytest.mark.long) for name in ("awq", "w8a8"))])
 def test_the_scales_that_quantize_folds_are_recorded(uneven, tmp_path, method):
     base, adapter, expected = uneven
     run(base, out := tmp_path / "out", method=method, samples=2, **{} if method == "w8a8" else {"bits": 8})
@@ -133,6 +133,7 @@ def test_an_adapter_as_the_model_is_merged_into_its_base(uneven, tmp_path):
         logits(adapter)
 
 
+@pytest.mark.long
 def test_an_adapter_and_its_base_come_from_the_hub_and_then_from_its_cache(hub, tiny, tmp_path):  # noqa: F811
     model = write_lora(adapter := tmp_path / "adapter", tiny, base_model_name_or_path="org/tiny")
     expected = logits_by(model, PROMPT)
