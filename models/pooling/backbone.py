@@ -23,9 +23,7 @@ def is_pooling_model(source: Source, stored: dict[str, Any]) -> bool:
     names = architectures_of(stored)
     writes_text = any(map(WRITES_TEXT.fullmatch, names))
     is_bare = str(stored.get("model_type")) in NATIVE_NAMES and any(name.endswith("Model") for name in names)
-    if (is_encoder(stored) or is_bare) and not writes_text:
-        return True
-    return (is_two_way(stored) and not is_encoder(stored)) or has_pooling_settings(source, stored)
+    return ((is_encoder(stored) or is_bare) and not writes_text) or has_pooling_settings(source, stored)
 
 
 def is_encoder(stored: dict[str, Any]) -> bool:

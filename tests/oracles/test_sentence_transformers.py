@@ -51,7 +51,7 @@ def test_a_saved_reranker_that_scores_by_logits(tmp_path):
 
 
 def passages():
-    words = TEXT.split()
+    words = TEXT.read_text().split()
     return [*(" ".join(words[count : 2 * count]) for count in (1, 7, 30, 120)), "", " Ça coûte 5€ — 東京 [SEP] 🙂\n"]
 
 

@@ -1,5 +1,6 @@
 """Embedders and rerankers as GGUF files, against the models that they were made from."""
 
+import json
 import re
 
 import pytest
@@ -122,3 +123,26 @@ def test_a_decoder_with_a_pooling_type(tmp_path):
     with torch.no_grad():
         expected = load_oracle(folder).model(torch.tensor([prompt])).last_hidden_state[:, -1]
     assert_close(embeddings_of(LLM(path, **EXACT).embed(prompt, normalize=False)), expected)
+
+
+def test_qwen3_reranker_has_two_rows_of_its_head(tmp_path):
+    folder = write_tiny(tmp_path / "model", "qwen3", head_dim=16, max_position_embeddings=512)
+    model, stored = load_oracle(folder), json.loads((folder / "tokenizer.json").read_text())["model"]
+    vocabulary = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": list(stored["vocab"]),
+        "merges": [*map(" ".join, stored["merges"])],
+    }
+    settings = {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]}
+    converted = convert(folder)[0].changed(settings, {"cls.output.weight": model.lm_head.weight[5:7].detach().numpy()})
+    path = converted.write(
+        tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    )
+    llm = LLM(path, **EXACT)
+    [result] = llm.score("who?", "a cat")
+    assert "<Query>: who?\n<Document>: a cat<|im_end|>" in llm.get_tokenizer().decode(result.prompt_token_ids)
+    with torch.no_grad():
+        assert_close(
+            result.outputs.score, model(torch.tensor([result.prompt_token_ids])).logits[0, -1, 5:7].softmax(0)[0]
+        )
