@@ -49,7 +49,9 @@ def _weight_facts(name: str, target: Loader) -> dict[str, Any]:
         "num_weights": footprint.num_weights,
         "stored_bytes": sum(tensor.num_bytes for tensor in target.checkpoint.store.tensors.values()),
         "bits_per_weight": round(8 * footprint.bytes_of(projections) / footprint.weights_of(projections), 2),
-        "bits_per_weight_with_head": round(8 * footprint.num_bytes / footprint.num_weights, 2),
+        "bits_per_weight_with_head": round(
+            8 * (footprint.num_bytes - footprint.adapter_bytes) / footprint.num_weights, 2
+        ),
         "backend": backend.name,
         "hardware": backend.describe(),
         "layers": [

@@ -90,7 +90,10 @@ class AdaptedSource(Source):
 def open_adapter(path: str, download_dir: Folder | None) -> Source:
     """Without its base. A folder may hold a GGUF file of the merged model too."""
     folder = Source(str(expand_user(path)))
-    return folder if folder.has(ADAPTER_CONFIG) else open_alone(path, download_dir=download_dir)
+    try:
+        return folder if folder.has(ADAPTER_CONFIG) else open_alone(path, download_dir=download_dir)
+    except ModelNotFoundError as error:
+        raise CheckpointError(f"The adapter {path} was not found. {error}") from None
 
 
 def base_name(adapter: Source) -> str | None:

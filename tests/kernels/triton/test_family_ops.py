@@ -94,6 +94,9 @@ def test_lora_with_splits_and_more_adapters_than_lanes(backend_as, num_tokens, m
             expected[rows, start:end] += x.double().cpu()[rows] @ a.T @ b
             down[slot, part, rank:] = up[slot, rank:, start:end] = torch.nan
     lora = Lora(*(part.to(backend.device) for part in (down, up, ranks)), ends)
+    if num_tokens == 5:
+        partials = backend.add_lora(torch.stack([y.float() / 2] * 2), x, lora, slots.to(backend.device))
+        assert worst_row_error(partials.sum(0), expected) < ROUNDING[backend.dtype]
     assert worst_row_error(backend.add_lora(y, x, lora, slots.to(backend.device)), expected) < ROUNDING[backend.dtype]
 
 
