@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nybble.errors import CheckpointError
 from nybble.models.config import NOT_ARCHITECTURE
 from nybble.models.vision.families import VISION_FAMILIES, LargestImage, Spell, vision_family
 from nybble.models.vision.processing import ProcessedImage
+from nybble.models.wrapped.skeleton import make_buffers
 
 Readers = Mapping[str, Callable[[], Tensor]]  # by the name of a tensor in the tower
 
@@ -64,12 +65,10 @@ class Tower:
         return image.num_patches * per_patch + image.num_masked * (itemsize + 1) + outputs
 
     def load(self, readers: Readers) -> None:
-        for name, buffer in self.model.named_non_persistent_buffers():
-            owner, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), attribute, torch.empty_like(buffer, device=self.device))
-        self.model.initialize_weights()  # computes those buffers, such as rope's frequencies
+        make_buffers(self.model, self.model)
         tensors = {name: read().to(self.device, self.dtype) for name, read in readers.items()}
-        nn.Module.load_state_dict(self.model, tensors, assign=True)
+        self.model.load_state_dict(tensors, assign=True)
+        self.model.to(self.device)
 
     @torch.no_grad()
     def encode(self, image: ProcessedImage) -> Tensor:
