@@ -90,6 +90,9 @@ def pixtral(model_type, merged, config):
 
 
 GEMMA4_VIT = VIT | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 96}
+# What a GGUF file of Gemma 3 does not say.
+AS_PUBLISHED = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 24}
+AS_PUBLISHED |= {"final_logit_softcapping": None}
 TWO_WAY = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
 QWEN35_ROPE = {"head_dim": 32, **sections(3, 3, 2, partial_rotary_factor=0.5)}
 QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -110,7 +113,7 @@ CASES = {
     "qwen4-exp": qwen("qwen4_exp", QWEN4_EXP | QWEN35_ROPE, QWEN_VIT | {"num_position_embeddings": 36}, "Qwen3VL"),
     "gemma3": Case(
         "gemma3",
-        GEMMA3 | {"final_logit_softcapping": None, "query_pre_attn_scalar": 24},
+        GEMMA3 | AS_PUBLISHED,
         VIT | {"image_size": 32, "vision_use_head": False},
         GEMMA3_TOKENS,
         "<start_of_image>",
@@ -202,11 +205,9 @@ def processor(folder, name):
     stand_ins = {
         "transformers.models.pixtral.image_processing_pixtral": SimpleNamespace(get_resize_output_image_size=None)
     }
-    sys.modules.update(stand_ins)
-    module = importlib.import_module(
-        f"transformers.models.{kind.lower().replace('qwen2vl', 'qwen2_vl').replace('qwen3vl', 'qwen3_vl')}"
-    )
-    module = importlib.import_module(f"{module.__name__}.processing_{module.__name__.rpartition('.')[2]}")
+    package = {"Qwen2VL": "qwen2_vl", "Qwen3VL": "qwen3_vl"}.get(kind, kind.lower())
+    sys.modules.update(stand_ins)  # Pixtral's imports one function from there, which no test reaches
+    module = importlib.import_module(f"transformers.models.{package}.processing_{package}")
     for key in stand_ins:
         del sys.modules[key]
     made = getattr(module, f"{kind}Processor")
