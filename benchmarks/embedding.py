@@ -1,6 +1,6 @@
 """Embeds passages of mixed length with nybble and with sentence-transformers. The two take turns on the same cores.
 
-python benchmarks/embedding.py [--model NAME] [--quantization int8] [--passages 1000] [--threads 2] [--rounds 3]
+python benchmarks/embedding.py [--model NAME] [--quantization int8] [--passages 1000] [--threads 2] [--rounds 2]
 """
 
 import argparse
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="what to cut the passages from. Default: the calibration text")
     parser.add_argument("--passages", type=int, default=1000)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)

@@ -79,7 +79,7 @@ class PoolingLoader(Loader):
         model, store = build_backbone(config), self.checkpoint.store
         self.pooler = self._claim_pooler(model)
         model.register_module("lm_head", None)
-        store.unclaimed -= set(filter(UNUSED.fullmatch, store.unclaimed))
+        store.unclaimed -= {name for name in store.unclaimed if UNUSED.fullmatch(name)}
         for name in list(store.unclaimed):
             stem, dot, last = name.rpartition(".")
             if dot + last in OLD_NORM_NAMES:

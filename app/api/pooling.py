@@ -2,10 +2,10 @@
 
 import base64
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, StrictBool, StrictInt
+from pydantic import AliasChoices, Field, StrictBool, StrictInt, ValidationError, field_validator
 
 from nybble.app.api.lazy_json import lazy_list
 from nybble.app.api.protocol import OFF, Json, LenientModel, Many, RequestBody, unsupported
@@ -52,11 +52,11 @@ class PoolingBody(RequestBody):
         asked = str(self.truncate).upper()  # Cohere names the end that goes
         if asked not in ("TRUE", "FALSE", "NONE", "START", "END"):
             raise RequestError("truncate must be true, false, NONE, START or END.", "truncate")
-        whole_limit = None if asked in ("FALSE", "NONE") else -1
-        shared = {
-            "truncate_prompt_tokens": whole_limit
-            if self.truncate_prompt_tokens is None
-            else self.truncate_prompt_tokens,
+        max_tokens = self.truncate_prompt_tokens
+        if max_tokens is None and asked not in ("FALSE", "NONE"):
+            max_tokens = -1
+        shared: Json = {
+            "truncate_prompt_tokens": max_tokens,
             "truncation_side": "left" if asked == "START" else self.truncation_side.lower(),
             "use_activation": self.use_activation,
             "prompt_name": self.prompt_name,
@@ -71,6 +71,15 @@ class EmbeddingBody(PoolingBody):
     dimensions: StrictInt | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
     normalize: bool | None = Field(None, validation_alias=AliasChoices("normalize", "normalized"))
     input_type: str | None = None
+
+    @field_validator("input", mode="wrap")
+    @classmethod
+    def _name_its_forms(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        """pydantic would complain of one form only."""
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError("it must be text, a list of token ids, or a list of either") from None
 
     def inputs(self) -> Sequence[TextInput]:
         given: Any = self.input

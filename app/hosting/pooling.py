@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import cycle, groupby
 from typing import NamedTuple
 
 import numpy
@@ -123,20 +123,11 @@ class PoolingInputs:
         settings = PoolingSettings(normalize, params.dimensions or config.dimensions)
         prompt, cut = self._prompt(params, prompt_names), self._cut(params)
         requests, num_tokens = list[EngineRequest](), 0
-        for is_text, run in groupby(inputs, lambda item: isinstance(item, str)):
-            first_pooled = 0
-            if not is_text:
-                encoded = (self._given_ids(token_ids, cut, param) for token_ids in run)
-            elif config.uses_template:
-                encoded = (self._encoder.templated(prompt, [str(text)], cut) for text in run)
-            else:
-                encoded = self._encoder.singles([prompt + str(text) for text in run], cut)
-                first_pooled = self._encoder.count_prompt(prompt) if prompt and not config.include_prompt else 0
-            for token_ids in encoded:
-                num_tokens += len(token_ids)
-                self._check(token_ids, num_tokens, f"{param}[{len(requests)}]", param)
-                own = settings._replace(first_pooled=min(first_pooled, len(token_ids) - 1))
-                requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=own))
+        for token_ids, first_pooled in self._encode_inputs(inputs, prompt, cut, param):
+            num_tokens += len(token_ids)
+            self._check(token_ids, num_tokens, f"{param}[{len(requests)}]", param)
+            own = settings._replace(first_pooled=min(first_pooled, len(token_ids) - 1))
+            requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=own))
         return requests
 
     def scoring(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
@@ -145,38 +136,50 @@ class PoolingInputs:
             raise RequestError(
                 "Give at least one document, and one query for all of them or one for each.", "documents"
             )
-        pairs = [(index % len(queries), index) for index in range(len(documents))]
         if self.config.task == "embed":
-            cuts = [
-                count for count in (params.max_tokens_per_doc, params.truncate_prompt_tokens) if count and count > 0
-            ]
-            of_queries = replace(params, normalize=True)
-            of_documents = replace(
-                of_queries,
-                prompt_name=None,
-                instruction=None,
-                truncate_prompt_tokens=min(*cuts, self._limits.max_model_len)
-                if cuts
-                else params.truncate_prompt_tokens,
-            )
-            requests = self.embedding_requests(queries, of_queries, QUERY_PROMPTS, "query")
-            requests += self.embedding_requests(documents, of_documents, DOCUMENT_PROMPTS, "documents")
-            return Scoring(requests, [(query, len(queries) + document) for query, document in pairs])
-        prompt, cut = self._prompt(params, ()), self._cut(params)
-        requests, settings = [], PoolingSettings(use_activation=params.use_activation is not False)
-        encoder, num_tokens = self._encoder, 0
-        # Clients of vLLM write Qwen3-Reranker's prompt round the query and the document themselves.
-        if encoder.has_template and not (self.config.is_qwen3_reranker and queries[0].startswith(QWEN3_START)):
-            encoded = (
-                (encoder.templated(prompt, [queries[first], documents[second]], cut), None) for first, second in pairs
-            )
-        else:
-            encoded = encoder.pairs([prompt + query for query in queries], documents, cut)
-        for token_ids, second_start in encoded:
+            return self._by_similarity(queries, documents, params)
+        requests, num_tokens = list[EngineRequest](), 0
+        for token_ids, second_start in self._encode_pairs(
+            queries, documents, self._prompt(params, ()), self._cut(params)
+        ):
             num_tokens += len(token_ids)
             self._check(token_ids, num_tokens, f"documents[{len(requests)}] with its query", "documents")
-            requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=settings._replace(second_start=second_start)))
+            settings = PoolingSettings(use_activation=params.use_activation is not False, second_start=second_start)
+            requests.append(EngineRequest(token_ids, NOT_SAMPLED, pooling=settings))
         return Scoring(requests, None)
+
+    def _by_similarity(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
+        of_queries = replace(params, normalize=True)
+        of_documents = replace(of_queries, prompt_name=None, instruction=None)
+        if params.max_tokens_per_doc:
+            max_tokens = min(params.max_tokens_per_doc, self._cut(params).max_tokens)
+            of_documents = replace(of_documents, truncate_prompt_tokens=max_tokens)
+        requests = self.embedding_requests(queries, of_queries, QUERY_PROMPTS, "query")
+        requests += self.embedding_requests(documents, of_documents, DOCUMENT_PROMPTS, "documents")
+        return Scoring(requests, [(index % len(queries), len(queries) + index) for index in range(len(documents))])
+
+    def _encode_inputs(
+        self, inputs: Sequence[TextInput], prompt: str, cut: Cut, param: str
+    ) -> Iterator[tuple[list[int], int]]:
+        """The tokens of each, and the first of them that is pooled."""
+        for is_text, run in groupby(inputs, lambda item: isinstance(item, str)):
+            if not is_text:
+                yield from ((self._given_ids(item, cut, param), 0) for item in run if not isinstance(item, str))
+            elif self.config.uses_template:
+                yield from ((self._encoder.templated(prompt, [str(text)], cut), 0) for text in run)
+            else:
+                first_pooled = self._encoder.count_prompt(prompt) if prompt and not self.config.include_prompt else 0
+                encoded = self._encoder.singles([prompt + str(text) for text in run], cut)
+                yield from ((token_ids, first_pooled) for token_ids in encoded)
+
+    def _encode_pairs(
+        self, queries: Sequence[str], documents: Sequence[str], prompt: str, cut: Cut
+    ) -> Iterator[tuple[list[int], int | None]]:
+        # Clients of vLLM write Qwen3-Reranker's prompt round the query and the document themselves.
+        is_written_out = self.config.is_qwen3_reranker and queries[0].startswith(QWEN3_START)
+        if is_written_out or not self._encoder.has_template:
+            return self._encoder.pairs([prompt + query for query in queries], documents, cut)
+        return ((self._encoder.templated(prompt, pair, cut), None) for pair in zip(cycle(queries), documents))
 
     @cached_property
     def _encoder(self) -> PairEncoder:

@@ -81,7 +81,7 @@ def read_pooling_config(
     source: Source, stored: Mapping[str, Any], convert: str = "auto", overrides: Mapping[str, Any] | None = None
 ) -> PoolingConfig:
     """`convert` and `overrides` are the options --convert and --pooler-config."""
-    modules, settings = _read_modules(source), SettingsFile(source, SETTINGS_FILE)
+    modules, settings = _read_modules(source), _beside_modules(source, [SETTINGS_FILE])
     if (kind := settings.get("model_type", str, "SentenceTransformer")) not in ("SentenceTransformer", "CrossEncoder"):
         raise _unsupported(source, f"is a {kind} of sentence-transformers")
     is_classifier, is_qwen3_reranker = _is_classifier(stored), _is_qwen3_reranker(source, stored)
@@ -117,15 +117,15 @@ def activation_named(path: str, source: Source) -> str:
 class SettingsFile:
     """A JSON file that may be missing. Each value's type is checked as it is read."""
 
-    def __init__(self, source: Source, name: str, is_required: bool = False) -> None:
-        values = source.read_json(name)
+    def __init__(self, source: Source, name: str | None, is_required: bool = False) -> None:
+        values = source.read_json(name) if name else None
         if values is None and is_required:
             raise source.lacks(f"{name}, which {MODULES_FILE} needs")
-        self.values, self.origin = values or {}, source.describe(name)
+        self.values, self.origin = values or {}, source.describe(name or MODULES_FILE)
 
     def get(self, key: str, kind: type[T], default: T) -> T:
         value = self.values.get(key)
-        if value is not None and (type(value) is not kind or (kind is int and value < 0)):
+        if value is not None and (type(value) is not kind or (isinstance(value, int) and value < 0)):
             raise self.invalid(key)
         return default if value is None else value
 
@@ -139,6 +139,11 @@ def module_settings(source: Source, module: Module) -> SettingsFile:
     if read not in ("sentence_embedding", "causal_logits"):
         raise _unsupported(source, f"has a {module.kind} module that reads {read[:200]}")
     return settings
+
+
+def _beside_modules(source: Source, names: list[str]) -> SettingsFile:
+    """As in sentence-transformers, such a file counts only where the modules are listed."""
+    return SettingsFile(source, source.first_of(names) if source.has(MODULES_FILE) else None)
 
 
 def _read_modules(source: Source) -> list[Module]:
@@ -208,7 +213,7 @@ def _score_activation(source: Source, settings: SettingsFile, stored: Mapping[st
 
 
 def _with_input_settings(config: PoolingConfig, source: Source, settings: SettingsFile) -> PoolingConfig:
-    own = SettingsFile(source, source.first_of(TRANSFORMER_FILES) or TRANSFORMER_FILES[0])
+    own = _beside_modules(source, TRANSFORMER_FILES)
     for key, value in own.values.items():
         only_loads = isinstance(value, dict) and value.keys() <= LOADING_KEYS
         if key not in TRANSFORMER_KEYS and value and not only_loads:

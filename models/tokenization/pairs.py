@@ -72,7 +72,9 @@ class PairEncoder:
             is_too_long = sum(map(len, originals)) > cut.max_tokens + SEAM_TOKENS
             return [*chain(*originals)] if is_too_long else self._render(prompt, texts)
         while True:
-            parts = _fitted(*originals, room, cut) if len(texts) == 2 else [cut.kept(originals[0], room)]
+            parts = (
+                _fitted(originals[0], originals[-1], room, cut) if len(texts) == 2 else [cut.kept(originals[0], room)]
+            )
             shown = [
                 text if part == original else self._inner.decode(part)
                 for text, part, original in zip(texts, parts, originals, strict=True)

@@ -107,6 +107,7 @@ REFUSALS = [
     ("/v1/embeddings", {"input": ["a", LONG]}, "320 tokens, and input[1] has more"),
     ("/v1/embeddings", {"input": []}, "Give from 1 to 8,192"),
     ("/v1/embeddings", {"input": ["a"] * 8193}, "8,193 texts"),
+    ("/v1/embeddings", {"input": ["a", 1]}, "must be text, a list of token ids"),
     ("/v1/embeddings", {"input": [[]]}, "input[0] has no tokens"),
     ("/v1/embeddings", {"input": [9906]}, "check_embedding_ctx_length"),
     ("/v1/embeddings", {"input": "a", "dimensions": 0}, "dimensions must be"),
