@@ -3,6 +3,7 @@
 from nybble.app.hosting.library import NEEDS_KEY, Library
 from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.ui.background import Background
+from nybble.app.ui.chat.attachments import Attachments
 from nybble.app.ui.chat.room import ChatRoom
 from nybble.app.ui.chat.store import ChatStore
 from nybble.app.ui.models.downloads import Downloads
@@ -24,6 +25,7 @@ class Services:
         self.downloads = Downloads(catalog.first.options)
         self.jobs = QuantizeJobs(catalog.models_dir, self.library)
         self.chats = ChatRoom(manager, ChatStore(catalog.models_dir))
+        self.attachments = Attachments(manager)
         self.comparisons: dict[str | None, Background] = {}  # by the session that watches it
         self.history = History(manager)
 

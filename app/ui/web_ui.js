@@ -1,9 +1,10 @@
 // The little that Gradio's components cannot do by themselves.
 (() => {
-  // Undoes chat/markdown.py, and leaves out what chat/view.py puts around an answer.
+  // Undoes chat/markdown.py, and leaves out what chat/view.py puts around a message.
   const original = (text) => {
     const answer = text.match(/<!--answer-->\n\n([^]*)\n<div class="ny-footer">/);
     return (answer ? answer[1] : text)
+      .replace(/^<div class="ny-images">.*?<\/div>\s{0,2}/, "")
       .replaceAll("\u2063", "")
       .replace(/&#00000(33|38|60|96);/g, (_, code) => String.fromCharCode(code));
   };

@@ -37,13 +37,16 @@ STATES = {
 
 def mount_web_ui(app: FastAPI, manager: ModelManager, may_manage: bool) -> None:
     """Without `may_manage`, visitors can chat and watch, and whatever would change the models is refused."""
+    services = Services(manager, may_manage)
+    scripts = [Path(__file__).with_name(name).read_text("utf-8") for name in ("web_ui.js", "attachments.js")]
+    app.add_route("/attach", services.attachments.upload, methods=["POST"])
     gr.mount_gradio_app(
         app,
-        _build(Services(manager, may_manage)),
+        _build(services),
         "/",
         theme=_theme(),
         css=Path(__file__).with_suffix(".css").read_text("utf-8"),
-        head=f"{ICON}{PROBE}<script>{Path(__file__).with_suffix('.js').read_text('utf-8')}</script>",
+        head=f"{ICON}{PROBE}<script>{''.join(scripts)}</script>",
         app_kwargs={"middleware": [Middleware(RouteFilter)]},
         footer_links=[],
         # Each of these would otherwise follow an environment variable, or keep what visitors send.
@@ -104,4 +107,5 @@ def _status(manager: ModelManager, is_comparing: bool) -> Html:
     else:
         details = STATES.get(state, state)
     name = None if state == "loading" else tag("span.ny-name", short_name(manager.entry.name))
-    return tag("span.ny-status", tag(f"i.ny-dot.{state}"), name, tag("span.ny-dim", details), role="status")
+    sees = "ny-sees" if name and model and model.can_see else ""  # the chat then offers to add images
+    return tag(f"span.ny-status.{sees}", tag(f"i.ny-dot.{state}"), name, tag("span.ny-dim", details), role="status")

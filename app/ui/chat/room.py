@@ -2,30 +2,35 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from nybble.app.api.chat import render_chat
+from nybble.app.api.protocol import ChatBody
 from nybble.app.chat.output_parser import OutputParser
 from nybble.app.chat.parts import ReasoningTags
-from nybble.app.conversation import CHAT_SAMPLING, fit_conversation, reasoning_parser
+from nybble.app.conversation import CHAT_SAMPLING, fit_conversation, fit_turns, reasoning_parser
 from nybble.app.hosting.library import short_name
 from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.hosting.requests import EngineRequest
 from nybble.app.hosting.served import ServedModel
 from nybble.app.ui.background import Background
-from nybble.app.ui.chat.store import AnswerStats, ChatStore, ChatTurn, SavedChat
+from nybble.app.ui.chat.store import AnswerStats, ChatImage, ChatStore, ChatTurn, SavedChat
 from nybble.app.ui.stored import StoredFileError
 from nybble.engine.outputs import Update
 from nybble.errors import RequestError
+from nybble.models.tokenization.messages import Message
 
 MAX_CHARACTERS = 10**6  # a quarter of a million tokens, and still quick to tokenize and to draw
+MAX_IMAGE_BYTES = 128 * 2**20  # in a chat. Each answer reads them all
 USUAL_TAGS = ReasoningTags("<think>", "</think>")  # some models reason although their template never says so
 
 
-def check_message(message: str, system: str) -> None:
-    if not message.strip():
+def check_message(message: str, system: str, images: list[ChatImage]) -> None:
+    if not (message.strip() or images):
         raise RequestError("Type a message first.")
     if len(message) + len(system) > MAX_CHARACTERS:
         raise RequestError(f"The message and the system prompt may have {MAX_CHARACTERS:,} characters together.")
@@ -83,6 +88,13 @@ class ChatRoom:
             return answer.chat
         return await asyncio.to_thread(self.store.open, owner, chat_id) or SavedChat()
 
+    async def with_images(self, owner: str, chat_id: str) -> SavedChat:
+        """A copy that has its images' data."""
+        chat = (await self.open(owner, chat_id)).model_copy(deep=True)
+        if chat.images:
+            await asyncio.to_thread(self.store.read_images, owner, chat)
+        return chat
+
     async def titles(self, owner: str) -> dict[str, str]:
         return await asyncio.to_thread(self.store.titles, owner)
 
@@ -105,14 +117,14 @@ class ChatRoom:
     async def settled(self, owner: str, chat_id: str) -> SavedChat:
         """With no answer under way, and so ready for `ask`."""
         await self.stop(owner, chat_id)
-        return (await self.open(owner, chat_id)).model_copy(deep=True)
+        return await self.with_images(owner, chat_id)
 
     def ask(
         self,
         owner: str,
         tab: str | None,
         chat: SavedChat,
-        message: str,
+        turn: ChatTurn,
         settings: dict[str, Any],
         instead_of: int | None,
     ) -> PendingAnswer:
@@ -120,8 +132,10 @@ class ChatRoom:
         if (owner, chat.id) in self.answers:
             raise RequestError("This chat is being answered in another tab. Stop that answer first.")
         kept = chat.exchanges[:instead_of]
+        if sum(len(image.data) for exchange in [*kept, turn] for image in exchange.images) > MAX_IMAGE_BYTES:
+            raise RequestError(f"A chat's images may take {MAX_IMAGE_BYTES >> 20} MiB. Start a new chat.")
         chat = SavedChat(system=chat.system) if len(kept) < len(chat.exchanges) - 1 else chat
-        chat.exchanges = [*kept, ChatTurn(message=message)]
+        chat.exchanges = [*kept, turn]
         answer = self.answers[owner, chat.id] = PendingAnswer(self, owner, tab, chat, settings)
         return answer
 
@@ -145,9 +159,13 @@ def _prepare(
     model: ServedModel, chat: SavedChat, settings: dict[str, Any], salt: str
 ) -> tuple[EngineRequest, OutputParser, AnswerStats]:
     chat_format = replace(model.chat_format, reasoning=model.chat_format.reasoning or USUAL_TAGS)
-    prompt, num_dropped = fit_conversation(
-        model.tokenizer, chat.system, chat.turns(), model.context, chat_format.takes_system
-    )
+    turns = chat.turns()
+    if any(isinstance(turn["content"], list) for turn in turns):
+        prompt, num_dropped = fit_turns(partial(_prompt_with_images, model, chat.system), turns, model.context)
+    else:
+        prompt, num_dropped = fit_conversation(
+            model.tokenizer, chat.system, turns, model.context, chat_format.takes_system
+        )
     request = model.prepare(prompt, settings if model.info.sampling_defaults else CHAT_SAMPLING | settings, salt)
     parser, shown = reasoning_parser(model.tokenizer, chat_format, prompt)
     stats = AnswerStats(
@@ -157,6 +175,11 @@ def _prepare(
         num_dropped_messages=num_dropped,
     )
     return replace(request, shown_token_ids=shown), parser, stats
+
+
+def _prompt_with_images(model: ServedModel, system: str, turns: Sequence[Message]) -> list[int]:
+    head = [{"role": "system", "content": system}] if system.strip() else []
+    return render_chat(model, ChatBody.model_validate({"messages": [*head, *turns]}))[1]
 
 
 async def _receive(

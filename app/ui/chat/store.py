@@ -3,11 +3,13 @@
 Later releases must open these files, so a change in their meaning needs a new version.
 """
 
+import base64
 import hashlib
 import re
 import secrets
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,11 +18,14 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from nybble.app.api.chat_utils import joined
+from nybble.app.chat.images import ImageFile
 from nybble.app.ui.stored import STATE_FOLDER, StoredFileError, read_record, write_record
 from nybble.display import format_bytes
 from nybble.errors import RequestError
+from nybble.files import atomic_write
 
-CHAT_VERSION = 1
+CHAT_VERSION = 2  # a chat with no images is still written as 1, which earlier releases open
 MAX_TITLE_LENGTH = 60
 # A later format takes a new key, and leaves this one alone.
 STORAGE_KEY = "nybble-visitor-1"
@@ -28,6 +33,7 @@ SECRET_LENGTH = 32
 CHAT_ID = re.compile(r"[0-9a-f]{16}")
 MAX_BYTES = 10**9  # of all chats, so that visitors cannot fill the disk
 MAX_UNSAVED = 200
+MAX_UNSAVED_IMAGE_BYTES = 256 * 2**20
 UNREADABLE = "(cannot be opened)"
 
 
@@ -43,10 +49,21 @@ class AnswerStats(BaseModel):
     reasoning_s: float | None = None
 
 
+class ChatImage(BaseModel):
+    file: str = Field(pattern=r"^[0-9a-f]{64}\.[a-z]+$")  # in the chat's own folder: its hash, and its format
+    preview: str = Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")
+    data: bytes = Field(b"", exclude=True, repr=False)  # empty until `ChatStore.read_images`
+
+    @property
+    def url(self) -> str:
+        return f"data:image/{self.file.partition('.')[2]};base64,{base64.b64encode(self.data).decode()}"
+
+
 class ChatTurn(BaseModel):
     """A message and its answer."""
 
     message: str
+    images: list[ChatImage] = []  # they come before its text
     answer: str = ""
     reasoning: str = ""
     ending: Literal["complete", "length", "stopped", "failed"] | None = None  # None until it has one
@@ -63,16 +80,36 @@ class SavedChat(BaseModel):
     @property
     def title(self) -> str:
         words = " ".join(self.exchanges[0].message[: 10 * MAX_TITLE_LENGTH].split()) if self.exchanges else "New chat"
+        words = words or "Image"
         return words if len(words) <= MAX_TITLE_LENGTH else words[: MAX_TITLE_LENGTH - 1] + "…"
 
-    def turns(self) -> list[dict[str, str]]:
-        """As the model sees it: plain text, in roles that alternate, since many templates insist on that."""
-        turns: list[dict[str, str]] = []
+    @property
+    def images(self) -> list[ChatImage]:
+        return [image for exchange in self.exchanges for image in exchange.images]
+
+    @property
+    def version(self) -> int:
+        return CHAT_VERSION if self.images else 1
+
+    def record(self, with_urls: bool = False) -> dict[str, Any]:
+        """`with_urls` puts the whole images into it."""
+        record = self.model_dump()
+        for exchange, written in zip(self.exchanges, record["exchanges"], strict=True):
+            if not exchange.images:
+                del written["images"]
+            elif with_urls:
+                written["images"] = [image.url for image in exchange.images]
+        return record
+
+    def turns(self) -> list[dict[str, Any]]:
+        """As the model sees it: in roles that alternate, since many templates insist on that."""
+        turns: list[dict[str, Any]] = []
         for exchange in self.exchanges:
             if exchange.ending == "failed" and not exchange.answer:
                 continue  # the message may be why, and would fail every later one
             before = [turns.pop()["content"]] if turns and turns[-1]["role"] == "user" else []
-            turns.append({"role": "user", "content": "\n\n".join([*before, exchange.message])})
+            images = [{"type": "image", "image": ImageFile(image.data, "An image")} for image in exchange.images]
+            turns.append({"role": "user", "content": joined(filter(None, [*before, images, exchange.message]), "\n\n")})
             if exchange.answer:
                 turns.append({"role": "assistant", "content": exchange.answer})
         return turns
@@ -81,8 +118,9 @@ class SavedChat(BaseModel):
         parts = [f"# {self.title}", *(["## System", self.system] if self.system else [])]
         for exchange in self.exchanges:
             quoted = "\n".join(f"> {line}" for line in exchange.reasoning.splitlines())
-            parts += ["## You", exchange.message, f"## {exchange.figures.model if exchange.figures else 'Model'}"]
-            parts += filter(None, [quoted, exchange.answer])
+            said = [*(f"![Image]({image.url})" for image in exchange.images), exchange.message]
+            heading = f"## {exchange.figures.model if exchange.figures else 'Model'}"
+            parts += filter(None, ["## You", *said, heading, quoted, exchange.answer])
         return "\n\n".join(parts) + "\n"
 
 
@@ -140,6 +178,15 @@ class ChatStore:
         path = self._path(owner, chat_id)
         return _read(path) if path and path.is_file() else None
 
+    def read_images(self, owner: str, chat: SavedChat) -> None:
+        """Fills their data in."""
+        for image in chat.images:
+            if not image.data and (path := self._path(owner, chat.id)):
+                try:
+                    image.data = (path.with_suffix("") / image.file).read_bytes()
+                except OSError as error:
+                    raise StoredFileError(f"Cannot read an image of this chat: {error.strerror}.") from None
+
     def save(self, owner: str, chat: SavedChat) -> None:
         with self._lock:
             self._unsaved.pop((owner, chat.id), None)
@@ -147,7 +194,7 @@ class ChatStore:
                 self._write(owner, chat)
             except StoredFileError:
                 self._unsaved[owner, chat.id] = chat
-                if len(self._unsaved) > MAX_UNSAVED:
+                while len(self._unsaved) > MAX_UNSAVED or self._unsaved_image_bytes() > MAX_UNSAVED_IMAGE_BYTES:
                     del self._unsaved[next(iter(self._unsaved))]
                 raise
 
@@ -155,27 +202,55 @@ class ChatStore:
         with self._lock:
             self._unsaved.pop((owner, chat_id), None)
             path = self._path(owner, chat_id)
-            if path and path.is_file():
+            if path and (path.is_file() or path.with_suffix("").is_dir()):
                 try:
-                    path.unlink()
+                    _remove_images(path.with_suffix(""))
+                    path.unlink(missing_ok=True)
                 except OSError as error:
                     raise StoredFileError(f"Cannot delete this chat: {error.strerror}.") from None
                 self._num_bytes = None
+
+    def _unsaved_image_bytes(self) -> int:
+        return sum(len(image.data) for chat in self._unsaved.values() for image in chat.images)
 
     def _write(self, owner: str, chat: SavedChat) -> None:
         path = self._path(owner, chat.id)
         if not self._root or not path:
             raise StoredFileError("This server has no models folder.")
         if self._num_bytes is None:
-            self._num_bytes = sum(map(_size, self._root.glob("*/*.json")))
+            self._num_bytes = sum(map(_size, [*self._root.glob("*/*.json"), *self._root.glob("*/*/*")]))
         if self._num_bytes >= self._max_bytes:
             raise StoredFileError(f"This server's chats have reached {format_bytes(self._max_bytes)}. Delete some.")
-        before = _size(path)
-        write_record(path, CHAT_VERSION, chat.model_dump(exclude={"id"}))
-        self._num_bytes += _size(path) - before
+        folder, record = path.with_suffix(""), chat.record()
+        del record["id"]
+        before = sum(map(_size, [path, *folder.glob("*")]))
+        try:  # in this order, a chat never names an image that is not there
+            _write_images(folder, chat.images)
+            write_record(path, chat.version, record)
+            _remove_images(folder, kept={image.file for image in chat.images})
+        except OSError as error:
+            raise StoredFileError(f"Cannot write to the models folder: {error.strerror}.") from None
+        finally:
+            self._num_bytes += sum(map(_size, [path, *folder.glob("*")])) - before
 
     def _path(self, owner: str, chat_id: str) -> Path | None:
         return self._root / owner / f"{chat_id}.json" if self._root and CHAT_ID.fullmatch(chat_id) else None
+
+
+def _write_images(folder: Path, images: list[ChatImage]) -> None:
+    for image in images:
+        if not (folder / image.file).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(folder / image.file, is_private=True) as file:
+                file.write(image.data)
+
+
+def _remove_images(folder: Path, kept: Collection[str] = ()) -> None:
+    for path in list(folder.glob("*")):
+        if path.name not in kept:
+            path.unlink()
+    if folder.is_dir() and not kept:
+        folder.rmdir()
 
 
 def _read(path: Path) -> SavedChat:

@@ -5,7 +5,7 @@ import html
 import json
 import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 import gradio as gr
@@ -14,8 +14,9 @@ from nybble.app.conversation import chat_params
 from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.ui.chat.markdown import DELIMITERS, original
 from nybble.app.ui.chat.room import PendingAnswer, check_message
-from nybble.app.ui.chat.store import CHAT_VERSION, STORAGE_KEY, SavedChat, Visitor
+from nybble.app.ui.chat.store import STORAGE_KEY, ChatTurn, SavedChat, Visitor
 from nybble.app.ui.chat.view import answer_messages, exchange_at, messages_of
+from nybble.app.ui.markup import Html, tag
 from nybble.app.ui.services import Services
 from nybble.app.ui.stored import StoredFileError
 from nybble.app.ui.wiring import listen, whole_number
@@ -70,7 +71,7 @@ def read_settings(system: object, longest: object, is_own: object, *sampling: ob
 
 class ChatTab:
     def __init__(self, services: Services, blocks: gr.Blocks) -> None:
-        self._manager, self._room = services.manager, services.chats
+        self._manager, self._room, self._attachments = services.manager, services.chats, services.attachments
         # Gradio's default secret is new at each start, which would lock every browser out of what it had stored.
         self._kept = kept = gr.BrowserState(None, storage_key=STORAGE_KEY, secret=STORAGE_KEY)
         with gr.Row(elem_id="chat"):
@@ -85,11 +86,15 @@ class ChatTab:
                     self._settings = settings = ChatSettings(services.manager)
             with gr.Column(scale=1, min_width=300, elem_id="chat-main"):
                 self._history, self._box = history, box = _history(), _box()
+                gr.HTML(_attachments(), apply_default_css=False, elem_id="attachments")
         file = gr.JSON(visible="hidden")
+        self._upload_ids = upload_ids = gr.JSON(visible="hidden")  # of a message that is sent, and then of one taken
         inputs = [kept, *settings.inputs]
         outputs = [kept, history, box, titles, settings.system]
         listen([blocks.load], self.arrive, kept, outputs)
-        listen([box.submit], self.send, [box, *inputs], outputs)
+        with_ids = f"async (...values) => [...values.slice(0, {1 + len(inputs)}), await nybble.attached()]"
+        listen([box.submit], self.send, [box, *inputs, upload_ids], [*outputs, upload_ids], js=with_ids)
+        upload_ids.change(None, upload_ids, js="ids => nybble.detach(ids)")
         listen([history.example_select], self.send_example, inputs, outputs)
         listen([history.retry], self.retry, inputs, outputs)
         listen([history.edit], self.edit, inputs, outputs)
@@ -122,8 +127,10 @@ class ChatTab:
         was_answering = await self._room.stop_in_tab(Visitor.of(kept).owner, request.session_hash)
         return gr.skip() if was_answering else _buttons(is_answering=False)
 
-    def send(self, request: gr.Request, message: object, kept: object, *settings: object) -> Stream:
-        return self._answer(request.session_hash, kept, settings, str(message or ""), box={"value": ""})
+    def send(self, request: gr.Request, message: object, kept: object, *values: object) -> Stream:
+        *settings, given = values
+        upload_ids = [*map(str, given)] if isinstance(given, list) else []
+        return self._answer(request.session_hash, kept, settings, str(message or ""), None, {"value": ""}, upload_ids)
 
     def send_example(self, request: gr.Request, event: gr.SelectData, kept: object, *settings: object) -> Stream:
         return self._answer(request.session_hash, kept, settings, str(event.value["text"]))
@@ -136,22 +143,21 @@ class ChatTab:
 
     async def export(self, kept: object) -> dict[str, str]:
         visitor = Visitor.of(kept)
-        chat = await self._room.open(visitor.owner, visitor.chat_id)
+        chat = await self._room.with_images(visitor.owner, visitor.chat_id)
         if not chat.exchanges:
             raise RequestError("This chat is empty, so there is nothing to export.")
         stem = "-".join(re.findall(r"\w+", chat.title.lower())) or "chat"
-        return {"name": f"{stem}.md", "text": chat.as_markdown()}
+        return {"name": f"{stem}.md", "text": await asyncio.to_thread(chat.as_markdown)}
 
     async def export_all(self, kept: object) -> dict[str, str]:
         owner = Visitor.of(kept).owner
         chats = []
         for chat_id in await self._room.titles(owner):
             try:
-                chats.append((await self._room.open(owner, chat_id)).model_dump())
+                chats.append(await self._room.with_images(owner, chat_id))
             except StoredFileError as error:
                 gr.Warning(html.escape(f"One chat is left out. {error}"))
-        text = await asyncio.to_thread(json.dumps, {"version": CHAT_VERSION, "chats": chats}, indent=1)
-        return {"name": "nybble-chats.json", "text": text}
+        return {"name": "nybble-chats.json", "text": await asyncio.to_thread(_as_json, chats)}
 
     async def _opened(self, visitor: Visitor, chat_id: str) -> Changes:
         try:
@@ -173,16 +179,25 @@ class ChatTab:
         self,
         tab: str | None,
         kept: object,
-        settings: tuple[object, ...],
+        settings: Sequence[object],
         message: str | None,
         replaced: object = None,
         box: Changes | None = None,
+        upload_ids: Sequence[str] = (),
     ) -> Stream:
-        """`replaced` is the index of a message on the screen. With no `message`, that one is sent again."""
+        """`replaced` is the index of a message on the screen. With no `message`, that one is sent again.
+
+        Either way it keeps its images.
+        """
         visitor = Visitor.of(kept)
         system, sampling = read_settings(*settings)
+        images = self._attachments.find(upload_ids)
         if message is not None:  # before it stops an answer
-            check_message(message, system)
+            earlier_chat = await self._room.open(visitor.owner, visitor.chat_id)
+            edited = exchange_at(earlier_chat, replaced)
+            check_message(message, system, images if edited is None else earlier_chat.exchanges[edited].images)
+        if images and (model := self._manager.current.model):
+            model.image_prompts.check_count(len(images))
         await self._room.stop_in_tab(visitor.owner, tab, is_left=True)
         chat = await self._room.settled(visitor.owner, visitor.chat_id)
         instead_of = exchange_at(chat, replaced)
@@ -190,7 +205,9 @@ class ChatTab:
             raise RequestError(CHANGED_ELSEWHERE)
         message = chat.exchanges[instead_of or 0].message if message is None else message
         chat.system = system
-        answer = self._room.ask(visitor.owner, tab, chat, message, sampling, instead_of)
+        turn = ChatTurn(message=message, images=images if instead_of is None else chat.exchanges[instead_of].images)
+        answer = self._room.ask(visitor.owner, tab, chat, turn, sampling, instead_of)
+        self._attachments.forget(upload_ids)
         try:
             await answer.is_listed.wait()
             earlier = await asyncio.to_thread(messages_of, answer.chat, with_last_answer=False)
@@ -199,7 +216,8 @@ class ChatTab:
                 latest = await asyncio.to_thread(answer_messages, answer.chat.exchanges[-1], waiting_for)
                 return {self._history: earlier + latest}
 
-            started = {self._box: _buttons(is_answering=True) | (box or {})}
+            started: Changes = {self._box: _buttons(is_answering=True) | (box or {})}
+            started |= {self._upload_ids: list(upload_ids)} if upload_ids else {}
             changes = started | await self._listed(visitor, answer.chat)
             while answer.writing.is_running:  # Gradio notices a closed tab only between two yields
                 start_s = time.monotonic()
@@ -225,6 +243,22 @@ class ChatTab:
         return "Loading the model…" if self._manager.current.state == "loading" else "Waiting for the model…"
 
 
+def _as_json(chats: list[SavedChat]) -> str:
+    version = max((chat.version for chat in chats), default=1)
+    return json.dumps({"version": version, "chats": [chat.record(with_urls=True) for chat in chats]}, indent=1)
+
+
+def _attachments() -> Html:
+    """attachments.js fills it in. Its button shows while the header says that the model can see."""
+    return tag(
+        "div.ny-attachments",
+        tag("button.ny-button", "Add images", type="button"),
+        tag("input.ny-files", type="file", accept="image/*", multiple="", hidden=""),
+        tag("ul.ny-previews", aria_label="Images of this message"),
+        tag("div.ny-refusals", role="alert"),
+    )
+
+
 def _history() -> gr.Chatbot:
     return gr.Chatbot(
         label="Conversation",
@@ -242,7 +276,13 @@ def _history() -> gr.Chatbot:
 
 def _box() -> gr.Textbox:
     return gr.Textbox(
-        label="Message", show_label=False, placeholder="Send a message", max_lines=8, submit_btn=True, autofocus=True
+        label="Message",
+        show_label=False,
+        placeholder="Send a message",
+        max_lines=8,
+        submit_btn=True,
+        autofocus=True,
+        elem_id="message",
     )
 
 

@@ -16,7 +16,7 @@ ANSWER_MARK = "<!--answer-->\n\n"
 def messages_of(chat: SavedChat, with_last_answer: bool = True) -> list[Message]:
     messages = []
     for exchange in chat.exchanges:
-        messages.append(_message("user", inert(exchange.message)))
+        messages.append(_message("user", _previews(exchange) + inert(exchange.message)))
         if with_last_answer or exchange is not chat.exchanges[-1]:
             messages += answer_messages(exchange)
     return messages
@@ -43,6 +43,12 @@ def answer_messages(exchange: ChatTurn, waiting_for: str | None = None) -> list[
         messages.append(_message("assistant", inert(exchange.reasoning)) | {"metadata": folded})
     answer = _message("assistant", ANSWER_MARK + inert(exchange.answer))
     return [*messages, answer, _message("assistant", _footer(exchange, waiting_for))]
+
+
+def _previews(exchange: ChatTurn) -> str:
+    """web_ui.js leaves them out of what is copied or edited."""
+    images = [tag("img", src=image.preview, alt=f"Image {number}") for number, image in enumerate(exchange.images, 1)]
+    return f"{tag('div.ny-images', images)}\n\n" if images else ""
 
 
 def _message(role: str, text: str) -> Message:

@@ -86,7 +86,7 @@ def test_a_chat_that_nybble_0_1_wrote_opens_whole(stored, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"version": 2, "turns": 5}', "newer nybble"), ('{"version": 1, "exchanges": 5}', "damaged"), ("{", "damaged")],
+    [('{"version": 3, "turns": 5}', "newer nybble"), ('{"version": 1, "exchanges": 5}', "damaged"), ("{", "damaged")],
 )
 def test_a_newer_or_damaged_chat_is_refused_and_kept(stored, tmp_path, content, message):
     stored.write_text(content)

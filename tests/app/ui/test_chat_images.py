@@ -1,0 +1,64 @@
+"""A chat's images on disk."""
+
+import asyncio
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from nybble.app.ui.chat import attachments
+from nybble.app.ui.chat.attachments import chat_image
+from nybble.app.ui.chat.room import ChatRoom
+from nybble.app.ui.chat.store import ChatStore, ChatTurn, SavedChat
+from nybble.app.ui.stored import StoredFileError
+
+OWNER = "0" * 32
+
+
+def png(colour, size=(60, 40)):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def chat_of(*colours):
+    return SavedChat(exchanges=[ChatTurn(message="", images=[chat_image(png(colour), "a")]) for colour in colours])
+
+
+def files(folder):
+    return sorted(path.read_bytes() for path in folder.rglob("*.png"))
+
+
+def test_images_are_kept_for_as_long_as_a_chat_has_them(tmp_path):
+    store, chat = ChatStore(tmp_path), chat_of("red", "blue")
+    store.save(OWNER, chat)
+    [path] = tmp_path.rglob("*.json")
+    assert json.loads(path.read_text())["version"] == 2  # an earlier release would save it without them
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.png")} == {0o600}
+    assert asyncio.run(ChatRoom(None, ChatStore(tmp_path)).settled(OWNER, chat.id)) == chat
+    first = chat.exchanges[0].images
+    store.save(OWNER, copy := SavedChat(exchanges=[ChatTurn(message="An edit", images=first)]))
+    del chat.exchanges[1]
+    store.save(OWNER, chat)
+    assert files(tmp_path) == [png("red")] * 2
+    store.delete(OWNER, chat.id)
+    assert files(tmp_path) == [png("red")] and store.titles(OWNER) == {copy.id: "An edit"}
+
+
+def test_images_count_towards_the_stores_size_and_an_unsaved_chat_keeps_its_own(tmp_path):
+    large = chat_image(png("red") + bytes(10**5), "a")
+    ChatStore(tmp_path).save(OWNER, SavedChat(exchanges=[ChatTurn(message="", images=[large])]))
+    store, chat = ChatStore(tmp_path, max_bytes=10**5), chat_of("blue")
+    with pytest.raises(StoredFileError, match="have reached"):
+        store.save(OWNER, chat)
+    assert store.open(OWNER, chat.id).images[0].data == png("blue")
+
+
+def test_a_large_file_is_kept_as_an_upright_jpeg(monkeypatch):
+    monkeypatch.setattr(attachments, "MAX_KEPT_BYTES", 10)
+    monkeypatch.setattr(attachments, "MAX_KEPT_PIXELS", 600)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (60, 40)).save(file := io.BytesIO(), "PNG", exif=exif)
+    kept = Image.open(io.BytesIO(chat_image(file.getvalue(), "a").data))
+    assert (kept.format, kept.size, dict(kept.getexif())) == ("JPEG", (20, 30), {})
