@@ -50,6 +50,13 @@ class ImageEncoder:
         )
         return partial(self._merger.run, tokens)
 
+    @property
+    def two_way_step(self) -> RunModel | None:
+        """With no image, for start-up: such attention has kernels of its own."""
+        if not self._tower.family.two_way_layers:
+            return None
+        return partial(self._merger.run_two_way, torch.empty(0, dtype=torch.int32, device=self._tower.device))
+
     def _encode(self, image: ProcessedImage) -> Tensor:
         with torch_threads(self._threads), ExitStack() as hooks:
             for module in self._tower.model.modules():

@@ -9,7 +9,7 @@ import torch
 from nybble.engine import sampler as sampling
 from nybble.engine.batches import ZERO, BatchShape
 from nybble.engine.block_pool import NULL_BLOCK
-from nybble.engine.forward import Forward
+from nybble.engine.forward import Forward, RunModel
 from nybble.engine.limits import Limits
 from nybble.engine.machine import usable_cores
 from nybble.engine.plan import ChunkInput
@@ -37,9 +37,9 @@ def prepare_kernels(runner: Runner) -> None:
 def every_step(runner: Runner) -> dict[str, Callable[[], object]]:
     """By a name for people. Between them they launch every kernel that a request can, and none is captured."""
 
-    def run_layers(forward: Forward, shape: BatchShape) -> None:
+    def run_layers(forward: Forward, shape: BatchShape, with_images: RunModel | None = None) -> None:
         forward.load([], shape)
-        forward.run_eagerly(shape)
+        forward.run_eagerly(shape, with_images)
 
     def sample(shape: SamplingShape) -> None:
         assert runner.forward.hidden is not None
@@ -53,6 +53,8 @@ def every_step(runner: Runner) -> dict[str, Callable[[], object]]:
             kind = "decode" if shape.longest_chunk == 1 else "mixed"
             name = f"{kind} {shape.num_tokens}, {shape.longest_decode} deep{owner}"
             steps[name] = partial(run_layers, forward, shape)
+            if forward is runner.forward and (two_way := runner.image_encoder and runner.image_encoder.two_way_step):
+                steps[f"{name}, two-way"] = partial(run_layers, forward, shape, two_way)
         for power in range(forward.max_head_rows.bit_length()):
             steps[f"head {2**power}{owner}"] = partial(forward.logits, forward.hidden, [0] * 2**power)
     for rows_shape, _ in runner.sampler.shapes():

@@ -24,9 +24,8 @@ class ImageTokens(NamedTuple):
     """Those of one step. Tensors are on the model's device."""
 
     rows: Tensor  # [image tokens] int64: their places in the batch
-    features: (
-        Tensor  # [image tokens, outputs, hidden]: the embedding, then what is added after each of the first layers
-    )
+    # [image tokens, outputs, hidden]: the embedding, then what is added after each of the first layers.
+    features: Tensor
     positions: Tensor | None  # [tokens without padding, 3] int64: time, row and column
     visible_ends: Tensor | None  # [tokens without padding] int32: see `Batch`
 
@@ -60,10 +59,15 @@ class ImageMerger:
         with ExitStack() as hooks:
             for layer, features in zip(decoder.layers, images.features.unbind(1)[1:], strict=False):
                 hooks.enter_context(layer.register_forward_hook(partial(_add_features, images.rows, features)))
-            if images.visible_ends is not None:
-                hook = partial(_replace_batch, _with_visible_ends(batch, images.visible_ends))
-                for attention in self._two_way:
-                    hooks.enter_context(attention.register_forward_pre_hook(hook))
+            if images.visible_ends is None:
+                return self._model(batch, embedded)
+            return self.run_two_way(images.visible_ends, batch, embedded)
+
+    def run_two_way(self, visible_ends: Tensor, batch: Batch, embedded: Tensor | None = None) -> Tensor:
+        hook = partial(_replace_batch, _with_visible_ends(batch, visible_ends))
+        with ExitStack() as hooks:
+            for attention in self._two_way:
+                hooks.enter_context(attention.register_forward_pre_hook(hook))
             return self._model(batch, embedded)
 
     def _write_rope_rows(self, positions: Tensor, batch: Batch) -> None:

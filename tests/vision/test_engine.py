@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from nybble import LLM, LoRARequest, RequestError, SamplingParams
 from nybble.app.hosting.worker import Worker
+from nybble.engine.warm_up import every_step
 from nybble.models.vision.processing import ImageCache
 from tests.tiny import EOS, EXACT, copy_of, edit_json, edit_tensors, relative_error, tokens_of
 from tests.vision.test_families import CHAT, GREEDY, assert_answers
@@ -91,6 +92,11 @@ def test_padded_steps_on_triton(seeing, name):
     params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=0)
     assert_all_answer(llm, seeing(name), name, [question(picture(0))], params)
     assert llm.stats()["num_padded_rows"]
+    two_way_steps = [step for label, step in every_step(llm._engine._runner).items() if "two-way" in label]
+    assert bool(two_way_steps) == (name == "gemma3")
+    with torch.no_grad():
+        for step in two_way_steps[-1:]:
+            step()
 
 
 @BOTH
