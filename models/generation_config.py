@@ -9,7 +9,7 @@ from typing import Any
 from nybble.errors import CheckpointError, OptionError
 from nybble.models.checkpoint.gguf.header import Header
 from nybble.models.checkpoint.source import Source
-from nybble.models.tokenization.end_tokens import TURN_ENDS
+from nybble.models.tokenization.end_tokens import TEMPLATE_TURN_ENDS
 from nybble.models.tokenization.gguf.vocabulary import Vocabulary, has_vocabulary
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.user_folders import expand_user
@@ -153,7 +153,7 @@ def turn_end_ids(tokenizer: Tokenizer | None) -> list[int]:
     if tokenizer is None:
         return []
     added, template = tokenizer.inner.get_added_vocab(), tokenizer.chat_template_text
-    return [added[token] for token in TURN_ENDS if token in added and token in template]
+    return [added[token] for token in TEMPLATE_TURN_ENDS if token in added and token in template]
 
 
 def read_generation_config(

@@ -4,11 +4,15 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 from nybble.app.chat.chat_format import ChatFormat
+from nybble.app.chat.cursor import to_json
+from nybble.app.chat.parts import ReasoningTags
+from nybble.app.chat.tool_formats.base import ToolCallFormat
 from nybble.app.chat.tool_formats.harmony import HARMONY, Harmony
+from nybble.app.chat.tool_formats.muse import Muse
 from nybble.errors import RequestError
 from nybble.models.tokenization.tokenizer import Tokenizer
 
@@ -24,6 +28,15 @@ To call one, answer with:
 {{"name": <its name>, "arguments": <a JSON object>}}
 </tool_call>
 Its result will come back within <tool_response> tags. If you need no function, answer in words."""
+# In the layout that DeepSeek's models have learnt.
+OWN_FORMAT_INSTRUCTION = """## Tools
+You can call these tools:
+
+{tools}
+
+Write a call in exactly this form, with a tool's name and a JSON object that fits its parameters:
+{example}"""
+LISTED_TOOL = "### {name}\nDescription: {description}\n\nParameters: {parameters}"
 DOCUMENTS = """Use these documents to answer:
 <documents>
 {documents}
@@ -44,31 +57,35 @@ def render_conversation(
     messages, tools, documents = conversation
     tool_format = chat_format.calls
     is_taught = bool(tools) and not chat_format.lists_tools
-    fitted = with_results_in_order(messages)
+    fitted = [_with_reasoning_shown(message, chat_format) for message in with_results_in_order(messages)]
     if not chat_format.shows_names:
         fitted = with_names_said(fitted)
     if documents and not chat_format.lists_documents:
         fitted = _with_instruction(fitted, DOCUMENTS.format(documents=_as_text(documents)))
         documents = []
     if is_taught:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        fitted = _with_instruction(fitted, INSTRUCTION.format(tools=listed))
+        fitted = _with_instruction(fitted, _tool_instruction(chat_format, [tool["function"] for tool in tools]))
+    if chat_format.thinking_switch and isinstance(is_on := options.get("enable_thinking"), bool):
+        fitted = _with_instruction(fitted, chat_format.thinking_switch[is_on])
     if chat_format.system_goes_last and not chat_format.takes_system:
         fitted = with_system_last(with_one_system_message(fitted))
     if not (chat_format.takes_system and chat_format.takes_later_system):
         fitted = with_one_system_message(fitted, chat_format.takes_system)
+    if is_taught and isinstance(tool_format, Harmony | Muse):
+        raise RequestError("This model's chat template leaves tools out. Give another with --chat-template.", "tools")
     if isinstance(tool_format, Harmony):
-        if is_taught:
-            raise RequestError(
-                "This model's chat template leaves tools out. Give another with --chat-template.", "tools"
-            )
         fitted = [*map(for_harmony, with_one_call_each(with_earlier_words_apart(fitted)))]
+    elif isinstance(tool_format, Muse):
+        fitted = for_muse(with_words_apart(fitted))
+    elif chat_format.needs_written_calls and chat_format.replays_calls:
+        fitted = [_with_calls_written(message, tool_format) for message in fitted]
     elif is_taught or not chat_format.replays_calls:
         fitted = _with_calls_as_text(fitted)
     elif chat_format.holds_results:
         fitted = fitted if chat_format.joins_turns else with_earlier_words_last(fitted)
         fitted = with_results_held(fitted, chat_format.joins_turns)
     else:
+        fitted = [_with_arguments_shown(message, tool_format) for message in fitted]
         fitted = fitted if tool_format.between is not None else with_one_call_each(fitted)
         fitted = [*map(_with_short_ids, fitted)] if chat_format.needs_short_ids else fitted
         fitted = with_words_apart(fitted) if chat_format.drops_words else fitted
@@ -84,6 +101,45 @@ def _with_instruction(messages: list[Turn], text: str) -> list[Turn]:
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *others]
     return [{"role": "system", "content": text}, *messages]
+
+
+def _tool_instruction(chat_format: ChatFormat, functions: list[dict[str, Any]]) -> str:
+    if not (chat_format.needs_written_calls and isinstance(chat_format.calls, ToolCallFormat)):
+        return INSTRUCTION.format(tools="\n".join(map(to_json, functions)))
+    listed = [
+        LISTED_TOOL.format(
+            name=function["name"],
+            description=function.get("description", ""),
+            parameters=to_json(function.get("parameters", {})),
+        )
+        for function in functions
+    ]
+    example = chat_format.calls.write_calls([{"name": "tool_name", "arguments": {"parameter": "value"}}])
+    return OWN_FORMAT_INSTRUCTION.format(tools="\n\n".join(listed), example=example)
+
+
+def _with_reasoning_shown(message: Turn, chat_format: ChatFormat) -> Turn:
+    thought, tags = message.get("reasoning_content"), chat_format.reasoning
+    if not (thought and isinstance(thought, str) and isinstance(tags, ReasoningTags)) or message["role"] != "assistant":
+        return message
+    if chat_format.reasoning_field == "content":
+        return message | {"content": tags.open + thought + tags.close + message["content"]}
+    return {chat_format.reasoning_field: thought} | message
+
+
+def _with_calls_written(message: Turn, tool_format: ToolCallFormat) -> Turn:
+    if "tool_calls" not in message:
+        return message
+    written = tool_format.write_calls(call["function"] for call in message["tool_calls"])
+    return _without(message, "tool_calls") | {"content": message["content"] + written}
+
+
+def _with_arguments_shown(message: Turn, tool_format: ToolCallFormat) -> Turn:
+    def shown(function: Turn) -> Turn:
+        return function | {"arguments": tool_format.shown_arguments(function["arguments"])}
+
+    calls = [call | {"function": shown(call["function"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _as_text(documents: list[dict[str, Any]]) -> str:
@@ -256,6 +312,15 @@ def for_harmony(message: Turn) -> Turn:
     if "tool_calls" in message and message["content"]:  # the template has no field for a preamble
         thought += HARMONY.next_message + HARMONY.header("commentary") + turn.pop("content")
     return turn | ({"thinking": thought} if thought else {})
+
+
+def for_muse(messages: list[Turn]) -> list[Turn]:
+    """Its template would end the turn after the words that come before a call."""
+    turns = [
+        message | {"end_turn": False} if message["role"] == "assistant" and "tool_calls" in following else message
+        for message, following in pairwise(messages)
+    ]
+    return [*turns, *messages[-1:]]
 
 
 def with_results_held(messages: list[Turn], joins_turns: bool) -> list[Turn]:

@@ -10,6 +10,7 @@ from nybble.app.chat.parts import Expected, Part, Parts, ReasoningTags
 from nybble.app.chat.tool_formats.base import ToolCallFormat
 from nybble.app.chat.tool_formats.harmony import Harmony, parse_harmony
 from nybble.app.chat.tool_formats.hermes import PYTHON_TAG
+from nybble.app.chat.tool_formats.muse import Muse, parse_muse
 
 MAX_TRIALS = 16  # of what may be calls within reasoning. Each can read to the end of the answer
 
@@ -23,6 +24,8 @@ class OutputParser:
         tags, calls = expected.reasoning, expected.calls
         if isinstance(tags, Harmony) or isinstance(calls, Harmony):
             self._parsing = parse_harmony(self._cursor, self.parts)
+        elif isinstance(tags, Muse) or isinstance(calls, Muse):
+            self._parsing = parse_muse(self._cursor, self.parts)
         else:
             self._parsing = self._read(tags, calls)
 

@@ -14,6 +14,7 @@ from nybble.engine.schema import Schema
 if TYPE_CHECKING:
     from nybble.app.chat.tool_formats.base import ToolCallFormat
     from nybble.app.chat.tool_formats.harmony import Harmony
+    from nybble.app.chat.tool_formats.muse import Muse
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -24,6 +25,7 @@ class ReasoningTags(NamedTuple):
     open: str
     close: str
     label: str = ""  # after `open`, where that opens a named channel. A model may do so anywhere in its answer
+    lead: str = ""  # white space before `open`, as GLM-4.5 writes it
 
     def __str__(self) -> str:
         return f"within {self.open}{self.label.strip()}"
@@ -40,10 +42,10 @@ class Part(NamedTuple):
 class Expected:
     """What one request's answers may hold."""
 
-    reasoning: ReasoningTags | Harmony | None = None
+    reasoning: ReasoningTags | Harmony | Muse | None = None
     starts_in_reasoning: bool = False  # the prompt has opened it
     starts_in_content: bool = False  # the prompt is past the reasoning
-    calls: ToolCallFormat | Harmony | None = None
+    calls: ToolCallFormat | Harmony | Muse | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     must_call: bool = False
     is_parallel: bool = True

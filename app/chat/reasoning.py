@@ -4,7 +4,8 @@ from typing import Any
 
 from nybble.app.chat.chat_format import EFFORTS, ChatFormat
 from nybble.app.chat.parts import Expected, ReasoningTags
-from nybble.app.chat.tool_formats.harmony import HARMONY, Harmony
+from nybble.app.chat.tool_formats.harmony import Harmony
+from nybble.app.chat.tool_formats.muse import Muse
 from nybble.engine.reasoning_budget import ReasoningBudget
 from nybble.errors import RequestError
 from nybble.models.tokenization.tokenizer import Tokenizer
@@ -14,8 +15,12 @@ def fit_effort(chat_format: ChatFormat, options: dict[str, Any]) -> tuple[dict[s
     """The template's options, and what to add to its text."""
     effort = options.get("reasoning_effort")
     levels = [name for name in chat_format.efforts if name != "none"]
-    if isinstance(chat_format.reasoning, Harmony):
-        return _fit_harmony(effort or "medium", levels, options)
+    if isinstance(tags := chat_format.reasoning, Harmony):
+        return _fit_channels(tags, "reasoning_effort", effort or "medium", levels, options)
+    if isinstance(tags, Muse):
+        return _fit_channels(tags, "reasoning_strength", effort or "high", levels, options)
+    if chat_format.reads_thinking and "enable_thinking" in options:
+        options = {"thinking": options["enable_thinking"]} | options
     if effort is None and options.get("enable_thinking") is True and len(levels) == 1:
         effort = levels[0]  # such a template reads no enable_thinking
     elif effort not in EFFORTS or effort in chat_format.efforts or not levels:
@@ -23,15 +28,17 @@ def fit_effort(chat_format: ChatFormat, options: dict[str, Any]) -> tuple[dict[s
     return options | {"reasoning_effort": _nearest(effort, levels)}, ""
 
 
-def _fit_harmony(effort: Any, levels: list[str], options: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """Its template cannot turn reasoning off, so an empty analysis is written for the model."""
+def _fit_channels(
+    tags: Harmony | Muse, key: str, effort: Any, levels: list[str], options: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    """Their templates cannot turn reasoning off, so an empty one is written for the model. `key` names the effort."""
     if effort not in EFFORTS:
         raise RequestError(f"For this model, the reasoning effort is one of {', '.join(EFFORTS)}.", "reasoning_effort")
     if effort != "none" and options.get("enable_thinking") is not False:
-        return options | {"reasoning_effort": _nearest(effort, levels)}, ""
+        is_given = key in options and "reasoning_effort" not in options  # under the template's own name
+        return options if is_given else options | {key: _nearest(effort, levels)}, ""
     opens_turn = options["add_generation_prompt"] and not options["continue_final_message"]
-    empty_analysis = HARMONY.header("analysis") + HARMONY.next_message
-    return options | {"reasoning_effort": levels[0]}, empty_analysis if opens_turn else ""
+    return options | {key: levels[0]}, tags.reasoning_header + tags.next_message if opens_turn else ""
 
 
 def _nearest(effort: str, levels: list[str]) -> str:
@@ -48,11 +55,11 @@ def reasoning_budget(num_tokens: int, expected: Expected, tokenizer: Tokenizer) 
     tags = expected.reasoning
     if tags is None:
         return None
-    if isinstance(tags, Harmony):
-        opening, closing = tags.header("analysis"), tags.end
+    if isinstance(tags, Harmony | Muse):
+        opening, closing = tags.reasoning_header.lstrip(), tags.end
         ending = tokens(tags.next_message)
         # A call may follow the analysis. A model that goes back to it instead might do so for ever.
-        last_ending: tuple[int, ...] | None = tokens(tags.next_message + tags.header("final"))
+        last_ending: tuple[int, ...] | None = tokens(tags.next_message + tags.content_header)
     else:
         opening, closing = tags.open, tags.close
         ending = tokens(tags.close)
@@ -61,7 +68,9 @@ def reasoning_budget(num_tokens: int, expected: Expected, tokenizer: Tokenizer) 
     return ReasoningBudget(num_tokens, opening.encode(), closing.encode(), ending, last_ending, is_open)
 
 
-def reasoning_of(chat_format: ChatFormat, prompt: str, begun: str = "") -> tuple[ReasoningTags | Harmony | None, bool]:
+def reasoning_of(
+    chat_format: ChatFormat, prompt: str, begun: str = ""
+) -> tuple[ReasoningTags | Harmony | Muse | None, bool]:
     """The tags, if the answer may still reason, and whether it already does. `begun` is its start, if given."""
     tags = chat_format.reasoning
     if not isinstance(tags, ReasoningTags):
@@ -75,5 +84,5 @@ def is_past_reasoning(chat_format: ChatFormat, prompt: str, begun: str) -> bool:
     tags = chat_format.reasoning
     if tags is None:
         return False
-    end = tags.header("final") if isinstance(tags, Harmony) else tags.close
+    end = tags.close if isinstance(tags, ReasoningTags) else tags.content_header
     return bool(begun.strip()) or prompt.rstrip().endswith(end)

@@ -141,6 +141,13 @@ def _tool_use(chat_format: ChatFormat, request: ChatRequest) -> Expected:
         raise RequestError("tool_choice requires a call, but the request has no tools.", "tool_choice")
     if choice == "none" or not tools:
         return Expected()
+    if chat_format.unknown_call_token:
+        raise RequestError(
+            f"This model writes tool calls with {chat_format.unknown_call_token}, in a format that nybble cannot read. "
+            "Send no tools, or give a template with another format with --chat-template.",
+            "tools",
+            "unsupported_parameter",
+        )
     return Expected(calls=chat_format.calls, tools=tools, must_call=choice == "required", is_parallel=is_parallel)
 
 

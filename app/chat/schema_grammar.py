@@ -8,7 +8,7 @@ from nybble.app.chat.lark import Lark
 from nybble.app.chat.tools import Tool
 from nybble.engine.enforceable import is_beyond_llguidance, is_plain_set, patterns_of
 from nybble.engine.schema import Flat, SchemaError, listed, properties_of, required_of, types_of
-from nybble.engine.structured import json_rule
+from nybble.engine.structured import json_rule, literal
 
 NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 KEYWORDS = {  # those that are enforced, by the type that they apply to
@@ -98,6 +98,7 @@ def _branches(pattern: str) -> list[str]:
 class LiteralGrammar:
     """Of values in JSON's shape and another spelling. A subclass spells keys, strings and constants."""
 
+    BRACES: ClassVar[str] = "{}"
     COMMA: ClassVar[str]
     FREE_KEY: ClassVar[str]  # a terminal for a key that the schema does not list, with its colon
 
@@ -165,7 +166,8 @@ class LiteralGrammar:
             else:
                 first = lark.rule(f"{member} {rest} | {first}" if first else f"{member} {rest}")
                 rest = lark.rule(f"({self.COMMA} {member})? {rest}")
-        return f'"{{" {first}? "}}"' if first and not required else f'"{{" {first} "}}"'
+        opener, closer = map(literal, self.BRACES)
+        return f"{opener} {first}? {closer}" if first and not required else f"{opener} {first} {closer}"
 
     def _array(self, schema: Flat) -> str:
         leading = [*map(self._value, listed(schema, "prefixItems"))]

@@ -8,6 +8,7 @@ from nybble.app.chat.parts import Expected
 from nybble.app.chat.tool_formats.base import ToolCallFormat
 from nybble.app.chat.tool_formats.harmony import Harmony, harmony_rule
 from nybble.app.chat.tool_formats.hermes import PYTHON_TAG
+from nybble.app.chat.tool_formats.muse import Muse, muse_rule
 from nybble.engine.structured import StructuredOutputsParams
 
 NO_JSON_OBJECT = r"/\s*[^{\s](?s:.*)/"  # any text that does not start as one
@@ -22,6 +23,8 @@ def guided(
     lark, tags, tool_format = Lark(control_tokens), expected.reasoning, expected.calls
     if isinstance(tags, Harmony) or isinstance(tool_format, Harmony):
         return expected, lark.text(harmony_rule(lark, expected, structured))
+    if isinstance(tags, Muse) or isinstance(tool_format, Muse):
+        return expected, lark.text(muse_rule(lark, expected, structured))
     options = []
     if tool_format:
         options += _tool_use_rules(lark, tool_format, expected)
@@ -35,7 +38,7 @@ def guided(
         if expected.starts_in_reasoning:
             start = f"{thought} {start}"
         else:
-            start = f"({lark.markup(tags.open + tags.label)} {thought})? {start}"
+            start = f"({lark.markup(tags.lead + tags.open + tags.label)} {thought})? {start}"
     return expected, lark.text(start)
 
 

@@ -17,6 +17,12 @@ from nybble.models.tokenization.messages import MARK_PREFIX, JoinedText, Message
 
 END_OF_THOUGHT = re.compile(r"</[\w:|]*think[\w:|]*>|\[/THINK\]")
 GEMMA_CHANNEL = ("<|channel>", "<channel|>")
+# Those of Gemma 4, Command and Apertus.
+OTHER_REASONING_TAGS = (
+    GEMMA_CHANNEL,
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|inner_prefix|>", "<|inner_suffix|>"),
+)
 MAX_RENDER_S = 10  # some templates take time that is quadratic in the messages
 MAX_REASON_LENGTH = 400
 PROBE_WORDS = ["ProbeFirst", "ProbeSecond"]
@@ -108,8 +114,9 @@ def refused_by_template(error: Exception) -> RequestError:
 
 def reasoning_tags(template: str) -> tuple[str, str] | None:
     """Not from a rendering: many templates name these only to cut the reasoning out of earlier turns."""
-    if all(mark in template for mark in GEMMA_CHANNEL):
-        return GEMMA_CHANNEL
+    for tags in OTHER_REASONING_TAGS:
+        if all(tag in template for tag in tags):
+            return tags
     found = END_OF_THOUGHT.search(template)
     if found:
         return found[0].replace("/", "", 1), found[0]

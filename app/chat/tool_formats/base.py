@@ -1,7 +1,7 @@
 """What the tool-call formats share: the markup around a row of calls."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any, ClassVar, Self
 
@@ -52,13 +52,25 @@ class ToolCallFormat:
         """The grammar of one call. Raises SchemaError."""
         raise NotImplementedError
 
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        """Needed only of the formats in `implied`."""
+        raise NotImplementedError
+
+    def write_calls(self, functions: Iterable[Mapping[str, Any]]) -> str:
+        calls = [self.write_call(function["name"], function["arguments"]) for function in functions]
+        return self.first + (self.between or "").join(calls) + self.last
+
     def refined(self, render_call: Callable[[dict[str, Any]], str]) -> Self:
-        """For a format that learns more from how the template writes other arguments."""
+        """For a format that learns more from how the template writes other arguments. Raises ValueError."""
         return self
 
     def shown_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         """As the template is given it."""
         return tool
+
+    def shown_arguments(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Those of an earlier call, as the template is given them."""
+        return arguments
 
     @property
     def trigger(self) -> str:
@@ -90,7 +102,7 @@ class ToolCallFormat:
             is_next = yield from cursor.take(self.between or ";")
         if parts.num_calls == num_before:
             return False
-        if not is_next:
+        if not is_next or not (self.between or "").strip(", \n"):  # that much may also follow the last call
             for atom in atoms(self.last):
                 yield from cursor.take(atom)
         return True

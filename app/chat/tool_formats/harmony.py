@@ -27,6 +27,14 @@ class Harmony(NamedTuple):
         return self.channel + channel + self.message
 
     @property
+    def reasoning_header(self) -> str:
+        return self.header("analysis")
+
+    @property
+    def content_header(self) -> str:
+        return self.header("final")
+
+    @property
     def next_message(self) -> str:
         return f"{self.end}{self.start}assistant"
 

@@ -1,11 +1,12 @@
 """A call as one JSON object, `{"name": "f", "arguments": {…}}`: Hermes, Qwen3, Llama 3 and Mistral Nemo."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from nybble.app.chat.cursor import Cursor, Parsing
+from nybble.app.chat.cursor import Cursor, Parsing, to_json
 from nybble.app.chat.lark import CALL_ID, Lark
 from nybble.app.chat.parts import Parts
 from nybble.app.chat.tool_formats.base import PROBE_ARGUMENTS, ToolCallFormat
@@ -70,6 +71,9 @@ class HermesFormat(ToolCallFormat):
             id_member = f', {literal(self.id_key)}: "{CALL_ID}"'
             rule += f" ({lark.markup(id_member)})?"
         return f'{rule} "}}"'
+
+    def write_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        return to_json({self.name_key: name, self.arguments_key: arguments})
 
 
 HERMES = HermesFormat(first="<tool_call>\n", between="\n</tool_call>\n<tool_call>\n", last="\n</tool_call>")

@@ -37,7 +37,6 @@ MAX_STEPS = 10_000  # this runs in the server's event loop
 FREE_KEY = r"/[\w$@][\w$@.\/-]{0,127}/"
 NUMBERS = {"integer": "/-?(0|[1-9][0-9]{0,99})/"}
 NUMBERS["number"] = rf"({NUMBERS['integer']} /(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?/)"
-ESCAPE = r"\\([\\'nrt]|x[0-9a-f]{2}|u[0-9a-ce-f][0-9a-f]{3})"
 QUOTES = "'\""
 
 
@@ -72,6 +71,8 @@ class Qwen3CoderFormat(ToolCallFormat):
         return TaggedGrammar(lark, tool, self).call()
 
     def refined(self, render_call: Callable[[dict[str, Any]], str]) -> Self:
+        if "<![CDATA[" in render_call({"probe_a": "<\n"}):  # MiniCPM5 quotes such a value, and this format does not
+            raise ValueError
         return replace(self, prints_python=repr(["ProbeItem"]) in render_call({"probe_a": ["ProbeItem"]}))
 
     @property
@@ -386,6 +387,8 @@ class PythonGrammar(LiteralGrammar):
 
     COMMA = '", "'
     FREE_KEY = r"/'[^'\\\x00-\x1f]{0,128}': /"
+    ESCAPE = r"\\([\\'nrt]|x[0-9a-f]{2}|u[0-9a-ce-f][0-9a-f]{3})"
+    NEEDS_ESCAPE = r"\x00-\x1f"
 
     def _key_terminal(self, key: str) -> str:
         return literal(f"{key!r}: ")
@@ -395,8 +398,8 @@ class PythonGrammar(LiteralGrammar):
         max_count = count_of(schema, "maxLength")
         count = f"{{{count_of(schema, 'minLength') or 0},{'' if max_count is None else max_count}}}"
         for quote in QUOTES:
-            unescaped = rf"[^{quote}\\\x00-\x1f]"
-            text = f"/({unescaped}|{ESCAPE}){count}/"
+            unescaped = rf"[^{quote}\\{self.NEEDS_ESCAPE}]"
+            text = f"/({unescaped}|{self.ESCAPE}){count}/"
             if patterns_of(schema):  # a pattern is of the text itself, so that has no escapes
                 text = f"(/{unescaped}*/ & {string_terminal(self._lark, self._tool, schema) or 'ANY'})"
             options.append(f"{literal(quote)} {text} {literal(quote)}")
