@@ -106,6 +106,9 @@ def _late_cache(start: int, length: int) -> Any:
 
         get_query_offset = get_seq_length
 
+        def __bool__(self) -> bool:
+            return True
+
         def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
             return length, start
 

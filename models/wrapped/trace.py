@@ -128,6 +128,8 @@ class Trace(TorchFunctionMode):
         self.used.update(self._owners[id(tensor)] for tensor in inputs if id(tensor) in self._owners)
         if name in (*CASTS, "dropout") and result is inputs[0]:
             return result
+        if name == "__getitem__" and hasattr(args[0], "pattern") and result.equal(args[0]):  # all rows of a mask
+            result.pattern = args[0].pattern
         self._read(inputs, None)
         self.functions[self._running[-1]].add(name)
         if name == "add" and len(inputs) == 2:

@@ -64,5 +64,5 @@ def test_an_architecture_with_no_native_family_runs_from_its_file(tmp_path):
     converted, expected = convert(tmp_path)
     path = converted.write(tmp_path / "model.gguf")
     assert relative_error(logits_of(path), expected) < 1e-4
-    with pytest.raises(CheckpointError, match="'olmo2'.*--model-impl native"):
+    with pytest.raises(CheckpointError, match=r"'olmo2'.*--model-impl native"):
         logits_of(path, model_impl="native")
