@@ -223,6 +223,16 @@ def _never_called(*args: Any, **kwargs: Any) -> Tensor:
     raise CannotRunError("which of its layers run depends on the input")
 
 
+class _UniformAtAnyLength(TorchFunctionMode):
+    """A mask's rule may look up each token's kind, such as text or image. Here all are of one kind."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        is_lookup = func is Tensor.__getitem__ and isinstance(args[1], tuple) and len(tensors_in(args[1])) == 2
+        if is_lookup and len(args[0].unique()) == 1:
+            args = args[0], tuple(torch.zeros_like(index) for index in args[1])
+        return func(*args, **(kwargs or {}))
+
+
 def _described_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **arguments: Any) -> Any:
     """The eager mask, marked with the rule that it follows at any length."""
     from transformers.masking_utils import eager_mask
@@ -235,7 +245,8 @@ def _described_mask(mask_function: Callable[..., Tensor], local_size: int | None
     queries, keys = torch.cat([steps, steps + size])[:, None], steps[None]
     first = torch.zeros(1, 1, dtype=torch.long)
     try:
-        visible, causal = mask_function(first, first, queries, keys), keys <= queries
+        with _UniformAtAnyLength():
+            visible, causal = mask_function(first, first, queries, keys), keys <= queries
     except IndexError:  # the rule looks up something about this very input
         return mask
     patterns = {

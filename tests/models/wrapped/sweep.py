@@ -68,6 +68,10 @@ PART_SIZE_OF = SIZE_OF | {
     "output_proj_dims": 32,
 }
 MLA = {"num_key_value_heads": 4, "head_dim": None}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+INDEXER |= {"indexer_budget": 256, "indexer_compress_ratio": 4, "hc_lowrank": 8}
+ASSISTANT = {name: SIZE_OF[name] for name in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")}
+ASSISTANT |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 4}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # What the sizes above do not settle, and features that are off by default.
 SPECIAL = {
@@ -78,7 +82,10 @@ SPECIAL = {
     "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0], **ALTERNATING},
     "gemma4_text": {"num_kv_shared_layers": 2, **ALTERNATING},
     "qwen2_moe": {"use_sliding_window": True},
-    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
+    "gemma4_assistant": {"text_config": ASSISTANT},
+    "gemma4_unified_assistant": {"text_config": ASSISTANT},
+    "qwen4_exp_text": INDEXER,
+    "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
     "reformer": {"axial_pos_embds": False},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -155,7 +162,6 @@ def write_model(folder, config, auto=AutoModelForCausalLM):
             continue
         else:
             tensor.add_(torch.randn_like(tensor) * 0.2)
-    logits_of(model, PROMPTS[1])
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     return model
