@@ -106,7 +106,10 @@ def inspect(model: Model, as_json: AsJson = False, *, options: EngineOptions) ->
     online = f", quantized to {facts['converted_to']} on load" if facts["converted_to"] else ""
     fitting = f"{facts['max_model_len']:,} tokens, of the model's {facts['context_length']:,}"
     rows = [
-        ("Model", f"{model} ({facts['family']}, {facts['num_weights'] / 1e6:,.1f} million weights)"),
+        (
+            "Model",
+            f"{model} ({facts['family']}, {facts['model_impl']}, {facts['num_weights'] / 1e6:,.1f} million weights)",
+        ),
         ("Format", f"{stored}, {format_bytes(facts['stored_bytes'])}{online}"),
         *([("Written by", facts["tool"])] if facts["tool"] else []),
         (

@@ -140,7 +140,7 @@ def test_a_wrong_tensor(folder, change, message):
         ({"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 2.0}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
         ({"rope_parameters": {"rope_theta": None}}, "rope_theta"),
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.* llama, mistral"),
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "'mamba'.*keep more than keys and values"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ],
     ids=str,

@@ -132,7 +132,7 @@ REFUSED = {
     "org/model --enable-lora --lora-target-modules o_proj": "--lora-target-modules: .*the whole of a LoRA adapter",
     "org/model --lora-modules ./adapter": "--lora-modules takes NAME=PATH",
     "org/model --lora-modules org/model=./adapter": "adapter called 'org/model', as a model is",
-    "org/model --cpu-offload-gb 10 --model-impl transformers": "(?s)--cpu-offload-gb 10: .*--model-impl transformers",
+    "org/model --cpu-offload-gb 10 --worker-cls my.Worker": "(?s)--cpu-offload-gb 10: .*--worker-cls my.Worker",
     "google/gemma-4-E4B-it --limit-mm-per-prompt.image many": "must give a count",
     "google/gemma-4-12B-it --chat-template examples/tool_chat_template_gemma4.jinja": "comes with vLLM's source",
     "openai/gpt-oss-20b --tool-server demo": "runs no tools",
