@@ -1,15 +1,20 @@
 """What each model would take here at each precision, by the engine's own planner. No weight is read."""
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 from nybble.app.hosting.library import QUANTIZATIONS, STORED
 from nybble.app.ui.models.sizes import Fit, SizeEstimate, SizeQuery
 from nybble.engine.machine import Memory
+from nybble.engine.model_files import open_tokenizer
 from nybble.engine.options import EngineOptions
 from nybble.engine.sizing import device_memory, plan_memory, step_bytes
 from nybble.engine.startup import PendingModel, backend_for, cache_specs, describe_draft, open_checkpoint
+from nybble.engine.vision import GetTokenizer, PendingVision
 from nybble.errors import NybbleError, OptionError
 from nybble.kernels.backend import Backend, CacheSpec
 from nybble.models.checkpoint.checkpoint import Checkpoint
@@ -26,14 +31,24 @@ from nybble.quant.footprint import Footprint, footprint_of_config
 from nybble.quant.formats import WeightReader
 
 
+class Sized(NamedTuple):
+    model: Model
+    footprint: Footprint
+    cache_specs: list[CacheSpec]
+    vision: PendingVision | None  # of a model that is on disk
+
+
 def run(queries: Sequence[SizeQuery], held_bytes: int, on_progress: Callable[[SizeEstimate], None]) -> None:
     """`held_bytes` are the loaded model's, which it would give back."""
     for query in queries:
+        logging.disable(logging.WARNING)
         try:
             with warnings.catch_warnings(action="ignore"):  # they are for whoever loads the model
                 estimate = _examine(query, held_bytes)
         except NybbleError as error:
             estimate = SizeEstimate(problem=str(error))
+        finally:
+            logging.disable(logging.NOTSET)
         on_progress(estimate)
 
 
@@ -44,7 +59,9 @@ def _examine(query: SizeQuery, held_bytes: int) -> SizeEstimate:
     backend = backend_for(config, options)
     memory = device_memory(backend.device)
     memory = replace(memory, free_bytes=min(memory.free_bytes + held_bytes, memory.total_bytes))
-    _, footprint, _ = _size(checkpoint, config, backend, options)
+    get_tokenizer = cache(lambda: open_tokenizer(name, checkpoint.source, options, None) if checkpoint else None)
+    size = partial(_size, checkpoint, get_tokenizer, config, backend)
+    footprint = size(options).footprint
     reader = WeightReader(checkpoint) if checkpoint else None
     stored_bytes = 2 * footprint.num_weights + footprint.vector_bytes // 2  # a suggestion's, in 16 bits
     if checkpoint:
@@ -58,10 +75,7 @@ def _examine(query: SizeQuery, held_bytes: int) -> SizeEstimate:
         context=config.rope.context_length,
         free_bytes=memory.free_bytes,
         is_on_gpu=backend.device.type != "cpu",
-        fits={
-            method or STORED: _fit(checkpoint, config, backend, replace(options, quantization=method), memory)
-            for method in methods
-        },
+        fits={method or STORED: _fit(size, replace(options, quantization=method), memory) for method in methods},
     )
 
 
@@ -75,23 +89,26 @@ def _has_chat_template(source: Source) -> bool:
 
 
 def _size(
-    checkpoint: Checkpoint | None, config: ModelConfig, backend: Backend, options: EngineOptions
-) -> tuple[Model, Footprint, list[CacheSpec]]:
+    checkpoint: Checkpoint | None,
+    get_tokenizer: GetTokenizer,
+    config: ModelConfig,
+    backend: Backend,
+    options: EngineOptions,
+) -> Sized:
     if checkpoint:
         pending = PendingModel(checkpoint, config, backend, options)
-        return pending.model, pending.footprint, pending.cache_specs
+        vision = PendingVision(pending, get_tokenizer, options)
+        return Sized(pending.model, pending.footprint, pending.cache_specs, vision)
     model = build_model(config)
     bind(model, backend)
     footprint = footprint_of_config(model, backend, options.quantization)
-    return model, footprint, cache_specs(model, footprint.cache_dtype(options.kv_cache_dtype))
+    return Sized(model, footprint, cache_specs(model, footprint.cache_dtype(options.kv_cache_dtype)), None)
 
 
-def _fit(
-    checkpoint: Checkpoint | None, config: ModelConfig, backend: Backend, options: EngineOptions, memory: Memory
-) -> Fit:
+def _fit(size: Callable[[EngineOptions], Sized], options: EngineOptions, memory: Memory) -> Fit:
     try:
-        model, footprint, specs = _size(checkpoint, config, backend, options)
-        draft = describe_draft(options, backend, download_weights=False)
+        model, footprint, specs, vision = size(options)
+        draft = describe_draft(options, model.backend, download_weights=False)
     except NybbleError as error:
         return Fit(0, 0, str(error))
     models, weight_bytes = [model], footprint.num_bytes
@@ -99,9 +116,11 @@ def _fit(
         models.append(draft.model)
         specs += draft.cache_specs
         weight_bytes += draft.footprint.num_bytes
+    options = vision.with_room(options) if vision else options
+    plan_with = partial(plan_memory, models, weight_bytes, specs, options, memory, None)
     try:
-        plan = plan_memory(models, weight_bytes, specs, options, memory)
+        plan = vision.fit(plan_with) if vision else plan_with()
     except OptionError as error:
         is_too_large = weight_bytes + step_bytes(model, options) >= memory.free_bytes
         return Fit(weight_bytes, 0, None if is_too_large else str(error))
-    return Fit(weight_bytes, plan.limits.max_model_len)
+    return Fit(plan.weight_bytes, plan.limits.max_model_len)
