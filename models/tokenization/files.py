@@ -60,7 +60,7 @@ def load_transformers_tokenizer(source: Source, trust_remote_code: bool) -> Any:
             raise CheckpointError(
                 f"The tokenizer of {source.name} ({', '.join(vocabulary)}) does not load: {reason}{advice}"
             ) from None
-    tokenizer.chat_template = _templates(source, tokenizer.chat_template)
+    tokenizer.chat_template = _templates(source, tokenizer.chat_template, "vision_config" in stored)
     return tokenizer
 
 
@@ -97,10 +97,18 @@ def _load(folder: str, name: str, model_type: str, trust_remote_code: bool, has_
     return tokenizer
 
 
-def _templates(source: Source, own: str | dict[str, str] | None) -> str | dict[str, str] | None:
-    """The tokenizer's own or else the processor's, and the one for tools if that is apart."""
+def _templates(source: Source, own: str | dict[str, str] | None, has_tower: bool) -> str | dict[str, str] | None:
+    """The tokenizer's own or else the processor's, and the one for tools if that is apart.
+
+    In a vision model, tokenizer_config.json may still have the template of the language model that it was made from.
+    """
+    may_be_stale = has_tower and not source.has("chat_template.jinja")
     for name in PROCESSOR_FILES:
-        own = own or (source.read_json(name) or {}).get("chat_template")
+        if own and not may_be_stale:
+            break
+        processors = (source.read_json(name) or {}).get("chat_template")
+        would_lose_tools = "tools" in str(own) and "tools" not in str(processors)
+        own = processors if processors and not would_lose_tools else own
         if not isinstance(own, str | dict | None):
             raise CheckpointError(f"chat_template in {name} of {source.name} must be text. Download it again.")
     paths = {name: f"{MORE_TEMPLATES}/{name}.jinja" for name in ("default", "tool_use")}
