@@ -76,7 +76,7 @@ class LLM:
             model, from_keywords(EngineOptions, options), read_chat_template(template and str(template))
         )
         self._lock, self._has_given_template = threading.Lock(), bool(template)
-        self._image_prompts = ImagePrompts(self._any_engine.info)
+        self._image_prompts = ImagePrompts(self._any_engine.info, is_engine_here=True)
         if any(parsers) and self._engine.tokenizer and self._engine.tokenizer.has_chat_template:
             check_parsers(_with_template(self._engine.tokenizer, None, self._engine.info.end_token_ids)[1], *parsers)
 

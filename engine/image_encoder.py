@@ -32,15 +32,15 @@ class ImageEncoder:
         if not any(map(_runs_of, chunks)):
             return None
         rows, features = list[Tensor](), list[Tensor]()
-        for chunk, first_row in zip(
-            chunks, accumulate([len(chunk.token_ids) for chunk in chunks], initial=0), strict=False
-        ):
+        first_rows = accumulate([len(chunk.token_ids) for chunk in chunks], initial=0)
+        for chunk, first_row in zip(chunks, first_rows, strict=False):
             for run in _runs_of(chunk):
                 inside = _overlap(run, chunk)
                 rows.append(torch.arange(inside.start, inside.stop) + first_row)
                 first = run.first_feature + chunk.start + inside.start - run.start
                 encoded = self.cache.get(run.image.key, partial(self._encode, run.image))
-                features.append(encoded[first : first + len(rows[-1])])
+                # A view would keep all of an image's output, even once the cache has dropped it.
+                features.append(encoded[first : first + len(rows[-1])].clone())
         family, device = self._tower.family, self._tower.device
         tokens = ImageTokens(
             upload(torch.cat(rows), device),
@@ -62,7 +62,7 @@ class ImageEncoder:
             for module in self._tower.model.modules():
                 if isinstance(module, nn.Linear):
                     hooks.enter_context(module.register_forward_pre_hook(self._report_progress))
-            return self._tower.encode(image)
+            return self._tower.encode(image.with_inputs())
 
     def _report_progress(self, *_: object) -> None:
         self.on_progress()

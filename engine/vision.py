@@ -148,7 +148,9 @@ class PendingVision:
 
         processor, is_given = ImageProcessor(info), bool(self._options.mm_processor_kwargs)
         try:
-            outputs = processor.run(Image.new("RGB", (64, 48)))
+            if not processor.inner.do_resize:
+                raise ValueError("do_resize must be true, since the memory plan needs a largest image")
+            outputs = processor.run(Image.new("RGB", (64, 48), "white"))
             info.family.lay_out(outputs)
             self._largest = info.family.largest_image(processor.inner)
             if not info.family.fits(processor.inner, outputs):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nybble.app.chat.images import MAX_TOTAL_PIXELS, ImageFile
@@ -46,8 +47,9 @@ def take_images(messages: Any) -> tuple[Any, list[PromptImage]]:
 class ImagePrompts:
     """One for each model, since it keeps the images that it has processed. With no `info`, it refuses them all."""
 
-    def __init__(self, info: EngineInfo | None = None) -> None:
-        self._info = info
+    def __init__(self, info: EngineInfo | None = None, is_engine_here: bool = False) -> None:
+        """For an engine in this process, prompts hold no processed pixels: a long list would fill the memory."""
+        self._info, self._is_engine_here = info, is_engine_here
         self._processor = ImageProcessor(info.vision) if info and info.vision else None
 
     @property
@@ -130,10 +132,12 @@ class ImagePrompts:
         for image in images:
             check_cancelled()
             if isinstance(image, ImageFile):
-                processed.append(self.processor.process_file(image.key, image.decode, param))
+                process = partial(self.processor.process_file, image.key, image.decode, param)
             else:
-                processed.append(self.processor.process(image, param))
-            num_tokens += sum(processed[-1].layout.run_lengths)
+                process = partial(self.processor.process, image, param)
+            made = process()
+            processed.append(ProcessedImage(made.key, {}, made.layout, process) if self._is_engine_here else made)
+            num_tokens += sum(made.layout.run_lengths)
             if num_tokens > context:
                 raise RequestError(
                     f"This model's maximum context length is {context} tokens, and the prompt's images take at least "

@@ -64,7 +64,7 @@ class VisionFamily:
         return None
 
     def fits(self, processor: Any, outputs: Mapping[str, Any]) -> bool:
-        """Whether the tower can take what the processor makes."""
+        """Whether the tower can take what the processor made of an image. One that it cannot would end the engine."""
         return outputs["pixel_values"].shape[-2:] == (self.image_size, self.image_size)
 
     def largest_image(self, processor: Any) -> LargestImage:
@@ -84,14 +84,17 @@ class Idefics3(VisionFamily):
 
     def read(self, config: Any, spell: Spell) -> None:
         self.written = self.placeholder
-        self.token_size: int = self.patch_size * config.scale_factor
+        self.scale_factor: int = config.scale_factor
+        self.token_size = self.patch_size * self.scale_factor
 
     def processor_settings(self, stored: dict[str, Any]) -> dict[str, Any]:
-        return stored | {"return_row_col_info": True}
+        return stored | {"return_row_col_info": True, "do_pad": True}  # tiles need no padding, but it makes the mask
 
     def fits(self, processor: Any, outputs: Mapping[str, Any]) -> bool:
-        side = processor.max_image_size["longest_edge"]
-        return outputs["pixel_values"].shape[-2:] == (side, side) and side % self.token_size == 0
+        """A side may end in a part of a patch, as SmolVLM 2B's does. The tower drops a tile that is all zeros."""
+        side, tiles = processor.max_image_size["longest_edge"], outputs["pixel_values"][0]
+        is_whole = tiles.shape[-2:] == (side, side) and (side // self.patch_size) % self.scale_factor == 0
+        return is_whole and all(tile.any() for tile in tiles)
 
     def largest_image(self, processor: Any) -> LargestImage:
         side = processor.max_image_size["longest_edge"]
@@ -101,12 +104,8 @@ class Idefics3(VisionFamily):
         return LargestImage(num_tiles * num_tokens, num_tiles * num_patches, num_tokens, num_tiles * num_patches**2)
 
     def lay_out(self, outputs: Mapping[str, Any]) -> Layout:
-        num_rows, num_columns, edge = (
-            int(outputs["rows"][0][0]),
-            int(outputs["cols"][0][0]),
-            "<fake_token_around_image>",
-        )
-        text = ""
+        num_rows, num_columns = int(outputs["rows"][0][0]), int(outputs["cols"][0][0])
+        text, edge = "", "<fake_token_around_image>"
         for row in range(1, num_rows + 1):
             tiles = [f"{edge}<row_{row}_col_{column}>{self.placeholder}" for column in range(1, num_columns + 1)]
             text += "".join(tiles) + ("\n\n" if row == num_rows else "\n")
@@ -187,6 +186,7 @@ class Gemma3(VisionFamily):
 
 class Gemma4(VisionFamily):
     processor = "Gemma4ImageProcessor"
+    num_positions_key: ClassVar = "position_embedding_size"
     modules: ClassVar[tuple[str, ...]] = ("vision_tower", "embed_vision")
     inputs = ("pixel_values", "image_position_ids")
     keeps_hidden_states = False
@@ -196,10 +196,12 @@ class Gemma4(VisionFamily):
         self.opening, self.closing = spell("boi_token", config.boi_token_id), spell("eoi_token", config.eoi_token_id)
         self.padding_id = config.text_config.pad_token_id or 0
         self.pooled: int = config.vision_config.pooling_kernel_size
+        self.num_positions: int = getattr(config.vision_config, self.num_positions_key)  # along one side
         self.two_way_layers = "windowed" if config.text_config.use_bidirectional_attention == "vision" else None
 
     def fits(self, processor: Any, outputs: Mapping[str, Any]) -> bool:
-        return (processor.patch_size, processor.pooling_kernel_size) == (self.patch_size, self.pooled)
+        has_sizes = (processor.patch_size, processor.pooling_kernel_size) == (self.patch_size, self.pooled)
+        return has_sizes and outputs["image_position_ids"].max() < self.num_positions
 
     def largest_image(self, processor: Any) -> LargestImage:
         num_patches = processor.max_soft_tokens * self.pooled**2
@@ -212,6 +214,7 @@ class Gemma4(VisionFamily):
 class Gemma4Unified(Gemma4):
     """It has no tower, only an embedding of large patches. Gemma 4's processor cuts those if it pools nothing."""
 
+    num_positions_key: ClassVar = "mm_posemb_size"
     modules = ("embed_vision",)
     renamed: ClassVar = {
         "vision_embedder.": "embed_vision.",

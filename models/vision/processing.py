@@ -29,6 +29,10 @@ class ProcessedImage:
     key: bytes  # the hash of its pixels, or of its file
     inputs: Mapping[str, np.ndarray]
     layout: Layout
+    process_again: Callable[[], ProcessedImage] | None = None  # in place of `inputs`, which are large
+
+    def with_inputs(self) -> ProcessedImage:
+        return self.process_again() if self.process_again else self
 
     @property
     def num_bytes(self) -> int:
@@ -102,12 +106,14 @@ class ImageProcessor:
         return self.inner([image], return_tensors="np", input_data_format="channels_last")
 
     def _process(self, image: Image, key: bytes, param: str) -> ProcessedImage:
+        family = self.info.family
         try:
             outputs = self.run(image)
+            if not family.fits(self.inner, outputs):
+                raise ValueError("its vision tower cannot read what the settings of its image processor make of it.")
         except ValueError as error:
             problem = f"This model cannot take an image of {image.width} by {image.height} pixels: {error}"
             raise RequestError(problem, param) from None
-        family = self.info.family
         inputs = {
             name: outputs[name].astype(bool) if name.endswith("mask") else outputs[name] for name in family.inputs
         }

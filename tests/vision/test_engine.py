@@ -1,5 +1,6 @@
 """Images with each of the engine's features. Gemma 3 attends both ways, and Qwen has three-part positions."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,8 @@ from safetensors.torch import save_file
 from nybble import LLM, LoRARequest, RequestError, SamplingParams
 from nybble.app.hosting.worker import Worker
 from nybble.engine.warm_up import every_step
-from nybble.models.vision.processing import ImageCache
+from nybble.models.vision.processing import ImageCache, ImageProcessor
+from nybble.models.vision.tower import Tower
 from tests.tiny import EOS, EXACT, copy_of, edit_json, edit_tensors, relative_error, tokens_of
 from tests.vision.test_families import CHAT, GREEDY, assert_answers
 from tests.vision.tiny import oracle, oracle_answer, oracle_inputs, picture, processor, question
@@ -123,6 +125,29 @@ def test_the_cache_drops_the_least_recently_used():
     assert cache.num_misses == 3
     assert cache.get(b"bb", lambda: b"made again") == b"made again"
     assert cache.get(b"bb", bytes) == b"made again" and cache.get(b"aa", bytes) == b""
+
+
+@pytest.mark.long
+def test_a_long_list_of_chats_holds_no_more_pixels_or_outputs_than_the_caches_do(seeing, monkeypatch):
+    pixels, outputs, counts = [], [], []
+    process, encode = ImageProcessor._process, Tower.encode
+
+    def watched_process(*arguments):
+        pixels.append(weakref.ref((made := process(*arguments)).inputs["pixel_values"]))
+        return made
+
+    def watched_encode(*arguments):
+        counts.append(max(sum(ref() is not None for ref in refs) for refs in (pixels, outputs)))
+        outputs.append(weakref.ref(made := encode(*arguments)))
+        return made
+
+    monkeypatch.setattr(ImageProcessor, "_process", watched_process)
+    monkeypatch.setattr(Tower, "encode", watched_encode)
+    monkeypatch.setattr("nybble.models.vision.processing.MAX_CACHED_BYTES", 1)
+    monkeypatch.setattr("nybble.engine.vision.MIN_CACHED_TOKENS", 1)
+    chats = [question(picture(seed)) for seed in range(4)]
+    assert_all_answer(LLM(seeing("gemma3"), **EXACT), seeing("gemma3"), "gemma3", chats, GREEDY)
+    assert counts == [1] * 4
 
 
 def test_the_worker_reports_while_the_tower_runs(seeing):

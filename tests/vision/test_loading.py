@@ -4,19 +4,23 @@ import json
 
 import pytest
 import torch
+from PIL import Image
 from torch.profiler import profile
 
 from nybble import LLM, OptionError, RequestError
 from nybble.app.hosting.download import download_model
+from nybble.app.hosting.library import STORED
 from nybble.app.inspection import inspect_model
+from nybble.app.ui.models import sizes_worker
+from nybble.app.ui.models.sizes import SizeQuery
 from nybble.engine.machine import Memory
 from nybble.engine.options import EngineOptions
 from tests.quant.formats.packing import gptq, write_quantized
 from tests.quant.quantizing import run, tensors_of
 from tests.quant.test_hub import hub  # noqa: F401
-from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, relative_error, tokens_of
+from tests.tiny import CHAT_TEMPLATE, EXACT, copy_of, edit_json, edit_tensors, relative_error, tokens_of
 from tests.vision.test_families import GREEDY, assert_answers
-from tests.vision.tiny import oracle, oracle_answer, oracle_inputs, picture, question, with_old_names
+from tests.vision.tiny import oracle, oracle_answer, oracle_inputs, picture, processor, question, with_old_names
 
 CHAT = question(picture(0), "What?")
 
@@ -85,8 +89,8 @@ def test_images_are_scaled_down_on_a_cpu_and_where_the_largest_would_not_fit(see
 @pytest.mark.parametrize("name", ["idefics3", "qwen2.5-vl", "qwen3-vl", "gemma3", "gemma4", "mistral3", "llava"])
 def test_encoding_the_largest_image_takes_no_more_than_is_planned(seeing, name):
     llm = LLM(seeing(name), **EXACT)
-    tower, processor = llm._engine._runner.image_encoder._tower, llm._image_prompts.processor
-    image, largest = processor.process(picture(0, 128, 128), ""), tower.family.largest_image(processor.inner)
+    tower, own = llm._engine._runner.image_encoder._tower, llm._image_prompts.processor
+    image, largest = own.process(picture(0, 128, 128), ""), tower.family.largest_image(own.inner)
     assert 0.9 * largest.num_tokens <= sum(image.layout.run_lengths) <= largest.num_tokens
     with profile(profile_memory=True) as profiled:
         tower.encode(image)
@@ -117,6 +121,7 @@ def test_mm_processor_kwargs(seeing, name, settings):
     [
         ({"mm_processor_kwargs": {"max_pixels": 9}}, "'max_pixels', which is no setting of Idefics3"),
         ({"mm_processor_kwargs": {"size": "large"}}, "cannot use --mm-processor-kwargs"),
+        ({"mm_processor_kwargs": {"do_resize": False}}, "do_resize must be true"),
         ({"limit_mm_per_prompt": {"images": 1}}, "must give a count"),
         ({"limit_mm_per_prompt": {"image": -1}}, "must give a count"),
         ({"mmproj": "x.gguf"}, "--mmproj is for GGUF files"),
@@ -125,6 +130,40 @@ def test_mm_processor_kwargs(seeing, name, settings):
 def test_wrong_options_are_refused(seeing, options, message):
     with pytest.raises(OptionError, match=message):
         LLM(seeing("idefics3"), **EXACT, **options)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "settings", "image"),
+    [
+        ("idefics3", {"do_normalize": False, "do_pad": False}, Image.new("RGB", (40, 24))),
+        ("gemma4", None, picture(0, 400, 8)),
+        ("gemma4-unified", None, picture(0, 400, 8)),
+    ],
+)
+def test_an_image_that_the_tower_cannot_read_never_reaches_the_engine(seeing, name, settings, image):
+    llm = LLM(seeing(name), **EXACT, mm_processor_kwargs=settings)
+    with pytest.raises(RequestError, match="its vision tower cannot read"):
+        llm.chat(question(image), GREEDY)
+    assert len(llm.chat(CHAT, GREEDY)[0].outputs[0].token_ids) == GREEDY.max_tokens
+
+
+@pytest.mark.long
+def test_the_web_ui_counts_the_tower(seeing):
+    folder, estimates = seeing("idefics3"), []
+    sizes_worker.run([SizeQuery(str(folder), EngineOptions(**EXACT))], 0, estimates.append)
+    assert estimates[0].fits[STORED].weight_bytes == LLM(folder, **EXACT).stats()["weight_bytes"]
+
+
+@pytest.mark.long
+def test_the_processors_template_goes_before_one_that_came_with_the_language_model(seeing, tmp_path):
+    folder = copy_of(seeing("idefics3"), tmp_path)
+    edit_json(folder / "chat_template.json", chat_template=processor(seeing("idefics3"), "idefics3").chat_template)
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "tokenizer_config.json", chat_template=CHAT_TEMPLATE)
+    assert_answers(LLM(folder, **EXACT).chat(CHAT, GREEDY)[0], oracle_answer(seeing("idefics3"), "idefics3", CHAT, 6))
+    edit_json(folder / "tokenizer_config.json", chat_template=(with_tools := "{{ tools or '' }}" + CHAT_TEMPLATE))
+    assert LLM(folder, **EXACT).get_tokenizer().chat_template == with_tools
 
 
 def test_the_forms_of_limit_mm_per_prompt():

@@ -128,7 +128,12 @@ def test_only_a_models_own_mmproj_file_is_chosen(others, chosen):
         assert choose_mmproj(names[0], names) == chosen
 
 
-CONVERTED = [name for name in CASES if name not in ("llava", "qwen3-vl-moe", "qwen3.5-moe", "qwen4-exp")]
+CONVERTED = [name for name in CASES if name not in ("llava", "qwen3.5-moe", "qwen4-exp")]
+
+
+def with_published_experts(tensors):
+    """Qwen3-VL's are experts by inputs by outputs, and the converter knows no other way."""
+    tensors.update({name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name})
 
 
 def conversion_jobs(source, folder, name):
@@ -139,6 +144,8 @@ def conversion_jobs(source, folder, name):
     if name == "gemma3":
         edit_json(folder / "preprocessor_config.json", image_seq_length=16)
         edit_tensors(folder, with_old_names)
+    if name == "qwen3-vl-moe":
+        edit_tensors(folder, with_published_experts)
     if name == "gemma4-unified":
         edit_json(folder / "config.json", audio_config={"audio_embed_dim": 8})
     text_options = ["--no-mtp"] if name.startswith("qwen3.5") else []

@@ -65,10 +65,10 @@ def qwen(model_type, text, vision, processor):
     return Case(model_type, text, vision, QWEN_TOKENS, written, ("Qwen2VL", QWEN_PROCESSOR), (processor, {}))
 
 
-def idefics(model_type, name):
-    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+def idefics(model_type, name, side):
+    sizes = {"size": {"longest_edge": 2 * side}, "max_image_size": {"longest_edge": side}}
     processors = (name, sizes), (name, {"image_seq_len": 4})
-    vision = VIT | {"image_size": 16}
+    vision = VIT | {"image_size": side}
     return Case(
         model_type, {"model_type": "llama"}, vision, IDEFICS_TOKENS, "<image>", *processors, {"scale_factor": 2}
     )
@@ -97,8 +97,8 @@ TWO_WAY = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input
 QWEN35_ROPE = {"head_dim": 32, **sections(3, 3, 2, partial_rotary_factor=0.5)}
 QWEN3_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 CASES = {
-    "idefics3": idefics("idefics3", "Idefics3"),
-    "smolvlm": idefics("smolvlm", "SmolVLM"),
+    "idefics3": idefics("idefics3", "Idefics3", 16),
+    "smolvlm": idefics("smolvlm", "SmolVLM", 18),  # as in the 2B model, a side is no whole number of patches
     "qwen2-vl": qwen(
         "qwen2_vl",
         sections(2, 3, 3),
