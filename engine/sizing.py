@@ -116,8 +116,7 @@ def plan_memory(
     target, block_size = models[0], options.block_size
     longest = target.config.rope.context_length
     context = options.max_model_len or longest
-    if context > longest:
-        raise OptionError(f"--max-model-len is {context}, but the model was made for {longest} tokens.")
+    target.config.check_context(context, longest)
     num_seqs, num_tokens = batch_limits(options, target.backend.device)
     windows = [spec.window for model in models for spec in model.attention_specs]
     split = KvCacheSplit(specs, windows, block_size, context, num_seqs, num_tokens)

@@ -1,15 +1,18 @@
 """config.json, in its old or new spelling, as the few numbers that the layers need."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from nybble.errors import CheckpointError, UnsupportedError
+from nybble.errors import CheckpointError, OptionError, UnsupportedError
 from nybble.kernels.operands import Activation
 from nybble.models.layers.rope import Rope, join_rope_spellings, read_ropes
+
+log = logging.getLogger(__name__)
 
 # transformers has a default for each, and a default size would only be contradicted by the tensors.
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -43,7 +46,8 @@ class ConfigKeys:
     positions: Literal["rope", "partial rope", "learned", "none"] = "rope"  # the second reads partial_rotary_factor
     beside_vision: Mapping[str, Any] = field(default_factory=dict)  # what transformers overrides in a text_config
     respell: Callable[[dict[str, Any]], dict[str, Any]] = dict  # what transformers' config class would misread
-    longest_context: Callable[[Any], int] | None = None  # by transformers' config, if the family is exact only so far
+    # By transformers' config: the longest context in which sparse attention would still see every token.
+    dense_length: Callable[[Any], int | None] = lambda config: None
 
 
 class Wrapped(NamedTuple):
@@ -74,6 +78,7 @@ class ModelConfig:
     stored_dtype: torch.dtype
     hf: Any  # transformers' config, for what only one family has
     wrapped: Wrapped | None = None
+    lacks_sparse_attention: bool = False  # the context is cut short for that
 
     @property
     def impl(self) -> str:
@@ -84,10 +89,19 @@ class ModelConfig:
         """Of what passes between layers. With hyper-connections that is several streams."""
         return self.hidden_size * getattr(self.hf, "hc_count", 1)
 
+    def check_context(self, max_model_len: int, longest: int) -> None:
+        if max_model_len > longest:
+            why = _sparse_limit(longest) if self.lacks_sparse_attention else f"the model was made for {longest} tokens"
+            raise OptionError(f"--max-model-len is {max_model_len}, but {why}.")
+
     def window_of(self, index: int) -> int | None:
         """On every layer, unless the config lists their kinds."""
         kinds = getattr(self.hf, "layer_types", None)
         return getattr(self.hf, "sliding_window", None) if not kinds or kinds[index] == "sliding_attention" else None
+
+
+def _sparse_limit(length: int) -> str:
+    return f"beyond {length:,} tokens this model needs sparse attention, which nybble lacks"
 
 
 def text_settings(stored: dict[str, Any]) -> dict[str, Any]:
@@ -144,8 +158,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
             rope = window_rope = Rope(torch.empty(0), 1.0, config.max_position_embeddings)
         else:
             rope, window_rope = read_ropes(config, [size for _, size in heads], keys.positions == "partial rope")
-        if keys.longest_context:
-            rope = replace(rope, context_length=min(rope.context_length, keys.longest_context(config)))
+        longest = min(keys.dense_length(config) or rope.context_length, rope.context_length)
     except CheckpointError:
         raise
     except Exception as error:  # transformers' checks raise many types
@@ -160,6 +173,10 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
     for num_kv_heads, _ in heads:
         if num_heads % num_kv_heads:
             raise invalid(f"has {num_heads} heads, no multiple of its {num_kv_heads} num_key_value_heads")
+    lacks_sparse_attention = longest < rope.context_length
+    if lacks_sparse_attention:
+        log.warning("The context of %s is cut short: %s.", name, _sparse_limit(longest))
+        rope = replace(rope, context_length=longest)
     return ModelConfig(
         family=family,
         vocab_size=config.vocab_size,
@@ -177,6 +194,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         window_rope=window_rope,
         stored_dtype=stored_dtype(stored),
         hf=config,
+        lacks_sparse_attention=lacks_sparse_attention,
     )
 
 

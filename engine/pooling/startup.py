@@ -72,10 +72,7 @@ class PendingPoolingModel(PoolingLoader):
 
     def _set_limits(self, options: EngineOptions) -> None:
         model, longest = self.model, self.context_length
-        if (options.max_model_len or 0) > longest:
-            raise OptionError(
-                f"--max-model-len is {options.max_model_len}, but the model was made for {longest} tokens."
-            )
+        model.config.check_context(options.max_model_len or longest, longest)
         max_model_len = options.max_model_len or min(self.pooling.max_length or longest, longest)
         defaults = DEFAULT_STEP_TOKENS if self.layers_share_cache else DEFAULT_STEP_TOKENS_WITH_CACHE
         num_tokens = options.max_num_batched_tokens or defaults[model.backend.device.type]

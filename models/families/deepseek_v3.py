@@ -1,6 +1,6 @@
 """DeepSeek-V3 and R1, and what shares their shape, such as Moonlight: MLA, and an MoE in all but the first layers."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -27,6 +27,13 @@ def _make_moe(config: ModelConfig) -> GroupedMoe:
             )
     experts = Experts(config, hf.n_routed_experts, hf.num_experts_per_tok, size, normalize=bool(hf.norm_topk_prob))
     return GroupedMoe(config, experts, GatedMlp(config, size=size * hf.n_shared_experts))
+
+
+def _respell(settings: dict[str, Any]) -> dict[str, Any]:
+    """In MLA each head has its own key and value, whatever num_key_value_heads says."""
+    if "num_attention_heads" not in settings:  # a text_config may leave both to their defaults
+        return settings
+    return settings | {"num_key_value_heads": settings["num_attention_heads"]}
 
 
 GGUF_NAMES = {
@@ -56,7 +63,6 @@ def gguf_config(metadata: Metadata) -> Config:
     return config | {
         "first_k_dense_replace": num_dense,
         "intermediate_size": metadata.size("feed_forward_length"),
-        "num_key_value_heads": config["num_attention_heads"],
         "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
     }
 
@@ -93,6 +99,7 @@ class DeepseekV3(CausalLM):
             "n_shared_experts",
         ),
         ignored=("head_dim",),  # it follows from qk_rope_head_dim
+        respell=_respell,
     )
     gguf = Architecture(("deepseek2",), gguf_config, GGUF_NAMES)
 

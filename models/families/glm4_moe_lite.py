@@ -1,5 +1,7 @@
 """GLM-4.7-Flash: DeepSeek-V3, with a list of the layers that have experts."""
 
+from dataclasses import replace
+
 from nybble.models.checkpoint.gguf.architecture import Architecture
 from nybble.models.checkpoint.gguf.config import Config
 from nybble.models.checkpoint.gguf.metadata import Metadata
@@ -14,6 +16,7 @@ def _gguf_config(metadata: Metadata) -> Config:
 
 class Glm4MoeLite(deepseek_v3.DeepseekV3):
     model_types = ("glm4_moe_lite",)
+    config_keys = replace(deepseek_v3.DeepseekV3.config_keys, positions="partial rope")
     gguf = Architecture(("glm4moelite",), _gguf_config, deepseek_v3.GGUF_NAMES)  # Ollama's. llama.cpp's is deepseek2
 
     def has_experts(self, index: int) -> bool:

@@ -1,5 +1,6 @@
 """LFM3: LFM2 with windows on some attention layers, a gate on each head, and a norm after each sublayer too."""
 
+import logging
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,6 +18,9 @@ from nybble.models.layers.elementwise import SIGMOID, Activate
 from nybble.models.layers.linear import Gate
 from nybble.models.layers.norm import PostNorm
 from nybble.models.layers.residual import Residual
+from nybble.models.layers.rope import LAYER_KINDS
+
+log = logging.getLogger(__name__)
 
 
 class Lfm3Attention(Attention):
@@ -45,12 +49,26 @@ class SandwichLayer(lfm2.Lfm2Layer):
 
 
 def _respell(settings: dict[str, Any]) -> dict[str, Any]:
-    """The first checkpoints came with code of their own, whose `default` rope is transformers' `proportional`."""
+    """The published checkpoints have code of their own, which they were trained with.
+
+    There a `default` rope with a partial_rotary_factor is what transformers calls `proportional`.
+    """
     ropes = settings.get("rope_parameters") or {}
-    full = ropes.get("full_attention") or {}
-    if not settings.get("auto_map") or full.get("rope_type") != "default":
+    partial = {
+        kind: rope | {"rope_type": "proportional"}
+        for kind, rope in ropes.items()
+        if kind in LAYER_KINDS and rope.get("rope_type") == "default" and rope.get("partial_rotary_factor", 1) != 1
+    }
+    if not partial:
         return settings
-    return settings | {"rope_parameters": ropes | {"full_attention": full | {"rope_type": "proportional"}}}
+    if not settings.get("auto_map"):
+        log.warning(
+            "config.json has a partial_rotary_factor in a default rope, which is ignored, as in transformers. If the "
+            "weights come from a published LFM3 model, they need it: change that rope_type to proportional."
+        )
+        return settings
+    log.info("As in this checkpoint's own code, partial_rotary_factor applies. transformers' class would ignore it.")
+    return settings | {"rope_parameters": ropes | partial}
 
 
 GGUF_NAMES = lfm2.GGUF_NAMES | {

@@ -3,7 +3,6 @@
 An indexer chooses the tokens that a query sees. No op does that, so the context ends where it still chooses them all.
 """
 
-import logging
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -24,8 +23,6 @@ from nybble.models.layers.ngram import NGramEmbedding
 from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.op import parameter
 from nybble.models.layers.short_conv import CausalConv
-
-log = logging.getLogger(__name__)
 
 
 class Indexer(nn.Module):
@@ -112,8 +109,10 @@ class Qwen4Decoder(Decoder):
         return self.hyper_connection_mixer(streams)
 
 
-def _dense_length(hf: Any) -> int:
+def _dense_length(hf: Any) -> int | None:
     """A query sees the best whole groups of tokens, up to the budget, and always the unfinished group."""
+    if set(hf.layer_types) == {"linear_attention"}:
+        return None
     if hf.indexer_budget is None:
         raise ValueError("it has no indexer_budget")
     return hf.indexer_budget + hf.indexer_compress_ratio - 1
@@ -129,16 +128,8 @@ class Qwen4(CausalLM):
         ignored=("ple_layer_ids",),
         norm_offset=1.0,
         positions="partial rope",
-        longest_context=_dense_length,
+        dense_length=_dense_length,
     )
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        if (length := config.rope.context_length) < config.hf.max_position_embeddings:
-            log.warning(
-                "The context ends at %s tokens. Beyond that this model needs sparse attention, which nybble lacks.",
-                f"{length:,}",
-            )
 
     def make_layer(self, index: int) -> nn.Module:
         return Qwen4Layer(self.config, index, self.make_mlp())

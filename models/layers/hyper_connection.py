@@ -5,16 +5,12 @@ from torch.nn import functional
 
 from nybble.models.config import ModelConfig
 from nybble.models.layers.linear import Gate
-from nybble.models.layers.mamba import GroupedRMSNorm
-from nybble.models.layers.op import parameter
+from nybble.models.layers.norm import GroupedRMSNorm
 
 
 def stream_norm(config: ModelConfig, num_streams: int) -> GroupedRMSNorm:
     """An RMSNorm of each stream, with weights of its own."""
-    width = num_streams * config.hidden_size
-    norm = GroupedRMSNorm(width, num_streams, config.norm_eps)
-    norm.weight = parameter(width, convert=lambda weight: weight + config.norm_offset)
-    return norm
+    return GroupedRMSNorm(num_streams * config.hidden_size, num_streams, config.norm_eps, config.norm_offset)
 
 
 class StreamMixer(nn.Module):

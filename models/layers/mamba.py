@@ -3,26 +3,13 @@
 from torch import Tensor, nn
 
 from nybble.kernels.backend import Batch
-from nybble.kernels.operands import Mamba, Norm, StateSpec
+from nybble.kernels.operands import Mamba, StateSpec
 from nybble.models.config import ModelConfig
 from nybble.models.layers.elementwise import SILU, Activate
 from nybble.models.layers.linear import Linear
-from nybble.models.layers.op import Op, parameter
+from nybble.models.layers.norm import GroupedRMSNorm
+from nybble.models.layers.op import parameter
 from nybble.models.layers.short_conv import CausalConv
-
-
-class GroupedRMSNorm(Op):
-    takes_partials = False
-
-    def __init__(self, size: int, num_groups: int, eps: float) -> None:
-        super().__init__()
-        self.num_groups, self.eps = num_groups, eps
-        self.weight = parameter(size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.view(self.num_groups, -1)
-        normed, _ = self.backend.add_norm(x.view(-1, weight.shape[1]), None, Norm(weight, self.eps))
-        return normed.view(x.shape)
 
 
 class ConvAndScan(CausalConv):

@@ -58,7 +58,7 @@ class Experts(Op):
     def routed_by_sigmoid(self, num_groups: int = 1, top_groups: int = 1, eps: float = 1e-20) -> "Experts":
         """Each share is its score's sigmoid, and only the best groups of experts are chosen from."""
         count, top_k = self.num_experts, self.routing.top_k
-        if num_groups == top_groups:
+        if num_groups == top_groups or top_k == count:  # no expert is ruled out
             num_groups = top_groups = 1
         elif not 0 < top_groups < num_groups < count or count % num_groups or top_k * num_groups > top_groups * count:
             raise CheckpointError(

@@ -32,6 +32,22 @@ class LayerNorm(RMSNorm):
         self.bias = parameter(size, fill=None if affine else 0.0)
 
 
+class GroupedRMSNorm(Op):
+    """An RMSNorm of each of several equal parts of a row."""
+
+    takes_partials = False
+
+    def __init__(self, size: int, num_groups: int, eps: float, offset: float = 0.0) -> None:
+        super().__init__()
+        self.num_groups, self.eps = num_groups, eps
+        self.weight = parameter(size, convert=lambda weight: weight + offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.view(self.num_groups, -1)
+        normed, _ = self.backend.add_norm(x.view(-1, weight.shape[1]), None, Norm(weight, self.eps))
+        return normed.view(x.shape)
+
+
 class PostNorm(nn.Module):
     """An RMSNorm of a sublayer's output, for `x + post_norm(y)`. Its default eps is that of the next norm."""
 

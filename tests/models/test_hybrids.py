@@ -55,6 +55,17 @@ def test_mlas_cache_takes_the_latents_bytes_however_many_heads_there_are(folders
     assert median_error(llm.logits(PROMPT), oracle_logits(folder, PROMPT)) < {"fp8": 0.15, "int8": 0.04}[dtype]
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe-lite"])
+def test_mla_takes_no_notice_of_num_key_value_heads(folders, tmp_path, name):
+    edit_json(copy_of(folders(name), tmp_path) / "config.json", drop=["num_key_value_heads"])  # the default is larger
+    assert relative_error(LLM(tmp_path, **EXACT).logits(PROMPT), oracle_logits(folders(name), PROMPT)) < 1e-4
+
+
+def test_groups_do_not_matter_if_every_expert_is_chosen(folders):
+    folder = folders("deepseek-v3", n_group=2, topk_group=1, num_experts_per_tok=8)
+    assert relative_error(LLM(folder, **EXACT).logits(PROMPT), oracle_logits(folder, PROMPT)) < 1e-4
+
+
 def test_a_convolutions_state_is_only_its_last_inputs(folders):
     stats = LLM(folders("lfm2"), **CPU, num_blocks=4, kv_cache_dtype="float16").stats()
     token_bytes, state_bytes = 2 * 2 * 16 * 2, 4 * 64 * 4
@@ -174,6 +185,7 @@ def test_quantizing_on_load_evens_out_large_columns(folders, tmp_path, name, lay
         ("deepseek-v3", {"kv_lora_rank": 0}, "kv_lora_rank"),
         ("deepseek-v3", {"v_head_dim": None}, "v_head_dim"),
         ("deepseek-v3", {"rope_parameters": MLA_YARN | {"partial_rotary_factor": 0.5}}, "all of qk_rope_head_dim"),
+        ("glm4-moe-lite", {"partial_rotary_factor": 0.5}, "all of qk_rope_head_dim"),
         ("glm4-moe-lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
     ],
 )

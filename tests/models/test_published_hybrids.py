@@ -96,7 +96,7 @@ LFM3_1B = json.loads("""{
 }""")
 
 
-def test_lfm3_whose_own_code_means_a_proportional_rope(tmp_path):
+def test_lfm3_whose_own_code_means_a_proportional_rope(tmp_path, caplog):
     sizes = SIZES | TOKENS | {"head_dim": 32, "sliding_window": 12, "pad_token_id": 0}
     shapes = lfm("{0,2}", 7) | attention("model.layers.{1,3}", 32) | feed_forward(f"model.{LAYERS}.feed_forward", 96)
     shapes |= {
@@ -104,13 +104,19 @@ def test_lfm3_whose_own_code_means_a_proportional_rope(tmp_path):
         "model.layers.{1,3}.self_attn.{q,k}_norm.weight": (32,),
         f"model.{LAYERS}.post_{{operator,ffn}}_norm.weight": (64,),
     }
-    proportional = {"rope_parameters": {"full_attention": {"rope_type": "proportional"}}}
-    expected = published_logits(
-        write_published(tmp_path, LFM3_1B, sizes | proportional, random_tensors(shapes)), PROMPT
-    )
-    check(write_published(tmp_path, LFM3_1B, sizes, random_tensors(shapes)), expected)
+    write_published(tmp_path, LFM3_1B, sizes, random_tensors(shapes))
+    published = LFM3_1B["rope_parameters"]
+    for kind in ("full_attention", "sliding_attention"):
+        ropes = published | {kind: published[kind] | {"partial_rotary_factor": 0.5}}
+        proportional = {name: rope | {"rope_type": "proportional"} for name, rope in ropes.items()}
+        edit_json(tmp_path / "config.json", rope_parameters=proportional)
+        expected = published_logits(tmp_path, PROMPT)
+        edit_json(tmp_path / "config.json", rope_parameters=ropes)
+        check(tmp_path, expected)
     edit_json(tmp_path / "config.json", drop=["auto_map"])
+    assert "change that rope_type" not in caplog.text
     check(tmp_path)
+    assert "change that rope_type" in caplog.text
 
 
 NEMOTRON_3_SUPER = json.loads("""{

@@ -45,14 +45,27 @@ def test_logits_match_transformers_up_to_where_the_indexer_drops_a_token(folder,
     prompt = [EOS, *random_tokens(20), EOS, 256, EOS, EOS, *random_tokens(LONGEST - 26, 1)]
     llm = LLM(folder, **EXACT | {"backend": backend}, max_num_batched_tokens=23)
     assert relative_error(llm.logits(prompt), oracle_logits(folder, prompt)) < 1e-4
-    assert llm.stats()["max_model_len"] == LONGEST and "sparse attention" in caplog.text
+    assert llm.stats()["max_model_len"] == LONGEST and caplog.text.count("sparse attention") == 1
     with pytest.raises(RequestError, match=str(LONGEST)):
         llm.generate([*prompt, 5], GREEDY)
 
 
 def test_a_longer_context_is_refused(folder):
-    with pytest.raises(OptionError, match=str(LONGEST)):
+    with pytest.raises(OptionError, match=f"beyond {LONGEST} tokens .* sparse attention"):
         LLM(folder, **EXACT, max_model_len=LONGEST + 1)
+
+
+def test_a_model_without_attention_needs_no_indexer_and_has_its_whole_context(tmp_path):
+    config = {key: value for key, value in QWEN4_EXP.items() if not key.startswith(("indexer", "layer_types"))}
+    llm, prompt = LLM(write_tiny(tmp_path, "qwen4_exp_text", **config), **EXACT), random_tokens(9)
+    assert relative_error(llm.logits(prompt), oracle_logits(tmp_path, prompt)) < 1e-4
+    assert llm.stats()["max_model_len"] == 256
+
+
+def test_steps_are_replayed_on_the_cpu(folder, prompts):
+    llm = LLM(folder, **EXACT | {"backend": "cpu"})
+    assert tokens_of(llm.generate(prompts, GREEDY)) == oracle_greedy(folder, prompts, 12, eos_token_id=None)
+    assert llm.stats()["num_replayed_steps"]
 
 
 @pytest.mark.parametrize("mode", ["swap", "recompute"])
