@@ -35,6 +35,8 @@ KEY_PROJECTION = re.compile(r"k_proj|key|.*(qkv|query_key_value|c_attn).*")
 class WrappedModel(CausalLM):
     """Its tree holds the weights. transformers' model is no part of that tree, and calls into it."""
 
+    hf: Any
+
     def __init__(self, config: ModelConfig) -> None:
         assert config.wrapped
         nn.Module.__init__(self)
@@ -81,12 +83,12 @@ class WrappedModel(CausalLM):
         if tree.head.out_features > self.config.vocab_size:
             raise CannotRunError("its head has tokens that its embedding lacks")
         tree.reroute()
-        set_attention(hf, INTERFACE, partial(bridges.attend, list(self.attentions), step))
+        set_attention(hf, INTERFACE, partial(bridges.attend, tree.attentions, step))
         _untie_rope_from_batch(hf, step, config.rope.short_length)
         self._check(oracle, tree, stand_ins)
 
     def _check(self, oracle: check.Oracle, tree: Tree, stand_ins: StandIns) -> None:
-        bind(self, StandInBackend())  # type: ignore[arg-type]
+        bind(self, StandInBackend())
         for linear, parts in tree.parts.items():
             linear.weights = [(slice(None), [stand_ins.of(part) for part in parts])]
         for module, op in tree.ops.items():

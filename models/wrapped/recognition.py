@@ -102,7 +102,7 @@ def plain_attention(call: AttentionCall, trace: Trace, ops: Mapping[nn.Module, O
     weights: Any = [
         children[name].weight + norm.offset for name, norm in zip(("q_norm", "k_norm"), norms, strict=False)
     ]
-    transform = HeadTransform(None, *weights, eps=norms[0].eps if norms else 0.0)
+    transform = HeadTransform(None, weights[0], weights[1], norms[0].eps) if norms else HeadTransform()
     angles = own.kwargs.get("position_embeddings")
     candidates = [transform]
     if isinstance(angles, tuple) and len(angles) == 2 and angles[0].shape[:-1] == (1, len(qkv)):

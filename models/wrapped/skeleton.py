@@ -96,7 +96,7 @@ class _Embedding(nn.Embedding):
 
 def reroute(module: nn.Module, run: Run) -> None:
     """`run` does the module's work. What a subclass adds round `super().forward`, such as a scale, still happens."""
-    kind = type(module)
+    kind: Any = type(module)
     base, inner = (nn.Linear, _Linear) if isinstance(module, nn.Linear) else (nn.Embedding, _Embedding)
     if not isinstance(module, base) or is_plain(module):
         vars(module)["forward"] = run
@@ -138,7 +138,7 @@ def _route_llama4(moe: Any) -> None:
     """Its own `forward` runs every expert on every token. A share scales the expert's input, and not its output."""
     flags = {"has_gate": True, "has_bias": False, "is_transposed": True, "is_concatenated": True}
     vars(moe.experts).update(flags)
-    moe.__class__ = _with_forward(type(moe), _llama4_moe)
+    moe.__class__ = _with_forward(moe.__class__, _llama4_moe)
 
 
 @cache

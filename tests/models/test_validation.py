@@ -133,7 +133,7 @@ def test_a_wrong_tensor(folder, change, message):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"attention_bias": True}, "q_proj.bias"),
-        ({"hidden_act": "relu2"}, "relu2"),
+        ({"hidden_act": "swoosh"}, "swoosh"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"rope_scaling": "linear"}, "an object for rope_scaling"),
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "scaling factor"),
