@@ -139,7 +139,7 @@ def test_a_large_vocabulary_is_read_whole_in_three_reads(path):
         ("clip", "model", "an mmproj file"),
         ("llama", "adapter", "a LoRA adapter"),
         ("llama", "imatrix", "an importance matrix"),
-        ("deepseek2", "model", "the architecture 'deepseek2'.* llama, "),
+        ("bloom", "model", "the architecture 'bloom'.* llama, "),
     ],
 )
 def test_what_is_not_a_model_that_nybble_runs(path, architecture, general_type, message):
