@@ -20,7 +20,7 @@ from nybble.models.checkpoint.adapter import common_name
 from nybble.models.checkpoint.adapter_source import BASE_KEY, AdaptedSource
 from nybble.models.checkpoint.checkpoint import Checkpoint, lowercase, method_of
 from nybble.models.checkpoint.file_names import ADAPTER_CONFIG
-from nybble.models.checkpoint.source import open_local
+from nybble.models.checkpoint.source import Source, open_local
 from nybble.models.checkpoint.store import open_weights
 from nybble.models.checkpoint.unmerged import UnmergedAdapter
 from nybble.quant.pipeline.options import REPORT_FILE
@@ -28,9 +28,12 @@ from nybble.quant.writers.shards import write_durably
 
 # Other engines would take a safetensors file for a part of the weights.
 SCALES_FILE, SCALES_VERSION = "folded_scales.npz", 1
+RECIPE_FILE = "recipe.yaml"  # llm-compressor's
+FOLDING_FILES = (SCALES_FILE, REPORT_FILE, RECIPE_FILE)  # all that tell of folded scales
 FOLDING_METHODS = ("best", "awq", "w8a8")
-FOLDING_MODIFIERS = re.compile(r"(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant)\w*Modifier")  # llm-compressor's
+FOLDING_MODIFIERS = re.compile(r"(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant)\w*Modifier")
 NORM_WEIGHT = re.compile(r"(layers|h)\.\d+\.\w*(norm|ln_)\w*\.weight")
+QUANTIZED_NAME = re.compile(r"awq|gptq|quant|smooth|nybble|w\da\d|(int|fp)[2-8]|\d[-_]?bit", re.IGNORECASE)
 
 Scales = Mapping[str, Tensor]  # MODULE.rows and MODULE.columns
 
@@ -49,14 +52,14 @@ class FoldedScales:
 
     def for_adapter(self, adapter: UnmergedAdapter) -> Scales:
         """By `common_name`. There are none for one that was trained on the checkpoint as it is stored."""
-        if not self._folder or self._is_base(adapter.base_name):
+        if not self._folded_by or self._is_base(adapter.base_name):
             return {}
         if self._source.has(SCALES_FILE):
             return self._recorded
         if not any(re.search(r"\.\d+\.", module) for module in adapter.factors):  # only layers are scaled
             return {}
         raise CheckpointError(
-            f"{self._folder} rescaled the weights of {self._source.name} and did not record how, so the adapter "
+            f"{self._folded_by} rescaled the weights of {self._source.name} and did not record how, so the adapter "
             f"{adapter.name} would give wrong answers on it. Serve the original model with --quantization int4, or "
             "quantize it with `nybble quantize`. If the adapter was trained on this very checkpoint, name that in "
             f"{BASE_KEY} of its {ADAPTER_CONFIG}."
@@ -67,7 +70,7 @@ class FoldedScales:
         return self._source.read_json(REPORT_FILE) or {}
 
     @cached_property
-    def _folder(self) -> str | None:
+    def _folded_by(self) -> str | None:
         """What may have folded scales into the checkpoint."""
         source, settings = self._source, self._checkpoint.quantization_config or {}
         if source.has(SCALES_FILE):
@@ -75,23 +78,36 @@ class FoldedScales:
         if "nybble_version" in self._report:
             method = self._report.get("method")
             return f"The method {method} of an earlier nybble" if method in FOLDING_METHODS else None
-        if source.has("recipe.yaml") and (found := FOLDING_MODIFIERS.search(source.read_text("recipe.yaml"))):
+        if source.has(RECIPE_FILE) and (found := FOLDING_MODIFIERS.search(source.read_text(RECIPE_FILE))):
             return found[1]
         is_awq = method_of(settings) == "awq" and "round" not in lowercase(settings, "provider")
         return "AWQ" if is_awq or "awq" in lowercase(settings, "quant_algo") else None
 
     def _is_base(self, name: str | None) -> bool:
-        """Going by the norm weights where that model is at hand, and otherwise by its name."""
+        """Whether the model of this name is the checkpoint as it is stored, and not its original."""
         if name is None:
             return False
         with suppress(CheckpointError):
             if base := open_local(name):
-                theirs = {common_name(key): tensor for key, tensor in open_weights(base, None, []).items()}
-                ours = {common_name(key): tensor for key, tensor in self._checkpoint.store.tensors.items()}
-                if norms := [*filter(NORM_WEIGHT.search, ours.keys() & theirs.keys())]:
-                    return all(_are_close(ours[key].read(), theirs[key].read()) for key in norms)
-        own, original = self._source.name, str(self._report.get("base"))
-        return name == own or PurePath(original).name != PurePath(name).name == Path(own).resolve().name
+                return self._has_same_scales(base)
+        # People also keep a quantized model in a folder that is called as its original is.
+        last_part, original = PurePath(name).name, PurePath(str(self._report.get("base"))).name
+        is_telling = last_part != original and bool(QUANTIZED_NAME.search(last_part))
+        return name == self._source.name or (is_telling and last_part == Path(self._source.name).resolve().name)
+
+    def _has_same_scales(self, other: Source) -> bool:
+        theirs = {common_name(key): tensor for key, tensor in open_weights(other, None, []).items()}
+        ours = {common_name(key): tensor for key, tensor in self._checkpoint.store.tensors.items()}
+        norms = [*filter(NORM_WEIGHT.search, ours.keys() & theirs.keys())]
+        if not all(_are_close(ours[key].read(), theirs[key].read()) for key in norms):
+            return False
+        if all(".post_" in key for key in norms) or self._is_original(other):
+            # The scales may all lie between projections, so equal norms prove nothing.
+            return Checkpoint(other).quantization_config == self._checkpoint.quantization_config
+        return True
+
+    def _is_original(self, other: Source) -> bool:
+        return Path(other.name).resolve().name == self._report.get("base")
 
     @cached_property
     def _recorded(self) -> Scales:

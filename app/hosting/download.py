@@ -88,6 +88,7 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     from nybble.models.pooling.backbone import backbone_config, is_pooling_model
     from nybble.models.pooling.config import read_pooling_config
     from nybble.models.tokenization.tokenizer import load_tokenizer
+    from nybble.quant.folded_scales import FOLDING_FILES
     from nybble.quant.load import Loader
     from nybble.quant.load_pooling import PoolingLoader
 
@@ -104,9 +105,12 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     load_tokenizer(source, trust_remote_code)
     source.read_json("generation_config.json")
     Loader(checkpoint, config, ReferenceBackend())
+    files = checkpoint.weight_files
+    if checkpoint.quantization_config:
+        files |= set(filter(source.has, FOLDING_FILES))  # for adapters
     with suppress(CheckpointError):  # the model would still serve text, and start-up says why it cannot see
         for file_name in PROCESSOR_FILES if checkpoint.config.get("vision_config") else ():
             source.read_json(file_name)  # a mirror may list no files, and then these have not come yet
         if mmproj := source.mmproj():
-            return checkpoint.weight_files | set(mmproj.listing())
-    return checkpoint.weight_files
+            files |= set(mmproj.listing())
+    return files

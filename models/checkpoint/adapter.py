@@ -38,6 +38,7 @@ HARMLESS_KEYS = (
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "bias", "lora_bias", "layers_pattern", "megatron_core", "runtime_config"),
     *("qalora_group_size", "loftq_config", "eva_config", "corda_config", "lora_ga_config", "astra_config"),
+    *("merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # of early peft, and of ms-swift
 )
 # The others (PiSSA, OLoRA, LoftQ and so on) also change the base weights, in ways that the files do not record.
 ADDITIVE_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")

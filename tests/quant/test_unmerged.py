@@ -23,9 +23,11 @@ from tests.tiny import (
     copy_of,
     edit_json,
     edit_tensors,
+    load_oracle,
     oracle_logits,
     random_tokens,
     relative_error,
+    write_tiny,
     write_tokenizer,
 )
 
@@ -72,7 +74,7 @@ def test_the_scales_that_quantize_folds_are_recorded(uneven, tmp_path, method):
     run(base, out := tmp_path / "out", method=method, samples=2, **{} if method == "w8a8" else {"bits": 8})
     assert relative_error(logits(out, adapter), expected) < 0.07
     # One that says it was trained on the result is added as it is, and that is far off.
-    edit_json(copy_of(adapter, tmp_path / "naive") / "adapter_config.json", base_model_name_or_path="someone/out")
+    edit_json(copy_of(adapter, tmp_path / "naive") / "adapter_config.json", base_model_name_or_path=str(out))
     assert relative_error(logits(out, tmp_path / "naive"), expected) > 0.15
     (out / SCALES_FILE).write_bytes((out / SCALES_FILE).read_bytes()[:200])
     with pytest.raises(CheckpointError, match=f"{SCALES_FILE} .* damaged"):
@@ -90,6 +92,36 @@ def test_anothers_awq_takes_only_an_adapter_that_was_trained_on_its_scales(tiny,
         edit_json(adapter / "adapter_config.json", base_model_name_or_path=original)
         with pytest.raises(CheckpointError, match="AWQ rescaled the weights"):
             logits(quantized, adapter)
+
+
+def test_a_name_stands_for_the_checkpoint_only_if_it_speaks_of_quantization(tiny, tmp_path):
+    quantized, twin = quantized_with_twin(tiny, tmp_path, (AWQ, packing.awq_gemm))
+    expected = logits_by(write_lora(adapter := tmp_path / "adapter", twin, base_model_name_or_path="org/M-AWQ"), PROMPT)
+    assert relative_error(logits(copy_of(quantized, tmp_path / "M-AWQ"), adapter), expected) < 1e-4
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/M")
+    with pytest.raises(CheckpointError, match="AWQ rescaled the weights"):
+        logits(copy_of(quantized, tmp_path / "M"), adapter)
+
+
+@pytest.mark.long
+def test_scales_that_leave_every_norm_as_it_was(tmp_path):
+    """OLMo 2 has norms only after its sublayers."""
+    base = write_tiny(tmp_path / "base", "olmo2")
+    sizes = torch.logspace(-1, 1, load_oracle(base).config.intermediate_size)
+    edit_tensors(base, lambda tensors: [tensor.mul_(sizes) for name, tensor in tensors.items() if "down_proj" in name])
+    expected = logits_by(write_lora(adapter := tmp_path / "adapter", copy_of(base, tmp_path / "copy")), PROMPT)
+    run(base, out := tmp_path / "out", method="best", samples=1, bits=8)
+    assert relative_error(logits(out, adapter), expected) < 0.05
+
+
+def test_a_pull_brings_what_tells_of_folded_scales(hub, tiny, tmp_path):  # noqa: F811
+    hub.folder, _ = quantized_with_twin(tiny, tmp_path, "packed-asymmetric")
+    (hub.folder / "recipe.yaml").write_text("AWQModifier: {}")
+    write_lora(adapter := tmp_path / "adapter", tiny, base_model_name_or_path="org/original")
+    download_model("org/tiny", False, lambda _: None)
+    stop(hub)
+    with pytest.raises(CheckpointError, match="AWQ rescaled"):
+        logits("org/tiny", adapter)
 
 
 def test_smoothquant_is_known_by_its_recipe(tiny, uneven, tmp_path):
