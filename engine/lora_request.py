@@ -55,8 +55,8 @@ def _parse(given: Any, number: int) -> LoRARequest:
         with suppress(ValueError, RecursionError):
             fields = json.loads(given)
     elif isinstance(given, str):
-        name, _, path = given.partition("=")
-        fields = {"name": name.strip(), "path": path.strip()}
+        before, _, after = given.partition("=")
+        fields = {"name": before.strip(), "path": after.strip()}
     match fields:
         case {"name": str(name), "path": str() | os.PathLike() as path} if name and path and set(fields) <= JSON_KEYS:
             return LoRARequest(name, number, os.fspath(path), fields.get("base_model_name"))

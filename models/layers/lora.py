@@ -1,5 +1,6 @@
 """LoRA beside the weights. Each linear layer has slots for adapters, and each token of a step names one, or none."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nybble.kernels.memory import allocate, pinned
+from nybble.kernels.layout import round_up
+from nybble.kernels.memory import allocate, allocate_to_fill, pinned
 from nybble.kernels.operands import Lora
 from nybble.models.layers.linear import Embedding, Linear
 from nybble.models.layers.op import Op
 
 NO_SLOT = -1
+ALIGNMENT = 64  # values, so that each matrix starts on a cache line
 # Of each part of a linear layer: A as [rank, inputs] and B as [rank, the part's outputs], or None.
 Parts = Sequence[tuple[Tensor, Tensor] | None]
 
@@ -46,7 +49,7 @@ class LoraSlots:
         """Once the model is loaded and linked. The only embedding among `linears` is that of the tokens."""
         [self.embedding] = [linear for linear in linears if isinstance(linear, Embedding)]
         self.num_slots, self._device = num_slots, self.embedding.backend.device
-        self._loras = {linear: self._new_lora(linear, max_rank, dtype) for linear in linears}
+        self._loras = self._new_loras(linears, max_rank, dtype)
         # `add_lora` needs a layer's plain input, so the op before it must not reorder or quantize that.
         feeders = [op for op in model.modules() if isinstance(op, Op) and op.next_weight is not None]
         self._changes: dict[Op, dict[str, Any]] = {op: {"next_weight": None} for op in feeders}
@@ -88,14 +91,24 @@ class LoraSlots:
             for op in ops:
                 vars(op).update(self._usual[op])
 
-    def _new_lora(self, linear: Linear, max_rank: int, dtype: torch.dtype) -> Lora:
-        sizes = part_sizes(linear)
-        return Lora(
-            allocate((self.num_slots, len(sizes), max_rank, num_inputs(linear)), dtype, self._device),
-            allocate((self.num_slots, max_rank, sum(sizes)), dtype, self._device),
-            torch.zeros(self.num_slots, len(sizes), dtype=torch.int32, device=self._device),
-            tuple(accumulate(sizes)),
-        )
+    def _new_loras(self, linears: Collection[Linear], max_rank: int, dtype: torch.dtype) -> dict[Linear, Lora]:
+        shapes: list[tuple[int, ...]] = []
+        for linear in linears:
+            sizes = part_sizes(linear)
+            shapes.append((self.num_slots, len(sizes), max_rank, num_inputs(linear)))
+            shapes.append((self.num_slots, max_rank, sum(sizes)))
+        matrices, loras = _allocate_together(shapes, dtype, self._device), {}
+        for linear, down, up in zip(linears, matrices[::2], matrices[1::2], strict=True):
+            ranks = torch.zeros(down.shape[:2], dtype=torch.int32, device=self._device)
+            loras[linear] = Lora(down, up, ranks, tuple(accumulate(part_sizes(linear))))
+        return loras
 
     def _copy(self, target: Tensor, values: Tensor) -> None:
         target.copy_(pinned(values.to(target.dtype), self._device), non_blocking=True)
+
+
+def _allocate_together(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """A step reads them all, which on a host is quicker from huge pages. Each alone is too small to get one."""
+    sizes = [round_up(math.prod(shape), ALIGNMENT) for shape in shapes]
+    whole = allocate_to_fill((sum(sizes),), dtype) if device.type == "cpu" else allocate((sum(sizes),), dtype, device)
+    return [part[: math.prod(shape)].view(shape) for part, shape in zip(whole.split(sizes), shapes, strict=True)]

@@ -154,6 +154,8 @@ def test_the_named_adapters_size_the_slots_and_these_are_in_the_plan(tiny, tuned
     loras = llm._engine._adapters.slots._loras.values()
     assert {lora.up.shape[:2] for lora in loras} == {(3, 16)}
     num_bytes = sum(lora.down.nbytes + lora.up.nbytes for lora in loras)
+    regions = {matrix.untyped_storage().data_ptr() for lora in loras for matrix in (lora.down, lora.up)}
+    assert len(regions) == 1  # or none would be large enough for a huge page
     assert llm.stats()["weight_bytes"] == plain.stats()["weight_bytes"] + num_bytes
     with pytest.raises(OptionError, match="for its weights"):
         LLM(tiny, **EXACT, enable_lora=True, max_loras=10**9)
