@@ -9,6 +9,7 @@ from nybble.engine.machine import Memory
 from nybble.errors import OptionError
 
 PROCESS_BYTES = 2**29  # an allowance for an engine's interpreter and libraries, or its CUDA context
+ENOUGH_CONTEXT = 2**14  # tokens. With that many left, a longer context is not worth a reload on each turn of a RAG loop
 
 
 class NoRoomError(OptionError):
@@ -29,17 +30,18 @@ def memory_beside(
 ) -> Memory:
     """The memory to plan with. `context_in` gives the context that fits, or raises OptionError.
 
-    A model gives up none of its context for another chat model, and up to half for those that embed or rerank: they
+    A model gives up none of its context for another chat model. It gives up some for those that embed or rerank: they
     are used together with it, and unloading them would only bring them back.
     """
     if not neighbours:
         return memory
-    wanted = context_in(memory_alone(neighbours, memory))
-    may_shrink = not is_context_given and not any(other.generates for other in neighbours)
+    needed = context_in(memory_alone(neighbours, memory))
+    if not is_context_given and not any(other.generates for other in neighbours):
+        needed = min(needed // 2, ENOUGH_CONTEXT)
     for counted in (neighbours, [other for other in neighbours if other.is_loaded]):
         beside = _with_more(memory, -sum(other.untouched_bytes for other in counted))
         with suppress(OptionError):
-            if context_in(beside) >= (wanted // 2 if may_shrink else wanted):
+            if context_in(beside) >= needed:
                 return beside
     raise NoRoomError("The model does not fit beside the others that are loaded.")
 

@@ -41,6 +41,7 @@ class HostedModel:
         self.keep_alive_s = 0.0
         self.last_used_s = 0.0
         self.num_running = self.num_restarts = 0
+        self.queue = asyncio.Lock()  # of the requests that wait for it to load
         self._timeout_s, self._on_crash = timeout_s, on_crash
         self._is_idle = asyncio.Event()
         self._is_idle.set()
@@ -118,10 +119,10 @@ class HostedModel:
     async def _start_engine(self, entry: ModelEntry, tokenizer: PendingTokenizer, make_room: MakeRoom) -> ServedModel:
         # Where the engine fails first, it names the same fault, and nobody awaits the tokenizer.
         tokenizer.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if self.state == "stopping":
-            raise UnavailableError(STOPPING)
         if self.engine and self.engine.failure:
             await self._stop_engine()
+        if self.state == "stopping":
+            raise UnavailableError(STOPPING)
         self.state = "restarting" if self.failure else "loading"
         try:
             self.engine = engine = self.engine or EngineProcess(entry.source, entry.options)

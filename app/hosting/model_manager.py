@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Coroutine, Sequence
-from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -138,20 +138,17 @@ class ModelManager:
         entry = self._entry_of(wanted)
         if self._is_closed or (self.current.failure and entry == self.entry):
             raise UnavailableError(self.problem)
-        with ExitStack() as held:
-            self._num_open += 1
-            held.callback(self._count_closed)
-            if self.hosted(entry).serves(entry):
-                model = held.enter_context(self.hosted(entry).in_use())
-            else:
-                async with self._my_turn():
-                    entry = entry if wanted else self.entry
-                    if not self.hosted(entry).serves(entry):
-                        await self._make(self._load(entry))
-                    model = held.enter_context(self.hosted(entry).in_use())
-            if model.info.generates:
-                self._make_current(self.hosted(entry))
-            yield model
+        self._num_open += 1
+        try:
+            hosted = self.hosted(entry)
+            if not hosted.serves(entry):
+                hosted = await self._wait_until_loaded(entry, is_named=bool(wanted))
+            with hosted.in_use() as model:  # with no await since the turn ended, so nothing has unloaded it
+                if model.info.generates:
+                    self._make_current(hosted)
+                yield model
+        finally:
+            self._num_open -= 1
 
     async def generate(
         self, model: ServedModel, requests: Sequence[EngineRequest]
@@ -211,8 +208,17 @@ class ModelManager:
     def _entry_of(self, wanted: str | ModelEntry | None) -> ModelEntry:
         return wanted if isinstance(wanted, ModelEntry) else self.entry_named(wanted)
 
-    def _count_closed(self) -> None:
-        self._num_open -= 1
+    async def _wait_until_loaded(self, entry: ModelEntry, is_named: bool) -> HostedModel:
+        """Of the requests for one model only the first takes a turn, so no other load comes between them."""
+        hosted = self.hosted(entry)
+        async with hosted.queue:
+            if hosted.serves(entry):
+                return hosted
+            async with self._my_turn():
+                entry = entry if is_named else self.entry
+                if not self.hosted(entry).serves(entry):
+                    await self._make(self._load(entry))
+                return self.hosted(entry)
 
     def _make_current(self, hosted: HostedModel) -> None:
         previous, self.current = self.current, hosted
@@ -294,6 +300,12 @@ class ModelManager:
             self._recover(hosted.engine.failure)
         elif not self._is_stopping:
             log.error("%s: %s", hosted.entry.name, hosted.engine.failure)
+            self._spawn(self._clear_away(hosted))
+
+    async def _clear_away(self, crashed: HostedModel) -> None:
+        async with self._my_turn():
+            if crashed.state == "unloaded":  # or a request has loaded it again
+                await self._make(self._unload(crashed))
 
     def _recover(self, reason: str) -> None:
         if not self._is_stopping:

@@ -134,6 +134,18 @@ def test_a_loaded_model_answers_while_another_loads_once_for_all_who_wait(box):
     box.run(scenario)
 
 
+def test_all_who_wait_for_a_model_are_served_before_a_later_load_unloads_it(box):
+    async def scenario():
+        box.gates["coder"] = asyncio.Event()
+        waiting = [asyncio.create_task(box.ask(name)) for name in ("coder", "large", "coder", "coder")]
+        await until(lambda: "coder" in box.loads)
+        box.gates["coder"].set()
+        await asyncio.gather(*waiting)
+        assert box.loads == ["chat", "coder", "large"]
+
+    box.run(scenario)
+
+
 def test_an_idle_model_goes_before_a_busy_one_which_finishes_and_cannot_starve_the_newcomer(box):
     async def scenario():
         async with box.manager.use("chat"):
@@ -164,6 +176,7 @@ def test_a_crash_of_another_model_leaves_the_server_healthy(box):
         box.engines["embed"].kill("It died.")
         box.engines["embed"].on_failure()
         assert box.loaded() == {"chat"} and box.manager.problem is None
+        await until(lambda: box.manager.served(box.manager.entry_named("embed")) is None)
         await box.ask("chat", "embed")
         assert box.loads == ["chat", "embed", "embed"] and box.manager.all_stats()[1]["num_restarts"] == 1
 
@@ -208,6 +221,11 @@ def test_a_model_gives_up_context_only_for_those_that_embed_or_rerank(free, neig
     else:
         with pytest.raises(NoRoomError):
             memory_beside(*arguments)
+
+
+def test_a_long_context_shrinks_to_less_than_half_so_that_a_rag_loop_never_reloads():
+    memory, embedder = Memory(200_000, 20_000), Neighbour(110_000, 0, False)
+    assert memory_beside([embedder], memory, lambda memory: memory.free_bytes, False) == memory
 
 
 def test_nothing_is_unloaded_for_a_model_that_would_not_fit_alone():
