@@ -185,7 +185,7 @@ def _with_unread_calls(chat_format: ChatFormat, tokenizer: Tokenizer, listing: s
         chat_format = replace(chat_format, calls=implied, lists_tools=lists_tools)
         return replace(chat_format, replays_calls=True, needs_written_calls=True)
     # A model with tokens of its own for calls would write them whatever it is asked for, and lose them in decoding.
-    marks = [token for token in added_tokens if lists_tools and len(token.strip()) > 1 and HERMES.trigger != token]
+    marks = [token for token in added_tokens if lists_tools and token.strip() not in HERMES.first + HERMES.last]
     own = [token for token in marks if token in written or (not written and "call" in token and token in template)]
     return replace(chat_format, unknown_call_token=min(own, key=(written or template).index, default=""))
 

@@ -59,7 +59,7 @@ class OutputParser:
             start = cursor.position
             if tool_format and marker in openings:
                 is_call = yield from tool_format.parse_calls(cursor, parts, openings[marker])
-                if not is_call and ((yield from cursor.next_character()) or not cursor.is_cut):
+                if not is_call and ((yield from cursor.peek()) or not cursor.is_cut):
                     cursor.position = start
                     cursor.pass_on(start - len(marker), write)  # nothing that the model wrote is lost
             elif tags and marker == tags.open:

@@ -18,6 +18,7 @@ from nybble.models.tokenization.messages import JoinedText
 BREAK, QUOTE = "\U0001fbae", "\U0001fbad"
 UNESCAPES = ((BREAK, ""), (QUOTE + "0", BREAK), (QUOTE + "1", QUOTE))
 MAX_BRACKET_LENGTH = 2  # as in `<|`
+UNLISTED_MARKS = ("<|tool_call_start|>", "<|tool_call_end|>")  # LFM2's templates leave these for nybble to write
 
 
 class Escaper:
@@ -27,7 +28,8 @@ class Escaper:
         self._control_ids = {
             token_id: token.content
             for token_id, token in inner.added_tokens_decoder.items()
-            if len(token.content.strip()) > 1 and (token.special or token.content in template)
+            if len(token.content.strip()) > 1
+            and (token.special or token.content in template or token.content in UNLISTED_MARKS)
         }
         spellings = {*self._control_ids.values(), *(reasoning_tags or ())}
         signs = {sign for text in spellings for sign in (text[0], text[-1], *re.findall(r"\W", text))}

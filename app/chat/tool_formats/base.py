@@ -42,7 +42,7 @@ class ToolCallFormat:
         """Opens no call in `parts` if the text turns out to be none. Most formats start with the function's name."""
         yield from cursor.peek()
         name = yield from cursor.run(FUNCTION_NAME)
-        if name and cursor.rest:  # or the text has ended within it
+        if name and (yield from cursor.next_character()):  # or the text has ended within it
             yield from self.parse_arguments(cursor, parts, name)
 
     def parse_arguments(self, cursor: Cursor, parts: Parts, name: str) -> Parsing[None]:

@@ -82,6 +82,7 @@ def _read_header(cursor: Cursor) -> Parsing[str]:
     yield from cursor.take(MUSE.start)
     if cursor.text.endswith(MUSE.start, 0, cursor.position):
         yield from cursor.take("assistant")
+    yield from cursor.peek()
     recipient = (yield from cursor.run(FUNCTION_NAME)) if (yield from cursor.take("to=")) else ""
     yield from cursor.take(MUSE.message)
     return recipient or "user"

@@ -8,10 +8,12 @@ import ast
 import json
 import re
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any, Self
 
 from nybble.app.chat.cursor import SPACE, Cursor, Parsing, Sink, to_json
@@ -167,7 +169,7 @@ class TaggedParser:
         if (yield from cursor.take(self._format.after_name)) is None:
             return
         if self._ends and not (yield from cursor.comes_next(self._opener, *self._ends)):
-            if cursor.is_cut and (yield from cursor.take(self._opener)) is not None:
+            if cursor.is_cut and (yield from cursor.peek()) and (yield from cursor.take(self._opener)) is not None:
                 yield from cursor.take(self._ends[0])
             return
         self._parts.open_call(self._name)
@@ -233,6 +235,8 @@ class TaggedParser:
             pieces.append(first)  # it is a part of the key, as in `a->b`
         else:
             return None
+        if others and not (yield from cursor.peek()):
+            return None
         yield from cursor.take("".join(others))
         if self._format.after_key.endswith("\n") and (yield from cursor.next_character()) == "\n":
             cursor.position += 1
@@ -294,22 +298,33 @@ class TaggedParser:
             is_last_chance = self._delimiter not in rest and not cursor.is_cut
             return not is_repeated and (is_due or may_be_any_key or is_last_chance)
         if text.startswith(tuple(self._ends), position):
-            before_opener, opener, _ = text[position:].partition(self._opener)
-            is_stray = opener and not any(tag in before_opener for tag in self._starts)
+            next_opener = text.find(self._opener, position)
+            is_stray = next_opener >= 0 and not any(tag in text[position:next_opener] for tag in self._starts)
             return not is_stray and not self._has_unopened_delimiter(position)
         return position == len(text) or (cursor.is_cut and self._opener.startswith(text[position:]))
 
     def _has_unopened_delimiter(self, position: int) -> bool:
         """Then it is the one that ends the value."""
-        opener, closer = re.escape(self._opener), re.escape(self._closer)
-        depth = 0
-        followers = "|".join([opener, *map(re.escape, self._ends)])
-        for found in re.compile(rf"({opener})|{closer}(?=\s*(?:{followers}))").finditer(self._cursor.text, position):
-            depth += 1 if found[1] else -1
-            if depth < 0 and self._cursor.text.endswith(self._delimiter, 0, found.end()):
-                return True
-            depth = max(depth, 0)
-        return False
+        starts, first_openers = _delimiters(self._cursor.text, self._opener, self._delimiter, tuple(self._ends))
+        index = bisect_left(starts, position)
+        return index < len(starts) and first_openers[index] < position
+
+
+@lru_cache(maxsize=1)  # every value of an answer may ask
+def _delimiters(text: str, opener: str, delimiter: str, ends: tuple[str, ...]) -> tuple[list[int], list[int]]:
+    """Where each delimiter before markup starts, and the first of the openers that it and the later ones close."""
+    followers = "|".join(map(re.escape, [opener, *ends]))
+    unclosed: list[int] = []
+    starts, openers = [], []
+    for found in re.finditer(rf"({re.escape(opener)})|{re.escape(delimiter.strip())}(?=\s*(?:{followers}))", text):
+        if found[1]:
+            unclosed.append(found.start())
+            continue
+        opened_at = unclosed.pop() if unclosed else -1
+        if text.endswith(delimiter, 0, found.end()):
+            starts.append(found.start())
+            openers.append(opened_at)
+    return starts, [*accumulate(reversed(openers), min)][::-1]
 
 
 class TaggedGrammar:

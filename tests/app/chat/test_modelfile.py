@@ -44,8 +44,8 @@ CALL = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"
 ROUND = [*ASK, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "Wet", "tool_call_id": "a"}]
 
 
-def source_with(folder, jinja=None, **modelfile):
-    source = source_of(folder, byte_level(CONTROL, add_bos_token=True) | {"tokenizer.chat_template": jinja})
+def source_with(folder, jinja=None, control=CONTROL, **modelfile):
+    source = source_of(folder, byte_level(control, add_bos_token=True) | {"tokenizer.chat_template": jinja})
     source.modelfile = Modelfile(**modelfile)
     return source
 

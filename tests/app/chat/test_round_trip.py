@@ -64,8 +64,9 @@ def is_allowed(engine, guide, text):
         if not trial.error:
             guide = trial
             continue
-        for character in tokenizer.decode([token_id], False) if token_id in tokenizer.special_tokens else ():
-            guide.advance(*tokenizer.encode(character, False))
+        spelled = tokenizer.decode([token_id], False) if token_id in tokenizer.special_tokens else ""
+        for piece_id in [piece_id for character in spelled for piece_id in tokenizer.encode(character, False)]:
+            guide.advance(piece_id)
         if guide.error or token_id not in tokenizer.special_tokens:
             return False
     return bool(guide.allowed_after([])[0] >> tokenizer.inner.eos_token_id & 1)
