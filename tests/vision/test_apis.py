@@ -2,15 +2,19 @@
 
 import base64
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from nybble import LLM, RequestError, SamplingParams
 from nybble.app.api import body_size, tokenization
+from nybble.app.api.ollama.cards import show_card
 from nybble.app.api.ollama.routes import ANSWERS
 from nybble.app.api.service import REPLIES
 from nybble.app.api.validation import validate
 from nybble.app.chat.images import ImageFile
+from nybble.app.hosting.catalog import ModelEntry
+from nybble.engine.options import EngineOptions
 from tests.app.chat.templates import served
 from tests.tiny import EXACT
 from tests.vision.test_image_files import data_url, png_header, saved
@@ -125,6 +129,16 @@ def test_ollama_leaves_out_old_turns_with_their_images(model):
     assert widths(prompt_of(model, "/api/chat", body | {"truncate": True})) == [2] * 16 + [5]
     with pytest.raises(RequestError, match=r"may have 20 images.*truncate"):
         prompt_of(model, "/api/chat", body)
+
+
+def test_ollama_shows_that_a_model_can_see_before_it_is_loaded(seeing, tiny):
+    def can_see(folder, **options):
+        entry = ModelEntry("a", str(folder), EngineOptions(**options))
+        listed = SimpleNamespace(name="a", entry=entry, stored=None, digest="")
+        return "vision" in show_card(listed, None, is_verbose=False)["capabilities"]
+
+    assert can_see(seeing("qwen3-vl"))
+    assert not can_see(seeing("qwen3-vl"), language_model_only=True) and not can_see(tiny)
 
 
 def test_a_file_is_decoded_once_and_never_past_a_limit(model, monkeypatch):

@@ -11,6 +11,7 @@ from nybble.app.api.ollama.protocol import OllamaChatBody, OllamaGenerateBody, a
 from nybble.app.api.protocol import ChatBody, CompletionBody, Json, unsupported
 from nybble.app.chat.chat_format import ANSWER
 from nybble.app.chat.image_parts import is_image, parts_of
+from nybble.app.chat.image_prompts import TOO_LONG
 from nybble.app.chat.parts import Expected
 from nybble.app.conversation import ANSWER_SHARE, dropped_note
 from nybble.app.hosting.served import ServedModel
@@ -25,7 +26,6 @@ from nybble.models.tokenization.ollama.go_template import GoTemplate
 log = logging.getLogger(__name__)
 
 OLLAMA_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
-TOO_LONG = "context_length_exceeded"
 MAX_TEMPLATE_CHARACTERS = 2**13
 # Without loops, and without functions that make text, a stranger's template costs no more than what it writes.
 BARRED_WORDS = {"range", "print", "printf", "println", "json", "slice"}
