@@ -57,6 +57,8 @@ def write_config(plan: QuantizePlan, specs: Specs, folder: Path) -> None:
     config = {**plan.model.source.checkpoint.config, **tying, "quantization_config": settings}
     for key in ("transformers_weights", "configuration_files"):  # they name files of the source
         config.pop(key, None)
+    if "tie_embedding" in config:  # LFM2's spelling, which transformers prefers
+        config["tie_embedding"] = plan.is_tied
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | tying
     if config.get("num_nextn_predict_layers") and not plan.model.source.foreign_tensors():

@@ -1,5 +1,6 @@
 """What is particular to short convolutions, Mamba-2 and MLA. The tests of all families cover the rest."""
 
+import json
 import re
 from functools import cache
 
@@ -16,6 +17,7 @@ from nybble.models.link import Dataflow
 from nybble.quant.equalize import equalize
 from tests.models.configs import MLA_YARN, write_family
 from tests.quant.formats.test_readers import PROMPT, write_case
+from tests.quant.quantizing import run
 from tests.tiny import (
     EOS,
     EXACT,
@@ -94,6 +96,16 @@ def test_drafts_change_nothing_with_mla(folders):
     llm = LLM(folders("deepseek-v3"), **CPU, speculative_model=folders("glm4-moe-lite"))
     assert llm.generate(PROMPT, greedy) == LLM(folders("deepseek-v3"), **CPU).generate(PROMPT, greedy)
     assert llm.stats()["num_draft_tokens"]
+
+
+@pytest.mark.long
+def test_quantizing_unties_a_head_of_its_own_in_lfm2s_spelling_too(folders, tmp_path):
+    source = copy_of(folders("lfm2", tie_word_embeddings=False), tmp_path / "source")
+    edit_json(source / "config.json", tie_embedding=True)
+    with pytest.warns(UserWarning, match="The stored head is used"):
+        run(source, tmp_path / "out", samples=2, seq_len=32, method="rtn")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert not transformers.Lfm2Config(**config).tie_word_embeddings
 
 
 def test_a_family_that_the_installed_transformers_lacks_asks_for_an_upgrade(folders, monkeypatch):
