@@ -11,6 +11,7 @@ from nybble.app.chat.image_parts import image_of, is_image, parts_of, with_image
 from nybble.app.hosting.served import ServedModel
 from nybble.errors import RequestError
 from nybble.files import decode_text
+from nybble.models.tokenization.messages import is_thinking
 
 Content = str | list[Json]  # a list has an image among its parts
 MEDIA = {
@@ -126,7 +127,7 @@ def with_plain_parts(body: ChatBody) -> ChatBody:
     start = question_start([message.get("role") for message in messages])
     for index, message in enumerate(messages):
         if isinstance(parts := message.get("content"), list):
-            contents = [_read_part(part, "messages", is_question=index >= start) for part in parts]
+            contents = [[part] if is_thinking(part) else _read_part(part, "messages", index >= start) for part in parts]
             messages[index] = message | {"content": [part for content in contents for part in _as_parts(content)]}
     return body.model_copy(update={"messages": messages})
 

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from nybble.models.cancellation import check_cancelled
-from nybble.models.tokenization.messages import JoinedText
+from nybble.models.tokenization.messages import JoinedText, Thought
 
 # Printable, or a template's `| string` would spell them out. In a client's own text they are quoted.
 BREAK, QUOTE = "\U0001fbae", "\U0001fbad"
@@ -47,7 +47,9 @@ class Escaper:
     def escape(self, value: Any) -> Any:
         """Every text in a JSON value, keys too."""
         if isinstance(value, JoinedText):
-            return JoinedText.of([self._escape_text(part) for part in value.parts])
+            return JoinedText.of([self.escape(part) for part in value.parts])
+        if isinstance(value, Thought) and self._tags:
+            return self._tags[0] + self._escape_text(value) + self._tags[1]
         if isinstance(value, str):
             return self._escape_text(value)
         if isinstance(value, Mapping):

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from nybble.errors import RequestError
@@ -11,7 +12,7 @@ from nybble.errors import RequestError
 Message = Mapping[str, Any]
 # An image's place in a message: a word that no template changes, and that no client can know. It reaches no prompt.
 MARK_PREFIX = f"Image{secrets.token_hex(12)}x"
-IMAGE_MARK = re.compile(rf"\n?{MARK_PREFIX}(\d+)x\n?")  # with the line breaks that joining parts put around it
+IMAGE_MARK = re.compile(rf"{MARK_PREFIX}(\d+)x")
 
 
 class JoinedText(str):
@@ -21,9 +22,19 @@ class JoinedText(str):
 
     @classmethod
     def of(cls, parts: Sequence[str]) -> "JoinedText":
-        text = cls("\n".join(parts))
+        """A line break goes between texts, and not beside an image."""
+        gaps = ["" if any(MARK_PREFIX in part for part in pair) else "\n" for pair in pairwise(parts)]
+        text = cls("".join([gap + part for gap, part in zip(["", *gaps], parts, strict=False)]))
         text.parts = parts
         return text
+
+
+class Thought(str):
+    """A part of a system message that goes within the reasoning tags. Mistral's show a model how to reason so."""
+
+
+def is_thinking(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "thinking"
 
 
 def image_mark(index: int) -> str:
@@ -51,9 +62,13 @@ def _normalize_message(message: Message) -> dict[str, Any]:
         raise RequestError("Each message must be an object with a role and its content.", "messages")
     normalized = {key: value for key, value in message.items() if value is not None}
     normalized["role"] = "system" if message["role"] == "developer" else message["role"]
-    normalized["content"] = _text_of(message.get("content"))
     if isinstance(normalized.get("reasoning"), str):
         normalized.setdefault("reasoning_content", normalized["reasoning"])
+    content = message.get("content")
+    if message["role"] == "assistant" and isinstance(content, list) and any(map(is_thinking, content)):
+        normalized.setdefault("reasoning_content", "\n".join(map(_thought_of, filter(is_thinking, content))))
+        content = [part for part in content if not is_thinking(part)]
+    normalized["content"] = _text_of(content, may_think=normalized["role"] == "system")
     if calls := normalized.pop("tool_calls", None):  # templates take even an empty list for a call
         if not isinstance(calls, list):
             raise RequestError("A message's tool_calls must be a list.", "messages")
@@ -61,18 +76,28 @@ def _normalize_message(message: Message) -> dict[str, Any]:
     return normalized
 
 
-def _text_of(content: object) -> str:
+def _text_of(content: object, may_think: bool = False) -> str:
     """Of text, a list of text parts, or null."""
     if isinstance(content, str | None):
         return content or ""
     if not isinstance(content, list):
         raise RequestError("A message's content must be text, or a list of text parts.", "messages")
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-            raise RequestError(f"This model takes only text, not a content part of type {kind!r}.", "messages")
-    return JoinedText.of([str(text) for text in texts])
+    return JoinedText.of([_thought_of(part) if may_think and is_thinking(part) else _said(part) for part in content])
+
+
+def _said(part: object) -> str:
+    text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None
+    if not isinstance(text, str):
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        raise RequestError(f"This model takes only text, not a content part of type {kind!r}.", "messages")
+    return str(text)
+
+
+def _thought_of(part: Mapping[str, Any]) -> Thought:
+    """Text in vLLM's form, and a list of text parts in that of Mistral's API."""
+    if part.get("closed") is False or part.get("thinking") is None:
+        raise RequestError("A thinking part must be closed, and have its text in `thinking`.", "messages")
+    return Thought(_text_of(part["thinking"]))
 
 
 def _normalize_call(call: object) -> dict[str, Any]:

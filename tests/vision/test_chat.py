@@ -52,6 +52,15 @@ def test_a_template_that_writes_no_images_still_shows_them(llm, content):
     assert prompt_of(llm, question("a", picture(0), "b"), chat_template=template) == f"user: a{IMAGE}b</s>assistant:"
 
 
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_the_line_breaks_beside_an_image_stay(llm, role):
+    """Those that the template writes, and those of the text."""
+    template = TOOL_TEMPLATE.replace(": {{ m.content }}", "\n{{ m.content }}\n")
+    for parts, shown in [([picture(0)], IMAGE), (["a\n", picture(0), "\nb", "c"], f"a\n{IMAGE}\nb\nc")]:
+        messages = [question(*parts)[0] | {"role": role}]
+        assert prompt_of(llm, messages, chat_template=template) == f"{role}\n{shown}\n</s>assistant:"
+
+
 def test_images_stay_with_results_that_are_put_in_order(llm):
     calls = [{"id": name, "function": {"name": "f", "arguments": {}}} for name in "ab"]
     results = [

@@ -267,6 +267,19 @@ def test_muses_messages(engine, own):
     assert prompt_of(model, ASK, reasoning_effort="none").endswith(thought.replace("Hm", ""))
 
 
+def test_mistrals_thinking_parts(own):
+    model, text = own["ministral-3"], {"type": "text", "text": "So"}
+    system = {"role": "system", "content": [{"type": "thinking", "thinking": "[/THINK]", "closed": True}]}
+    answer = {"role": "assistant", "content": [{"type": "thinking", "thinking": [text | {"text": "Hm"}]}, text]}
+    [request] = reply_to(model, {"messages": [system, *ASK, answer, *ASK]}).requests
+    said = "system: [THINK][/THINK][/THINK]</s>user: Rain?</s>assistant: [THINK]Hm[/THINK]So</s>user: Rain?</s>"
+    assert model.tokenizer.decode(request.prompt, False) == f"{said}assistant: "
+    assert model.tokenizer.decode(request.prompt).count("THINK") == 1  # the others are tokens
+    for refused in (system | {"role": "user"}, system | {"content": [system["content"][0] | {"closed": False}]}):
+        with pytest.raises(RequestError, match="thinking"):
+            reply_to(model, {"messages": [refused]})
+
+
 def test_a_distill_without_deepseeks_tokens_is_asked_for_hermes_calls(tmp_path):
     model = model_with(tmp_path, FAMILIES["deepseek-r1"].template, control=("<s>", "</s>", deepseek("<|User|>")))
     assert "<tool_call>" in prompt_of(model, ASK, tools=[WEATHER])
