@@ -102,10 +102,13 @@ def _from_base64(text: str, name: str, param: str) -> bytes:
 def _from_pil(given: object, name: str, param: str) -> PromptImage:
     from PIL.Image import Image
 
-    if not isinstance(given, Image):
+    if given is None:
         raise RequestError(
-            f"{name} needs a URL or base64 data. No files are stored here, so a file_id names none.", param
+            f"{name} needs a URL or base64 data. No path is opened and no files are stored, so a file_id names none.",
+            param,
         )
+    if not isinstance(given, Image):
+        raise RequestError(f"{name} must be a URL, base64 or a PIL image, not of type {type(given).__name__}.", param)
     try:
         return as_shown(given.copy(), name, param)
     except (OSError, ValueError) as error:  # Pillow reads a file only now

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote, urljoin, urlsplit
 
 from nybble.app.chat.images import MAX_IMAGE_BYTES, too_many_bytes
 from nybble.engine.options import EngineOptions
@@ -24,6 +25,7 @@ MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 2**14
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": "nybble", "Accept-Encoding": "identity"}
+URL_SIGNS = "%/?:@!$&'()*+,;=[]"
 SEND_IT = "Send the image as base64"
 
 
@@ -37,6 +39,15 @@ def read_urls(names: Mapping[str, str], options: EngineOptions, param: str) -> d
         return dict(zip(names, thread.submit(asyncio.run, reader.read_all(allowed)).result(), strict=True))
 
 
+def _as_written(text: str) -> URL:
+    """yarl would undo escapes that are not needed, and the signature of a signed URL covers them."""
+    from yarl import URL
+
+    url, written = URL(text), urlsplit(text)
+    path, query = (quote(part, safe=URL_SIGNS) for part in (written.path, written.query))
+    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
+
+
 class UrlReader:
     def __init__(self, options: EngineOptions, param: str) -> None:
         self._hosts, self._folder = options.allowed_media_domains or (), options.allowed_local_media_path
@@ -44,12 +55,10 @@ class UrlReader:
 
     def allowed(self, text: str, name: str) -> URL | Path:
         """What is checked is the very object that is opened, so no two parsers can disagree about its host."""
-        from yarl import URL
-
         try:
             if len(text) > MAX_URL_LENGTH:
                 raise ValueError("it is too long")
-            url = URL(text.strip())
+            url = _as_written(text.strip())
             return self._allowed_path(url, name) if url.scheme == "file" else self._allowed_url(url, name)
         except ValueError as error:
             raise self._error(f"{name} has a URL that is not valid: {str(error)[:200]}.") from None
@@ -109,12 +118,11 @@ class UrlReader:
             raise self._error(f"{name} cannot be read: {error.strerror}.") from None
 
     async def _fetch(self, session: ClientSession, url: URL, name: str) -> bytes:
-        from yarl import URL
-
         for _ in range(1 + MAX_REDIRECTS):
             async with session.get(url, allow_redirects=False) as response:
                 if response.status in REDIRECTS and "Location" in response.headers:
-                    url = self._allowed_url(url.join(URL(response.headers["Location"])), f"{name}, after a redirect,")
+                    target = _as_written(urljoin(str(url), response.headers["Location"]))
+                    url = self._allowed_url(target, f"{name}, after a redirect,")
                     continue
                 if response.status != 200:
                     raise self._error(f"{name} cannot be fetched: {url.host} answers with status {response.status}.")

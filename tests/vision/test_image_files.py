@@ -147,6 +147,7 @@ def test_base64_as_people_send_it():
         ("data:image/png;base64,b'AAAA'", "base64 that is truncated or damaged"),
         ("./photo.png", "no path is opened"),
         (None, "file_id"),
+        (PIXELS, "or a PIL image, not of type ndarray"),
         (saved(PIXELS, "TIFF", save_all=True, append_images=[picture(1)]), "several pages"),
         (saved(GREYS.astype(np.float32), "TIFF"), "floating-point"),
         (saved(GREYS.astype(np.int32) << 16, "TIFF"), "32-bit"),

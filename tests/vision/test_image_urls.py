@@ -5,7 +5,7 @@ import os
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pytest
 
@@ -68,6 +68,13 @@ def test_an_allowed_host_is_fetched_from(host):
 
     assert asyncio.run(within_a_loop()).data == PNG and host.seen == ["/moved?/a.png", "/a.png"]
     assert read(host.url.upper(), allowed_media_domains=f"127.0.0.1:{host.server_port}").data == PNG
+
+
+def test_a_signed_url_is_asked_for_as_it_was_written(host):
+    signed = "/a%3Ab%7e.png?key=a%2Fb%3Ac&signature=%2b%3D~"
+    for path in (signed, f"/moved?{quote(signed)}", "/é b.png#part"):
+        assert read(host.url + path, **ALLOWED).data == PNG
+    assert host.seen == [signed, f"/moved?{quote(signed)}", signed, "/%C3%A9%20b.png"]
 
 
 @pytest.mark.parametrize(
