@@ -60,6 +60,8 @@ class ChatFormat:
     takes_system: bool = True
     takes_later_system: bool = True  # one that is not the first message
     must_alternate: bool = False  # it refuses two messages of one role in a row
+    needs_question: bool = False  # it refuses a chat in which the user says nothing
+    needs_words: bool = False  # it refuses an empty answer, such as one that was cut within its reasoning
     drops_words: bool = False  # those beside a call
     efforts: tuple[str, ...] = EFFORTS  # the values of reasoning_effort that it takes
     system_goes_last: bool = False  # it puts the system message in the last of the user's, as Mistral Nemo's does
@@ -95,6 +97,8 @@ def detect_chat_format(tokenizer: Tokenizer, end_token_ids: Iterable[int]) -> Ch
         takes_system=SYSTEM["content"] in render(SYSTEM, QUESTION),
         takes_later_system=render(SYSTEM, QUESTION, ANSWER, SYSTEM, QUESTION).count(SYSTEM["content"]) == 2,
         must_alternate=bool(render(QUESTION)) and not render(QUESTION, QUESTION),
+        needs_question=bool(render(SYSTEM, QUESTION)) and not render(SYSTEM),
+        needs_words=bool(after_answer) and not render(QUESTION, ANSWER | {"content": ""}, QUESTION),
     )
     end_tokens = [tokenizer.decode([token_id], False).strip() for token_id in end_token_ids]
     chat_format = _with_reasoning(chat_format, render, tokenizer.chat_template_text)

@@ -12,6 +12,7 @@ from nybble.app.chat.cursor import to_json
 from nybble.app.chat.parts import ReasoningTags
 from nybble.app.chat.tool_formats.base import ToolCallFormat
 from nybble.app.chat.tool_formats.harmony import HARMONY, Harmony
+from nybble.app.chat.tool_formats.implied import DEEPSEEK_V3, with_results_opened
 from nybble.app.chat.tool_formats.muse import Muse
 from nybble.errors import RequestError
 from nybble.models.tokenization.tokenizer import Tokenizer
@@ -89,11 +90,16 @@ def render_conversation(
         fitted = fitted if tool_format.between is not None else with_one_call_each(fitted)
         fitted = [*map(_with_short_ids, fitted)] if chat_format.needs_short_ids else fitted
         fitted = with_words_apart(fitted) if chat_format.drops_words else fitted
+    if chat_format.needs_question:
+        fitted = with_a_question(fitted)
     if chat_format.must_alternate:
         fitted = with_alternating_roles(fitted)
+    if chat_format.needs_words:
+        fitted = [*map(_with_words, fitted[:-1]), fitted[-1]]
     tools = [tool_format.shown_tool(tool) for tool in tools]
     lists = {"tools": [] if is_taught else tools, "documents": documents}
-    return tokenizer.render_chat(fitted, **{name: items for name, items in lists.items() if items}, **options)
+    text = tokenizer.render_chat(fitted, **{name: items for name, items in lists.items() if items}, **options)
+    return with_results_opened(text) if tool_format is DEEPSEEK_V3 else text
 
 
 def _with_instruction(messages: list[Turn], text: str) -> list[Turn]:
@@ -227,6 +233,19 @@ def with_system_last(messages: list[Turn]) -> list[Turn]:
     if not last or messages[0]["role"] != "system":
         return messages
     return [*messages[1:last], messages[0], *messages[last:]]
+
+
+def with_a_question(messages: list[Turn]) -> list[Turn]:
+    """An agent may have its task in the system message, or have cut the user's from its history."""
+    if any(message["role"] == "user" for message in messages):
+        return messages
+    start = int(messages[0]["role"] == "system")
+    return [*messages[:start], {"role": "user", "content": NO_WORDS}, *messages[start:]]
+
+
+def _with_words(message: Turn) -> Turn:
+    is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+    return message | {"content": NO_WORDS} if is_empty else message
 
 
 def with_alternating_roles(messages: list[Turn]) -> list[Turn]:

@@ -68,6 +68,19 @@ def reasoning_budget(num_tokens: int, expected: Expected, tokenizer: Tokenizer) 
     return ReasoningBudget(num_tokens, opening.encode(), closing.encode(), ending, last_ending, is_open)
 
 
+def with_answer_as_begun(chat_format: ChatFormat, prompt: str, begun: str) -> str:
+    """An answer that is continued says itself whether it reasons. Templates put an empty reasoning or a tag first."""
+    tags, words = chat_format.reasoning, begun.strip()
+    if not (isinstance(tags, ReasoningTags) and words and prompt.rstrip().endswith(words)):
+        return prompt
+    start = prompt.rindex(words)
+    before, opening = prompt[:start].rstrip(), (tags.open + tags.label).rstrip()
+    if words.startswith(tags.open) and before.endswith((opening, tags.close)):
+        before = before.removesuffix(tags.close)
+        return (before.rpartition(opening)[0] if before.rstrip().endswith(opening) else before) + prompt[start:]
+    return before + tags.close + prompt[start:] if before.endswith(opening) and tags.close not in words else prompt
+
+
 def reasoning_of(
     chat_format: ChatFormat, prompt: str, begun: str = ""
 ) -> tuple[ReasoningTags | Harmony | Muse | None, bool]:

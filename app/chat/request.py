@@ -8,7 +8,7 @@ from nybble.app.chat.chat_format import ChatFormat
 from nybble.app.chat.conversation import Conversation, render_conversation
 from nybble.app.chat.image_prompts import NO_IMAGES, ImagePrompts, take_images
 from nybble.app.chat.parts import Expected
-from nybble.app.chat.reasoning import fit_effort, is_past_reasoning, reasoning_of
+from nybble.app.chat.reasoning import fit_effort, is_past_reasoning, reasoning_of, with_answer_as_begun
 from nybble.app.chat.template_check import format_that_drops_nothing
 from nybble.app.chat.tools import Tool
 from nybble.errors import RequestError
@@ -64,9 +64,11 @@ def render_request(
         _checked_documents(options.pop("documents", None)),
     )
     fitting = format_that_drops_nothing(tokenizer, chat_format, conversation, options)
+    begun = conversation.messages[-1]["content"] if options["continue_final_message"] else ""
 
     def render(image_parts: bool = False) -> str:
-        return _rendered(tokenizer, fitting, conversation, options | {IMAGE_PARTS: image_parts}) + ending
+        text = _rendered(tokenizer, fitting, conversation, options | {IMAGE_PARTS: image_parts})
+        return with_answer_as_begun(chat_format, text, begun) + ending
 
     def encode_escaped(text: str) -> list[int]:
         token_ids = encode(unescape(text))
@@ -77,7 +79,6 @@ def render_request(
         text, token_ids = image_prompts.from_chat(render, images, encode_escaped, tokenizer.start_ids())
     else:
         token_ids = encode_escaped(text := render())
-    begun = conversation.messages[-1]["content"] if options["continue_final_message"] else ""
     tags, is_open = reasoning_of(chat_format, text, begun)
     is_past = not is_open and is_past_reasoning(chat_format, text, begun)
     return token_ids, replace(expected, reasoning=tags, starts_in_reasoning=is_open, starts_in_content=is_past)

@@ -3,6 +3,7 @@
 LFM2's lists the tools and ignores calls. DeepSeek's list no tools, and most of them garble a second round of calls.
 """
 
+import re
 from collections.abc import Container
 
 from nybble.app.chat.tool_formats.base import ToolCallFormat
@@ -18,6 +19,8 @@ def _deepseek_token(words: str) -> str:
 CALLS_BEGIN, CALLS_END = _deepseek_token("tool calls begin"), _deepseek_token("tool calls end")
 CALL_BEGIN, CALL_END = _deepseek_token("tool call begin"), _deepseek_token("tool call end")
 SEPARATOR, USER = _deepseek_token("tool sep"), _deepseek_token("User")
+OUTPUTS_BEGIN, OUTPUT_BEGIN = _deepseek_token("tool outputs begin"), _deepseek_token("tool output begin")
+FIRST_OUTPUT = re.compile(f"(?<={_deepseek_token('end of sentence')})\n?(?={OUTPUT_BEGIN})")
 DEEPSEEK_V3 = MistralFormat(  # and R1
     first=f"{CALLS_BEGIN}{CALL_BEGIN}function{SEPARATOR}",
     after_name="\n```json\n",
@@ -30,6 +33,11 @@ DEEPSEEK_V31 = MistralFormat(
 LFM2 = PythonicFormat(first="<|tool_call_start|>[", between=", ", last="]<|tool_call_end|>")
 LFM2_LISTS = ("List of tools: <|tool_list_start|>[", "List of tools: [")
 GRANITE = HermesFormat(first="<|tool_call|>[", between=", ", last="]")
+
+
+def with_results_opened(prompt: str) -> str:
+    """DeepSeek-V3's templates open only a chat's first round of results, unless they write the calls themselves."""
+    return FIRST_OUTPUT.sub(OUTPUTS_BEGIN, prompt) if OUTPUTS_BEGIN in prompt else prompt
 
 
 def implied_format(template: str, listing: str, added_tokens: Container[str]) -> ToolCallFormat | None:

@@ -267,6 +267,39 @@ def test_muses_messages(engine, own):
     assert prompt_of(model, ASK, reasoning_effort="none").endswith(thought.replace("Hm", ""))
 
 
+@pytest.mark.parametrize("written", ["<think>\n\n</think>\n\n", "</think>", "<think>\n", ""])
+def test_a_continued_answer_reasons_only_if_it_has_begun_to(engine, written):
+    """Before it, Qwen3.5's template writes the first, GLM-4.7's the second and Nemotron Nano v2's the third."""
+    turn = "{{ m.role }}: {% if m.role == 'assistant' %}{{ " + repr(written) + " }}{% endif %}{{ m.content }}</s>"
+    model = served(engine, "{# </think> #}{% for m in messages %}" + turn + "{% endfor %}")
+    lead = "<think></think>" if written == "<think>\n" else written
+    for begun, shown, kind in [("<think>\nSo", "<think>\nSo", "reasoning"), ("So", f"{lead}So", "content")]:
+        messages, body = [*ASK, {"role": "assistant", "content": begun}], {"continue_final_message": True, "tools": []}
+        assert prompt_of(model, messages, **body) == f"user: Rain?</s>assistant: {shown}"
+        assert read(expected_of(model, messages=messages, **body), ["on"])[0] == [(kind, "on")]
+
+
+def test_a_chat_needs_no_question_and_may_have_an_empty_answer(engine):
+    """Qwen3.5's template refuses the one, and Ministral 3's the other."""
+    checks = (
+        "{{ raise_exception('No user') if 'user' not in messages | map(attribute='role') }}"
+        "{% for m in messages %}{{ raise_exception('Empty') if not (m.content or m.tool_calls) }}{% endfor %}"
+    )
+    model = served(engine, checks + FAMILIES["ministral-3"].template)
+    assert prompt_of(model, [BRIEF]) == f"system: {BRIEF['content']}</s>user:  </s>assistant: "
+    assert prompt_of(model, ROUND[1:]).startswith("user:  </s>assistant: [TOOL_CALLS]weather")
+    assert "</s>assistant:  </s>user" in prompt_of(model, [*ASK, {"role": "assistant", "content": ""}, *ASK])
+
+
+def test_each_round_of_deepseeks_results_is_opened(engine):
+    result = "{{ '<|tool~outputs~begin|>' if loop.index == 3 else '\\n' }}<|tool~output~begin|>{{ m.content }}"
+    turn = deepseek("<|User|>{{ m.role }}: {{ m.content }}")
+    either = "{% if m.role == 'tool' %}" + deepseek(result) + "{% else %}" + turn + "{% endif %}"
+    model = served(engine, FAMILIES["deepseek-r1"].template.replace(turn, either))
+    opened = deepseek("<|tool~calls~end|><|end~of~sentence|><|tool~outputs~begin|><|tool~output~begin|>Wet")
+    assert prompt_of(model, [*ROUND, *ROUND[1:]]).count(opened) == 2
+
+
 def test_mistrals_thinking_parts(own):
     model, text = own["ministral-3"], {"type": "text", "text": "So"}
     system = {"role": "system", "content": [{"type": "thinking", "thinking": "[/THINK]", "closed": True}]}
