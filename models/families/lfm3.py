@@ -1,11 +1,13 @@
 """LFM3: LFM2 with windows on some attention layers, a gate on each head, and a norm after each sublayer too."""
 
+import json
 import logging
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from nybble.errors import CheckpointError
 from nybble.kernels.backend import Batch
 from nybble.models.checkpoint.gguf.architecture import Architecture
 from nybble.models.checkpoint.gguf.config import Config, two_ropes, windows
@@ -49,26 +51,41 @@ class SandwichLayer(lfm2.Lfm2Layer):
 
 
 def _respell(settings: dict[str, Any]) -> dict[str, Any]:
+    ropes = settings.get("rope_scaling") or settings.get("rope_parameters")
+    if not ropes:
+        return settings
+    if not ropes.keys() & set(LAYER_KINDS):
+        raise CheckpointError(
+            f"config.json has one rope for all layers, and LFM3 needs one for each of {' and '.join(LAYER_KINDS)}, "
+            "under those keys of rope_parameters."
+        )
+    respelled = {kind: _respell_rope(settings, kind, ropes[kind]) for kind in LAYER_KINDS if ropes.get(kind)}
+    return settings | {"rope_scaling": None, "rope_parameters": ropes | respelled}
+
+
+def _respell_rope(settings: dict[str, Any], kind: str, rope: dict[str, Any]) -> dict[str, Any]:
     """The published checkpoints have code of their own, which they were trained with.
 
-    There a `default` rope with a partial_rotary_factor is what transformers calls `proportional`.
+    There a partial_rotary_factor sets the lowest frequencies to zero, which transformers calls `proportional`.
     """
-    ropes = settings.get("rope_parameters") or {}
-    partial = {
-        kind: rope | {"rope_type": "proportional"}
-        for kind, rope in ropes.items()
-        if kind in LAYER_KINDS and rope.get("rope_type") == "default" and rope.get("partial_rotary_factor", 1) != 1
-    }
-    if not partial:
-        return settings
-    if not settings.get("auto_map"):
-        log.warning(
-            "config.json has a partial_rotary_factor in a default rope, which is ignored, as in transformers. If the "
-            "weights come from a published LFM3 model, they need it: change that rope_type to proportional."
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    share = rope.get("partial_rotary_factor", settings.get("partial_rotary_factor"))
+    if share in (None, 1) or scaling == "proportional":
+        return rope
+    if scaling not in ("default", "linear") or (scaling == "default" and rope.get("factor") not in (None, 1)):
+        raise CheckpointError(
+            f"config.json scales the partial rope of LFM3's {kind} layers with the rope_type {scaling!r}. "
+            "nybble can scale it only as linear."
         )
-        return settings
-    log.info("As in this checkpoint's own code, partial_rotary_factor applies. transformers' class would ignore it.")
-    return settings | {"rope_parameters": ropes | partial}
+    if scaling == "default" and not settings.get("auto_map"):
+        override = json.dumps({"rope_parameters": {kind: {"rope_type": "proportional"}}})
+        raise CheckpointError(
+            f"config.json has a partial_rotary_factor in the default rope of {kind}. The published LFM3 models apply "
+            "it and transformers ignores it, and no auto_map says whose code these weights were trained with. If they "
+            f"come from a published model, give --hf-overrides '{override}'. If not, set that factor to 1."
+        )
+    log.info("As in the published LFM3's own code, partial_rotary_factor applies, which transformers' class ignores.")
+    return rope | {"rope_type": "proportional"}
 
 
 GGUF_NAMES = lfm2.GGUF_NAMES | {

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ LFM3_1B = json.loads("""{
 }""")
 
 
-def test_lfm3_whose_own_code_means_a_proportional_rope(tmp_path, caplog):
+def write_lfm3(folder):
     sizes = SIZES | TOKENS | {"head_dim": 32, "sliding_window": 12, "pad_token_id": 0}
     shapes = lfm("{0,2}", 7) | attention("model.layers.{1,3}", 32) | feed_forward(f"model.{LAYERS}.feed_forward", 96)
     shapes |= {
@@ -104,19 +105,53 @@ def test_lfm3_whose_own_code_means_a_proportional_rope(tmp_path, caplog):
         "model.layers.{1,3}.self_attn.{q,k}_norm.weight": (32,),
         f"model.{LAYERS}.post_{{operator,ffn}}_norm.weight": (64,),
     }
-    write_published(tmp_path, LFM3_1B, sizes, random_tensors(shapes))
-    published = LFM3_1B["rope_parameters"]
-    for kind in ("full_attention", "sliding_attention"):
-        ropes = published | {kind: published[kind] | {"partial_rotary_factor": 0.5}}
-        proportional = {name: rope | {"rope_type": "proportional"} for name, rope in ropes.items()}
-        edit_json(tmp_path / "config.json", rope_parameters=proportional)
-        expected = published_logits(tmp_path, PROMPT)
-        edit_json(tmp_path / "config.json", rope_parameters=ropes)
-        check(tmp_path, expected)
+    return write_published(folder, LFM3_1B, sizes, random_tensors(shapes))
+
+
+def lfm3_ropes(**rope):
+    return {kind: {"rope_theta": own["rope_theta"]} | rope for kind, own in LFM3_1B["rope_parameters"].items()}
+
+
+HALF = {"partial_rotary_factor": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "factor"),
+    [
+        ({"rope_parameters": lfm3_ropes(rope_type="default", **HALF)}, 1.0),
+        ({"rope_parameters": lfm3_ropes(**HALF)}, 1.0),
+        ({"rope_parameters": lfm3_ropes(rope_type="default"), **HALF}, 1.0),
+        ({"rope_scaling": lfm3_ropes(rope_type="linear", factor=4.0, **HALF)}, 4.0),
+    ],
+)
+def test_lfm3_whose_own_code_means_a_proportional_rope(tmp_path, spelling, factor):
+    config = write_lfm3(tmp_path) / "config.json"
+    edit_json(config, rope_parameters=lfm3_ropes(rope_type="proportional", factor=factor, **HALF))
+    expected = published_logits(tmp_path, PROMPT)
+    edit_json(config, **spelling)
+    check(tmp_path, expected)
+
+
+def test_lfm3_without_its_own_code_is_refused_with_an_override_that_works(tmp_path):
+    published = LLM(write_lfm3(tmp_path), **EXACT).logits(PROMPT)
     edit_json(tmp_path / "config.json", drop=["auto_map"])
-    assert "change that rope_type" not in caplog.text
-    check(tmp_path)
-    assert "change that rope_type" in caplog.text
+    with pytest.raises(CheckpointError, match="transformers ignores it") as refusal:
+        LLM(tmp_path, **EXACT)
+    overrides = json.loads(re.search(r"--hf-overrides '(.*)'", str(refusal.value))[1])
+    assert torch.equal(LLM(tmp_path, **EXACT, hf_overrides=overrides).logits(PROMPT), published)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({"rope_parameters": {"full_attention": {"rope_type": "yarn", "factor": 4.0}}}, "only as linear"),
+        ({"rope_parameters": {"full_attention": {"factor": 4.0}}}, "only as linear"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "one rope for all layers"),
+    ],
+)
+def test_lfm3_refuses_a_scaling_that_would_differ_from_its_own_codes(tmp_path, overrides, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        LLM(write_lfm3(tmp_path), **EXACT, hf_overrides=overrides)
 
 
 NEMOTRON_3_SUPER = json.loads("""{
