@@ -1,4 +1,7 @@
-"""Activations, sums and constant factors. Torch's own would work too, but each costs a launch or a CPU's graph."""
+"""Activations, sums and constant factors.
+
+Each of torch's own costs a launch or a CPU's graph, and its activations round a value by its place in the batch.
+"""
 
 from torch import Tensor
 

@@ -62,6 +62,14 @@ def test_a_model_without_attention_needs_no_indexer_and_has_its_whole_context(tm
     assert llm.stats()["max_model_len"] == 256
 
 
+def test_the_cpus_bits_are_the_same_in_any_chunks_and_batch(folder, prompts):
+    whole, cut = (LLM(folder, backend="cpu", max_num_batched_tokens=count, max_num_seqs=3) for count in (64, 7))
+    assert torch.equal(whole.logits(prompt := random_tokens(60)), cut.logits(prompt))
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
+    alone = [whole.generate(prompt, params)[0].outputs for prompt in prompts]
+    assert [result.outputs for result in cut.generate(prompts, params)] == alone
+
+
 def test_steps_are_replayed_on_the_cpu(folder, prompts):
     llm = LLM(folder, **EXACT | {"backend": "cpu"})
     assert tokens_of(llm.generate(prompts, GREEDY)) == oracle_greedy(folder, prompts, 12, eos_token_id=None)
