@@ -22,7 +22,7 @@ from nybble.kernels.threads import torch_threads
 from nybble.kernels.weights import Weight, row_slices
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL, Matrices, StoredNames
-from nybble.models.checkpoint.views import FLOATS
+from nybble.models.checkpoint.views import FLOATS, share
 from nybble.models.config import ModelConfig
 from nybble.models.families import build_model
 from nybble.models.layers.decoder import CausalLM
@@ -34,7 +34,8 @@ from nybble.quant.equalize import equalize
 from nybble.quant.footprint import Footprint, vector_bytes
 from nybble.quant.formats import WeightReader
 from nybble.quant.formats.base import StoredModule, StoredWeight
-from nybble.quant.formats.dense import claim_dense
+from nybble.quant.formats.dense import claim_dense, open_dense
+from nybble.quant.formats.fp8 import open_fp8
 from nybble.quant.formats.gguf import name_gguf_tensors
 from nybble.quant.online import OnlineWeight, attach_cache, online_methods
 from nybble.quant.pending import PendingExperts, PendingLinear, PendingVector
@@ -162,6 +163,8 @@ class Loader:
             self.linears[module] = PendingExperts(name.rpartition(".")[0], experts)
         elif isinstance(module, HeadsLinear):
             self.linears[module] = self._heads(module)
+        elif isinstance(module, Embedding) and module.parts:
+            self.linears[module] = self._sharded_table(module)
         elif isinstance(module, Linear):
             self.linears[module] = self._linear(module, self.names.matrices(module))
 
@@ -188,6 +191,17 @@ class Loader:
         for module in modules:
             self._allow_zero_bias(module)
         return None
+
+    def _sharded_table(self, table: Embedding) -> PendingLinear:
+        """Its shards share one scale. Quantizers of any format pass an FP8 table on as they found it."""
+        store, name, matrices = self.checkpoint.store, self.names[table], self.names.matrices(table)
+        shards = [self.reader.module(shard, size, table.in_features) for shard, size in matrices]
+        shared = partial(share, store, name, [shard.name for shard in shards])
+        shared("weight_scale_2")
+        if shards[0].dtype("weight") != torch.float8_e4m3fn or not shared("weight_scale"):
+            return self._linear(table, matrices)
+        parts = [open_fp8(shard, (None, None), eight_bit_inputs=False) or open_dense(shard) for shard in shards]
+        return PendingLinear(table, parts, None)
 
     def _heads(self, linear: HeadsLinear) -> PendingHeads:
         name = self.names[linear]

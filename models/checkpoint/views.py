@@ -1,6 +1,7 @@
 """Stored tensors seen another way, so that the format readers meet only what they know: one [N, K] matrix a module."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -21,6 +22,16 @@ def transpose_weight(store: TensorStore, module_name: str) -> None:
     name = f"{module_name}.weight"
     if (tensor := store.tensors.get(name)) and tensor.dtype in FLOATS:
         store.add_view(name, _transposed(tensor))
+
+
+def share(store: TensorStore, whole: str, shards: Iterable[str], suffix: str) -> bool:
+    """Shows a tensor that is stored once, for a whole matrix, under each of its shards too. False if there is none."""
+    if (name := f"{whole}.{suffix}") not in store:
+        return False
+    store.unclaimed.discard(name)
+    for shard in shards:
+        store.add_view(f"{shard}.{suffix}", store[name])
+    return True
 
 
 def _stacks_are_transposed(store: TensorStore, experts: str) -> bool:

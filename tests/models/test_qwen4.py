@@ -14,6 +14,7 @@ from tests.tiny import (
     EOS,
     EXACT,
     copy_of,
+    edit_json,
     edit_tensors,
     oracle_greedy,
     oracle_logits,
@@ -103,6 +104,45 @@ def test_the_table_is_converted_on_load_and_refused_by_the_quantizer(folder, pro
     assert 0 < ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.04
     with pytest.raises(CheckpointError, match=r"ngram_embedding.*--quantization"):
         run(folder, tmp_path / "out")
+
+
+TABLE = "model.layers.0.ple.ple_embedding.ngram_embedding"
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def fp8_shard(rows):
+    codes = (rows * 64).to(torch.float8_e4m3fn)
+    return {"weight": codes}, codes.float() / 64
+
+
+def nvfp4_shard(rows):
+    scales = (rows.abs().amax(1, keepdim=True) * 64 / 6).to(torch.float8_e4m3fn)
+    steps = scales.float() / 64
+    codes = ((rows / steps)[..., None] - E2M1).abs().argmin(2)
+    return {"weight": (codes[:, ::2] | codes[:, 1::2] << 4).byte(), "weight_scale": scales}, E2M1[codes] * steps
+
+
+@pytest.mark.parametrize(
+    ("settings", "encode", "shared_suffix"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8_shard, "weight_scale"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, fp8_shard, "weight_scale"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, nvfp4_shard, "weight_scale_2"),
+    ],
+)
+def test_a_quantized_tables_shards_share_one_scale(folder, prompts, tmp_path, settings, encode, shared_suffix):
+    stored = {f"{TABLE}.{shared_suffix}": torch.tensor([1 / 64])}
+
+    def round_shards(tensors):
+        for shard in (f"{TABLE}.shard_{index}" for index in range(3)):
+            own, tensors[f"{shard}.weight"] = encode(tensors[f"{shard}.weight"].float())
+            stored.update({f"{shard}.{suffix}": tensor for suffix, tensor in own.items()})
+
+    edit_tensors(copy_of(folder, tmp_path), round_shards)
+    expected = oracle_logits(tmp_path, prompts[0])
+    edit_tensors(tmp_path, lambda tensors: tensors.update(stored))
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    assert relative_error(LLM(tmp_path, **EXACT).logits(prompts[0]), expected) < 1e-4
 
 
 def test_heads_that_would_reach_outside_the_table_are_refused(folder, tmp_path):
