@@ -33,6 +33,7 @@ class Limits:
     groups: tuple[CacheGroup, ...]  # the one that looks back furthest comes first
     num_states: int = 0  # for recurrent layers: more than `max_num_seqs`, so that none ever waits for one
     rope_switch: int | None = None  # a sequence that outgrows this is computed again: see `Rope.switch`
+    context_note: str = ""  # for a prompt that is too long: see `ModelConfig.context_note`
 
     @property
     def num_blocks(self) -> int:
@@ -50,7 +51,7 @@ class Limits:
         if room < (0 if params.max_tokens == 0 else 1):
             raise RequestError(
                 f"This model's maximum context length is {self.max_model_len} tokens, and the prompt has "
-                f"{len(prompt)}, which leaves no room for an answer. Shorten it.",
+                f"{len(prompt)}, which leaves no room for an answer. Shorten it. {self.context_note}".strip(),
                 "prompt",
                 "context_length_exceeded",
             )

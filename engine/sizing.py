@@ -163,6 +163,7 @@ def plan_memory(
         groups=tuple(map(CacheGroup, split.windows, blocks, host_blocks)),
         num_states=num_states,
         rope_switch=target.config.rope.switch(max_model_len),
+        context_note=target.config.context_note,
     )
     return MemoryPlan(limits, weight_bytes, step, used_bytes, split.num_bytes(host_blocks), context)
 

@@ -78,7 +78,7 @@ class ModelConfig:
     stored_dtype: torch.dtype
     hf: Any  # transformers' config, for what only one family has
     wrapped: Wrapped | None = None
-    lacks_sparse_attention: bool = False  # the context is cut short for that
+    sparse_context: int | None = None  # what it was made for, if the lack of sparse attention cuts its context short
 
     @property
     def impl(self) -> str:
@@ -89,9 +89,14 @@ class ModelConfig:
         """Of what passes between layers. With hyper-connections that is several streams."""
         return self.hidden_size * getattr(self.hf, "hc_count", 1)
 
+    @property
+    def context_note(self) -> str:
+        """For people: why the context is shorter than the model's card says, if it is."""
+        return f"{_sparse_limit(self.rope.context_length).capitalize()}." if self.sparse_context else ""
+
     def check_context(self, max_model_len: int, longest: int) -> None:
         if max_model_len > longest:
-            why = _sparse_limit(longest) if self.lacks_sparse_attention else f"the model was made for {longest} tokens"
+            why = _sparse_limit(longest) if self.sparse_context else f"the model was made for {longest} tokens"
             raise OptionError(f"--max-model-len is {max_model_len}, but {why}.")
 
     def window_of(self, index: int) -> int | None:
@@ -173,8 +178,8 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
     for num_kv_heads, _ in heads:
         if num_heads % num_kv_heads:
             raise invalid(f"has {num_heads} heads, no multiple of its {num_kv_heads} num_key_value_heads")
-    lacks_sparse_attention = longest < rope.context_length
-    if lacks_sparse_attention:
+    sparse_context = rope.context_length if longest < rope.context_length else None
+    if sparse_context:
         log.warning("The context of %s is cut short: %s.", name, _sparse_limit(longest))
         rope = replace(rope, context_length=longest)
     return ModelConfig(
@@ -194,7 +199,7 @@ def read_config(family: str, keys: ConfigKeys, whole: dict[str, Any], name: str)
         window_rope=window_rope,
         stored_dtype=stored_dtype(stored),
         hf=config,
-        lacks_sparse_attention=lacks_sparse_attention,
+        sparse_context=sparse_context,
     )
 
 

@@ -105,6 +105,8 @@ def inspect(model: Model, as_json: AsJson = False, *, options: EngineOptions) ->
     stored = "unquantized" if facts["format"] == "plain" else facts["format"]
     online = f", quantized to {facts['converted_to']} on load" if facts["converted_to"] else ""
     fitting = f"{facts['max_model_len']:,} tokens, of the model's {facts['context_length']:,}"
+    if note := facts.get("context_note"):
+        fitting += f". {note}"
     rows = [
         (
             "Model",

@@ -36,7 +36,7 @@ class ServedModel:
     def __init__(self, entry: ModelEntry, ready: Ready, tokenizer: Tokenizer | None) -> None:
         self.entry, self.name, self._tokenizer = entry, entry.name, tokenizer
         self.info, self.control_tokens, self.families = ready.info, ready.control_tokens, ready.families
-        self.context = ready.info.limits.max_model_len
+        self.context, self._context_note = ready.info.limits.max_model_len, ready.info.limits.context_note
         self.has_tokenizer = tokenizer is not None
         self.can_chat = self.info.generates and tokenizer is not None and tokenizer.has_chat_template
         self.can_see, self.image_prompts = ready.info.vision is not None, ImagePrompts(ready.info)
@@ -88,7 +88,7 @@ class ServedModel:
         if len(text) > max(CHARACTERS_PER_TOKEN * limit // 2, PIECE_CHARACTERS) and self._has_more_tokens(text, limit):
             raise RequestError(
                 f"This model's maximum context length is {self.context} tokens, and the prompt has more than "
-                f"{limit}, in {len(text):,} characters. Shorten it.",
+                f"{limit}, in {len(text):,} characters. Shorten it. {self._context_note}".strip(),
                 "prompt",
                 "context_length_exceeded",
             )

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from nybble import LLM, CheckpointError, OptionError, RequestError, SamplingParams
+from nybble.app.inspection import inspect_model
+from nybble.engine.options import EngineOptions
 from nybble.models.families.llama import Llama
 from nybble.models.layers.attention import Attention, PagedAttention
 from nybble.models.layers.elementwise import Add
@@ -47,13 +49,19 @@ def test_logits_match_transformers_up_to_where_the_indexer_drops_a_token(folder,
     llm = LLM(folder, **EXACT | {"backend": backend}, max_num_batched_tokens=23)
     assert relative_error(llm.logits(prompt), oracle_logits(folder, prompt)) < 1e-4
     assert llm.stats()["max_model_len"] == LONGEST and caplog.text.count("sparse attention") == 1
-    with pytest.raises(RequestError, match=str(LONGEST)):
+    with pytest.raises(RequestError, match=f"Beyond {LONGEST} tokens .* sparse attention"):
         llm.generate([*prompt, 5], GREEDY)
 
 
 def test_a_longer_context_is_refused(folder):
     with pytest.raises(OptionError, match=f"beyond {LONGEST} tokens .* sparse attention"):
         LLM(folder, **EXACT, max_model_len=LONGEST + 1)
+
+
+def test_inspect_gives_the_models_own_context_and_why_less_runs(folder):
+    facts = inspect_model(str(folder), EngineOptions(backend="cpu"))
+    assert (facts["max_model_len"], facts["context_length"]) == (LONGEST, 256)
+    assert "sparse attention" in facts["context_note"]
 
 
 def test_a_model_without_attention_needs_no_indexer_and_has_its_whole_context(tmp_path):

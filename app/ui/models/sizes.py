@@ -40,6 +40,7 @@ class SizeEstimate:
     stored_bytes: int = 0
     has_chat_template: bool = True
     context: int = 0
+    context_note: str = ""  # why that is less than the model was made for
     free_bytes: int = 0
     is_on_gpu: bool = False
     fits: dict[str, Fit] = field(default_factory=dict)  # by precision

@@ -73,6 +73,7 @@ def _examine(query: SizeQuery, held_bytes: int) -> SizeEstimate:
         stored_bytes=stored_bytes,
         has_chat_template=checkpoint is None or _has_chat_template(checkpoint.source),
         context=config.rope.context_length,
+        context_note=config.context_note,
         free_bytes=memory.free_bytes,
         is_on_gpu=backend.device.type != "cpu",
         fits={method or STORED: _fit(size, replace(options, quantization=method), memory) for method in methods},

@@ -105,8 +105,10 @@ def _verdict(estimate: SizeEstimate, precision: str) -> Html:
         return tag("div.ny-fit.bad", f"Cannot load {how}. {fit.problem}")
     if not fit.context:
         return tag("div.ny-fit.bad", f"Too large {how}: its weights take {format_bytes(fit.weight_bytes)}")
-    share = "its full context" if fit.context == estimate.context else "a context"
+    share = "its full context" if fit.context == estimate.context and not estimate.context_note else "a context"
     text = f"Fits {how} in {format_bytes(fit.weight_bytes)}, with {share} of {fit.context:,} tokens"
+    if estimate.context_note:
+        return tag("div.ny-fit.warn", f"{text}. {estimate.context_note}")
     return tag("div.ny-fit." + ("good" if estimate.is_roomy(precision) else "warn"), text)
 
 
