@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nybble.errors import RequestError
 from nybble.models.vision.processing import check_aspect_ratio
@@ -35,6 +35,8 @@ OTHER_FILES = {
     "empty": rb"\Z",
 }
 SNIFFED_BYTES = 1024
+PACKED_METADATA = (b"zTXt", b"iTXt", b"iCCP")  # a PNG file's chunks that Pillow refuses if they unpack to over 1 MiB
+T = TypeVar("T")
 
 
 class ImageFile:
@@ -45,13 +47,11 @@ class ImageFile:
         if len(data) > MAX_IMAGE_BYTES:
             raise too_many_bytes(name, param)
         self.format = self._find_format()
-        with self._reading():
-            header = self._open()
-            has_pages = self.format == "TIFF" and header.is_animated
-        self._check_size(*header.size)
+        (width, height), has_pages = self._read(lambda file: (file.size, self.format == "TIFF" and file.is_animated))
+        self._check_size(width, height)
         if has_pages:
             raise RequestError(f"{name} is a TIFF file of several pages. Send each page as an image.", param)
-        self.num_pixels = header.width * header.height
+        self.num_pixels = width * height
 
     @cached_property
     def key(self) -> bytes:
@@ -59,12 +59,13 @@ class ImageFile:
 
     def decode(self) -> Image:
         """Of an animation the first frame, and of an MPO file the main picture."""
-        with self._reading():
-            image = self._open()
-            if self.num_pixels > MAX_PIXELS:
-                image.draft(None, (image.width // 2, image.height // 2))
-            image.load()
-        return as_shown(image, self._name, self._param)
+        return as_shown(self._read(self._loaded), self._name, self._param)
+
+    def _loaded(self, image: Image) -> Image:
+        if self.num_pixels > MAX_PIXELS:
+            image.draft(None, (image.width // 2, image.height // 2))
+        image.load()
+        return image
 
     def _find_format(self) -> str:
         import PIL.Image
@@ -80,11 +81,11 @@ class ImageFile:
                 return name
         raise RequestError(f"{self._name} is not a {FORMAT_NAMES} file.", self._param)
 
-    def _open(self) -> Any:
+    def _open(self, data: bytes) -> Any:
         """Not by `Image.open`, whose limit on pixels is below a phone's photo, and is set for the whole process."""
         import PIL.Image
 
-        return PIL.Image.OPEN[self.format][0](io.BytesIO(self.data), "")
+        return PIL.Image.OPEN[self.format][0](io.BytesIO(data), "")
 
     def _check_size(self, width: int, height: int) -> None:
         limit = MAX_JPEG_PIXELS if self.format == "JPEG" else MAX_PIXELS
@@ -96,16 +97,31 @@ class ImageFile:
             )
         check_aspect_ratio(width, height, self._param)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _read(self, read: Callable[[Any], T]) -> T:
         try:
-            yield
+            try:
+                return read(self._open(self.data))
+            except ValueError:
+                if self.format != "PNG":
+                    raise
+            return read(self._open(_without_packed_metadata(self.data)))
         except Exception as error:  # each of Pillow's readers has errors of its own
             reason = str(error).rstrip(".")[:200]
             raise RequestError(
                 f"{self._name} is a {self.format} file that is truncated or damaged ({reason}). Send the whole file.",
                 self._param,
             ) from None
+
+
+def _without_packed_metadata(png: bytes) -> bytes:
+    """Photoshop's history of a document can take megabytes."""
+    start, kept = 8, bytearray(png[:8])
+    while start < len(png):
+        end = start + 12 + int.from_bytes(png[start : start + 4])  # a chunk's length, type, data and checksum
+        if png[start + 4 : start + 8] not in PACKED_METADATA:
+            kept += png[start:end]
+        start = end
+    return bytes(kept)
 
 
 def too_many_bytes(name: str, param: str | None) -> RequestError:

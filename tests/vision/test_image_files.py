@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from nybble import RequestError
 from nybble.app.chat import images
@@ -102,6 +102,16 @@ def test_what_is_transparent_lies_on_white():
     assert_shows(saved(paletted, transparency=bytes(range(256))), GREYS * (GREYS / 255) + (255 - GREYS), 1)
     is_clear = (PIXELS[0, 0] == PIXELS).all(-1, keepdims=True)
     assert_shows(saved(PIXELS, transparency=tuple(PIXELS[0, 0].tolist())), np.where(is_clear, 255, PIXELS))
+
+
+def test_a_png_file_may_have_megabytes_of_metadata():
+    texts = PngImagePlugin.PngInfo()
+    texts.add_itxt("XML:com.adobe.xmp", "a" * 2**21, zip=True)
+    data = saved(PIXELS, pnginfo=texts)
+    start, end = data.index(b"iTXt") - 4, data.index(b"IDAT") - 4
+    after_pixels = data[:start] + data[end:-12] + data[start:end] + data[-12:]
+    for file in (data, after_pixels, saved(PIXELS, icc_profile=bytes(2**21))):
+        assert np.array_equal(read(file).decode(), PIXELS)
 
 
 def test_other_modes_and_formats():

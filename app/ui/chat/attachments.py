@@ -76,5 +76,5 @@ def chat_image(data: bytes, name: str) -> ChatImage:
 
 
 def _as_jpeg(image: Image.Image, quality: int) -> bytes:
-    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    image.save(file := io.BytesIO(), "JPEG", quality=quality, comment=b"")  # the original's may not fit a JPEG
     return file.getvalue()

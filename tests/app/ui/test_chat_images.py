@@ -62,3 +62,8 @@ def test_a_large_file_is_kept_as_an_upright_jpeg(monkeypatch):
     Image.new("RGB", (60, 40)).save(file := io.BytesIO(), "PNG", exif=exif)
     kept = Image.open(io.BytesIO(chat_image(file.getvalue(), "a").data))
     assert (kept.format, kept.size, dict(kept.getexif())) == ("JPEG", (20, 30), {})
+
+
+def test_a_files_comment_stays_out_of_its_preview():
+    Image.new("RGB", (60, 40)).save(file := io.BytesIO(), "GIF", comment=b"a" * 2**17)
+    assert len(chat_image(file.getvalue(), "a").preview) < 2**12
