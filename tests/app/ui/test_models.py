@@ -68,6 +68,12 @@ def test_the_size_estimator_sizes_every_family(tmp_path, family):
     assert estimate.fits["int4"] == Fit(stats["weight_bytes"], stats["max_model_len"])
 
 
+def test_a_context_that_is_cut_short_is_not_called_the_full_one(tmp_path):
+    [estimate] = estimated(SizeQuery(str(write_family(tmp_path, "qwen4", indexer_budget=64)), OPTIONS))
+    row = str(view.suggested_row(SUGGESTIONS[0], estimate, AUTOMATIC, is_best=False))
+    assert "a context of 67 tokens. Beyond 67 tokens this model needs sparse attention" in row
+
+
 def test_the_size_estimator_counts_a_draft_model_and_knows_what_rules_drafts_out(tiny, tmp_path):
     drafting, recurrent = EngineOptions(**EXACT, speculative_model=str(tiny)), write_family(tmp_path, "qwen3.5")
     cases = (tiny, OPTIONS), (tiny, drafting), (recurrent, drafting)
