@@ -86,6 +86,21 @@ def test_coarse_inputs_lose_a_bit_and_never_overflow(isa, num_tokens):
     assert backend.linear(spread.index_fill(1, torch.tensor([5]), torch.nan), packed).isnan().all()
 
 
+def test_coarse_inputs_that_all_round_up_fit_and_ignore_their_batch(isa):
+    backend, codes = CpuBackend(1, isa=isa, coarsely=True), torch.tensor([[0], [255]]).repeat(1, 32).byte()
+    weight = IntegerWeight(
+        codes=codes, zeros=torch.full((2, 1), 128).byte(), scales=torch.ones(2, 1), group_size=32, bits=8
+    )
+    # In some rows, fifteen inputs of each lane are just above 15.5 steps, and the lane's sum nears its bound.
+    x = torch.ones(201, 32)
+    x[:, [0, 2]] = torch.linspace(0, 2, 201)[:, None]
+    x, packed = torch.cat([x, -x]), backend.pack(weight)
+    got = backend.linear(x, packed)
+    torch.testing.assert_close(got, x @ weight.dequantize().T, rtol=0.04, atol=0)
+    for size in (1, 2, 5):
+        assert torch.equal(torch.cat([backend.linear(rows, packed) for rows in x.split(size)]), got)
+
+
 def gguf_weight(name, **changes):
     """With a codebook of integers, as GGUF's are."""
     weight = examples.random_weight(examples.sized(replace(examples.GGUF_TYPES[name], **changes), 37, 768))
