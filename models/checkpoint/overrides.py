@@ -7,6 +7,8 @@ from typing import Any
 Settings = dict[str, Any]
 OUTER_KEYS = ("architectures", "model_type", "quantization_config", "tie_word_embeddings", "dtype", "torch_dtype")
 ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
+# They are read for embeddings and scores, whatever the family.
+POOLING_KEYS = ("classifier_from_token", "is_original_qwen3_reranker", "is_causal", "sentence_transformers")
 
 
 def with_overrides(config: Settings, overrides: Mapping[str, Any]) -> Settings:
@@ -50,7 +52,7 @@ def _warn_of_unknown(config: Settings, changes: Settings) -> None:
 
     kind = str(config.get("model_type"))
     defaults = dir(CONFIG_MAPPING[kind]) if kind in CONFIG_MAPPING else []
-    if unknown := sorted(changes.keys() - {*config, *defaults, *OUTER_KEYS, *ROPE_KEYS}):
+    if unknown := sorted(changes.keys() - {*config, *defaults, *OUTER_KEYS, *ROPE_KEYS, *POOLING_KEYS}):
         warnings.warn(
             f"--hf-overrides sets {', '.join(unknown)}, which this model's config does not have.", stacklevel=2
         )
