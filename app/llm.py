@@ -321,7 +321,7 @@ class LLM:
 
 def _list_prompts(prompts: Any) -> list[Any]:
     given = prompts.tolist() if isinstance(prompts, Tensor) else prompts
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+    if isinstance(given, str | bytes | bytearray | Mapping) or not isinstance(given, Iterable):
         return [given]
     many = list(given)
     return [many] if many and isinstance(many[0], Integral) else many
@@ -337,6 +337,8 @@ def _split_prompt(prompt: Prompt, *other_keys: str) -> tuple[str | list[int], Ma
         return _split_prompt(forms[0])[0], prompt
     if isinstance(prompt, str):
         return prompt, {}
+    if isinstance(prompt, bytes | bytearray):  # each would pass for a token id
+        raise RequestError("A prompt cannot be bytes. Decode it to text.", "prompt")
     try:
         return [operator.index(token_id) for token_id in prompt], {}
     except TypeError:

@@ -30,6 +30,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["messages", "chat_template", "chat_template_kwargs", "task", "late_chunking", "stream"], OFF),
     **dict.fromkeys(["max_chunks_per_doc", "max_tokens_per_query", "return_multivector"], OFF),
     **dict.fromkeys(["embed_dtype", "output_dtype", "embedding_type"], ("float", "float32")),
+    "embedding_types": (["float"],),
     "endianness": ("native", "little"),
     "add_special_tokens": (True,),
     "rank_fields": ([], ["text"]),
@@ -44,6 +45,9 @@ class PoolingBody(RequestBody):
     use_activation: bool | None = Field(None, validation_alias=AliasChoices("use_activation", "activation"))
     prompt_name: str | None = None
     instruction: str | None = None
+    dimensions: StrictInt | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
+    normalize: bool | None = Field(None, validation_alias=AliasChoices("normalize", "normalized"))
+    max_tokens_per_doc: StrictInt = 0  # none, as in vLLM
 
     def params(self, **own: Any) -> PoolingParams:
         for name, value in (self.model_extra or {}).items():
@@ -61,6 +65,9 @@ class PoolingBody(RequestBody):
             "use_activation": self.use_activation,
             "prompt_name": self.prompt_name,
             "instruction": self.instruction,
+            "dimensions": self.dimensions,
+            "normalize": self.normalize,
+            "max_tokens_per_doc": self.max_tokens_per_doc or None,
         }
         return PoolingParams(**shared | own)
 
@@ -68,8 +75,6 @@ class PoolingBody(RequestBody):
 class EmbeddingBody(PoolingBody):
     input: str | Many[str] | Many[StrictInt] | Many[Many[StrictInt]]
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: StrictInt | None = Field(None, validation_alias=AliasChoices("dimensions", "output_dimension"))
-    normalize: bool | None = Field(None, validation_alias=AliasChoices("normalize", "normalized"))
     input_type: str | None = None
 
     @field_validator("input", mode="wrap")
@@ -102,14 +107,12 @@ class RerankBody(PoolingBody):
     texts: Many[str] = Field([])  # Text Embeddings Inference's name for them, and its reply is a plain list
     top_n: StrictInt = Field(0, ge=0, validation_alias=AliasChoices("top_n", "top_k"))
     return_documents: bool | None = Field(None, validation_alias=AliasChoices("return_documents", "return_text"))
-    max_tokens_per_doc: StrictInt | None = None
     raw_scores: bool = False
 
 
 class ScoreBody(PoolingBody):
     text_1: str | Many[str] = Field(validation_alias=AliasChoices("text_1", "queries", "data_1"))
     text_2: str | Many[str] = Field(validation_alias=AliasChoices("text_2", "documents", "items", "data_2"))
-    max_tokens_per_doc: StrictInt | None = None
 
 
 class PoolingReply(Reply):
@@ -138,8 +141,7 @@ class EmbeddingReply(PoolingReply):
     BODY, ID_PREFIX = EmbeddingBody, "embd-"
 
     def __init__(self, model: ServedModel, body: EmbeddingBody) -> None:
-        params = body.params(dimensions=body.dimensions, normalize=body.normalize)
-        super().__init__(model, model.pooling.embedding_requests(body.inputs(), params, body.prompt_names()))
+        super().__init__(model, model.pooling.embedding_requests(body.inputs(), body.params(), body.prompt_names()))
         self._is_base64 = body.encoding_format == "base64"
 
     def whole(self) -> Json:
@@ -161,8 +163,7 @@ class RerankReply(PoolingReply):
             raise RequestError("Give documents or texts, not both.", "texts")
         self._body = body
         self._texts = body.texts or [item if isinstance(item, str) else item.text for item in body.documents]
-        use_activation = False if body.raw_scores else body.use_activation
-        params = body.params(max_tokens_per_doc=body.max_tokens_per_doc, use_activation=use_activation)
+        params = body.params(use_activation=False if body.raw_scores else body.use_activation)
         self._scoring = model.pooling.scoring([body.query], counted(self._texts, "documents"), params)
         super().__init__(model, self._scoring.requests)
 
@@ -184,8 +185,7 @@ class ScoreReply(PoolingReply):
 
     def __init__(self, model: ServedModel, body: ScoreBody) -> None:
         queries, documents = ([side] if isinstance(side, str) else side for side in (body.text_1, body.text_2))
-        params = body.params(max_tokens_per_doc=body.max_tokens_per_doc)
-        self._scoring = model.pooling.scoring(counted(queries, "text_1"), counted(documents, "text_2"), params)
+        self._scoring = model.pooling.scoring(counted(queries, "text_1"), counted(documents, "text_2"), body.params())
         super().__init__(model, self._scoring.requests)
 
     def whole(self) -> Json:
@@ -195,7 +195,7 @@ class ScoreReply(PoolingReply):
 
 POOLING_REPLIES: dict[str, Any] = {
     "/v1/embeddings": EmbeddingReply,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankReply),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking", "/reranking"), RerankReply),
     **dict.fromkeys(("/v1/score", "/score"), ScoreReply),
 }
 

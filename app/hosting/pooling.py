@@ -16,13 +16,14 @@ from nybble.engine.pooling.params import PoolingSettings
 from nybble.engine.sampling_params import SamplingParams
 from nybble.errors import RequestError
 from nybble.models.cancellation import check_cancelled
-from nybble.models.tokenization.pairs import PAIR_ROLES, Cut, PairEncoder
+from nybble.models.tokenization.pairs import CHARACTERS_PER_TOKEN, PAIR_ROLES, Cut, PairEncoder
 from nybble.models.tokenization.tokenizer import NO_TOKENIZER, Tokenizer
 
 NOT_SAMPLED = SamplingParams(max_tokens=0)
 # The names that a model's files may give its prompt for each kind of text.
 QUERY_PROMPTS, DOCUMENT_PROMPTS = ("query",), ("document", "passage", "corpus")
 QWEN3_START = "<|im_start|>system"
+QWEN3_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 QWEN3_TEMPLATE = (
     QWEN3_START + "\nJudge whether the Document meets the requirements based on the Query and the Instruct provided. "
     # An added token that a template spells counts as a control token, which these two must not.
@@ -67,6 +68,9 @@ class PoolingParams:
             is_whole_limit = name == "truncate_prompt_tokens" and value == -1
             if value is not None and not is_whole_limit and (type(value) is not int or value < 1):
                 raise RequestError(f"{name} must be a whole number above 0, not {value!r}.", name)
+        for name, kind in {"normalize": bool, "use_activation": bool, "prompt_name": str, "instruction": str}.items():
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise RequestError(f"{name} must be a {kind.__name__}, not {value!r:.80}.", name)
         if self.truncation_side not in ("left", "right"):
             raise RequestError("truncation_side must be left or right.", "truncation_side")
         if self.prompt_name is not None and self.instruction is not None:
@@ -118,6 +122,9 @@ class PoolingInputs:
             raise RequestError(
                 f"dimensions is {params.dimensions}, and this model has {self._output_size}.", "dimensions"
             )
+        has_own_prompt = params.prompt_name is not None or params.instruction
+        if has_own_prompt and not all(isinstance(item, str) for item in inputs):
+            raise RequestError("Token ids get no prompt. Send text, or leave prompt_name and instruction out.", param)
         choices = params.normalize, params.use_activation, config.normalize, True
         normalize = next(choice for choice in choices if choice is not None)
         settings = PoolingSettings(normalize, params.dimensions or config.dimensions)
@@ -138,10 +145,14 @@ class PoolingInputs:
             )
         if self.config.task == "embed":
             return self._by_similarity(queries, documents, params)
+        if params.dimensions is not None or params.normalize is not None:
+            raise RequestError(
+                "dimensions and normalize are for embeddings, and this model is a reranker. Leave them out. "
+                "use_activation=false gives a score before its activation.",
+                "normalize" if params.dimensions is None else "dimensions",
+            )
         requests, num_tokens = list[EngineRequest](), 0
-        for token_ids, second_start in self._encode_pairs(
-            queries, documents, self._prompt(params, ()), self._cut(params)
-        ):
+        for token_ids, second_start in self._encode_pairs(queries, documents, params):
             num_tokens += len(token_ids)
             self._check(token_ids, num_tokens, f"documents[{len(requests)}] with its query", "documents")
             settings = PoolingSettings(use_activation=params.use_activation is not False, second_start=second_start)
@@ -149,11 +160,11 @@ class PoolingInputs:
         return Scoring(requests, None)
 
     def _by_similarity(self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams) -> Scoring:
-        of_queries = replace(params, normalize=True)
+        of_queries = replace(params, normalize=params.normalize is not False)
         of_documents = replace(of_queries, prompt_name=None, instruction=None)
         if params.max_tokens_per_doc:
-            max_tokens = min(params.max_tokens_per_doc, self._cut(params).max_tokens)
-            of_documents = replace(of_documents, truncate_prompt_tokens=max_tokens)
+            max_tokens = self._cut(params).max_tokens
+            of_queries = replace(of_queries, truncate_prompt_tokens=max_tokens, max_tokens_per_doc=None)
         requests = self.embedding_requests(queries, of_queries, QUERY_PROMPTS, "query")
         requests += self.embedding_requests(documents, of_documents, DOCUMENT_PROMPTS, "documents")
         return Scoring(requests, [(index % len(queries), len(queries) + index) for index in range(len(documents))])
@@ -169,16 +180,27 @@ class PoolingInputs:
                 yield from ((self._encoder.templated(prompt, [str(text)], cut), 0) for text in run)
             else:
                 first_pooled = self._encoder.count_prompt(prompt) if prompt and not self.config.include_prompt else 0
-                encoded = self._encoder.singles([prompt + str(text) for text in run], cut)
+                encoded = self._encoder.singles(prompt, [*map(str, run)], cut)
                 yield from ((token_ids, first_pooled) for token_ids in encoded)
 
     def _encode_pairs(
-        self, queries: Sequence[str], documents: Sequence[str], prompt: str, cut: Cut
+        self, queries: Sequence[str], documents: Sequence[str], params: PoolingParams
     ) -> Iterator[tuple[list[int], int | None]]:
+        prompt, cut = self._prompt(params, ()), self._cut(params)
         # Clients of vLLM write Qwen3-Reranker's prompt round the query and the document themselves.
-        is_written_out = self.config.is_qwen3_reranker and queries[0].startswith(QWEN3_START)
-        if is_written_out or not self._encoder.has_template:
-            return self._encoder.pairs([prompt + query for query in queries], documents, cut)
+        are_written_out = [self.config.is_qwen3_reranker and query.startswith(QWEN3_START) for query in queries]
+        if any(are_written_out):
+            if not all(are_written_out) or params.instruction or params.prompt_name:
+                raise RequestError(
+                    f"A query starts with {QWEN3_START}, so it holds the model's prompt. Then every query must, and "
+                    "there can be no instruction or prompt_name.",
+                    "query",
+                )
+            # The score is read at the end of this, so no cut may take it.
+            ending = QWEN3_END if all(document.endswith(QWEN3_END) for document in documents) else ""
+            return self._encoder.pairs("", queries, [text.removesuffix(ending) for text in documents], cut, ending)
+        if not self._encoder.has_template:
+            return self._encoder.pairs(prompt, queries, documents, cut)
         return ((self._encoder.templated(prompt, pair, cut), None) for pair in zip(cycle(queries), documents))
 
     @cached_property
@@ -204,6 +226,9 @@ class PoolingInputs:
     def _prompt(self, params: PoolingParams, names: Sequence[str]) -> str:
         prompts = self.config.prompts
         if params.instruction is not None:
+            # It is tokenized with each text, and white space may have no tokens to count.
+            if len(params.instruction) > (limit := CHARACTERS_PER_TOKEN * self._limits.max_model_len):
+                raise RequestError(f"instruction may have up to {limit:,} characters. Shorten it.", "instruction")
             return params.instruction
         if params.prompt_name is None:
             return next(filter(None, map(prompts.get, names)), "") if names else self.config.default_prompt
@@ -228,7 +253,7 @@ class PoolingInputs:
             self._limits.check_token_ids(param, token_ids)
         except RequestError as error:
             raise RequestError(f"{error}{OTHER_TOKENS}", param) from None
-        return cut.kept(token_ids, cut.max_tokens) if cut.is_allowed else token_ids
+        return cut.kept_of_document(token_ids, cut.max_tokens) if cut.is_allowed else token_ids
 
     def _check(self, token_ids: list[int], num_tokens_so_far: int, name: str, param: str) -> None:
         check_cancelled()
@@ -238,7 +263,7 @@ class PoolingInputs:
         if len(token_ids) > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, and {name} has more. Split it, or ask for a "
-                "cut: truncate_prompt_tokens=-1, or truncate=true.",
+                "cut: truncate_prompt_tokens=-1, or over HTTP truncate=true.",
                 param,
                 "context_length_exceeded",
             )

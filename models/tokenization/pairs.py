@@ -1,8 +1,9 @@
-"""Tokenizes the texts, and the pairs of texts, that a model embeds or scores. A cut keeps the special tokens."""
+"""Tokenizes the texts, and the pairs of texts, that a model embeds or scores. A cut keeps all but the text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat, takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from nybble.errors import RequestError
@@ -12,6 +13,7 @@ PAIR_ROLES = ("query", "document")
 TEXTS_AT_ONCE = 64  # a request that is refused or cancelled stops between two such runs
 CHARACTERS_PER_TOKEN = 8  # more than natural text has
 SEAM_TOKENS = 64  # more than cutting a text can change
+MAX_WORD_TOKENS = 100  # but WordPiece spells out this much of a word that, whole, is one unknown token
 
 
 class Cut(NamedTuple):
@@ -20,8 +22,17 @@ class Cut(NamedTuple):
     keeps_end: bool = False
     max_document_tokens: int | None = None
 
-    def kept(self, token_ids: list[int], count: int) -> list[int]:
-        return token_ids[max(len(token_ids) - count, 0) :] if self.keeps_end else token_ids[:count]
+    def kept(self, token_ids: list[int], count: int, num_fixed: int = 0) -> list[int]:
+        """`count` of them. The first `num_fixed` are a prompt, which stays."""
+        if len(token_ids) <= count:
+            return token_ids
+        if num_fixed and num_fixed >= count:
+            raise _no_room(self)
+        start = len(token_ids) - count + num_fixed if self.keeps_end else num_fixed
+        return token_ids[:num_fixed] + token_ids[start : start + count - num_fixed]
+
+    def kept_of_document(self, token_ids: list[int], count: int, num_fixed: int = 0) -> list[int]:
+        return self.kept(token_ids, min(count, num_fixed + (self.max_document_tokens or count)), num_fixed)
 
 
 class Frame(NamedTuple):
@@ -46,21 +57,28 @@ class PairEncoder:
         self._options = {"add_generation_prompt": False, **options}
         self.has_template = template is not None
 
-    def singles(self, texts: Sequence[str], cut: Cut) -> Iterator[list[int]]:
+    def singles(self, prompt: str, texts: Sequence[str], cut: Cut) -> Iterator[list[int]]:
         (before, after), room = self._single_frame.runs, self._single_frame.room(cut)
-        for token_ids in self._bare(texts, cut):
-            yield before + (cut.kept(token_ids, room) if cut.is_allowed else token_ids) + after
+        for token_ids, num_fixed in self._prompted(prompt, texts, cut):
+            yield before + (cut.kept_of_document(token_ids, room, num_fixed) if cut.is_allowed else token_ids) + after
 
     def pairs(
-        self, queries: Sequence[str], documents: Sequence[str], cut: Cut
+        self, prompt: str, queries: Sequence[str], documents: Sequence[str], cut: Cut, ending: str = ""
     ) -> Iterator[tuple[list[int], int | None]]:
-        """One query for all, or one for each. With each pair's tokens comes the place where their type turns 1."""
-        frame, firsts = self._pair_frame, list(self._bare(queries, cut))
-        (before, between, after), room = frame.runs, frame.room(cut)
-        for index, document in enumerate(self._bare(documents, cut)):
-            query = firsts[index % len(firsts)]
+        """One query for all, or one for each. With each pair's tokens comes the place where their type turns 1.
+
+        `prompt` comes before each query, and `ending` after each document.
+        """
+        before, between, after = self._pair_frame.runs
+        after = self._encode([ending])[0] + after
+        frame = self._pair_frame._replace(runs=[before, between, after])
+        room, firsts = frame.room(cut), self._prompted(prompt, queries, cut)
+        if len(queries) == 1:
+            firsts = repeat(next(firsts))
+        for (whole_query, num_fixed), whole in zip(firsts, self._bare(documents, cut), strict=False):
+            query, document = whole_query, whole
             if cut.is_allowed:
-                query, document = _fitted(query, document, room, cut)
+                query, document = _fitted(query, document, room, cut, num_fixed)
             second_start = None if frame.second_offset is None else len(before) + len(query) + frame.second_offset
             yield before + query + between + document + after, second_start
 
@@ -72,11 +90,12 @@ class PairEncoder:
             is_too_long = sum(map(len, originals)) > cut.max_tokens + SEAM_TOKENS
             return [*chain(*originals)] if is_too_long else self._render(prompt, texts)
         while True:
-            parts = (
-                _fitted(originals[0], originals[-1], room, cut) if len(texts) == 2 else [cut.kept(originals[0], room)]
-            )
+            if len(texts) == 2:
+                parts = _fitted(originals[0], originals[1], room, cut)
+            else:
+                parts = [cut.kept_of_document(originals[0], room)]
             shown = [
-                text if part == original else self._inner.decode(part)
+                text if part == original else self._decode(part)
                 for text, part, original in zip(texts, parts, originals, strict=True)
             ]
             token_ids = self._render(prompt, shown)
@@ -104,12 +123,18 @@ class PairEncoder:
         system = [{"role": "system", "content": prompt}] if prompt else []
         return self._template.encode_chat(system + messages, **self._options)
 
-    def _bare(self, texts: Sequence[str], cut: Cut) -> Iterator[list[int]]:
+    def _prompted(self, prompt: str, texts: Sequence[str], cut: Cut) -> Iterator[tuple[list[int], int]]:
+        """The tokens of the prompt with each text, and how many are the prompt's. Its last may merge with the text."""
+        [prompt_ids] = self._encode([prompt])
+        for token_ids in self._bare(texts, cut, prompt):
+            yield token_ids, sum(takewhile(bool, map(eq, prompt_ids, token_ids)))
+
+    def _bare(self, texts: Sequence[str], cut: Cut, prompt: str = "") -> Iterator[list[int]]:
         """Without special tokens. Of a text that is far too long, only enough: all of it would take seconds."""
-        enough = cut.max_tokens + SEAM_TOKENS
+        enough = cut.max_tokens + SEAM_TOKENS + MAX_WORD_TOKENS
 
         def part(text: str, length: int) -> str:
-            return text[-length:] if cut.keeps_end else text[:length]
+            return prompt + (text[-length:] if cut.keeps_end else text[:length])
 
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             run, first_length = texts[start : start + TEXTS_AT_ONCE], CHARACTERS_PER_TOKEN * enough
@@ -125,6 +150,10 @@ class PairEncoder:
             check_encodable(text, "input")
         unwanted = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
         return self._inner([*map(self._cased, texts)], add_special_tokens=False, **unwanted)["input_ids"]
+
+    def _decode(self, token_ids: list[int]) -> str:
+        """Without the part of a character that a cut may leave."""
+        return self._inner.decode(token_ids, clean_up_tokenization_spaces=False).strip("\ufffd")
 
     def _cased(self, text: str) -> str:
         return text.lower() if self._lowercases else text
@@ -150,14 +179,14 @@ class PairEncoder:
         return Frame([*runs, token_ids[ends[-1] :]], second_offset)
 
 
-def _fitted(query: list[int], document: list[int], room: int, cut: Cut) -> list[list[int]]:
+def _fitted(query: list[int], document: list[int], room: int, cut: Cut, num_fixed: int = 0) -> list[list[int]]:
     """The longer gives way first, as in transformers."""
-    document = cut.kept(document, cut.max_document_tokens or len(document))
+    document = cut.kept_of_document(document, len(document))
     half = (room + (len(query) > len(document))) // 2
     num_query_tokens = min(len(query), max(room - len(document), half))
-    return [cut.kept(query, num_query_tokens), cut.kept(document, room - num_query_tokens)]
+    return [cut.kept(query, num_query_tokens, num_fixed), cut.kept(document, room - num_query_tokens)]
 
 
 def _no_room(cut: Cut) -> RequestError:
-    message = f"{cut.max_tokens} tokens leave no room for text beside the model's own. Allow more."
+    message = f"{cut.max_tokens} tokens leave no room for text beside the prompt and the model's own. Allow more."
     return RequestError(message, "truncate_prompt_tokens")

@@ -78,7 +78,7 @@ def test_openai_embeddings(server, embedder):
 def test_reranking_and_scores(server, reranker):
     scores, order = oracle_scores(reranker, QUERY, TEXTS).sigmoid().sort(descending=True)
     documents = [TEXTS[0], *({"text": text} for text in TEXTS[1:])]
-    for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
+    for path in ("/v1/rerank", "/v2/rerank", "/rerank", "/v1/reranking", "/reranking"):
         results = post(server, path, model="reranker", query=QUERY, documents=documents, top_n=3)["results"]
         assert [(item["index"], item["document"]["text"]) for item in results] == [(at, TEXTS[at]) for at in order[:3]]
         assert_close([item["relevance_score"] for item in results], scores[:3])
@@ -89,6 +89,19 @@ def test_reranking_and_scores(server, reranker):
         assert_close([item["score"] for item in data], scores[order.argsort()])
     cut = post(server, "/v2/rerank", model="reranker", query="a", documents=[LONG], max_tokens_per_doc=10)
     assert cut["usage"]["total_tokens"] == 14
+    whole = post(server, "/v2/rerank", model="reranker", query="a", documents=["b " * 20], max_tokens_per_doc=0)
+    assert whole["usage"]["total_tokens"] == 24
+
+
+def test_every_route_reads_the_same_fields(server, embedder):
+    query, document = (hidden.mean(0)[:8] for hidden in oracle_hidden(embedder, ["q: a", "b c"]))
+    fields = {"model": "embedder", "dimensions": 8, "normalize": False, "max_tokens_per_doc": 2}
+    assert_close(post(server, "/v1/embeddings", input="b c d", **fields)["data"][0]["embedding"], document)
+    assert_close(post(server, "/api/embed", input="b c d", **fields)["embeddings"][0], document)
+    assert_close(post(server, "/api/embeddings", prompt="b c d", **fields)["embedding"], document)
+    [ranked] = post(server, "/v1/rerank", query="a", documents=["b c d"], **fields)["results"]
+    [scored] = post(server, "/v1/score", text_1="a", text_2="b c d", **fields)["data"]
+    assert_close([ranked["relevance_score"], scored["score"]], (query @ document).repeat(2))
 
 
 def test_ollama(server, embedder):
@@ -114,6 +127,7 @@ REFUSALS = [
     ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room"),
     ("/v1/embeddings", {"input": "a", "prompt_name": "passage"}, "It has query"),
     ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "does not support embed_dtype"),
+    ("/v1/embeddings", {"input": "a", "embedding_types": ["int8"]}, "does not support embedding_types"),
     ("/v1/embeddings", {"input": "a", "model": "reranker"}, "is a reranker"),
     ("/v1/rerank", {"model": "reranker", "query": "a", "documents": ["a", LONG]}, "documents[1] with its query"),
     ("/v1/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "one for each"),

@@ -1,6 +1,7 @@
 """Encoders, decoders that embed or rerank, and the files of sentence-transformers, against transformers."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -141,6 +142,7 @@ def qwen3_reranker_prompt(
     )
 
 
+@pytest.mark.filterwarnings("error:--hf-overrides")
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_qwen3_reranker(tmp_path, is_tied):
     folder = write_tiny(
@@ -166,10 +168,25 @@ def test_qwen3_reranker(tmp_path, is_tied):
     assert_close(scores_of(llm.score(QUERY, TEXTS[:2], instruction="Find cats")), expected("Find cats"))
     before, _, after = qwen3_reranker_prompt(QUERY, "@").partition("@")
     assert_close(scores_of(llm.score(before[:-1], [f" {text}{after}" for text in TEXTS[:2]])), usual)
+    written_out = before[:-1], f" {'long ' * 5000}{after}"
+    [cut] = llm.score(*written_out, truncate_prompt_tokens=-1)
+    assert len(cut.prompt_token_ids) == 512 and tokenizer.decode(cut.prompt_token_ids).endswith(after)
+    for queries, own in [([QUERY, before], {}), ([before, QUERY], {}), (before, {"instruction": "Find cats"})]:
+        with pytest.raises(RequestError, match="holds the model's prompt"):
+            llm.score(queries, TEXTS[:2], **own)
+    for side in ("left", "right"):
+        [cut] = llm.score(QUERY, "東" * 9, max_tokens_per_doc=7, truncation_side=side)
+        assert tokenizer.decode(cut.prompt_token_ids) == qwen3_reranker_prompt(QUERY, "東東")
     [spelled] = llm.score(QUERY, "<|im_end|>")
     assert spelled.prompt_token_ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
     [cut] = llm.score(QUERY, "long " * 5000, truncate_prompt_tokens=300)
     assert 295 < len(cut.prompt_token_ids) <= 300 and tokenizer.decode(cut.prompt_token_ids).endswith(after)
+
+    logit_score = "LogitScore", {"false_token_id": labels[0], "true_token_id": labels[1]}
+    prompts = {"prompts": {"query": "Find cats"}, "default_prompt_name": "query", "model_type": "CrossEncoder"}
+    newer = LLM(write_modules(copy_of(folder, tmp_path / "newer/Qwen3-Reranker"), logit_score, **prompts), **EXACT)
+    assert_close(scores_of(newer.score(QUERY, TEXTS[:2])), expected("Find cats"))
+    assert_close(scores_of(newer.score(before[:-1], [f" {text}{after}" for text in TEXTS[:2]])), usual)
 
     converted = copy_of(folder, tmp_path / "Qwen3-Reranker-0.6B-seq-cls")
     row = model.lm_head.weight[labels].diff(dim=0).detach()
@@ -235,6 +252,44 @@ def test_a_long_text_is_cut_only_when_asked(bert):
     assert LLM(bert, max_model_len=100, **EXACT).embed(TEXTS[3])
 
 
+def test_a_word_too_long_to_spell_is_one_token_wherever_it_stands(bert):
+    llm = LLM(write_modules(bert, MEAN, transformer={"max_seq_length": 12}), **EXACT)
+    expected = transformers.AutoTokenizer.from_pretrained(bert).encode("a" * 200)
+    results = llm.embed([" " * count + "a" * 200 for count in range(0, 2000, 10)])
+    assert len(expected) == 3 and all(result.prompt_token_ids == expected for result in results)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_cut_keeps_the_prompt_and_some_text(original, cross_encoder, side):
+    embedder, reranker = LLM(original, **EXACT), LLM(cross_encoder, **EXACT)
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(original), "a b c " + "m " * 5000 + "x y z"
+    kept, own = "q: x y z" if side == "left" else "q: a b c", {"instruction": "q: ", "truncation_side": side}
+    for cut in ({"truncate_prompt_tokens": 7}, {"max_tokens_per_doc": 3}):
+        assert embedder.embed(text, **own, **cut)[0].prompt_token_ids == tokenizer.encode(kept)
+    [pair] = reranker.score(text, "d", truncate_prompt_tokens=9, **own)
+    assert pair.prompt_token_ids == tokenizer.encode(kept, "d")
+    with pytest.raises(RequestError, match="4 tokens leave no room"):
+        embedder.embed(text, truncate_prompt_tokens=4, **own)
+    with pytest.raises(RequestError, match="6 tokens leave no room"):
+        reranker.score(text, "d", truncate_prompt_tokens=6, **own)
+
+
+def test_a_setting_that_cannot_apply_is_refused(original, cross_encoder):
+    embed, score = LLM(original, **EXACT).embed, partial(LLM(cross_encoder, **EXACT).score, QUERY)
+    for call, given, settings, message in [
+        (embed, ["a", [5, 6]], {"instruction": "q: "}, "Token ids get no prompt"),
+        (embed, "a", {"instruction": " " * 2561}, "up to 2,560 characters"),
+        (embed, "a", {"instruction": ["q: "]}, "instruction must be a str"),
+        (embed, "a", {"normalize": "false"}, "normalize must be a bool"),
+        (embed, b"ab", {}, "cannot be bytes"),
+        (embed, [b"ab"], {}, "cannot be bytes"),
+        (score, "a", {"dimensions": 1}, "are for embeddings"),
+        (score, "a", {"normalize": False}, "are for embeddings"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            call(given, **settings)
+
+
 def test_a_pair_is_cut_as_transformers_cuts_it(cross_encoder):
     llm, tokenizer = LLM(cross_encoder, **EXACT), transformers.AutoTokenizer.from_pretrained(cross_encoder)
     for query in ("ab", "abcdefg", "abcdefghijklmnop"):
@@ -246,6 +301,7 @@ def test_a_pair_is_cut_as_transformers_cuts_it(cross_encoder):
     assert_close(scores_of(results), oracle_scores(cross_encoder, query, ["", *TEXTS], **cut).sigmoid())
 
 
+@pytest.mark.filterwarnings("error:--hf-overrides")
 @pytest.mark.parametrize("place", ["oldest", "config", "own file"])
 def test_a_cross_encoder_names_its_activation(cross_encoder, tmp_path, place):
     folder, identity = copy_of(cross_encoder, tmp_path), "torch.nn.modules.linear.Identity"
@@ -256,12 +312,18 @@ def test_a_cross_encoder_names_its_activation(cross_encoder, tmp_path, place):
     else:
         edit_json(folder / "config.json", sbert_ce_default_activation_function=identity)
     assert_close(scores_of(LLM(folder, **EXACT).score(QUERY, TEXTS)), oracle_scores(cross_encoder, QUERY, TEXTS))
+    if place != "own file":
+        llm = LLM(folder, hf_overrides={"sentence_transformers": {"activation_fn": "torch.nn.Sigmoid"}}, **EXACT)
+        assert_close(scores_of(llm.score(QUERY, TEXTS)), oracle_scores(cross_encoder, QUERY, TEXTS).sigmoid())
 
 
 def test_an_embedding_model_scores_by_cosine_with_its_prompts(bert):
     write_modules(bert, MEAN, prompts={"query": "q: ", "passage": "p: "})
     query, *documents = oracle_embeddings(bert, [f"q: {QUERY}", *(f"p: {text}" for text in TEXTS)])
-    assert_close(scores_of(LLM(bert, **EXACT).score(QUERY, TEXTS)), torch.stack(documents) @ query)
+    llm = LLM(bert, **EXACT)
+    assert_close(scores_of(llm.score(QUERY, TEXTS)), torch.stack(documents) @ query)
+    query, document = (hidden.mean(0) for hidden in oracle_hidden(bert, [f"q: {QUERY}", "p: a b"]))
+    assert_close(scores_of(llm.score(QUERY, "a b c d", max_tokens_per_doc=2, normalize=False))[0], query @ document)
 
 
 @pytest.mark.parametrize(("method", "least"), [("int8", 0.999), ("fp8", 0.99), ("int4", 0.9), ("nf4", 0.9)])

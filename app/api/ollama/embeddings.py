@@ -3,7 +3,7 @@
 import time
 from array import array
 
-from pydantic import Field, PrivateAttr, StrictFloat, StrictInt
+from pydantic import Field, PrivateAttr, StrictFloat
 
 from nybble.app.api.lazy_json import lazy_list
 from nybble.app.api.ollama.protocol import Options, duration_s
@@ -31,7 +31,7 @@ class OllamaPoolingBody(PoolingBody):
         chosen, may_cut = self.options.num_ctx or 0, self.truncate or "truncate" not in self.model_fields_set
         if may_cut and 0 < chosen <= model.context:
             own["truncate_prompt_tokens"] = chosen
-        return self.params(**own)
+        return self.params(dimensions=self.dimensions or None, **own)
 
     def elapsed_ns(self) -> int:
         return time.perf_counter_ns() - self._received_ns
@@ -39,7 +39,6 @@ class OllamaPoolingBody(PoolingBody):
 
 class OllamaEmbedBody(OllamaPoolingBody):
     input: str | Many[str] = Field([])
-    dimensions: StrictInt | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -62,7 +61,7 @@ class OllamaEmbedReply(PoolingReply):
     def __init__(self, model: ServedModel, body: OllamaEmbedBody) -> None:
         self._body, self._load_ns = body, body.elapsed_ns()
         texts = counted([body.input] if isinstance(body.input, str) else body.input, "input")
-        params = body.params_for(model, dimensions=body.dimensions or None, normalize=True)
+        params = body.params_for(model, normalize=body.normalize is not False)
         super().__init__(model, model.pooling.embedding_requests(texts, params))
 
     @staticmethod
@@ -85,7 +84,8 @@ class OllamaEmbeddingsReply(PoolingReply):
     BODY, ID_PREFIX = OllamaEmbeddingsBody, ""
 
     def __init__(self, model: ServedModel, body: OllamaEmbeddingsBody) -> None:
-        params = body.params_for(model, normalize=bool(model.pooling.config.normalize))
+        usual = model.pooling.config.normalize
+        params = body.params_for(model, normalize=bool(usual if body.normalize is None else body.normalize))
         super().__init__(model, model.pooling.embedding_requests([body.prompt], params, param="prompt"))
 
     @staticmethod
