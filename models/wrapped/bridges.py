@@ -89,13 +89,21 @@ def keep_hidden(step: Step, x: Tensor) -> Tensor:
 class RoutedExperts(Experts):
     """The model's own router has chosen them."""
 
+    may_repeat = False  # a token may choose one expert twice, which the kernels have no room for
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
         gate_up = tuple(weight for _, weight in self.gate_up_proj.weights)
         experts = PackedExperts(gate_up, self.down_proj.weight, self.activation, self.is_gated)
         rows = _rows(hidden_states, self.backend.dtype)
         chosen = top_k_index.reshape(len(rows), -1).int().contiguous()
         shares = top_k_weights.reshape(len(rows), -1).float().contiguous()
-        return self.backend.moe(rows, chosen, shares, experts).view_as(hidden_states).to(hidden_states.dtype)
+        if self.may_repeat:  # so each choice is a token of its own
+            pairs = rows[:, None].repeat(1, chosen.shape[1], 1).flatten(0, 1)
+            out = self.backend.moe(pairs, chosen.view(-1, 1), shares.view(-1, 1), experts)
+            out = out.view(*chosen.shape, -1).sum(1)
+        else:
+            out = self.backend.moe(rows, chosen, shares, experts)
+        return out.view_as(hidden_states).to(hidden_states.dtype)
 
 
 class InterfaceAttention(PagedAttention):

@@ -74,6 +74,7 @@ class Trace(TorchFunctionMode):
         self._context_length, self._stand_ins = context_length, stand_ins
         self._owners: dict[int, tuple[nn.Module, str]] = {}
         self._kept: list[Tensor] = []  # so that no id is used again
+        self._top_indices: list[Tensor] = []  # as `topk` gave them
         self._running: list[nn.Module] = []  # the innermost is last
         self._is_paused = False
         self._run(model)
@@ -110,6 +111,11 @@ class Trace(TorchFunctionMode):
             else:
                 reroute(module, self._stand_ins.of(module) if module in self.matrices else _never_called)
 
+    def are_distinct(self, chosen: Tensor) -> bool:
+        """Whether no row of these indices can hold one twice, whatever the input."""
+        is_top_k = any(chosen is indices for indices in self._top_indices) and not chosen._version
+        return is_top_k or chosen.shape[-1] == 1
+
     def _leave_unpacked(self, module: nn.Module) -> None:
         restore(module)
         self.matrices.pop(module, None)
@@ -134,6 +140,8 @@ class Trace(TorchFunctionMode):
         self.functions[self._running[-1]].add(name)
         if name == "add" and len(inputs) == 2:
             self.sums.append((inputs[0], inputs[1]))
+        if name == "topk":
+            self._top_indices.append(result[1])
         if any(tensor is self._logits for tensor in inputs):
             self._follow_logits(func, args, kwargs, result)
         return result

@@ -156,10 +156,12 @@ class Tree:
         if activation is None or has_more:
             raise CannotRunError("its experts have an activation or a norm that the MoE kernels lack")
         count, width, size = module.down_proj.mT.shape if module.is_transposed else module.down_proj.shape
-        top_k, bias = self._trace.matrices[module][0].inputs[1].shape[-1], module.has_bias
+        choices = [call.inputs[1] for call in self._trace.matrices[module]]
+        top_k, bias = min(choices[0].shape[-1], count), module.has_bias
         experts = bridges.RoutedExperts(
             self._config, count, top_k, size, activation=activation, bias=bias, is_gated=module.has_gate, width=width
         )
+        experts.may_repeat = not all(map(self._trace.are_distinct, choices))
         if module.has_gate and not module.is_concatenated:
             experts.stored_interleaved()
         if not module.has_gate:
