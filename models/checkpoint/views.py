@@ -51,8 +51,9 @@ def unstack(store: TensorStore, experts: str, projection: str, count: int, is_tr
     stem = f"{experts}.{projection}"
     is_modelopt = f"{stem}_weight_scale" in store
     is_all_transposed = _stacks_are_transposed(store, experts) or (is_transposed and is_modelopt)
-    for name in [key for key in store.tensors if key.startswith(stem) and key[len(stem) :][:1] in "._"]:
-        tensor, rest = store.tensors[name], name.removeprefix(stem)
+    names = [key for key in store.tensors if key.startswith(stem) and key[len(stem) :][:1] in "._"]
+    for name in [*names, stem] if stem in store.views else names:  # one of transformers' rules may have made the stack
+        tensor, rest = store[name], name.removeprefix(stem)
         suffix = rest[1:]
         if f"{stem}_qweight" not in store:  # GPTQ and AWQ mean their own tensors by _scales and _g_idx
             suffix = f"weight{rest}" if rest in OF_THE_WEIGHT else OWN_SUFFIXES.get(rest, suffix)

@@ -23,6 +23,8 @@ from nybble.models.wrapped.tree import Tree
 
 # A quantized module's tensors, which take the place of its `weight`.
 QUANTIZED = re.compile(r"(.+?)\.(weight[._].+|qweight|qzeros|scales|g_idx|SCB|(input|activation)_\w*scale\w*)")
+# Older versions of transformers saved the causal mask.
+STORED_MASK = re.compile(r".*\.(attn|attention)\.(bias|masked_bias|causal_mask)")
 Sources = list[tuple[str, StoredTensor]]  # each with the converter's pattern that it matches
 
 
@@ -43,6 +45,8 @@ class Conversion:
         self._experts = {path for path, module in hf.named_modules() if is_experts(module)}
         self._ties: dict[str, str] = dict(hf.all_tied_weights_keys)
         self._buffers = {name for name, _ in hf.named_buffers()}
+        # A result may be asked for a few rows or one expert at a time, and by several threads in turn.
+        self._converted = lru_cache(maxsize=4)(_read_converted)
         self.unused: set[str] = set()  # of transformers' tensors: towers, and whatever else text never reaches
 
     def keep(self, tree: Tree) -> None:
@@ -72,11 +76,15 @@ class Conversion:
         names, to_convert = {}, defaultdict(list)
         for stored_name, tensor in store.tensors.items():
             names[stored_name] = name = self._renamed(stored_name)
-            if match := self._converter_of(stored_name):
-                converter, target, pattern = match
+            if not (match := self._converter_of(stored_name)):
+                continue
+            converter, target, pattern = match
+            if target in self.unused:
+                self.unused.add(name)
+            else:
                 to_convert[converter, target].append((pattern, tensor))
                 store.unclaimed.discard(stored_name)
-                names[stored_name] = f"{name}.unconverted"
+                names[stored_name] = f"{name} unconverted"
         store.rename(names)
         for (converter, target), sources in to_convert.items():
             self._add_converted(store, converter, target, sources)
@@ -84,6 +92,9 @@ class Conversion:
             for missing, present in (pair, pair[::-1]):
                 if missing not in store and present in store and set(pair) != self._ends:
                     store.add_view(missing, store[present])
+
+    def forget_values(self) -> None:
+        self._converted.cache_clear()
 
     def passes_over(self, name: str) -> bool:
         """Whether transformers too would do without this tensor, at least for text."""
@@ -95,7 +106,8 @@ class Conversion:
         if layer and 0 <= int(layer[1]) - text.num_hidden_layers < (getattr(text, "num_nextn_predict_layers", 0) or 0):
             return True
         ignored = self._hf._keys_to_ignore_on_load_unexpected or ()
-        return name in self._buffers - self._keys or any(re.search(pattern, name) for pattern in ignored)
+        is_made = name not in self._keys and (name in self._buffers or STORED_MASK.fullmatch(name) is not None)
+        return is_made or any(re.search(pattern, name) for pattern in ignored)
 
     def is_foreign(self, name: str) -> bool:
         """Whether it belongs to a tower, or to another whole part that text does not need."""
@@ -133,7 +145,7 @@ class Conversion:
         for converter in self._converters:
             renamed, pattern = converter.rename_source_key(self._apply_renamings(name))
             target = next((option for option in self._with_prefixes(renamed) if option in self._keys), None)
-            if pattern is not None and target and target not in self.unused:
+            if pattern is not None and target:
                 return converter, target, pattern
         return None
 
@@ -156,7 +168,7 @@ class Conversion:
         except Exception as error:  # transformers' converters raise many types
             raise store.contradiction(first, f"cannot be converted to {target} ({first_line(error)})") from None
         for name, outline in outlines.items():
-            fill = partial(_fill_converted, convert, name)
+            fill = partial(_fill_converted, partial(self._converted, convert), name)
             store.add_view(name, replace(first, shape=tuple(outline.shape), dtype=outline.dtype, fill=fill))
 
 
@@ -171,10 +183,9 @@ def _stacks(converter: Any) -> bool:
     )
 
 
-def _fill_converted(convert: Callable[..., dict[str, Tensor]], name: str, out: Tensor, first: int) -> None:
-    out.copy_(_converted(convert)[name].reshape(-1)[first : first + len(out)])
+def _fill_converted(converted: Callable[[], dict[str, Tensor]], name: str, out: Tensor, first: int) -> None:
+    out.copy_(converted()[name].reshape(-1)[first : first + len(out)])
 
 
-@lru_cache(maxsize=1)  # a matrix may be asked for a few rows at a time
-def _converted(convert: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
+def _read_converted(convert: Callable[..., dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: values.contiguous() for name, values in convert(StoredTensor.read).items()}

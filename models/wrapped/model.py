@@ -122,6 +122,7 @@ class WrappedModel(CausalLM):
     def finish_loading(self) -> None:
         """transformers' modules get their small tensors, in the types that from_pretrained would give them."""
         backend = self.backend
+        self.conversion.forget_values()
         self._poison_moved_tensors()
         for holder, module, name in self._tensors:
             is_float32 = self.conversion.stays_float32(f"{holder.path}.{name}".lstrip("."))
