@@ -100,7 +100,7 @@ class LayerMapping:
         shared = {attn.kv_layer for attn in attentions if attn.kv_layer != attn.index}
         self.shared_kv = {attn.index: attn.spec for attn in attentions if attn.index in shared}  # by its own layer
         # Each layer's sublayers and MoEs, in the order in which they run.
-        self.parts = [self._find_parts(layer) for layer in native.model.layers]
+        self.parts = [self._find_parts(layer, model_name) for layer in native.model.layers]
         self.units: dict[str, Shapes] = {}  # what gets its bits as one: a group, or an MoE, which is one kernel
         for parts in self.parts:
             for part in parts:
@@ -161,7 +161,7 @@ class LayerMapping:
                 sublayer.residual = find(self.paths[norm]), scale
         return sublayer
 
-    def _find_parts(self, layer: nn.Module) -> list[list[Linear] | Experts]:
+    def _find_parts(self, layer: nn.Module, model_name: str) -> list[list[Linear] | Experts]:
         parts: list[list[Linear] | Experts] = []
         own = set(layer.modules())
         for op in filter(own.__contains__, dict.fromkeys(self._dataflow.order)):
@@ -175,8 +175,8 @@ class LayerMapping:
         for part in parts:
             if isinstance(part, list) and len(self.matrices(part[-1])) > 1:
                 raise CheckpointError(
-                    f"This family cannot be quantized: {self.names[part[-1]]} is several projections, and no linear "
-                    "layer of the same module follows it."
+                    f"{model_name} cannot be quantized ahead of time: {self.names[part[-1]]} is several projections, "
+                    "and no linear layer of the same module follows it. Serve it with --quantization int4."
                 )
         return parts
 

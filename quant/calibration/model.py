@@ -54,8 +54,8 @@ class LayerwiseModel:
     def __init__(self, source: SourceModel, device: torch.device, dtype: torch.dtype) -> None:
         _keep_few_cpu_kernels()
         self.source, self.device, self.dtype = source, device, dtype
-        self.config = source.config
         self.mapping = mapping = LayerMapping(source.config, source.files.name, dtype)
+        self.config = mapping.native.config  # on the transformers path, with the layers and sizes that a trace found
         self.embedding = mapping.names[mapping.native.model.embed_tokens]
         self._hf_layers: Any = mapping.hf.get_submodule(mapping.paths[mapping.native.model.layers])
         self._stored_name = cache(self._find_stored_name)
@@ -112,8 +112,10 @@ class LayerwiseModel:
 
     def stored(self, name: str) -> StoredTensor:
         """What an unquantized source holds for this tensor of the output. Where they are fused otherwise, a part."""
-        tensor = self.mapping.tensors[name]
-        return self.source.checkpoint.store.claim(f"{self._stored_name(tensor.module)}.{tensor.suffix}", FLOATS)
+        tensor, loader = self.mapping.tensors[name], self.source.loader
+        is_head_bias = name == f"{HEAD}.bias"  # which a tied head keeps under its own name
+        module = loader.names[loader.model.lm_head] if is_head_bias else self._stored_name(tensor.module)
+        return self.source.checkpoint.store.claim(f"{module}.{tensor.suffix}", FLOATS)
 
     @cached_property
     def stored_dtype(self) -> torch.dtype:
@@ -136,7 +138,7 @@ class LayerwiseModel:
     def _name_in_source(self, name: str) -> str:
         """Of a tensor or a module, before transformers renamed it."""
         loader = self.source.loader
-        if name.partition(".")[0] == HEAD:
+        if name in (HEAD, f"{HEAD}.weight", f"{HEAD}.bias"):  # other modules may be under that name
             name = loader.names[loader.model.lm_head] + name.removeprefix(HEAD)
         return loader.checkpoint.store.stored_names.get(name) or loader.reader.module(name, 0, 0).stored_name
 

@@ -77,10 +77,10 @@ class Quantizer:
         self.plan = QuantizePlan(options, self.model)
         tokenizer = load_tokenizer(source.files, options.trust_remote_code)
         length = source.window_length(options.seq_len, DEFAULT_SEQ_LEN)
-        self.chunker = Chunker(tokenizer, source.config.vocab_size, length, restarts=True)
+        self.chunker = Chunker(tokenizer, self.model.config.vocab_size, length, restarts=True)
         self.budget = self._budget()
         self._given_text = self._read_text()
-        self._layers = range(source.config.num_layers)
+        self._layers = range(self.model.config.num_layers)
 
         # From here on the weights are needed, which may mean a download.
         self.plan.is_tied = source.loader.is_tied
@@ -104,7 +104,7 @@ class Quantizer:
     def _steps(self) -> Iterator[Step]:
         """A saved run knows only how many of these it has done, so their order is part of the stored state."""
         count, method = len(self._layers), self.plan.method
-        footprint, config = self.source.loader.footprint, self.source.config
+        footprint, config = self.source.loader.footprint, self.model.config
         head_in_layers = config.vocab_size * config.hidden_size * count / footprint.weights_of(footprint.projections)
         tokens = self.text.used.num_tokens
         if self.plan.needs_sensitivity:
