@@ -61,6 +61,8 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
         raise invalid(f"has {num_layers} layers, and nybble runs up to {MAX_LAYERS}")
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - PAGED_LAYER_TYPES):
         raise refusal(name, model_type, f"its {others[0]} layers keep more than keys and values between tokens")
+    if getattr(text, "prefix_lm", False):  # no trace shows it: transformers' caller must mark the prompt
+        raise refusal(name, model_type, "it was trained to read its prompt in both directions (prefix_lm)")
     try:
         rope = _read_context(text)
     except CannotRunError as reason:

@@ -17,7 +17,7 @@ def flow_of(tree: Tree, trace: Trace) -> Flow:
     flow = Flow()
     flow.order = list(dict.fromkeys(tree.ops[module] for module in trace.matrices))
     for module, calls in trace.matrices.items():
-        if any(call.inputs[0].shape[:-1] not in ((1, NUM_TOKENS), (NUM_TOKENS,)) for call in calls):
+        if any(call.inputs[0].shape[:-1].numel() != NUM_TOKENS for call in calls):
             flow.reshaped.add(tree.ops[module])
     norm_of: dict[int, Op] = {}  # by the id of its input
     for module, op in tree.ops.items():

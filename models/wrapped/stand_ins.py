@@ -38,7 +38,7 @@ class StandIns:
         if like.ndim > 1:
             return self.normal(*like.shape) * like.shape[-1] ** -0.5
         values = torch.rand(like.shape, generator=self._generator) + 1
-        if "bias" in name:
+        if "bias" in name or "lambda" in name:  # differential attention takes exp of the latter's dot products
             return values - 1.5
         return values / 2 if like.numel() == 1 else values  # a scalar may multiply the stream in every layer
 

@@ -89,7 +89,7 @@ SPECIAL = {
     "reformer": {"axial_pos_embds": False},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "longcat_flash": {"head_dim": 8, "zero_expert_num": 2, "num_layers": 2},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 16, "num_layers": 2},
     "moshi": {"audio_vocab_size": 32},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "cohere_compass_text": {
@@ -214,6 +214,8 @@ def outcome_of(model_type, folder, **options):
     except CheckpointError as error:
         raise error from problem
     compare(llm, model)
+    if llm.stats()["model_impl"] == "transformers":  # its own code then also meets the C kernels, and their graphs
+        compare(LLM(folder, **OPTIONS | {"backend": "cpu"} | options), model)
     return Outcome(llm.stats()["model_impl"])
 
 

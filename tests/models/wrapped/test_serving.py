@@ -1,14 +1,18 @@
 """The choice of modules, and what the transformers path shares with the native one."""
 
+import gc
 import json
 import logging
+import weakref
 
 import pytest
+import torch
 
-from nybble import LLM, CheckpointError, OptionError, SamplingParams
+from nybble import LLM, CheckpointError, LoRARequest, OptionError, SamplingParams
 from nybble.app.inspection import inspect_model
 from nybble.app.quantize.evaluation import evaluate
 from nybble.engine.options import EngineOptions
+from tests.adapters import write_lora
 from tests.models.wrapped.sweep import OPTIONS, PROMPTS, compare, logits_of, tiny_config, write_model
 from tests.quant.formats.test_readers import error_of, write_case
 from tests.quant.quantizing import TEXT, run, tensors_of
@@ -19,6 +23,7 @@ from tests.tiny import (
     edit_tensors,
     oracle_logits,
     relative_error,
+    tokens_of,
     write_tiny,
     write_tokenizer,
 )
@@ -95,6 +100,9 @@ def test_missing_and_stray_tensors_are_refused(olmo2, tmp_path):
         pytest.param("minicpm3", {"v_head_dim": 6, "qk_nope_head_dim": 5}, marks=long),
         pytest.param("youtu", {"v_head_dim": 40}, marks=long),
         pytest.param("llama4_text", {}, marks=long),
+        pytest.param("diffllama", {"head_dim": 64}, marks=long),
+        # Its router gives a token one expert several times, in place of those that do nothing.
+        ("longcat_flash", {"n_routed_experts": 2, "moe_topk": 3}),
     ],
 )
 def test_the_cpu_replays_its_steps_and_shares_prefixes(tmp_path, model_type, changes):
@@ -104,8 +112,65 @@ def test_the_cpu_replays_its_steps_and_shares_prefixes(tmp_path, model_type, cha
     assert llm.stats()["num_replayed_steps"] and llm.stats()["num_cached_tokens"]
 
 
+@long
+@pytest.mark.parametrize("mode", ["swap", "recompute"])
+def test_preemption_with_drafts_and_a_window(tmp_path, mode):
+    model, options = write(tmp_path, "gemma2"), {"backend": "cpu", "num_blocks": 10, "preemption_mode": mode}
+    llm, prompts = (
+        LLM(tmp_path, **OPTIONS | options, speculative_model=tmp_path),
+        [PROMPT[:5], PROMPT[5:11], PROMPT[11:18]],
+    )
+    answers = tokens_of(llm.generate(prompts, SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert answer == logits_of(model, prompt + answer[:-1])[-20:].argmax(1).tolist()
+    assert llm.stats()["num_preemptions"] and llm.stats()["num_draft_tokens"]
+
+
+@long
+@pytest.mark.parametrize(
+    ("model_type", "targets"),
+    [
+        ("gpt_neox", ("query_key_value", "dense", "dense_h_to_4h", "lm_head")),
+        ("gptj", ("q_proj", "v_proj", "fc_in")),
+        ("gemma2", ("q_proj", "up_proj", "embed_tokens", "lm_head")),
+        ("deepseek_v2", ("q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")),
+    ],
+)
+def test_an_adapter(tmp_path, model_type, targets):
+    write(tmp_path / "base", model_type, tie_word_embeddings=False)
+    tuned, request = (
+        write_lora(tmp_path / "lora", tmp_path / "base", 0, targets),
+        LoRARequest("a", 1, tmp_path / "lora"),
+    )
+    tuned.set_attn_implementation("eager")  # which alone has soft caps
+    llm = LLM(tmp_path / "base", **OPTIONS | {"backend": "cpu"}, enable_lora=True)
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+    answer, plain = tokens_of(llm.generate([PROMPT] * 2, params, lora_request=[request, None]))
+    assert plain != answer == logits_of(tuned, PROMPT + answer[:-1])[-8:].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("model_type", ["codegen", "gpt_bigcode"])
+def test_the_causal_masks_that_old_checkpoints_hold(tmp_path, model_type):
+    model, masks = (
+        write(tmp_path, model_type),
+        {"bias": torch.ones(1, 1, 8, 8).tril(), "masked_bias": torch.tensor(-1e9)},
+    )
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"transformer.h.0.attn.{key}": masks[key] for key in masks}))
+    assert relative_error(LLM(tmp_path, **EXACT).logits(PROMPT), logits_of(model, PROMPT)) < 1e-4
+
+
+def test_a_model_whose_tensors_were_rearranged_is_freed(tmp_path):
+    model = write(tmp_path, "hrm_text", prefix_lm=False)
+    llm = LLM(tmp_path, **OPTIONS)
+    compare(llm, model)
+    embedding = weakref.ref(llm._engine.model.model.embed_tokens)
+    del llm
+    gc.collect()
+    assert embedding() is None
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gemma2", "qwen2_moe", "gpt_neox"])
+@pytest.mark.parametrize("model_type", ["gemma2", "qwen2_moe", "gpt_neox", "longcat_flash"])
 def test_triton_replays_its_steps(tmp_path, model_type):
     model, params = write(tmp_path, model_type), SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
     llm = LLM(tmp_path, backend="triton", num_blocks=8, kv_cache_dtype="float16", dtype="float16")
@@ -163,10 +228,13 @@ def test_inspect_plans_what_loading_takes(olmo2):
         ("gpt_neox", "gptq"),
         *(pytest.param(name, "best", marks=long) for name in ("gemma2", "qwen2_moe")),
         *(pytest.param(name, "rtn", marks=long) for name in ("gptj", "phimoe", "fuyu", "llama4_text")),
+        # A tied head with a bias; other modules under lm_head; fewer layers than its config counts.
+        *(pytest.param(name, "rtn", marks=long) for name in ("ctrl", "modernbert-decoder", "longcat_flash")),
     ],
 )
 def test_quantizing_keeps_the_model_and_its_names(tmp_path, model_type, method):
-    model = write(tmp_path / "base", model_type, **({"num_hidden_layers": 4} if model_type == "fuyu" else {}))
+    changes = {"fuyu": {"num_hidden_layers": 4}, "longcat_flash": {"zero_expert_num": 2, "moe_topk": 10}}
+    model = write(tmp_path / "base", model_type, **changes.get(model_type, {}))
     report = run(tmp_path / "base", tmp_path / "out", method=method, bits=8, samples=2, seq_len=32)
     assert 0 < typical_error(LLM(tmp_path / "out", **EXACT).logits(PROMPT), logits_of(model, PROMPT)) < 0.06
     assert report.divergence.kl.mean < 0.1

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # transformers' own, about it
 QUICK = ("gemma2", "qwen2_moe", "gpt_neox", "bloom", "jamba")
 # One of each shape, since the sweep has covered their native families.
 FORCED = ("llama", "gemma4_text", "gpt_oss", "gpt2", "opt", "deepseek_v3", "ministral3", "mixtral", "gemma4_unified")
-MULTIMODAL = ("llava_next", "aya_vision", "internvl")
+MULTIMODAL = ("llava_next", "aya_vision", "internvl", "ovis2_5", "step3p7")
 IS_CURRENT = f"{RESULTS} {transformers.__version__}\n" in PAGE.read_text()
 
 
