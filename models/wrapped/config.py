@@ -1,6 +1,7 @@
 """config.json as transformers reads it, and the class of transformers that runs it. No checkpoint's code ever runs."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,10 +28,10 @@ class CannotRunError(Exception):
     """Its message completes "... cannot run through transformers' modules:"."""
 
 
-def refusal(name: str, model_type: str, reason: object) -> UnsupportedError:
+def refusal(name: str, class_name: str, model_type: str, reason: object) -> UnsupportedError:
     return UnsupportedError(
-        f"{name} has the model_type {model_type!r}, which nybble does not support through transformers' modules: "
-        f"{reason}. Use another model."
+        f"{name} has the architecture {class_name} (model_type {model_type!r}), which nybble does not support through "
+        f"transformers' modules: {reason}. Use another model."
     )
 
 
@@ -46,6 +47,7 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
         return CheckpointError(f"config.json of {name} {problem}. Restore the one that came with the weights.")
 
     class_name = _class_name(whole, model_type, name)
+    refuse = partial(refusal, name, class_name, model_type)
     sizes = {key: value for key, value in text_settings(whole).items() if key in CHECKED_SIZES}
     if problem := find_problem(sizes, ConfigKeys(), needs_sizes=False):
         raise invalid(problem)
@@ -60,13 +62,13 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
     if num_layers > MAX_LAYERS:
         raise invalid(f"has {num_layers} layers, and nybble runs up to {MAX_LAYERS}")
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - PAGED_LAYER_TYPES):
-        raise refusal(name, model_type, f"its {others[0]} layers keep more than keys and values between tokens")
+        raise refuse(f"its {others[0]} layers keep more than keys and values between tokens")
     if getattr(text, "prefix_lm", False):  # no trace shows it: transformers' caller must mark the prompt
-        raise refusal(name, model_type, "it was trained to read its prompt in both directions (prefix_lm)")
+        raise refuse("it was trained to read its prompt in both directions (prefix_lm)")
     try:
         rope = _read_context(text)
     except CannotRunError as reason:
-        raise refusal(name, model_type, reason) from None
+        raise refuse(reason) from None
     return ModelConfig(
         family=model_type,
         vocab_size=vocab_size,

@@ -46,12 +46,12 @@ class WrappedModel(CausalLM):
             with torch.no_grad(), torch_threads(1), _quiet():
                 self._build(build_skeleton(config))
         except CannotRunError as reason:
-            raise refusal(config.wrapped.name, config.family, reason) from None
+            raise refusal(config.wrapped.name, config.wrapped.class_name, config.family, reason) from None
         except NybbleError:
             raise
         except Exception as error:  # the model's code is not ours, and may fail in any way
             reason_text = f"a trial run of {config.wrapped.class_name} failed ({first_line(error)})"
-            raise refusal(config.wrapped.name, config.family, reason_text) from error
+            raise refusal(config.wrapped.name, config.wrapped.class_name, config.family, reason_text) from error
 
     def _build(self, hf: Any) -> None:
         vars(self)["hf"] = hf  # not as a child

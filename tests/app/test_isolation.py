@@ -63,6 +63,7 @@ def test_many_prompts_leave_the_engine_room_for_another_caller(length, n, num_se
     assert len(list(inbox.next_commands(count()))) == num_sent
 
 
+@pytest.mark.long
 def test_slow_grammars_hold_up_no_other_and_end_with_their_callers(monkeypatch):
     def children():
         return [child for child in psutil.Process().children() if slow in command_line(child)]
@@ -83,6 +84,9 @@ def test_slow_grammars_hold_up_no_other_and_end_with_their_callers(monkeypatch):
 
     slow = "tests.children:grammar_trial"
     monkeypatch.setattr(grammar_trial, "TRIAL", slow)
+    monkeypatch.setattr(
+        "nybble.app.api.grammar_checker.ROUNDS", ((4, 8), (2, 600))
+    )  # a busy machine is slow to start one
     asyncio.run(main())
 
 

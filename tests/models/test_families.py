@@ -244,7 +244,7 @@ def test_gpt2_as_it_was_published(tmp_path):
 def test_a_config_that_cannot_run_is_refused(tmp_path, name, change, message):
     edit_json(write_family(tmp_path, name) / "config.json", **change)
     with pytest.raises(CheckpointError, match=message):
-        LLM(tmp_path, **EXACT)
+        LLM(tmp_path, model_impl="native" if message == "mish" else "auto", **EXACT)  # transformers' modules run that
 
 
 @pytest.mark.slow

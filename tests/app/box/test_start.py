@@ -28,12 +28,13 @@ def test_start_up_says_what_was_loaded_on_which_kernels_and_what_fits(tiny, monk
     monkeypatch.setattr(logging.getLogger("nybble"), "propagate", True)
     caplog.set_level(logging.INFO, "nybble")
     stats = LLM(tiny, backend="cpu", quantization="int4", num_blocks=20, threads=1).stats()
-    weights, kernels, fit = caplog.messages[-1].splitlines()
+    model, weights, kernels, fit = caplog.messages[-1].splitlines()
+    assert model == "Model: llama, native."
     assert weights.startswith(f"Weights: {stats['weight_bytes'] / 1e3:.0f} kB, quantized to int4.")
     assert re.fullmatch(r"Back end: cpu \(.*, 1 thread\)\. Kernels: fused, int8 inputs\.", kernels)
     assert fit.startswith("Context: 256 tokens. KV cache: fp8, 320 tokens")
     stats = LLM(tiny, backend="cpu", num_blocks=20, threads=1).stats()
-    assert caplog.messages[-1].startswith(f"Weights: {format_bytes(stats['weight_bytes'])}, unquantized. ")
+    assert f"Weights: {format_bytes(stats['weight_bytes'])}, unquantized. " in caplog.messages[-1]
 
 
 TOKENIZE = """

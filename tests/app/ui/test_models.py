@@ -147,7 +147,7 @@ def test_a_download_brings_an_adapter_that_lies_beside_the_model(home, hub, fold
 @pytest.mark.parametrize("message", ["does not support", "whose disk has 1.0 kB free"])
 def test_what_could_not_run_or_be_stored_is_refused_before_its_weights(home, hub, folder, monkeypatch, message):  # noqa: F811
     if "support" in message:
-        edit_json(folder / "config.json", model_type="falcon")
+        edit_json(folder / "config.json", model_type="mamba")
     else:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
     with pytest.raises(CheckpointError, match=message):
@@ -208,7 +208,7 @@ def test_another_model_does_not_get_the_first_ones_generation_config(home, first
 def test_a_model_with_no_chat_template_says_so(home):
     def row():
         [estimate] = estimated(SizeQuery(str(home.folder / "unquantized"), OPTIONS))
-        return view.local_row(home.library.find("unquantized"), estimate, AUTOMATIC, None, True, False)
+        return view.local_row(home.library.find("unquantized"), estimate, AUTOMATIC, None, False, True, False)
 
     assert "cannot chat" not in row()
     (home.folder / "unquantized" / "chat_template.jinja").unlink()

@@ -13,7 +13,7 @@ from nybble.engine.block_pool import CACHED, FREE, SHARED, USED
 
 def test_rates_span_a_switch_of_models():
     stats = Counter()
-    history = History(SimpleNamespace(stats=lambda: stats, metrics=Metrics()))
+    history = History(SimpleNamespace(current=SimpleNamespace(stats=lambda: stats), metrics=Metrics()))
     for now_s, (model, total) in enumerate([("a", 500), ("a", 530), ("b", 0), ("b", 10), ("a", 550)]):
         stats["model"], stats["num_generated_tokens"] = model, total
         history.sample(2 * now_s)
