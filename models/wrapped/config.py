@@ -35,8 +35,8 @@ def refusal(name: str, class_name: str, model_type: str, reason: object) -> Unsu
     )
 
 
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.160}".rstrip(".")
+def in_short(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.240}".rstrip(".")
 
 
 def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: str) -> ModelConfig:
@@ -58,7 +58,7 @@ def read_wrapped_config(whole: dict[str, Any], model_type: str, name: str, why: 
         keys = "vocab_size", "hidden_size", "num_hidden_layers"
         vocab_size, hidden_size, num_layers = (getattr(text, key, 1) for key in keys)
     except Exception as error:  # transformers' checks raise many types
-        raise invalid(f"is not valid for {model_type} ({first_line(error)})") from None
+        raise invalid(f"is not valid for {model_type} ({in_short(error)})") from None
     if num_layers > MAX_LAYERS:
         raise invalid(f"has {num_layers} layers, and nybble runs up to {MAX_LAYERS}")
     if others := sorted(set(getattr(text, "layer_types", None) or ()) - PAGED_LAYER_TYPES):

@@ -17,7 +17,7 @@ from nybble.models.checkpoint.names import MIXTRAL_NAMES, NOT_THE_TEXT_MODEL
 from nybble.models.checkpoint.store import TensorStore
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.checkpoint.views import FLOATS
-from nybble.models.wrapped.config import first_line
+from nybble.models.wrapped.config import in_short
 from nybble.models.wrapped.skeleton import is_experts, stored_tensors
 from nybble.models.wrapped.tree import Tree
 
@@ -166,7 +166,7 @@ class Conversion:
         try:
             outlines = convert(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         except Exception as error:  # transformers' converters raise many types
-            raise store.contradiction(first, f"cannot be converted to {target} ({first_line(error)})") from None
+            raise store.contradiction(first, f"cannot be converted to {target} ({in_short(error)})") from None
         for name, outline in outlines.items():
             fill = partial(_fill_converted, partial(self._converted, convert), name)
             store.add_view(name, replace(first, shape=tuple(outline.shape), dtype=outline.dtype, fill=fill))

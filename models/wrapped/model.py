@@ -21,7 +21,7 @@ from nybble.models.layers.norm import RMSNorm
 from nybble.models.layers.op import Op
 from nybble.models.link import bind
 from nybble.models.wrapped import bridges, check
-from nybble.models.wrapped.config import CannotRunError, first_line, refusal
+from nybble.models.wrapped.config import CannotRunError, in_short, refusal
 from nybble.models.wrapped.conversion import Conversion
 from nybble.models.wrapped.dataflow import flow_of, why_not_layerwise
 from nybble.models.wrapped.skeleton import INTERFACE, build_skeleton, set_attention, set_tensor, stored_tensors
@@ -50,7 +50,7 @@ class WrappedModel(CausalLM):
         except NybbleError:
             raise
         except Exception as error:  # the model's code is not ours, and may fail in any way
-            reason_text = f"a trial run of {config.wrapped.class_name} failed ({first_line(error)})"
+            reason_text = f"a trial run of {config.wrapped.class_name} failed ({in_short(error)})"
             raise refusal(config.wrapped.name, config.wrapped.class_name, config.family, reason_text) from error
 
     def _build(self, hf: Any) -> None:

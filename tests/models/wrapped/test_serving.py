@@ -82,6 +82,12 @@ def test_a_checkpoints_own_code_never_runs(olmo2, tmp_path):
     assert not marker.exists()
 
 
+def test_an_invalid_config_is_refused_with_transformers_reason(olmo2, tmp_path):
+    edit_json(copy_of(olmo2[0], tmp_path) / "config.json", rms_norm_eps="small")
+    with pytest.raises(CheckpointError, match=r"not valid for olmo2.*rms_norm_eps.*small"):
+        LLM(tmp_path, **EXACT)
+
+
 def test_missing_and_stray_tensors_are_refused(olmo2, tmp_path):
     name = "model.layers.1.self_attn.k_norm.weight"
     edit_tensors(copy_of(olmo2[0], tmp_path), lambda tensors: tensors.update({"model.extra": tensors[name].clone()}))
