@@ -41,7 +41,9 @@ class Tuning:
             clamped = outside.sum(2, keepdim=True)
             by_high = (by_scale + clamped * grid.zeros) / self.spec.largest
             by_ends = torch.stack([clamped - by_high, by_high])
-        self.clips.sub_((by_ends * self.ends).sign_(), alpha=rate).clamp_(0.1, 1)
+        # A step moves an end by no more levels than at 4 bits, or its noise would outweigh a finer grid's rounding.
+        clip_rate = rate * min(1, 15 / self.spec.largest)
+        self.clips.sub_((by_ends * self.ends).sign_(), alpha=clip_rate).clamp_(0.1, 1)
         self.offsets.sub_(inside.sign_(), alpha=rate).clamp_(-0.499, 0.499)
 
 

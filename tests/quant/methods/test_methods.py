@@ -67,6 +67,10 @@ def test_eight_bits_lose_almost_nothing(kl, method):
     assert kl(method, bits=8) < kl("rtn", bits=4) / 50
 
 
+def test_few_tuning_steps_do_not_spoil_eight_bits(kl):
+    assert kl("autoround", bits=8) < 1.4 * kl("rtn", bits=8)
+
+
 @pytest.mark.parametrize(("method", "share"), [("int8", 0.03), ("w8a8", 0.03), ("fp8", 0.15), ("nf4", 1.8)])
 def test_the_fixed_types(kl, method, share):
     assert 0 < kl(method) < share * kl("rtn", bits=4)
