@@ -49,8 +49,8 @@ class Dataflow(Flow, TorchFunctionMode):
             vars(op)["forward"] = partial(self._stub, op)
         try:
             with self:
-                hidden = model(Batch(ids, ids, ids, ids, ids, ids, ids, 1, 1, 1))
-            self._read([hidden], None)
+                outputs = model.trace(Batch(ids, ids, ids, ids, ids, ids, ids, 1, 1, 1))
+            self._read(tensors_in(outputs), None)
         finally:
             for op in ops:
                 del op.forward

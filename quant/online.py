@@ -12,6 +12,7 @@ from torch import Tensor
 from nybble.kernels.memory import allocate_to_fill
 from nybble.kernels.weights import STORED_KINDS, Kind, QuantizedWeight, Weight, WeightSpec, row_slices
 from nybble.models.checkpoint.checkpoint import Checkpoint
+from nybble.models.heads.head import FusionLinear
 from nybble.models.layers.decoder import CausalLM
 from nybble.models.layers.linear import Gate, Linear, LMHead, PerLayerEmbedding
 from nybble.models.layers.mla import HeadsLinear
@@ -56,7 +57,7 @@ def online_methods(model: CausalLM, quantization: str | None) -> dict[Linear, st
     in_layers = set(model.model.layers.modules())
 
     def method_of(linear: Linear) -> str | None:
-        if isinstance(linear, LMHead | PerLayerEmbedding | HeadsLinear):
+        if isinstance(linear, LMHead | PerLayerEmbedding | HeadsLinear | FusionLinear):
             return quantization and HEAD_METHOD
         return quantization if linear in in_layers and not isinstance(linear, Gate) else None
 

@@ -108,5 +108,8 @@ class DeepseekV3(CausalLM):
         mlp = _make_moe(config) if self.has_experts(index) else GatedMlp(config)
         return DecoderLayer(config, LatentAttention(config, index), mlp)
 
+    def make_mtp_layers(self) -> list[nn.Module]:
+        return [self.make_layer(self.config.num_layers - 1)]
+
     def has_experts(self, index: int) -> bool:
         return index >= (self.config.hf.first_k_dense_replace or 0)

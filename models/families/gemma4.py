@@ -74,11 +74,11 @@ class Gemma4Router(nn.Module):
 
 
 class Gemma4Layer(GemmaLayer):
-    def __init__(self, config: ModelConfig, index: int) -> None:
+    def __init__(self, config: ModelConfig, index: int, self_attn: Attention) -> None:
         hf, hidden_size = config.hf, config.hidden_size
         is_wide = hf.use_double_wide_mlp and _shares_kv(config, index)
         mlp = GatedMlp(config, size=config.intermediate_size * (2 if is_wide else 1))
-        super().__init__(config, Gemma4Attention(config, index), mlp)
+        super().__init__(config, self_attn, mlp)
         self.has_experts = getattr(hf, "enable_moe_block", False)
         if self.has_experts:
             experts = Experts(config, hf.num_experts, hf.top_k_experts, hf.moe_intermediate_size)
@@ -203,7 +203,7 @@ class Gemma4(Gemma3):
     gguf = Architecture(("gemma4",), _gguf_config, GGUF_NAMES)
 
     def make_layer(self, index: int) -> nn.Module:
-        return Gemma4Layer(self.config, index)
+        return Gemma4Layer(self.config, index, Gemma4Attention(self.config, index))
 
     def make_decoder(self) -> Decoder:
         if _per_layer_size(self.config):

@@ -20,6 +20,8 @@ from nybble.models.layers.mlp import Mlp
 from nybble.models.layers.moe import Experts, GroupedMoe
 from nybble.models.layers.residual import Residual
 
+ATTENTION_KINDS, FEED_FORWARD_KINDS = ("full_attention", "attention"), ("mlp", "moe")
+
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, mixer: nn.Module) -> None:
@@ -29,6 +31,10 @@ class Block(nn.Module):
 
     def forward(self, x: Residual, batch: Batch) -> Residual:
         return x + self.mixer(self.norm(x), batch)
+
+    def write(self, x: Residual, batch: Batch) -> None:
+        """Only fills the KV cache of an attention layer."""
+        self.mixer.write(self.norm(x), batch)  # type: ignore[operator]
 
 
 class FeedForwardBlock(Block):
@@ -165,8 +171,15 @@ class NemotronH(CausalLM):
     gguf = Architecture(("nemotron_h", "nemotron_h_moe"), _gguf_config, GGUF_NAMES, _gguf_changes)
 
     def make_layer(self, index: int) -> nn.Module:
-        config, kind = self.config, self.config.hf.layers_block_type[index]
-        if kind in ("mlp", "moe"):
+        return self._make_block(self.config.hf.layers_block_type[index], index)
+
+    def make_mtp_layers(self) -> list[nn.Module]:
+        kinds = getattr(self.config.hf, "mtp_layers_block_type", None) or []
+        is_usual = kinds and kinds[0] in ATTENTION_KINDS and set(kinds[1:]) <= set(FEED_FORWARD_KINDS)
+        return [self._make_block(kind, 0) for kind in kinds] if is_usual else []
+
+    def _make_block(self, kind: str, index: int) -> Block:
+        config = self.config
+        if kind in FEED_FORWARD_KINDS:
             return FeedForwardBlock(config, _make_moe(config) if kind == "moe" else Mlp(config, config.hf.mlp_bias))
-        is_attention = kind in ("full_attention", "attention")
-        return Block(config, Attention(config, index, rope=False) if is_attention else _make_mamba(config))
+        return Block(config, Attention(config, index, rope=False) if kind in ATTENTION_KINDS else _make_mamba(config))

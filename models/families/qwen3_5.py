@@ -158,6 +158,9 @@ class Qwen35(CausalLM):
             return LinearAttentionLayer(self.config, self.make_linear_attention(), self.make_mlp(index))
         return DecoderLayer(self.config, GatedAttention(self.config, index), self.make_mlp(index))
 
+    def make_mtp_layers(self) -> list[nn.Module]:
+        return [DecoderLayer(self.config, GatedAttention(self.config, 0), self.make_mlp(0))]
+
     def make_linear_attention(self) -> GatedDeltaNet:
         return GatedDeltaNet(self.config, state_spec(self.config))
 

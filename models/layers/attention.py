@@ -44,16 +44,18 @@ class PagedAttention(Op):
         self.query_scaling: QueryScaling | None = None
 
     def forward(self, qkv: Tensor, norms: list[RMSNorm | None], sinks: Tensor | None, batch: Batch) -> Tensor:
-        """`norms` are those of the queries, keys and values."""
+        queries, batch = self.write(qkv, norms, batch), batch.of_group(self.cache_group)
+        return self.backend.attention(queries, self.cache, batch, self.scale, self.spec.window, self.next_weight, sinks)
+
+    def write(self, qkv: Tensor, norms: list[RMSNorm | None], batch: Batch) -> Tensor:
+        """Returns the queries. `norms` are those of the queries, keys and values."""
         query_norm, key_norm, value_norm = (norm.weight if norm else None for norm in norms)
         eps = next((norm.eps for norm in norms if norm), 0.0)
         only_queries = self.kv_layer != self.index
         transform = HeadTransform(
             self.rope_table, query_norm, key_norm, eps, value_norm, only_queries, self.query_scales
         )
-        batch = batch.of_group(self.cache_group)
-        queries = self.backend.rope_write(qkv, transform, self.cache, batch)
-        return self.backend.attention(queries, self.cache, batch, self.scale, self.spec.window, self.next_weight, sinks)
+        return self.backend.rope_write(qkv, transform, self.cache, batch.of_group(self.cache_group))
 
 
 class Attention(nn.Module):
@@ -92,6 +94,16 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.o_proj(self.attend(self.qkv_proj(x), batch))
 
+    def write(self, x: Tensor, batch: Batch) -> None:
+        """Only fills the KV cache. What a layer projects beside the queries, keys and values comes before them."""
+        projected = self.qkv_proj(x)
+        start = self.qkv_proj.out_features - self.q_size - 2 * self.kv_size
+        self.attn.write(projected[..., start:], self._head_norms, batch)
+
     def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
+        return self.attn(qkv, self._head_norms, self.sinks, batch)
+
+    @property
+    def _head_norms(self) -> list[RMSNorm | None]:
         # The kernels take both norms or neither, though a layer may have no keys of its own.
-        return self.attn(qkv, [self.q_norm, self.k_norm or self.q_norm, self.v_norm], self.sinks, batch)
+        return [self.q_norm, self.k_norm or self.q_norm, self.v_norm]

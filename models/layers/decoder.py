@@ -42,6 +42,10 @@ class DecoderLayer(nn.Module):
         x = x + self.self_attn(self.input_layernorm(x), batch)
         return x + self.mlp(self.post_attention_layernorm(x))
 
+    def write(self, x: Residual, batch: Batch) -> None:
+        """Only fills the KV cache."""
+        self.self_attn.write(self.input_layernorm(x), batch)  # type: ignore[operator]
+
 
 class Decoder(nn.Module):
     def __init__(
@@ -99,10 +103,18 @@ class CausalLM(nn.Module):
     def make_head(self) -> LMHead:
         return LMHead(self.model.embed_tokens.in_features, self.config.vocab_size)
 
+    def make_mtp_layers(self) -> list[nn.Module]:
+        """Within the family's module for multi-token prediction, if it has one. Only the first has attention."""
+        return []
+
     def forward(self, batch: Batch, inputs_embeds: Tensor | None = None) -> Tensor:
         if inputs_embeds is None:
             inputs_embeds = self.model.embed_tokens(batch.token_ids)
         return self.model(inputs_embeds, batch)
+
+    def trace(self, batch: Batch) -> Any:
+        """For `models.link`: calls every op, and returns all that the caller of a step may read."""
+        return self(batch)
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         return self.lm_head(hidden, out)

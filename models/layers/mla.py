@@ -42,15 +42,19 @@ class PagedLatentAttention(PagedAttention):
     def forward(  # type: ignore[override]
         self, queries: Tensor, kv: Tensor, norm: RMSNorm, heads: HeadsLinear, batch: Batch
     ) -> Tensor:
-        backend, batch = self.backend, batch.of_group(self.cache_group)
         (_, key_weights), (_, value_weights) = heads.weights
-        assert self.rope_table is not None
-        transform = LatentTransform(self.rope_table, norm.weight, norm.eps, self.is_interleaved)
         queries = queries.unflatten(1, (heads.num_heads, -1))
-        rope_queries = backend.latent_write(queries, kv, transform, self.cache, batch)
+        rope_queries = self.write_latents(queries, kv, norm, batch)
+        backend, batch = self.backend, batch.of_group(self.cache_group)
         absorbed = backend.linear_heads(queries[..., : heads.key_dim], key_weights)
         latents = backend.latent_attention(absorbed, rope_queries, self.cache, batch, self.scale)
         return backend.linear_heads(latents, value_weights).view(len(kv), -1)
+
+    def write_latents(self, queries: Tensor, kv: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
+        """Returns the part of each head's query that rope has turned."""
+        assert self.rope_table is not None
+        transform = LatentTransform(self.rope_table, norm.weight, norm.eps, self.is_interleaved)
+        return self.backend.latent_write(queries, kv, transform, self.cache, batch.of_group(self.cache_group))
 
 
 class LatentAttention(nn.Module):
@@ -80,12 +84,18 @@ class LatentAttention(nn.Module):
         self.o_proj = Linear(config.num_heads * hf.v_head_dim, hidden_size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if self.q_rank:
-            latents = self.fused_qkv_a_proj(x)
-            queries, kv = self.q_b_proj(self.q_a_layernorm(latents[..., : self.q_rank])), latents[..., self.q_rank :]
-        else:
-            queries, kv = self.q_proj(x), self.kv_a_proj_with_mqa(x)
-        return self.o_proj(self.attn(queries, kv, self.kv_a_layernorm, self.kv_b_proj, batch))
+        return self.o_proj(self.attn(*self._project(x), self.kv_a_layernorm, self.kv_b_proj, batch))
+
+    def write(self, x: Tensor, batch: Batch) -> None:
+        """Only fills the KV cache."""
+        queries, kv = self._project(x)
+        self.attn.write_latents(queries.unflatten(1, (self.kv_b_proj.num_heads, -1)), kv, self.kv_a_layernorm, batch)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.q_rank:
+            return self.q_proj(x), self.kv_a_proj_with_mqa(x)
+        latents = self.fused_qkv_a_proj(x)
+        return self.q_b_proj(self.q_a_layernorm(latents[..., : self.q_rank])), latents[..., self.q_rank :]
 
 
 def _softmax_scale(config: ModelConfig) -> float:

@@ -32,8 +32,8 @@ Decode = Callable[[BlockTensor], Tensor]
 def add_views(model: CausalLM, store: GgufStore, architecture: Architecture, decode: Decode) -> None:
     """`decode` reads a quantized matrix as floats, for the small ones that stay unquantized."""
     views = _Views(model, store, architecture, decode)
-    for path, module in model.named_modules():
-        views.add(vars(module).get("path", path), module)
+    for module, path in views.paths.items():
+        views.add(path, module)
     store.refuse_leftovers(store.unclaimed & store.tensors.keys())
 
 
@@ -44,6 +44,11 @@ class _Views:
         self._tensor_names = {**TENSOR_NAMES, **architecture.tensor_names}
         self._changes = architecture.changes(model.config)
         self._parameters: set[str] = set()  # the names in the file
+        self.paths: dict[nn.Module, str] = {model: ""}
+        for parent in model.modules():
+            for name, child in parent.named_children():
+                self.paths.setdefault(child, vars(child).get("path") or f"{self.paths[parent]}.{name}".lstrip("."))
+        self._module_at = {path: module for module, path in self.paths.items()}
 
     def add(self, path: str, module: nn.Module) -> None:
         for attribute, parameter in module.named_parameters(recurse=False):
@@ -90,7 +95,7 @@ class _Views:
         beside = {part for part in stems if stems[part] != stem and f"{stems[part]}.weight" in self._store.tensors}
         apart = beside if is_fused else set(stems)
         height -= sum(size for part, size in linear.parts if part in apart)
-        unused_names = getattr(self._model.get_submodule(parent), "unused_names", ())
+        unused_names = getattr(self._module_at.get(parent), "unused_names", ())
         if is_fused and unused_names:  # their rows may follow
             height = max(height, math.prod(self._store.shape_of(f"{stem}.weight")[:-1]))
         start = 0

@@ -1,0 +1,56 @@
+"""Finds and loads a draft head: in its target's checkpoint, or in one of its own."""
+
+from nybble.errors import UnsupportedError
+from nybble.kernels.backend import Backend
+from nybble.models.checkpoint.checkpoint import Checkpoint
+from nybble.models.checkpoint.tensor_files import StoredTensor
+from nybble.models.checkpoint.views import FLOATS
+from nybble.models.config import ModelConfig
+from nybble.models.heads.eagle3 import is_eagle3, open_eagle3
+from nybble.models.heads.gemma4_assistant import is_gemma4_assistant, open_gemma4_assistant
+from nybble.models.heads.head import DraftHead
+from nybble.quant.load import Loader
+
+OTHER_HEADS = ("eagle", "medusa", "dflash", "dspark", "speculator", "mlp_speculator")  # as their configs name them
+
+
+class HeadLoader(Loader):
+    model: DraftHead
+
+    def __init__(
+        self, checkpoint: Checkpoint, head: DraftHead, backend: Backend, quantization: str | None, threads: int
+    ) -> None:
+        self.model = head
+        Loader.__init__(self, checkpoint, head.config, backend, quantization, threads)
+
+    @property
+    def is_tied(self) -> bool:
+        return False
+
+    def _build(self, config: ModelConfig) -> DraftHead:
+        return self.model
+
+    def _claim_embedding_and_head(self) -> None:
+        for linear in filter(None, (self.model.model.embed_tokens, self.model.lm_head)):
+            self.linears[linear] = self._linear(linear, self.names.matrices(linear))
+
+
+def open_head(checkpoint: Checkpoint, target: Loader) -> DraftHead | None:
+    """None if the checkpoint is a whole model."""
+    stored = checkpoint.config
+    if is_eagle3(stored):
+        return open_eagle3(checkpoint, target.model, _stored_embedding(target))
+    if is_gemma4_assistant(stored):
+        return open_gemma4_assistant(checkpoint, target.model)
+    stated = str(stored.get("speculators_model_type") or stored.get("architectures") or stored.get("model_type"))
+    if "speculators_model_type" in stored or any(kind in stated.lower() for kind in OTHER_HEADS):
+        raise UnsupportedError(
+            f"{checkpoint.source.name} is a kind of draft head that nybble does not run ({stated:.80}). "
+            "Use an EAGLE-3 head, --speculative-model mtp, or --speculative-model ngram."
+        )
+    return None
+
+
+def _stored_embedding(target: Loader) -> StoredTensor | None:
+    store, name = target.checkpoint.store, f"{target.names[target.model.model.embed_tokens]}.weight"
+    return store[name] if name in store and store[name].dtype in FLOATS else None
