@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from nybble.engine.group_tables import GroupTables
 from nybble.engine.limits import Limits
-from nybble.engine.plan import Move
+from nybble.engine.plan import Move, Plan
 from nybble.engine.request import Request, Sequence
 from nybble.engine.states import States
 
@@ -60,7 +60,7 @@ class CacheManager:
         for group in self.groups:
             for block in group.held(child):
                 group.pool.hold(block)
-        if self.states:
+        if self.states and parent.state:  # a beam has none if it was preempted while its step ran
             self.states.share(child, parent.state)
 
     def settle(self, sequence: Sequence) -> None:
@@ -139,6 +139,29 @@ class CacheManager:
         while request.host_blocks:
             index, block = request.host_blocks.pop()
             self.groups[index].host.release(block)
+
+    # These are for the disk, which works beside the steps. See `DiskCacheManager`.
+
+    @property
+    def has_work(self) -> bool:
+        return False
+
+    def begin_plan(self) -> None:
+        """Before a plan allocates any block."""
+
+    def idle(self) -> None:
+        """A plan found nothing to do."""
+
+    def commit(self, plan: Plan) -> None:
+        """Its moves to and from disk have been made."""
+
+    def admit(self, request: Request) -> bool:
+        """For a request that there is room for. False if it must ask again in the next plan."""
+        return True
+
+    def is_fetching(self, request: Request) -> bool:
+        """Whether blocks that it could skip are still on their way."""
+        return False
 
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         """Each key covers its block's tokens and images, and all before them."""

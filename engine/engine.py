@@ -17,6 +17,8 @@ from torch import Tensor
 
 from nybble.engine.cost_model import CostModel
 from nybble.engine.detokenizer import Detokenizer
+from nybble.engine.disk.startup import PendingStore
+from nybble.engine.disk.store import DiskStore
 from nybble.engine.generation_overrides import with_generation_overrides
 from nybble.engine.grammar import GrammarCompiler, GrammarMatcher
 from nybble.engine.grammar_trial import check_grammar
@@ -94,7 +96,9 @@ class Engine:
         self.options = replace(
             vision.with_room(options), kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype)
         )
+        disk = PendingStore(models, vision, self.options) if options.has_disk_cache else None
         self.memory, self._runner = load(models, self.options, vision, neighbours)
+        self._disk = disk.open(self._runner.cache, self.memory.limits) if disk else None
         self.info = EngineInfo(
             limits=self.memory.limits,
             sampling_defaults=generation.sampling,
@@ -106,7 +110,7 @@ class Engine:
             vision=vision.info,
             why_blind=vision.why_blind,
         )
-        self._scheduler = self._new_scheduler()
+        self._scheduler = self._new_scheduler(self._disk)
         is_on_gpu = self.backend.device.type == "cuda"
         self._overlaps = is_on_gpu if options.async_scheduling is None else options.async_scheduling
         self._ahead: Launch | None = None  # the next step, if it is already under way
@@ -183,10 +187,11 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
+        """Requests, or blocks that have yet to reach the disk."""
         return self._scheduler.has_work
 
     def clear(self) -> None:
-        """Forget every request and every cached block."""
+        """Forget every request and every block that is cached in memory."""
         self._ahead = None
         self._scheduler.clear()
 
@@ -231,10 +236,11 @@ class Engine:
         if isinstance(self.backend, GraphBackend) and not self.backend.is_interpreted:
             self.prepare_steps()
         num_tokens = min(self.info.limits.max_model_len - 1, 20)
+        self._scheduler = self._new_scheduler(disk=None)
         self.add_request(0, [0] * num_tokens, SamplingParams(max_tokens=2, seed=0, ignore_eos=True))
         while self.has_work:
             self.step()
-        self._scheduler = self._new_scheduler()  # first steps are slow, and would mislead its cost model
+        self._scheduler = self._new_scheduler(self._disk)  # first steps are slow, and would mislead its cost model
         forward = self._runner.forward
         forward.graphs.num_replays = forward.num_rows = forward.num_padded_rows = 0
 
@@ -267,6 +273,7 @@ class Engine:
             ],
             "num_states": limits.num_states,
             "num_used_states": cache.states.pool.num_used if cache.states else 0,
+            "disk_cache_bytes": self._disk.folder.num_bytes if self._disk else 0,
             "num_running": len(scheduler.running),
             "num_waiting": len(scheduler.waiting),
             **asdict(scheduler.stats),
@@ -277,7 +284,7 @@ class Engine:
             "num_padded_rows": forward.num_padded_rows,
         }
 
-    def _new_scheduler(self) -> Scheduler:
+    def _new_scheduler(self, disk: DiskStore | None) -> Scheduler:
         options, cost_model = self.options, CostModel(FIXED_COST_TOKENS[self.backend.device.type])
         proposer: Proposer | None = None
         if options.speculative_model == NGRAM:
@@ -285,7 +292,7 @@ class Engine:
         elif options.speculative_model is not None:
             proposer = ModelProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["model"], cost_model)
         max_adapters = self._adapters.num_slots if self._adapters else 0
-        return Scheduler(self.info.limits, cost_model, options.preemption_mode, proposer, max_adapters)
+        return Scheduler(self.info.limits, cost_model, options.preemption_mode, proposer, max_adapters, disk)
 
     def _new_request(
         self, request_id: int, prompt: abc.Sequence[int], params: SamplingParams, cache_salt: str | None

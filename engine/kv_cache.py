@@ -24,6 +24,7 @@ class KvCache:
         self._side = SideStream(backend.device)
         self.tensors: list[list[Tensor]] = [[] for _ in range(len(limits.groups) + 1)]  # by `Move.group`
         self._host_tensors: dict[int, list[Tensor]] = {}
+        self._staging: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # the device's tensors, and the host's
         self._leaving: set[tuple[int, int]] = set()  # groups and blocks that may still be on their way to the host
         weakref.finalize(self, self._side.finish).atexit = False  # torch does not know what a copy still reads
 
@@ -39,6 +40,20 @@ class KvCache:
         self.tensors[-1] += [part for part in (state.recent, state.matrices) if part.numel()]
         return state
 
+    def block_bytes(self, group: int) -> int:
+        return sum(tensor[0].nbytes for tensor in self.tensors[group])
+
+    def add_staging(self, group: int, count: int) -> list[memoryview]:
+        """Buffers for blocks on their way to or from disk. Each has every layer, so one call reads or writes it."""
+        tensors = [tensor.view(len(tensor), -1).view(torch.uint8) for tensor in self.tensors[group] if tensor.numel()]
+        sizes = [tensor.shape[1] for tensor in tensors]
+        like = torch.empty(0, sum(sizes), dtype=torch.uint8, device=self._backend.device)
+        buffers = _on_host(like, count)
+        word = torch.uint8 if any(size % 8 for size in sizes) else torch.int64  # torch copies element by element
+        parts = buffers.split(sizes, 1) if sizes else ()
+        self._staging[group] = [tensor.view(word) for tensor in tensors], [part.view(word) for part in parts]
+        return [buffer.data for buffer in buffers.numpy()]
+
     def prepare_moves(self) -> None:
         """Pinning the swap space and loading the kernel take seconds, which the first swap would be blamed for."""
         for index, group in enumerate(self._limits.groups):
@@ -51,22 +66,21 @@ class KvCache:
 
     def move(self, moves: Sequence[Move]) -> Callable[[], float | None]:
         """Steps go on while blocks are swapped out, and wait for any other move. Returns `SideStream.run`'s timer."""
-        hosts = {group: self._host(group) for group in {move.group for move in moves if move.kind != "copy"}}
+        ends = {(kind, group): self._ends(kind, group) for kind, group in {(move.kind, move.group) for move in moves}}
 
         def copy() -> None:
             for run in _independent_runs(sorted(moves, key=lambda move: move.group)):
-                kind, _, _, group = run[0]
-                if device := self.tensors[group]:
-                    sources = hosts[group] if kind == "swap in" else device
-                    targets = hosts[group] if kind == "swap out" else device
+                sources, targets = ends[run[0].kind, run[0].group]
+                if sources:
                     self._backend.copy_blocks(sources, targets, [(move.source, move.target) for move in run])
 
         seconds = self._side.run(copy)
-        if all(move.kind == "swap out" for move in moves):
+        # `before_writing` knows of no states.
+        if all(kind in ("swap out", "to disk") and group < len(self._limits.groups) for kind, group in ends):
             self._leaving.update((move.group, move.source) for move in moves)
         else:
             self._join()
-        return seconds
+        return self._once_done(seconds) if any(kind.endswith("disk") for kind, _ in ends) else seconds
 
     def before_writing(self, chunks: Sequence[Chunk]) -> None:
         if self._leaving:
@@ -78,6 +92,23 @@ class KvCache:
             )
             if self._side.is_idle or not self._leaving.isdisjoint(written):
                 self._join()
+
+    def _ends(self, kind: str, group: int) -> tuple[list[Tensor], list[Tensor]]:
+        """The sources and the targets."""
+        if kind == "copy":
+            return self.tensors[group], self.tensors[group]
+        device, host = self._staging[group] if kind.endswith("disk") else (self.tensors[group], self._host(group))
+        return (host, device) if kind in ("swap in", "from disk") else (device, host)
+
+    def _once_done(self, seconds: Callable[[], float | None]) -> Callable[[], float | None]:
+        """The commit hands the staging buffers to the disk's threads, so it waits for the copies, if only for those."""
+
+        def wait() -> float | None:
+            if seconds() is None:
+                self._side.finish()
+            return seconds()
+
+        return wait
 
     def _join(self) -> None:
         self._side.join()

@@ -16,7 +16,7 @@ from nybble.errors import OptionError
 from nybble.user_folders import expand_user
 
 MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory", "num_blocks")
-SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size")
+SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size", "prefix_cache_size")
 SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 COUNT_OPTIONS = ("max_model_len", "max_num_batched_tokens")
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -60,6 +60,7 @@ SPELLINGS: dict[str, dict[str, str | None]] = {
     "max_model_len": {"auto": None, "-1": None},
 }
 DEFAULT_MAX_IMAGES = 100
+DEFAULT_PREFIX_CACHE_BYTES = 20 * 10**9
 T = TypeVar("T")
 
 
@@ -131,6 +132,12 @@ class EngineOptions:
         None, "GiB of host memory for swapped blocks. Default: the cache's size, up to 4.", minimum=0
     )
     enable_prefix_caching: bool = option(True, "Reuse the blocks of earlier prompts that start the same.")
+    prefix_cache_dir: str | None = option(
+        None, "Keep the prefix cache in this folder too, for after a restart. It holds what people wrote."
+    )
+    prefix_cache_size: int | str | None = option(
+        None, "Disk space for that folder, of all models together. Default: 20GB. 0 turns it off.", minimum=0
+    )
     speculative_model: str | None = option(None, "Draft tokens with `ngram`, or with this smaller model.")
     num_speculative_tokens: int | None = option(
         None, "The longest draft. Default: 8 for n-grams, 4 for a model.", minimum=1
@@ -184,6 +191,10 @@ class EngineOptions:
     def max_images(self) -> int:
         return (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
 
+    @property
+    def has_disk_cache(self) -> bool:
+        return bool(self.prefix_cache_dir) and self.prefix_cache_size != 0
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             object.__setattr__(self, spec.name, _normalized(spec.name, getattr(self, spec.name), spec.metadata))
@@ -213,6 +224,12 @@ class EngineOptions:
             raise OptionError("--preemption-mode swap needs a --swap-space above 0.")
         if self.preemption_mode == "recompute" and self.swap_space:
             raise OptionError("--preemption-mode recompute never swaps. Leave --swap-space out.")
+        if self.prefix_cache_size and not self.prefix_cache_dir:
+            raise OptionError("--prefix-cache-size sizes the prefix cache on disk, which needs --prefix-cache-dir.")
+        if self.has_disk_cache and not self.enable_prefix_caching:
+            raise OptionError(
+                "--prefix-cache-dir keeps what --no-enable-prefix-caching forgets. Leave one of them out."
+            )
 
     def without_adapters(self) -> "EngineOptions":
         """For another model than the one that they were trained on."""
@@ -230,6 +247,10 @@ def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         return _parse_hosts(value, flag(name)) or None
     if name == "allowed_local_media_path":
         return _parse_folder(value, flag(name)) if text else None
+    if name == "prefix_cache_dir" and isinstance(value, str | os.PathLike):
+        if "\0" in text:
+            raise OptionError(f"{flag(name)} must be a folder's path, not {value!r}.")
+        return str(expand_user(value).absolute()) if text else None
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if text == "fp8_e5m2":

@@ -137,3 +137,9 @@ class EngineStats:
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     num_generated_tokens: int = 0
+    # Of the prefix cache on disk. A block is one cache group's, or a snapshot of a recurrent state.
+    num_disk_cached_tokens: int = 0  # those of `num_cached_tokens` that memory did not have
+    num_disk_read_blocks: int = 0
+    num_disk_failed_reads: int = 0  # of a file that was damaged, or had gone since it was looked up
+    num_disk_written_blocks: int = 0
+    num_disk_dropped_blocks: int = 0  # not written: there was no room, or the disk was too slow or failed

@@ -37,7 +37,7 @@ class Chunk(ChunkInput):
 
 
 class Move(NamedTuple):
-    kind: Literal["swap out", "swap in", "copy"]
+    kind: Literal["swap out", "swap in", "copy", "to disk", "from disk"]  # the last two: a staging buffer
     source: int
     target: int
     group: int = 0  # the cache group; after the last come the states

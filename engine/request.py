@@ -44,6 +44,7 @@ class Request:
     has_output: bool = False
     was_preempted: bool = False
     num_cached_tokens: int = 0
+    admitted_ns: int = 0  # by the wall clock: when its blocks on disk were last used
     # With their cache group, while it waits after a swap.
     host_blocks: list[tuple[int, int]] = field(default_factory=list)
 

@@ -10,6 +10,8 @@ from collections import OrderedDict, abc
 from nybble.engine.adapter_queue import AdapterQueue
 from nybble.engine.cache_manager import CacheManager
 from nybble.engine.cost_model import CostModel
+from nybble.engine.disk.cache_manager import DiskCacheManager
+from nybble.engine.disk.store import DiskStore
 from nybble.engine.grammar_trial import grammar_error
 from nybble.engine.limits import Limits
 from nybble.engine.outputs import Choice, EngineStats, Update
@@ -33,18 +35,20 @@ class Scheduler:
         preemption_mode: str = "auto",
         proposer: Proposer | None = None,
         max_adapters: int = 0,
+        disk: DiskStore | None = None,
     ) -> None:
         self.limits = limits
         self._cost_model = cost_model
         self._preemption_mode = preemption_mode
         self._proposer = proposer
         self._adapter_queue = AdapterQueue(max_adapters)
+        self._disk = disk
         self.stats = EngineStats()
         self.clear()
 
     def clear(self) -> None:
-        """Forget every request and every cached block."""
-        self.cache = CacheManager(self.limits)
+        """Forget every request and every block that is cached in memory."""
+        self.cache = DiskCacheManager(self.limits, self._disk, self.stats) if self._disk else CacheManager(self.limits)
         # Both by id, in order of arrival. Only one that waits for an adapter's slot can be overtaken.
         self.running: dict[int, Request] = {}
         self.waiting: OrderedDict[int, Request] = OrderedDict()
@@ -55,7 +59,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self._ending)
+        return bool(self.running or self.waiting or self._ending or self.cache.has_work)
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self.running or request_id in self.waiting or request_id in self._ending
@@ -78,6 +82,7 @@ class Scheduler:
         if is_ahead and self._all_generating_need_the_host():  # as whenever a draft is under way
             return Plan([], [])
         self._settle_last_plan()
+        self.cache.begin_plan()
         self._chunks: list[Chunk] = []
         self._budget, self._num_sampled = self.limits.max_num_batched_tokens, 0
         self._keys_under_way: set[bytes] = set()
@@ -94,12 +99,16 @@ class Scheduler:
         if self._proposer:
             self._add_drafts(self._proposer)
         self.stats.peak_used_blocks = max(self.stats.peak_used_blocks, self.cache.pool.num_used)
-        return Plan(self.cache.take_moves(), self._chunks, is_ahead)
+        plan = Plan(self.cache.take_moves(), self._chunks, is_ahead)
+        if not (plan.chunks or plan.moves or is_ahead):
+            self.cache.idle()
+        return plan
 
     def commit(self, plan: Plan, result: Result) -> list[Update]:
         self.stats.num_steps += 1
         self.stats.num_overlapped_steps += plan.is_ahead
         self._cost_model.observe(plan, result)
+        self.cache.commit(plan)
         beams: dict[Request, BeamStep] = {}
         updates, end = list[Update](), 0
         may_have_nan = result.scores or math.isnan(sum([choice.logprob for choice in result.choices]))
@@ -175,6 +184,8 @@ class Scheduler:
 
     def _catch_up(self, request: Request) -> bool:
         cache = self.cache
+        if cache.is_fetching(request):
+            return True
         num_chunks = len(self._chunks)
         lacks_room = False
         num_skipped = sum([cache.take_cached(sequence) for sequence in request.sequences])
@@ -265,7 +276,7 @@ class Scheduler:
                 self._follow_rope_switch(request)
             for index, group in enumerate(self.cache.groups):
                 spare[index] = min(spare[index], group.pool.num_free) - self.cache.blocks_to_start(request, group)
-            if min(spare) < 0 and self.running:
+            if (min(spare) < 0 and self.running) or not self.cache.admit(request):
                 return
             self.running[request.id] = self.waiting.pop(request.id)
             self._schedule(request)

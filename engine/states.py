@@ -19,7 +19,7 @@ class States:
         self._moves = moves
         self._group = len(limits.groups)
         self._block_size = limits.block_size
-        self._interval = -(-MIN_TOKENS_APART // limits.block_size) * limits.block_size
+        self.interval = -(-MIN_TOKENS_APART // limits.block_size) * limits.block_size
 
     def stops(self, sequence: Sequence) -> list[int]:
         """Where a later prompt is likely to part from this one. A chunk ends at each, so that it gets a snapshot."""
@@ -33,7 +33,7 @@ class States:
         if key and not pool.find(key):
             if sequence.num_computed in self.stops(sequence):
                 pool.publish(state, key)
-            elif not sequence.num_computed % self._interval:
+            elif not sequence.num_computed % self.interval:
                 older = sequence.passing_snapshot and pool.find(sequence.passing_snapshot)
                 if older:
                     pool.hold(older)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nybble.display import format_bytes
@@ -43,6 +44,7 @@ class PendingVision:
         self._target, self._options = target, options
         self.info: VisionInfo | None = None
         self.why_blind = NO_TOWER
+        self.files: list[Path] = []  # those with the tower's weights, where they are not the model's own
         if options.mmproj and not target.checkpoint.gguf:
             raise OptionError(f"--mmproj is for GGUF files, and {target.checkpoint.source.name} is none. Leave it out.")
         if options.language_model_only or not options.max_images:
@@ -138,6 +140,7 @@ class PendingVision:
     def _open_mmproj(self) -> Mmproj | None:
         checkpoint = self._target.checkpoint
         mmproj = open_mmproj(checkpoint.source, self._options.mmproj)
+        self.files = mmproj.files if mmproj else []
         if mmproj is None and any(name.startswith(TOWERS) for name in checkpoint.store.tensors):
             raise CheckpointError("Its vision tower is within its GGUF file, in Ollama's layout. Give one by --mmproj.")
         return mmproj

@@ -73,6 +73,8 @@ class PoolingEngine:
         self._runner, self._stats = PoolingRunner(loaded), EngineStats()
         self.clear()
         log.info("%s\n%s", describe_weights([loaded], self.memory.step_bytes), _describe(loaded))
+        if options.has_disk_cache:  # a server gives it to all of its models
+            log.info("This model has no prefix cache, so it keeps nothing in --prefix-cache-dir.")
         if self.backend.device.type == "cuda":
             self._runner.prepare_kernels()
 
@@ -131,7 +133,7 @@ class PoolingEngine:
             "num_blocks": limits.num_blocks,
             "cache_groups": [{"window": None, "num_blocks": limits.num_blocks, "num_used_blocks": 0}],
             "num_states": limits.num_states,
-            **dict.fromkeys(("num_used_blocks", "num_cached_blocks", "num_used_states"), 0),
+            **dict.fromkeys(("num_used_blocks", "num_cached_blocks", "num_used_states", "disk_cache_bytes"), 0),
             **dict.fromkeys(("num_encoded_images", "num_replayed_steps", "num_adapter_loads"), 0),
             "num_running": num_running,
             "num_waiting": len(scheduler.short) + len(scheduler.long) - num_running,

@@ -105,14 +105,20 @@ class Simulation:
     def run(self, plan):
         self.plans.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in plan.chunks])
         self.check_plan(plan)
-        for kind, source, target, group in plan.moves:
-            content = (self.host if kind == "swap in" else self.device)[group, source]
-            (self.host if kind == "swap out" else self.device)[group, target] = dict(content)
+        for move in plan.moves:
+            self.move(*move)
         result = Result([], model_s=1e-3)
         for chunk in plan.chunks:
             self.forward(chunk, result)
         self.sampled = [choice.token_id for choice in result.choices]
         return plan, result
+
+    def move(self, kind, source, target, group):
+        content = (self.host if kind == "swap in" else self.device)[group, source]
+        (self.host if kind == "swap out" else self.device)[group, target] = dict(content)
+
+    def held_for_the_disk(self, pool):
+        return Counter()
 
     def forward(self, chunk, result):
         sequence, size = chunk.sequence, self.limits.block_size
@@ -164,6 +170,7 @@ class Simulation:
             pools.append((group.pool, Counter(block for one in live for block in one.block_tables[index] if block)))
             pools.append((group.host, Counter(on_host)))
         for pool, held in pools:
+            held += self.held_for_the_disk(pool)
             assert {block: count for block, count in enumerate(pool.ref_counts) if count} == held
             untouched = range(pool._num_touched + 1, pool.num_blocks + 1)
             assert sorted([*held, *pool._empty, *pool._evictable, *untouched]) == list(range(1, pool.num_blocks + 1))

@@ -11,7 +11,7 @@ from nybble.engine.limits import CacheGroup, window_blocks
 from tests.engine.simulation import VOCAB_SIZE, Simulation, SloppyProposer, expected_sample, limits_of
 
 
-def random_simulation(rng):
+def random_simulation(rng, kind=Simulation):
     block_size, num_blocks, window = rng.choice([1, 2, 4, 8]), rng.randint(6, 24), rng.choice([None, None, 3, 6])
     num_seqs = rng.randint(1, 10)
     narrow = CacheGroup(reach := rng.choice([2, 5]), window_blocks(reach, block_size) + rng.choice([0, 3, 20]), 5)
@@ -30,7 +30,7 @@ def random_simulation(rng):
     )
     proposer = None if num_states else rng.choice([None, SloppyProposer()])
     mode = rng.choice(["swap", "recompute", "auto"])
-    return Simulation(limits, mode, proposer, prefix_caching=rng.random() < 0.8, overlaps=rng.random() < 0.7)
+    return kind(limits, mode, proposer, prefix_caching=rng.random() < 0.8, overlaps=rng.random() < 0.7)
 
 
 def random_request(rng, stems):
@@ -40,9 +40,9 @@ def random_request(rng, stems):
     return prompt, SamplingParams(max_tokens=rng.choice([0, 1, 5, 12, 25, None]), prompt_logprobs=scored, **kind)
 
 
-def run_workload(seed):
+def run_workload(seed, kind=Simulation):
     rng = random.Random(seed)
-    simulation, prompts, aborted = random_simulation(rng), [], set()
+    simulation, prompts, aborted = random_simulation(rng, kind), [], set()
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(30)] for _ in range(2)]
 
     def maybe_abort():

@@ -1,0 +1,264 @@
+"""The files of the prefix cache: private, checksummed and bounded. Any of them may be deleted at any time.
+
+The folder is its own index, so a start reads none of it. A file's mtime is its last use. Readers take no lock. Whoever
+writes or deletes holds the lock file, which has the size of all the files, and is empty while that size is changing.
+"""
+
+import heapq
+import logging
+import os
+import re
+import shutil
+import stat
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from nybble.errors import OptionError
+from nybble.files import UNFINISHED, atomic_write, open_locked
+
+log = logging.getLogger(__name__)
+
+MAGIC = b"nybkv\0\0\1"  # its last byte is the version of the format
+HEADER_BYTES = len(MAGIC) + 32 + 4  # and then the file's name, and the CRC-32 of what follows
+SUBFOLDER, LOCK_FILE, SUFFIX = "nybble-prefixes", "lock", ".kv"
+OUR_FILE = re.compile(rf"[0-9a-f]{{64}}{re.escape(SUFFIX)}({re.escape(UNFINISHED)})?")
+PAGE_BYTES = 4096  # file systems round a file up to this
+SPARE_DISK_BYTES, SPARE_DISK_SHARE = 10**9, 0.05  # the smaller stays free: a cache must not be what fills the disk
+MAX_CANDIDATES = 2**16  # for eviction, that one scan remembers
+RESCAN_S = 600  # before evicting, since files that somebody else deleted still count until then
+LOCK_TIMEOUT_S = 10.0
+
+
+class BlockFile(NamedTuple):
+    name: bytes  # a SHA-256
+    data: memoryview  # what to write, or where to read it to
+    used_ns: int
+
+
+def bytes_on_disk(data_bytes: int) -> int:
+    return _in_pages(HEADER_BYTES + data_bytes)
+
+
+class BlockFolder:
+    """Any thread may call `has` and `read`, and one thread the rest."""
+
+    def __init__(self, parent: Path, max_bytes: int) -> None:
+        self.path, self.max_bytes = parent / SUBFOLDER, max_bytes
+        self.num_bytes = 0  # of every model and process, when this one last held the lock
+        self._oldest: list[tuple[int, str]] = []  # mtimes and names, the oldest last
+        self._scanned_s: float | None = None
+        self._damaged: deque[bytes] = deque()
+        self._lock_timeout_s = LOCK_TIMEOUT_S
+        self._warnings: set[str] = set()
+
+    def create(self) -> None:
+        """Raises OptionError for a folder in which another user could put blocks, and OSError as the system does."""
+        parent = self.path.parent
+        parent.mkdir(0o700, parents=True, exist_ok=True)
+        if problem := _how_exposed(parent.stat()):
+            raise OptionError(
+                f"--prefix-cache-dir must be private, and {parent} {problem}. Give a folder of your own, or a new one "
+                "within this one."
+            )
+        with suppress(FileExistsError):
+            self.path.mkdir(0o700)
+        found = self.path.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+            raise OptionError(f"{self.path} is not a folder of this user's. Remove it, or change --prefix-cache-dir.")
+        if found.st_mode & 0o077:  # as after a copy
+            self.path.chmod(0o700)
+
+    def has(self, name: bytes, data_bytes: int) -> bool:
+        try:
+            return _is_whole(os.lstat(self._path(name)), data_bytes)
+        except OSError:
+            return False
+
+    def read(self, file: BlockFile) -> bool:
+        """False unless `file.data` now holds what was written under that name."""
+        header = bytearray(HEADER_BYTES)
+        try:
+            descriptor = os.open(self._path(file.name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                found = os.fstat(descriptor)
+                is_whole = _is_whole(found, len(file.data))
+                is_whole = is_whole and os.readv(descriptor, [header, file.data]) == found.st_size
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:  # evicted since it was looked up
+            return False
+        except OSError as error:
+            self.warn(f"cannot be read ({error.strerror}), so prompts are computed instead")
+            return False
+        if is_whole and header == _header(file):
+            self._refresh(file.name, found, file.used_ns)
+            return True
+        self.warn("has damaged files. They are removed, and their tokens computed again")
+        self._damaged.append(file.name)
+        return False
+
+    def touch(self, name: bytes, used_ns: int) -> bool:
+        """Whether the file is there."""
+        try:
+            self._refresh(name, os.lstat(self._path(name)), used_ns)
+        except OSError:
+            return False
+        return True
+
+    def write(self, files: Sequence[BlockFile]) -> int:
+        """Evicts what was used before them, as far as is needed. Returns how many were written."""
+        num_written = 0
+        with self._or_warn(), self._locked():
+            while self._damaged:
+                self._remove(self._path(self._damaged.popleft()))
+            self._make_room(self.max_bytes, time.time_ns())
+            disk = shutil.disk_usage(self.path)
+            spare = min(SPARE_DISK_BYTES, int(SPARE_DISK_SHARE * disk.total))
+            max_bytes = min(self.max_bytes, self.num_bytes + max(disk.free - spare, 0))
+            for file in files:
+                with self._or_warn():
+                    num_written += self._write(file, max_bytes)
+        return num_written
+
+    def warn(self, problem: str) -> None:
+        """Once for each problem."""
+        if problem not in self._warnings:
+            self._warnings.add(problem)
+            log.warning("The prefix cache in %s %s.", self.path, problem)
+
+    def _write(self, file: BlockFile, max_bytes: int) -> bool:
+        path, num_bytes = self._path(file.name), bytes_on_disk(len(file.data))
+        self._remove(path)
+        if not self._make_room(max_bytes - num_bytes, file.used_ns):
+            if max_bytes < self.max_bytes:
+                self.warn("does not grow, because its disk is nearly full")
+            return False
+        # The checksum shows what a power cut did.
+        with atomic_write(Path(path), is_locked=True, is_durable=False, is_private=True) as out:
+            out.writelines([_header(file), file.data])
+            out.flush()
+            os.utime(out.fileno(), ns=(file.used_ns, file.used_ns))
+        self.num_bytes += num_bytes
+        return True
+
+    def _make_room(self, max_bytes: int, before_ns: int) -> bool:
+        """A file only ever gets newer, so the order that a scan found holds for those that have not changed since."""
+        may_scan = True
+        while self.num_bytes > max_bytes:
+            is_stale = not self._oldest or time.monotonic() > (self._scanned_s or 0) + RESCAN_S
+            if is_stale and may_scan:
+                self._scan()
+                may_scan = False
+                continue
+            if not self._oldest:
+                return False
+            used_ns, path = self._oldest[-1]
+            with suppress(FileNotFoundError):
+                if os.lstat(path).st_mtime_ns == used_ns:
+                    if used_ns >= before_ns:
+                        return False
+                    self._remove(path)
+                    may_scan = True
+            self._oldest.pop()
+        return True
+
+    def _scan(self) -> None:
+        self.num_bytes = 0
+        self._oldest = heapq.nsmallest(MAX_CANDIDATES, self._count_files())[::-1]
+        self._scanned_s = time.monotonic()
+
+    def _count_files(self) -> Iterator[tuple[int, str]]:
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                if not ((match := OUR_FILE.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False)):
+                    continue
+                with suppress(FileNotFoundError):
+                    found = entry.stat(follow_symlinks=False)
+                    if found.st_uid != os.geteuid():
+                        continue
+                    if match[1]:  # its writer was killed, since we hold the lock
+                        Path(entry.path).unlink()
+                        continue
+                    if found.st_mtime_ns > time.time_ns():  # the clock was wrong, and it would stay for ever
+                        os.utime(entry.path, ns=(0, 0))
+                        found = os.lstat(entry.path)
+                    self.num_bytes += _in_pages(found.st_size)
+                    yield found.st_mtime_ns, entry.path
+
+    def _remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            found = os.lstat(path)
+            if stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid():
+                Path(path).unlink()
+                self.num_bytes = max(self.num_bytes - _in_pages(found.st_size), 0)
+
+    def _refresh(self, name: bytes, found: os.stat_result, used_ns: int) -> None:
+        if found.st_mtime_ns < used_ns:
+            with suppress(OSError):  # a read-only cache still gives hits
+                os.utime(self._path(name), ns=(used_ns, used_ns), follow_symlinks=False)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.create()  # somebody may have cleared the cache
+        with self._open_lock() as lock:
+            lock.seek(0)
+            total = lock.read(20)
+            lock.truncate(0)
+            if total.isdigit() and self._scanned_s is not None:
+                self.num_bytes = int(total)
+            else:
+                self._scan()
+            yield
+            lock.write(b"%d" % self.num_bytes)
+
+    def _open_lock(self) -> BinaryIO:
+        path, deadline_s = self.path / LOCK_FILE, time.monotonic() + self._lock_timeout_s
+        path.touch(0o600)
+        while True:
+            try:
+                lock = open_locked(path, "another process does not release its lock")
+            except OptionError:
+                if time.monotonic() >= deadline_s:
+                    self._lock_timeout_s = 0.0  # it may be suspended, and is not waited for again
+                    raise
+                time.sleep(0.002)
+            else:
+                self._lock_timeout_s = LOCK_TIMEOUT_S
+                return lock
+
+    @contextmanager
+    def _or_warn(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, OptionError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            self.warn(f"cannot be written ({reason}), so it keeps no new prompts while that lasts")
+
+    def _path(self, name: bytes) -> str:
+        return f"{self.path}/{name.hex()}{SUFFIX}"
+
+
+def _header(file: BlockFile) -> bytes:
+    return MAGIC + file.name + zlib.crc32(file.data).to_bytes(4)
+
+
+def _in_pages(num_bytes: int) -> int:
+    return -(-num_bytes // PAGE_BYTES) * PAGE_BYTES
+
+
+def _is_whole(found: os.stat_result, data_bytes: int) -> bool:
+    """A checksum proves nothing of a file that another user wrote."""
+    return stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid() and found.st_size == HEADER_BYTES + data_bytes
+
+
+def _how_exposed(folder: os.stat_result) -> str | None:
+    """In a sticky folder nobody can replace what is ours. A user's own group is often the user alone."""
+    if folder.st_uid not in (0, os.geteuid()):
+        return "belongs to another user"
+    is_open = folder.st_mode & stat.S_IWOTH or (folder.st_mode & stat.S_IWGRP and folder.st_gid != os.getegid())
+    return "can be written by other users" if is_open and not folder.st_mode & stat.S_ISVTX else None
