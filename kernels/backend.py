@@ -13,14 +13,18 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from nybble.errors import OptionError
 from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.weights import Weight, WeightSpec
 
-# The largest code of each one-byte cache type. These have a scale per token and head; the float types have none.
-CACHE_CODE_LIMITS = {"fp8": 448.0, "int8": 127.0}
+# The quantized cache types have a scale per token and head; the float types have none.
+CACHE_SCALES = {"fp8": torch.float32, "int8": torch.float32, "int4": torch.bfloat16}
+CACHE_CODE_LIMITS = {"fp8": 448.0, "int8": 127.0}  # the largest code of each one-byte type
+INT4_KEY_BITS, INT4_VALUE_BITS = 6, 4  # at equal bits, keys would add eight times the error of values
 CACHE_STORAGE = {
     "fp8": torch.uint8,  # E4M3 as plain bytes, for hardware that has no such type
     "int8": torch.int8,
+    "int4": torch.int8,
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
     "float32": torch.float32,
@@ -61,29 +65,57 @@ class Batch:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What one attention layer keeps for each token."""
+    """What one attention layer keeps for each token.
+
+    In int4, codes are signed, and so is a scale: the number that is furthest from zero takes the lowest code.
+    Byte i of a value has dimension 2i in its low nibble and 2i + 1 in its high one. A key is three planes of bytes.
+    Byte i of plane p has dimension 4i + p in its high six bits, and below them bits 2p and 2p + 1 of dimension 4i + 3.
+    """
 
     num_kv_heads: int
     head_dim: int
     dtype: str  # a key of CACHE_STORAGE
     latent_dim: int = 0  # MLA: the one head's value is the latent, and its key is only the part that rope turns
 
+    def __post_init__(self) -> None:
+        for width in (self.head_dim, self.value_dim):
+            if self.dtype == "int4" and width % 4:
+                raise OptionError(
+                    f"--kv-cache-dtype int4 packs a head's dimensions in fours, and this model's have {width}. "
+                    "Use int8 or fp8."
+                )
+
     @property
     def value_dim(self) -> int:
         return self.latent_dim or self.head_dim
 
     @property
+    def key_width(self) -> int:
+        """In elements of CACHE_STORAGE."""
+        return self.head_dim * INT4_KEY_BITS // 8 if self.dtype == "int4" else self.head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_dim * INT4_VALUE_BITS // 8 if self.dtype == "int4" else self.value_dim
+
+    @property
     def hadamard_size(self) -> int:
-        """In INT8, one large channel would set a key's step. A Hadamard matrix spreads it over this many instead.
+        """In integers, one large channel would set a key's step. A Hadamard matrix spreads it over this many instead.
 
         The queries are rotated alike, so no score changes.
         """
-        return self.head_dim & -self.head_dim if self.dtype == "int8" and not self.latent_dim else 1
+        is_rotated = self.dtype == "int4" or (self.dtype == "int8" and not self.latent_dim)
+        return self.head_dim & -self.head_dim if is_rotated else 1
+
+    @property
+    def value_hadamard_size(self) -> int:
+        """The same for values. Attention rotates its result back, and MLA's queries to match."""
+        return self.value_dim & -self.value_dim if self.dtype == "int4" else 1
 
     @property
     def bytes_per_token(self) -> int:
-        scale_bytes = 4 if self.dtype in CACHE_CODE_LIMITS else 0
-        code_bytes = (self.head_dim + self.value_dim) * CACHE_STORAGE[self.dtype].itemsize
+        scale_bytes = CACHE_SCALES[self.dtype].itemsize if self.dtype in CACHE_SCALES else 0
+        code_bytes = (self.key_width + self.value_width) * CACHE_STORAGE[self.dtype].itemsize
         return self.num_kv_heads * (code_bytes + 2 * scale_bytes)
 
 
@@ -93,9 +125,9 @@ class LayerCache:
 
     spec: CacheSpec
     block_size: int
-    keys: Tensor  # [blocks, kv_heads, block_size, head_dim], or transposed in the last two
-    values: Tensor  # the same, with `value_dim`
-    key_scales: Tensor | None  # [blocks, kv_heads, block_size] float32
+    keys: Tensor  # [blocks, kv_heads, block_size, key_width], or transposed in the last two
+    values: Tensor  # the same, with `value_width`
+    key_scales: Tensor | None  # [blocks, kv_heads, block_size], of CACHE_SCALES
     value_scales: Tensor | None
     has_transposed_keys: bool = False
     has_transposed_values: bool = False
@@ -191,7 +223,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
-    needs_float_cache: bool  # its attention reads no 8-bit KV cache
+    needs_float_cache: bool  # its attention reads no quantized KV cache
 
     def describe(self) -> str:
         """The hardware and instructions in use, in a few words."""
@@ -265,7 +297,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """Transform and store [tokens, latent_dim + head_dim]: the latent, and then the key.
 
-        Returns the last `head_dim` of each head of the [tokens, heads, width] queries, turned.
+        Returns the last `head_dim` of each head of the [tokens, heads, width] queries, turned, and mixed as the key is.
         """
 
     def linear_heads(self, x: Tensor, weights: Any) -> Tensor:

@@ -68,7 +68,7 @@ def llama_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
             yield f"{name}: {count} tokens", "linear", (_empty(backend, count, spec.in_features), weight)
         yield f"{name}: embedding", "embed", (torch.empty(5), weight)
 
-    caches = {"fp8": None, "int8": sizes.depth // 3, "float16": None}  # each with a window, or none
+    caches = {"fp8": None, "int8": sizes.depth // 3, "int4": None, "float16": None}  # each with a window, or none
     if backend.needs_float_cache:
         caches = {str(backend.dtype).removeprefix("torch."): sizes.depth // 3}
     for dtype, window in caches.items():
@@ -94,6 +94,9 @@ def family_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
     if not backend.needs_float_cache:
         cache, sinks = CacheSpec(1, 4 * sizes.head_dim, "fp8"), 3 * torch.randn(sizes.num_heads, device=device)
         yield from _attention_cases(backend, sizes, f"fp8 cache, sinks, heads of {cache.head_dim}", cache, None, sinks)
+        cache = CacheSpec(1, 3 * sizes.head_dim // 2, "int4")
+        name = f"int4 cache, sinks, window, heads of {cache.head_dim}"
+        yield from _attention_cases(backend, sizes, name, cache, sizes.depth // 3, sinks)
         yield from _attention_variants(backend, sizes)
         yield from _latent_cases(checker, sizes)
 
@@ -156,7 +159,7 @@ def _latent_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
     rope_dim, latent_dim = head_dim // 2, 4 * head_dim  # 64 and 512 beside heads of 128, as in real models
     queries = _empty(backend, sizes.depth, heads, head_dim + rope_dim)
     norm, table = torch.randn(latent_dim, device=backend.device), _rope_table(backend, sizes, rope_dim)
-    for dtype in ("fp8", "int8", "float16"):
+    for dtype in ("fp8", "int8", "int4", "float16"):
         cache, name = backend.new_cache(CacheSpec(1, rope_dim, dtype, latent_dim), 1, 16), f"MLA, {dtype} cache"
         kv, transform = (
             _empty(backend, sizes.depth, latent_dim + rope_dim),

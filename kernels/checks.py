@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from nybble.kernels.backend import (
-    CACHE_CODE_LIMITS,
+    CACHE_SCALES,
+    INT4_KEY_BITS,
+    INT4_VALUE_BITS,
     Adjustments,
     Backend,
     Batch,
@@ -30,6 +32,7 @@ from nybble.kernels.layout import round_up
 from nybble.kernels.memory import allocate_state
 from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.reference.backend import ReferenceBackend
+from nybble.kernels.reference.cache_codes import decode
 from nybble.kernels.weights import Weight
 
 OPS = (
@@ -304,7 +307,7 @@ class OpChecker:
         expected = write(self._reference, theirs, _reference_cache(cache, table), range(len(table)))
         run = partial(write, self.backend, inputs, cache, table)
         yield lambda: run()[:1], expected[:1], self._rounding
-        yield run, expected, self._rounding + (self.cache_rounding if cache.spec.dtype in CACHE_CODE_LIMITS else 0)
+        yield run, expected, self._rounding + (self.cache_rounding if cache.spec.dtype in CACHE_SCALES else 0)
 
     def _attend(
         self, attend: Callable[..., Tensor], queries: list[Tensor], cache: LayerCache, batch: Batch, scale: float
@@ -391,8 +394,13 @@ class OpChecker:
         if len(cache.keys) < num_blocks:
             cache = self.backend.new_cache(cache.spec, num_blocks, cache.block_size)
         last = slice(-num_blocks, None)
-        for codes, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales)):
-            self._fill_codes(codes[last], None if scales is None else scales[last])
+        parts = (cache.keys, cache.key_scales, INT4_KEY_BITS), (cache.values, cache.value_scales, INT4_VALUE_BITS)
+        for codes, scales, bits in parts:
+            if cache.spec.dtype == "int4" and scales is not None:
+                codes[last].random_(-128, 128, generator=self._random)
+                scales[last].normal_(std=3 / 2**bits, generator=self._random)
+            else:
+                self._fill_codes(codes[last], None if scales is None else scales[last])
         order = torch.randperm(num_blocks, generator=self._random, device=self._device)
         return cache, (len(cache.keys) - 1 - order).tolist()
 
@@ -437,6 +445,5 @@ def _reference_cache(cache: LayerCache, table: Sequence[int]) -> LayerCache:
 
 def _decoded(cache: LayerCache) -> Iterator[Tensor]:
     """Keys and then values of a cache in the reference's layout, with a row for each block and head."""
-    for codes, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales)):
-        heads = (codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes).float()
-        yield (heads if scales is None else heads * scales[..., None]).flatten(0, 1).flatten(1)
+    yield decode(cache.keys, cache.key_scales, cache.spec.dtype, are_keys=True).flatten(0, 1).flatten(1)
+    yield decode(cache.values, cache.value_scales, cache.spec.dtype, are_keys=False).flatten(0, 1).flatten(1)

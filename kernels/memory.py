@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from nybble.kernels.backend import CACHE_CODE_LIMITS, CACHE_STORAGE, CacheSpec, LayerCache
+from nybble.kernels.backend import CACHE_SCALES, CACHE_STORAGE, CacheSpec, LayerCache
 from nybble.kernels.operands import LayerState, StateSpec
 
 CPU = torch.device("cpu")
@@ -55,11 +55,11 @@ def allocate_cache(
         return allocate((num_blocks, spec.num_kv_heads, *head), CACHE_STORAGE[spec.dtype], device)
 
     def scales() -> Tensor | None:
-        if spec.dtype not in CACHE_CODE_LIMITS:
+        if spec.dtype not in CACHE_SCALES:
             return None
-        return allocate((num_blocks, spec.num_kv_heads, block_size), torch.float32, device)
+        return allocate((num_blocks, spec.num_kv_heads, block_size), CACHE_SCALES[spec.dtype], device)
 
-    keys, values = codes(spec.head_dim, transpose_keys), codes(spec.value_dim, transpose_values)
+    keys, values = codes(spec.key_width, transpose_keys), codes(spec.value_width, transpose_values)
     return LayerCache(spec, block_size, keys, values, scales(), scales(), transpose_keys, transpose_values)
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, HeadTransform, LatentTransform, LayerCache
+from nybble.kernels.backend import Batch, HeadTransform, LatentTransform, LayerCache
+from nybble.kernels.reference.cache_codes import decode, encode, spread
 
-SMALLEST_PEAK = 1e-12  # keeps the scale of an all-zero head above zero
 MAX_SCORES = 2**23  # at a time, so that a deep chunk takes no more memory than a shallow one
 
 
@@ -21,44 +21,35 @@ def _transform(heads: Tensor, norm_weight: Tensor | None, transform: HeadTransfo
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def _spread(heads: Tensor, size: int) -> Tensor:
-    matrix = heads.new_ones(1, 1)
-    while len(matrix) < size:
-        matrix = torch.kron(heads.new_tensor([[1, 1], [1, -1]]), matrix)
-    return heads if size == 1 else (heads.unflatten(-1, (-1, size)) @ matrix).flatten(-2) * size**-0.5
-
-
-def _store(heads: Tensor, codes: Tensor, scales: Tensor | None, cache: LayerCache, slots: Tensor) -> None:
+def _store(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
+    """The keys are rotated already, since their queries are too."""
     at = slots // cache.block_size, slice(None), slots % cache.block_size
-    if scales is not None:
-        limit = CACHE_CODE_LIMITS[cache.spec.dtype]
-        scale = heads.abs().amax(-1).clamp_min(SMALLEST_PEAK) / limit
-        scales[at] = scale
-        heads = (heads / scale[..., None]).clamp(-limit, limit)
-        heads = heads.to(torch.float8_e4m3fn).view(torch.uint8) if cache.spec.dtype == "fp8" else heads.round()
-    codes[at] = heads.to(codes.dtype)
+    cache.keys[at], key_scales = encode(keys, cache.spec.dtype, are_keys=True)
+    cache.values[at], value_scales = encode(spread(values, cache.spec.value_hadamard_size), cache.spec.dtype, False)
+    if cache.key_scales is not None and cache.value_scales is not None:
+        cache.key_scales[at], cache.value_scales[at] = key_scales, value_scales
 
 
-def _fetch(codes: Tensor, scales: Tensor | None, cache: LayerCache, table: Tensor, positions: Tensor) -> Tensor:
+def _fetch(cache: LayerCache, table: Tensor, positions: Tensor, are_keys: bool) -> Tensor:
     """[kv_heads, positions, head_dim] in float32."""
     at = table[positions // cache.block_size], slice(None), positions % cache.block_size
-    heads = (codes[at].view(torch.float8_e4m3fn) if cache.spec.dtype == "fp8" else codes[at]).float()
-    return (heads if scales is None else heads * scales[at][..., None]).transpose(0, 1)
+    codes, scales = (cache.keys, cache.key_scales) if are_keys else (cache.values, cache.value_scales)
+    heads = decode(codes[at], None if scales is None else scales[at], cache.spec.dtype, are_keys)
+    return (heads if are_keys else spread(heads, cache.spec.value_hadamard_size)).transpose(0, 1)
 
 
 def rope_write(qkv: Tensor, transform: HeadTransform, cache: LayerCache, batch: Batch) -> Tensor:
     heads, num_kv_heads = qkv.float().unflatten(1, (-1, cache.spec.head_dim)), cache.spec.num_kv_heads
     if not transform.only_queries:
         heads, keys, values = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], 1)
-        keys = _spread(_transform(keys, transform.key_norm, transform, batch.positions), cache.spec.hadamard_size)
+        keys = spread(_transform(keys, transform.key_norm, transform, batch.positions), cache.spec.hadamard_size)
         if transform.value_norm is not None:
             values = functional.rms_norm(values, transform.value_norm.shape, transform.value_norm, transform.eps)
-        _store(keys, cache.keys, cache.key_scales, cache, batch.slots)
-        _store(values, cache.values, cache.value_scales, cache, batch.slots)
+        _store(keys, values, cache, batch.slots)
     queries = _transform(heads, transform.query_norm, transform, batch.positions)
     if transform.query_scales is not None:
         queries = queries * transform.query_scales[batch.positions, None, None]
-    return _spread(queries, cache.spec.hadamard_size).to(qkv.dtype).contiguous()
+    return spread(queries, cache.spec.hadamard_size).to(qkv.dtype).contiguous()
 
 
 def latent_write(queries: Tensor, kv: Tensor, transform: LatentTransform, cache: LayerCache, batch: Batch) -> Tensor:
@@ -66,10 +57,11 @@ def latent_write(queries: Tensor, kv: Tensor, transform: LatentTransform, cache:
     heads = torch.cat([queries[..., -cache.spec.head_dim :].float(), key], 1)
     if transform.is_interleaved:
         heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], 2)
-    heads = _transform(heads, None, HeadTransform(transform.rope_table), batch.positions)
+    heads = spread(
+        _transform(heads, None, HeadTransform(transform.rope_table), batch.positions), cache.spec.hadamard_size
+    )
     latent = functional.rms_norm(latent, transform.norm.shape, transform.norm, transform.eps)
-    _store(heads[:, -1:], cache.keys, cache.key_scales, cache, batch.slots)
-    _store(latent, cache.values, cache.value_scales, cache, batch.slots)
+    _store(heads[:, -1:], latent, cache, batch.slots)
     return heads[:, :-1].to(queries.dtype).contiguous()
 
 
@@ -91,8 +83,7 @@ def attention(
         table = batch.block_tables[table_start:]
         first, reach = length - (end - start), window or length
         positions = torch.arange(max(first - reach + 1, 0), length, device=queries.device)
-        keys = _fetch(cache.keys, cache.key_scales, cache, table, positions)
-        values = _fetch(cache.values, cache.value_scales, cache, table, positions)
+        keys, values = (_fetch(cache, table, positions, are_keys) for are_keys in (True, False))
         if cache.spec.latent_dim:
             keys = torch.cat([values, keys], 2)
         step = max(MAX_SCORES // (len(positions) * queries.shape[1]), 1)

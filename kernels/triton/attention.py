@@ -169,7 +169,7 @@ class Layer(NamedTuple):
 
 
 def _dot_dtype(queries: Tensor, cache: LayerCache) -> torch.dtype:
-    """The narrowest type that keeps every bit of both. One-byte codes decode to float16, but for MLA's."""
+    """The narrowest type that keeps every bit of both. Codes decode to float16, but for MLA's."""
     if torch.float32 in (queries.dtype, cache.keys.dtype):
         return torch.float32
     latents_fit = cache.spec.latent_dim and cache.key_scales is not None  # codes are exact in either type

@@ -35,7 +35,7 @@ from nybble.kernels.triton import (
     small_ops,
 )
 from nybble.kernels.triton.attention_backends import ATTENTION_BACKENDS
-from nybble.kernels.triton.cache import latent_write, new_cache, rope_write
+from nybble.kernels.triton.cache import latent_write, new_cache, rope_write, spread_latents
 from nybble.kernels.triton.chunks import Route
 from nybble.kernels.triton.device import Gpu, Isa, find_gpu
 from nybble.kernels.triton.dry_run import dry_run
@@ -236,10 +236,10 @@ class TritonBackend:
     ) -> Tensor:
         scope = "latent_attention in " + ("decode steps" if batch.longest_chunk == 1 else "steps with prompts")
         isa, paths = self._isa(scope), self._paged_route(self.fallbacks.of(scope))
-        queries, rope_queries = queries.contiguous(), rope_queries.contiguous()
+        queries, rope_queries = spread_latents(queries.contiguous(), cache, isa), rope_queries.contiguous()
         attended = attention.attention(queries, cache, batch, scale, None, isa, paths, rope_queries=rope_queries)
         assert isinstance(attended, Tensor)
-        return attended.view(queries.shape)
+        return spread_latents(attended.view(queries.shape), cache, isa)
 
     def activate(
         self,

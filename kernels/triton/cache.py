@@ -1,6 +1,6 @@
 """The layout of a block, and the kernels that rotate queries and keys and fill the blocks.
 
-A head of keys is [block_size, head_dim]. One-byte values are the reverse, so that both of attention's dots sum along
+A head of keys is [block_size, head_dim]. Quantized values are the reverse, so that both of attention's dots sum along
 contiguous bytes. Float values are not, so that attention can mask unwritten tokens and still load whole rows.
 Nor are MLA's latents, which both dots read.
 """
@@ -13,16 +13,18 @@ import triton.language as tl
 from torch import Tensor
 
 from nybble.errors import OptionError
-from nybble.kernels.backend import CACHE_CODE_LIMITS, Batch, CacheSpec, HeadTransform, LatentTransform, LayerCache
+from nybble.kernels.backend import CACHE_SCALES, Batch, CacheSpec, HeadTransform, LatentTransform, LayerCache
 from nybble.kernels.memory import allocate_cache
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.eight_bit import encode_rows
 from nybble.kernels.triton.fusion import load_sum, strides_of
-from nybble.kernels.triton.primitives import await_inputs, chained_options
+from nybble.kernels.triton.int4_cache import store_keys, store_values
+from nybble.kernels.triton.primitives import await_inputs, chained_options, spread
 from nybble.kernels.triton.tiles import rope_rows
 
 LARGEST_HEAD = 512
 QUERY_ROWS = 16  # the heads that one program of `latent_write` turns
+SPREAD_NUMBERS = 1024  # to a program of `spread_latents`
 
 
 class Heads(NamedTuple):
@@ -34,9 +36,10 @@ class Heads(NamedTuple):
     padded_dim: int  # a power of two, and enough for a dot
     block_size: int
     cache_dtype: str
-    one_byte: bool
+    has_scales: bool
     rope_dim: int  # MLA: the key's width, while `dim` is the latent's. Otherwise 0
     padded_rope_dim: int
+    value_hadamard_size: int
     soft_cap: float = 0.0  # of the scores, times log2(e) as they are
 
 
@@ -53,9 +56,10 @@ def describe_heads(cache: LayerCache, num_heads: int) -> Heads:
         padded_dim=_padded(spec.value_dim),
         block_size=cache.block_size,
         cache_dtype=spec.dtype,
-        one_byte=spec.dtype in CACHE_CODE_LIMITS,
+        has_scales=spec.dtype in CACHE_SCALES,
         rope_dim=spec.head_dim if spec.latent_dim else 0,
         padded_rope_dim=_padded(spec.head_dim) if spec.latent_dim else 0,
+        value_hadamard_size=spec.value_hadamard_size,
     )
 
 
@@ -66,7 +70,7 @@ def new_cache(spec: CacheSpec, num_blocks: int, block_size: int, device: torch.d
             f"This model's attention heads have {widest} dimensions, and the triton back end's tiles hold at "
             f"most {LARGEST_HEAD}. Use --backend reference."
         )
-    transposes = spec.dtype in CACHE_CODE_LIMITS and not spec.latent_dim
+    transposes = spec.dtype in CACHE_SCALES and not spec.latent_dim
     return allocate_cache(spec, num_blocks, block_size, device, transpose_values=transposes)
 
 
@@ -99,27 +103,27 @@ def _load_transformed(
 
 
 @triton.jit
-def _spread(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Each run of SIZE columns times a Hadamard matrix, by butterflies. See `CacheSpec.hadamard_size`."""
-    for level in tl.static_range(SIZE.bit_length() - 1):
-        pairs = x.reshape(x.shape[0], x.shape[1] >> (level + 1), 2, 1 << level)
-        sums = tl.sum(pairs, 2, keep_dims=True)
-        x = tl.where(tl.arange(0, 2)[None, None, :, None] == 0, sums, sums - 2 * pairs).reshape(x.shape)
-    return x if SIZE == 1 else x * SIZE**-0.5
-
-
-@triton.jit
 def _store_heads(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, slot: tl.tensor, kv_head: tl.tensor, live: tl.tensor,
-    H: tl.constexpr, TRANSPOSED: tl.constexpr,
+    H: tl.constexpr, ARE_KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Keys are rotated already, since their queries are too."""
+    TRANSPOSED: tl.constexpr = H.has_scales and not ARE_KEYS and not H.rope_dim
     head_block, within = slot.to(tl.int64) // H.block_size * H.num_kv_heads + kv_head, slot % H.block_size
-    dims = tl.arange(0, H.padded_dim)[None, :]
-    if H.one_byte:
-        x, scale = encode_rows(x, H.cache_dtype == "fp8")
-        tl.store(scales + head_block * H.block_size + within, scale, live)
-    offsets = dims * H.block_size + within[:, None] if TRANSPOSED else within[:, None] * H.dim + dims
-    tl.store(codes + head_block[:, None] * (H.block_size * H.dim) + offsets, x, live[:, None] & (dims < H.dim))
+    head_slot = head_block * H.block_size + within
+    if H.cache_dtype != "int4":
+        dims = tl.arange(0, H.padded_dim)[None, :]
+        if H.has_scales:
+            x, scale = encode_rows(x, H.cache_dtype == "fp8")
+            tl.store(scales + head_slot, scale, live)
+        offsets = dims * H.block_size + within[:, None] if TRANSPOSED else within[:, None] * H.dim + dims
+        tl.store(codes + head_block[:, None] * (H.block_size * H.dim) + offsets, x, live[:, None] & (dims < H.dim))
+    elif ARE_KEYS:
+        store_keys(x, codes + head_slot * (H.dim // 4 * 3), scales + head_slot, live, H.dim)
+    else:
+        STRIDE: tl.constexpr = H.block_size if TRANSPOSED else 1
+        rows = codes + head_block * (H.block_size * H.dim // 2) + (within if TRANSPOSED else within * (H.dim // 2))
+        store_values(spread(x, H.value_hadamard_size), rows, scales + head_slot, live, STRIDE, H.dim)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "num_tokens"])
@@ -145,14 +149,14 @@ def rope_write_kernel(
             query *= tl.load(query_scales + tl.load(position))[:, None]
         dims = tl.arange(0, H.padded_dim)[None, :]
         offsets = (rows.to(tl.int64) * H.queries_per_key + part)[:, None] * H.dim + dims
-        tl.store(queries + offsets, _spread(query, HADAMARD), live[:, None] & (dims < H.dim))
+        tl.store(queries + offsets, spread(query, HADAMARD), live[:, None] & (dims < H.dim))
     else:
         key_heads, slot = token_start + (H.num_kv_heads * H.queries_per_key + kv_head) * H.dim, tl.load(slots + token)
         key = _load_transformed(key_heads, key_norm, rope_table, position, eps, split_stride, SPLITS, H, ROTARY_DIM)
         value_heads = key_heads + H.num_kv_heads * H.dim
         value = _load_transformed(value_heads, value_norm, None, None, eps, split_stride, SPLITS, H, 0)
-        _store_heads(_spread(key, HADAMARD), keys, key_scales, slot, kv_head, live, H, False)
-        _store_heads(value, values, value_scales, slot, kv_head, live, H, H.one_byte)
+        _store_heads(spread(key, HADAMARD), keys, key_scales, slot, kv_head, live, H, True)
+        _store_heads(value, values, value_scales, slot, kv_head, live, H, False)
 
 
 def rope_write(
@@ -186,7 +190,7 @@ def latent_write_kernel(
     queries: tl.tensor, kv: tl.tensor, norm: tl.tensor, rope_table: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     out: tl.tensor, cache: tl.tuple, eps: float, head_stride: int, query_stride: int, query_split_stride: int,
     QUERY_SPLITS: tl.constexpr, kv_stride: int, kv_split_stride: int, KV_SPLITS: tl.constexpr, LATENT: tl.constexpr,
-    KEY: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr,
+    KEY: tl.constexpr, INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some query heads of one token, or last on the grid's second axis, its latent and key."""
     await_inputs(ISA)
@@ -200,7 +204,7 @@ def latent_write_kernel(
             query_split_stride, QUERY_SPLITS, KEY, KEY.dim, INTERLEAVED,
         )  # fmt: skip
         offsets = (token * KEY.queries_per_key + heads)[:, None] * KEY.dim + dims
-        tl.store(out + offsets, query, (heads[:, None] < KEY.queries_per_key) & (dims < KEY.dim))
+        tl.store(out + offsets, spread(query, HADAMARD), (heads[:, None] < KEY.queries_per_key) & (dims < KEY.dim))
     else:
         keys, values, key_scales, value_scales = cache
         row, slot, live = kv + token * kv_stride, tl.load(slots + token), tl.full((1,), True, tl.int1)
@@ -209,7 +213,7 @@ def latent_write_kernel(
             row + LATENT.dim, None, rope_table, position, eps, kv_split_stride, KV_SPLITS, KEY, KEY.dim, INTERLEAVED
         )
         _store_heads(latent, values, value_scales, slot, 0, live, LATENT, False)
-        _store_heads(key, keys, key_scales, slot, 0, live, KEY, False)
+        _store_heads(spread(key, HADAMARD), keys, key_scales, slot, 0, live, KEY, True)
 
 
 def latent_write(
@@ -229,6 +233,27 @@ def latent_write(
     latent_write_kernel[num_tokens, -(-num_heads // QUERY_ROWS) + 1](
         turning, kv, transform.norm, transform.rope_table, batch.positions, batch.slots, out, blocks, transform.eps,
         turning.stride(-2), *strides_of(turning[..., 0, :]), *strides_of(kv), latent, key, transform.is_interleaved,
-        QUERY_ROWS, **chained_options(isa),
+        cache.spec.hadamard_size, QUERY_ROWS, **chained_options(isa),
     )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def spread_latents_kernel(
+    x: tl.tensor, out: tl.tensor, num_rows: int, H: tl.constexpr, ROWS: tl.constexpr, ISA: tl.constexpr
+) -> None:
+    await_inputs(ISA)
+    rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, H.padded_dim)[None, :]
+    offsets, inside = rows.to(tl.int64) * H.dim + dims, (rows < num_rows) & (dims < H.dim)
+    latents = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
+    tl.store(out + offsets, spread(latents, H.value_hadamard_size), inside)
+
+
+def spread_latents(x: Tensor, cache: LayerCache, isa: Isa) -> Tensor:
+    """MLA's queries as the cached latents are rotated, or its result back. Attention has no registers left for that."""
+    heads, num_rows = describe_heads(cache, x.shape[1]), x.shape[0] * x.shape[1]
+    if heads.value_hadamard_size == 1:
+        return x
+    out, rows = torch.empty_like(x), max(SPREAD_NUMBERS // heads.padded_dim, 1)
+    spread_latents_kernel[(-(-num_rows // rows),)](x, out, num_rows, heads, rows, **chained_options(isa))
     return out

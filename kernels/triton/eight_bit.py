@@ -55,12 +55,21 @@ def _encode_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def peaks_of_rows(x: tl.tensor) -> tl.tensor:
+    """Above zero, and NaN for a row that is not finite, which `max` alone would skip."""
+    return tl.maximum(tl.max(tl.abs(x), 1), 1e-12) + tl.sum(x * 0.0, 1)
+
+
+@triton.jit
+def round_to_int8(levels: tl.tensor) -> tl.tensor:
+    """Near 1.5 * 2**23 float32's step is 1, so the sum rounds to nearest even and its low byte is the code."""
+    return (levels + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
 def encode_rows(x: tl.tensor, FP8: tl.constexpr) -> tl.tuple:
     """float32 [rows, width] as E4M3 bytes or INT8, and a scale for each row. A non-finite row has a NaN scale."""
     LIMIT: tl.constexpr = FP8_LIMIT if FP8 else INT8_LIMIT
-    peak = tl.maximum(tl.max(tl.abs(x), 1), 1e-12) + tl.sum(x * 0.0, 1)  # `max` alone would skip a NaN
-    scale = tl.div_rn(peak, LIMIT)
+    scale = tl.div_rn(peaks_of_rows(x), LIMIT)
     levels = tl.minimum(tl.maximum(tl.div_rn(x, scale[:, None]), -LIMIT), LIMIT)
-    # Near 1.5 * 2**23 float32's step is 1, so the sum rounds to nearest even and its low byte is the code.
-    codes = _encode_fp8(levels) if FP8 else (levels + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-    return codes, scale
+    return _encode_fp8(levels) if FP8 else round_to_int8(levels), scale

@@ -25,8 +25,9 @@ from nybble.kernels.triton.chunks import (
     owner_of,
 )
 from nybble.kernels.triton.device import Isa
-from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot, soft_capped
-from nybble.kernels.triton.softmax import FP8_UNIT, decode_cached, share_beside_sink
+from nybble.kernels.triton.int4_cache import load_key_runs, load_value_halves, out_of_runs
+from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot, soft_capped, spread
+from nybble.kernels.triton.softmax import FP8_UNIT, decode_cached, load_scales, share_beside_sink
 from nybble.kernels.triton.tiles import long_chunk_tile
 
 LARGEST_HEAD = 256  # beyond it, a tile has too few rows to gain
@@ -57,14 +58,21 @@ def stage_kernel(
     head_block = tl.load(block_tables + entry).to(tl.int64) * H.num_kv_heads + kv_head
     slot = head_block * H.block_size + within
     keys, values, key_scales, value_scales = cache
-    key = tl.load(keys + slot[:, None] * H.dim + dims, dims < H.dim, other=0)
-    if H.one_byte:
-        offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims * H.block_size
-        value = tl.load(values + offsets, dims < H.dim, other=0)
-        key = decode_cached(key, H, ISA) * (tl.load(key_scales + slot) * UNIT)[:, None]
-        value = decode_cached(value, H, ISA) * (tl.load(value_scales + slot) * UNIT)[:, None]
+    if H.cache_dtype == "int4":
+        key = out_of_runs(load_key_runs(keys + slot * (H.dim // 4 * 3), H.dim, H.padded_dim, ISA.ptx), 4)
+        value_rows = values + (head_block * (H.dim // 2 * H.block_size) + within)
+        even, odd = load_value_halves(value_rows, H.block_size, H.dim, H.padded_dim, ISA.ptx)
+        value = spread(tl.interleave(even, odd).to(tl.float32), H.value_hadamard_size)
     else:
-        value = tl.load(values + slot[:, None] * H.dim + dims, dims < H.dim, other=0)
+        key = decode_cached(tl.load(keys + slot[:, None] * H.dim + dims, dims < H.dim, other=0), H, ISA)
+        if H.has_scales:
+            offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims * H.block_size
+        else:
+            offsets = slot[:, None] * H.dim + dims
+        value = decode_cached(tl.load(values + offsets, dims < H.dim, other=0), H, ISA)
+    if H.has_scales:
+        key *= (load_scales(key_scales, slot, True, H) * UNIT)[:, None]
+        value *= (load_scales(value_scales, slot, False, H) * UNIT)[:, None]
     staged += kv_head * head_stride + (tile * STAGED_KEYS + rows)[:, None] * H.padded_dim + dims
     tl.store(staged, tl.where(live, key.to(tl.float32), 0.0))
     tl.store(staged + H.num_kv_heads * head_stride, tl.where(live, value.to(tl.float32), 0.0))

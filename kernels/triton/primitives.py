@@ -1,4 +1,4 @@
-"""What the kernels share: launch options, programmatic dependent launch, the soft cap and the tensor-core dot."""
+"""What the kernels share: launch options, programmatic dependent launch, some small steps, and the tensor-core dot."""
 
 import torch
 import triton
@@ -35,6 +35,26 @@ def await_inputs(ISA: tl.constexpr) -> None:
 def soft_capped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """LIMIT * tanh(x / LIMIT)."""
     return (2.0 * tl.sigmoid(x * (2.0 / LIMIT)) - 1.0) * LIMIT
+
+
+@triton.jit
+def two_runs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
+
+
+@triton.jit
+def four_runs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (0, 3, 2, 1)), (a.shape[0], 4 * a.shape[1]))
+
+
+@triton.jit
+def spread(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Each run of SIZE columns times a Hadamard matrix, by butterflies. See `CacheSpec.hadamard_size`."""
+    for level in tl.static_range(SIZE.bit_length() - 1):
+        pairs = x.reshape(x.shape[0], x.shape[1] >> (level + 1), 2, 1 << level)
+        sums = tl.sum(pairs, 2, keep_dims=True)
+        x = tl.where(tl.arange(0, 2)[None, None, :, None] == 0, sums, sums - 2 * pairs).reshape(x.shape)
+    return x if SIZE == 1 else x * SIZE**-0.5
 
 
 @triton.jit

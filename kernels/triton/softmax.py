@@ -6,7 +6,16 @@ import triton
 import triton.language as tl
 
 from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
-from nybble.kernels.triton.primitives import dot, finish_dot, in_shared_memory, soft_capped
+from nybble.kernels.triton.int4_cache import (
+    KEY_UNIT,
+    VALUE_UNIT,
+    into_runs,
+    load_key_runs,
+    load_value_halves,
+    load_value_runs,
+    out_of_runs,
+)
+from nybble.kernels.triton.primitives import dot, finish_dot, in_shared_memory, soft_capped, spread
 
 FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
 HEAD_PARTS = tl.constexpr(4)
@@ -26,6 +35,19 @@ def decode_cached(codes: tl.tensor, H: tl.constexpr, ISA: tl.constexpr) -> tl.te
     elif H.cache_dtype == "int8":
         codes = decode_int8(codes, ISA.ptx)
     return codes
+
+
+@triton.jit
+def load_scales(scales: tl.tensor, slot: tl.tensor, ARE_KEYS: tl.constexpr, H: tl.constexpr) -> tl.tensor:
+    """What decoded keys or values must be multiplied by."""
+    if H.cache_dtype == "int4" and H.block_size % 2 == 0:  # a load of under four bytes would not be pipelined
+        pairs = tl.load(scales.to(tl.pointer_type(tl.int32)) + (slot >> 1))
+        loaded = tl.where(slot & 1 == 0, pairs << 16, pairs & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        loaded = tl.load(scales + slot).to(tl.float32)
+    if H.cache_dtype == "int4":
+        loaded *= KEY_UNIT if ARE_KEYS else VALUE_UNIT
+    return loaded
 
 
 @triton.jit
@@ -52,11 +74,17 @@ def _read_latents(
 ) -> tl.tuple:  # fmt: skip
     """MLA's scores, and the latents, which are read once and are also the values."""
     keys, values, key_scales, value_scales = cache
-    dims, rope_dims = tl.arange(0, H.padded_dim)[None, :], tl.arange(0, H.padded_rope_dim)[:, None]
-    latent = tl.load(values + slot[:, None] * H.dim + dims, live[:, None] & (dims < H.dim), other=0)
-    key = tl.load(keys + slot[None, :] * H.rope_dim + rope_dims, rope_dims < H.rope_dim, other=0)
-    latent, key = decode_cached(latent, H, ISA).to(query.dtype), decode_cached(key, H, ISA).to(query.dtype)
-    if H.one_byte:
+    if H.cache_dtype == "int4":
+        even, odd = load_value_halves(values + slot * (H.dim // 2), 1, H.dim, H.padded_dim, ISA.ptx)
+        latent = tl.interleave(even, odd)
+        key = tl.trans(load_key_runs(keys + slot * (H.rope_dim // 4 * 3), H.rope_dim, H.padded_rope_dim, ISA.ptx))
+    else:
+        dims, rope_dims = tl.arange(0, H.padded_dim)[None, :], tl.arange(0, H.padded_rope_dim)[:, None]
+        latent = tl.load(values + slot[:, None] * H.dim + dims, live[:, None] & (dims < H.dim), other=0)
+        key = tl.load(keys + slot[None, :] * H.rope_dim + rope_dims, rope_dims < H.rope_dim, other=0)
+        latent, key = decode_cached(latent, H, ISA), decode_cached(key, H, ISA)
+    latent, key = latent.to(query.dtype), key.to(query.dtype)
+    if H.has_scales:
         latent, key = in_shared_memory(latent, ISA.ptx), in_shared_memory(key, ISA.ptx)
     # Both go to shared memory before the small dot, which takes the barrier. At the large one, all the queries would
     # wait for it in registers.
@@ -66,9 +94,9 @@ def _read_latents(
         score = tl.dot(query, transposed, input_precision="ieee")
     else:
         score = _score(query, transposed, ISA)
-    if H.one_byte:
-        score *= tl.load(value_scales + slot)[None, :]
-        rope_score *= tl.load(key_scales + slot)[None, :]
+    if H.has_scales:
+        score *= load_scales(value_scales, slot, False, H)[None, :]
+        rope_score *= load_scales(key_scales, slot, True, H)[None, :]
     return (score + rope_score) * scale, latent
 
 
@@ -91,8 +119,13 @@ def attend(
     """
     UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not ISA.fp8 else 1.0
     # A value's scale goes onto its probability. The boost undoes most of that, which would underflow in float16.
-    BOOST: tl.constexpr = 256.0 if H.cache_dtype == "fp8" else 64.0 if H.one_byte else 1.0
+    BOOST: tl.constexpr = 256.0 if H.cache_dtype == "fp8" else 64.0 if H.has_scales else 1.0
+    IS_INT4: tl.constexpr = H.cache_dtype == "int4"
     keys, values, key_scales, value_scales = cache
+    if IS_INT4 and H.rope_dim:
+        rope_query = into_runs(rope_query, 4)
+    elif IS_INT4:
+        query = into_runs(query, 4)
     dims = tl.arange(0, H.padded_dim)
     peak = tl.full((query.shape[0],), -1e30, tl.float32)  # finite, because a window may hide a whole tile from a row
     total = tl.zeros((query.shape[0],), tl.float32)
@@ -109,9 +142,12 @@ def attend(
         if H.rope_dim:
             score, value = _read_latents(query, rope_query, cache, slot, live, scale * UNIT, H, ISA)
         else:
-            key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
+            if IS_INT4:
+                key = tl.trans(load_key_runs(keys + slot * (H.dim // 4 * 3), H.dim, H.padded_dim, ISA.ptx))
+            else:
+                key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
             score = _score(query, key.to(query.dtype), ISA)
-            score *= (tl.load(key_scales + slot) * (scale * UNIT))[None, :] if H.one_byte else scale
+            score *= (load_scales(key_scales, slot, True, H) * (scale * UNIT))[None, :] if H.has_scales else scale
         if H.soft_cap > 0:
             score = soft_capped(score, H.soft_cap)
         if own_position is None:
@@ -125,7 +161,10 @@ def attend(
         weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
 
-        if H.one_byte and not H.rope_dim:
+        if IS_INT4 and not H.rope_dim:
+            rows = values + (head_block * (H.dim // 2 * H.block_size) + within)
+            value = load_value_runs(rows, H.block_size, H.dim, H.padded_dim, ISA.ptx)
+        elif H.has_scales and not H.rope_dim:
             offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims[None, :] * H.block_size
             value = decode_cached(_load_head(values + offsets, dims[None, :], H), H, ISA)
             if ISA.fp8 and H.cache_dtype == "fp8":  # only the hardware cast makes NaN of a byte, and `maximum` drops it
@@ -133,8 +172,10 @@ def attend(
         elif not H.rope_dim:
             inside = live[:, None] & (dims[None, :] < H.dim)
             value = tl.load(values + slot[:, None] * H.dim + dims[None, :], inside, other=0.0)
-        if H.one_byte:
-            weight *= tl.where(live, tl.load(value_scales + slot) * BOOST, 0.0)[None, :]
+        if H.has_scales:
+            weight *= tl.where(live, load_scales(value_scales, slot, False, H) * BOOST, 0.0)[None, :]
         acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None], ISA.ptx), ISA.ptx)
         peak = new_peak
+    if IS_INT4 and not H.rope_dim:
+        acc = spread(out_of_runs(acc, 2), H.value_hadamard_size)
     return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from nybble.kernels.triton.eight_bit import decode_fp8, decode_int8
+from nybble.kernels.triton.primitives import four_runs, two_runs
 from nybble.kernels.weights import SUPER_BLOCK
 
 SUPER_BLOCK_COLUMNS = tl.constexpr(SUPER_BLOCK)
@@ -18,16 +19,6 @@ SUPER_BLOCK_COLUMNS = tl.constexpr(SUPER_BLOCK)
 @triton.jit
 def _as_float16(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int16).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def _two_runs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
-
-
-@triton.jit
-def _four_runs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(tl.join(a, b), tl.join(c, d)), (0, 3, 2, 1)), (a.shape[0], 4 * a.shape[1]))
 
 
 @triton.jit
@@ -71,7 +62,7 @@ def _unfolded(
         words = _shifted(plane, RIGHT, PTX)
     else:
         HALF: tl.constexpr = FOLDS // 2
-        words = _two_runs(
+        words = two_runs(
             _unfolded(plane, RIGHT, BITS, HALF, PTX), _unfolded(plane, RIGHT + HALF * BITS, BITS, HALF, PTX)
         )
     return words
@@ -211,7 +202,7 @@ def _load_groups(
     else:
         left_scales, left_others = _load_groups(groups, FIRST, LENGTH // 2, BIAS, W, DTYPE)
         right_scales, right_others = _load_groups(groups, FIRST + LENGTH // 2, LENGTH // 2, BIAS, W, DTYPE)
-        scales, others = _two_runs(left_scales, right_scales), _two_runs(left_others, right_others)
+        scales, others = two_runs(left_scales, right_scales), two_runs(left_others, right_others)
     return scales, others
 
 
@@ -262,7 +253,7 @@ def unpack_k_tile(
     elif W.bits > 4:
         words = _load_fields(rows, 8, W)
         a, b = _biased(words, 0, W, HALF), _biased(words, 8, W, HALF)
-        tile = _two_runs(
+        tile = two_runs(
             _finish_run(a, groups, 0, EVEN, W, DTYPE, SCALE), _finish_run(b, groups, 1, EVEN, W, DTYPE, SCALE)
         )
     else:
@@ -275,7 +266,7 @@ def unpack_k_tile(
         else:
             a, b = _look_up(words, W, HALF), _look_up(words >> 4, W, HALF)
             c, d = _look_up(words >> 8, W, HALF), _look_up(words >> 12, W, HALF)
-        tile = _four_runs(
+        tile = four_runs(
             _finish_run(a, groups, 0, EVEN, W, DTYPE, SCALE),
             _finish_run(b, groups, 1, ODD, W, DTYPE, SCALE),
             _finish_run(c, groups, 2, EVEN, W, DTYPE, SCALE),

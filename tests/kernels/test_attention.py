@@ -15,6 +15,8 @@ CASES = {
     "int8": {"cache_dtype": "int8"},
     "int8-odd-head": {"cache_dtype": "int8", "head_dim": 12, "rotary_dim": 12},
     "int8-head-96": {"cache_dtype": "int8", "head_dim": 96, "heads": 2, "value_norm": True},
+    "int4": {"cache_dtype": "int4"},
+    "int4-head-80": {"cache_dtype": "int4", "head_dim": 80, "rotary_dim": 32, "heads": 2, "block_size": 5},
     "float16": {"cache_dtype": "float16"},
     "bfloat16": {"cache_dtype": "bfloat16"},
     "float32": {"cache_dtype": "float32"},
@@ -34,18 +36,34 @@ VARIANTS = {
     "query-scales": {"query_scales": True, "cache_dtype": "int8", "rotary_dim": 0},
     "encoder": {"two_way_span": 999, "heads": 2, "head_dim": 32, "cache_dtype": "float32"},
     "images-in-a-window": {"two_way_span": 9, "window": 21, "cache_dtype": "float16"},
+    "int4-tiny-head": {"cache_dtype": "int4", "head_dim": 12, "block_size": 1},
+    "int4-head-96": {"cache_dtype": "int4", "head_dim": 96, "heads": 2, "value_norm": True, "norms": True},
+    "int4-head-128": {"cache_dtype": "int4", "head_dim": 128, "heads": 5, "kv_heads": 1, "block_size": 32},
+    "int4-head-256": {"cache_dtype": "int4", "head_dim": 256, "rotary_dim": 64, "heads": 2, "kv_heads": 1},
+    "int4-head-512": {"cache_dtype": "int4", "head_dim": 512, "heads": 1, "kv_heads": 1},
+    "int4-soft-cap": {"cache_dtype": "int4", "soft_cap": 1.5, "sinks": True, "query_scales": True},
+    "int4-images-in-a-window": {"cache_dtype": "int4", "two_way_span": 9, "window": 21},
 }
 QUICK_ON_TRITON = {("triton-float16", "fp8"), ("triton-bfloat16", "sinks-value-norm"), ("triton-float32", "window")}
 # Each sequence's last chunk, as (tokens already cached, length): decodes and prefills round block and tile edges.
 CHUNKS = [(0, 1), (16, 17), (127, 128), (280, 281), (0, 17), (62, 65), (90, 140)]
 
 
-def as_cached(heads, cache_dtype):
+def as_cached(heads, cache_dtype, are_keys=False):
+    if cache_dtype == "int4":
+        return rounded_to_bits(heads, 6) if are_keys else spread(rounded_to_bits(spread(heads), 4))
     if cache_dtype not in ("fp8", "int8"):
         return heads.to(getattr(torch, cache_dtype)).double()
     scale = heads.abs().amax(-1, keepdim=True) / (448 if cache_dtype == "fp8" else 127)
     codes = (heads / scale).to(torch.float8_e4m3fn).double() if cache_dtype == "fp8" else (heads / scale).round()
     return codes * scale
+
+
+def rounded_to_bits(heads, bits):
+    """The number that is furthest from zero gets the lowest code."""
+    extreme = heads.gather(-1, heads.abs().argmax(-1, keepdim=True))
+    scale = (extreme / -(2 ** (bits - 1))).bfloat16().double()
+    return (heads / scale).round().clamp_max(2 ** (bits - 1) - 1) * scale
 
 
 def rotated(heads, norm_weight, angles):
@@ -120,9 +138,10 @@ def check_attention(
             rotated(k, key_weight, angles),
             rotated(v, value_weight, angles[:, :0]),
         )
-        if cache_dtype == "int8":
+        if cache_dtype in ("int8", "int4"):
             q, k = spread(q), spread(k)
-        k, v = (as_cached(part, cache_dtype).repeat_interleave(heads // kv_heads, 1) for part in (k, v))
+        k, v = as_cached(k, cache_dtype, are_keys=True), as_cached(v, cache_dtype)
+        k, v = (part.repeat_interleave(heads // kv_heads, 1) for part in (k, v))
         expected_queries.append(q[start:])
         for position in range(start, length):
             seen = slice(max(position + 1 - (window or length), 0), visible_end(position, length))

@@ -5,13 +5,15 @@ import torch
 from nybble.kernels.backend import CacheSpec, LatentTransform
 from tests.kernels.conftest import on_each_kind_of_backend
 from tests.kernels.inputs import ROUNDING, activations, make_batch, poison, random_weight, worst_row_error
-from tests.kernels.test_attention import as_cached, rotated
+from tests.kernels.test_attention import as_cached, rotated, spread
 from tests.kernels.test_linear import error_bound
 
 # Heads, the latent's width, the key's, the block size, the cache's type, and whether rope is interleaved.
 SHAPES = {
     "glm-4.7-flash": (20, 512, 64, 16, "int8", True),
     "tiny": (3, 24, 8, 16, "fp8", False),
+    "int4": (5, 512, 64, 16, "int4", True),
+    "int4-odd-sizes": (3, 100, 12, 5, "int4", False),
     "odd-sizes": (5, 75, 6, 5, "float32", True),
     "latent-narrower-than-key": (2, 12, 16, 32, "float16", False),
 }
@@ -61,7 +63,8 @@ def test_absorbed_attention_equals_attention_over_each_heads_keys_and_values(bac
     for kv, query, (start, length) in zip(kvs, own_queries, chunks, strict=True):
         latents, rope_keys = kv.double().cpu()[:, None].split([latent_dim, rope_dim], 2)
         latents = as_cached(rotated(latents, norm_weight, angles[:, :0]), cache_dtype)[:, 0]
-        rope_keys = as_cached(turned(rope_keys, angles), cache_dtype).expand(-1, heads, -1)
+        mixed = spread if cache_dtype == "int4" else torch.clone
+        rope_keys = mixed(as_cached(mixed(turned(rope_keys, angles)), cache_dtype, are_keys=True)).expand(-1, heads, -1)
         keys = torch.cat([torch.einsum("hdl,tl->thd", key_matrices, latents), rope_keys], 2)
         query = torch.cat([query[..., :NOPE_DIM], turned(query[..., NOPE_DIM:], angles[start:])], 2)
         is_later = torch.arange(length) > torch.arange(start, length)[:, None]

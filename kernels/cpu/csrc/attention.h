@@ -26,6 +26,7 @@ struct attention_job {
 struct attention_scratch {
     struct span_scratch span;
     float *partials, *totals;  // [rows][partial_floats]
+    float *latent_queries;     // [rows][latent_dim], as an int4 cache needs them
 };
 
 // Returns the number of floats used. With no memory it only counts.
@@ -38,6 +39,7 @@ static int64_t lay_out_scratch(const struct attention_job *job, float *memory, s
     } parts[] = {
         {&scratch->totals, num_rows * partial_floats(cache)},
         {&scratch->partials, num_rows * partial_floats(cache)},
+        {&scratch->latent_queries, cache->element == INT4 ? round_up(num_rows * cache->latent_dim, LANES) : 0},
         {&scratch->span.queries, num_rows * query_floats(cache)},
         {&scratch->span.scores, num_rows * SCORE_STRIDE},
         {&scratch->span.latent_scores, cache->latent_dim ? num_rows * SCORE_STRIDE : 0},
@@ -78,7 +80,9 @@ static void write_rows(const struct attention_job *job, const struct piece *tile
             float sink = job->call->sinks[kv_head * job->group + row % job->group];
             weight += exponential(splat(sink - totals[padded_dim(cache) + PEAK]))[0];
         }
-        for (int64_t i = 0; i < width; i += LANES) store_first(out + i, load(totals + i) / weight, width - i);
+        if (cache->element == INT4) join_and_spread(totals, width, weight, out);
+        else
+            for (int64_t i = 0; i < width; i += LANES) store_first(out + i, load(totals + i) / weight, width - i);
     }
 }
 
@@ -120,6 +124,11 @@ static void attend_piece(const void *argument, int64_t task, void *memory) {
         float *scaled = scratch.span.queries + row * query_floats(cache);
         for (int64_t i = 0; i < cache->head_dim; i += LANES)
             store(scaled + i, load_first(query + i, cache->head_dim - i) * (float)call->scale);
+    }
+    if (cache->element == INT4 && cache->latent_dim) {
+        for (int64_t i = 0, width = cache->latent_dim; i < num_rows * width; i += width)
+            spread_and_split(rows.latent_queries + i, width, scratch.span.stage, scratch.latent_queries + i);
+        rows.latent_queries = scratch.latent_queries;
     }
     struct cached_span span = first_span_of(job, task);
     struct cached_span following = first_span_of(job, min(task + 1, job->num_pieces * cache->num_kv_heads - 1));

@@ -29,17 +29,17 @@ INLINE struct run run_of_stop(const struct cached_span *span, int64_t position) 
 
 static void plan_route(const struct cached_span *span, const struct cached_span *next, struct route *route) {
     const struct cache *cache = span->head.cache;
-    int64_t slot_bytes = cache->head_dim * element_bytes(cache->element), start = span->first / STRETCH * STRETCH;
+    int64_t key_size = key_bytes(cache), value_size = value_bytes(cache), start = span->first / STRETCH * STRETCH;
     int64_t count = (round_up(span->end, STRETCH) - start) / LANES;
     route->start = start, route->num_stops = count;
     for (int64_t i = 0; i < count; i++) {
         struct run run = route->runs[i] = run_of_stop(span, start + i * LANES);
-        route->stops[i] = cache->keys + (run.first_slot + run.offset) * slot_bytes;
-        route->stops[count + i] = cache->values + (run.first_slot + run.offset) * slot_bytes;
+        route->stops[i] = cache->keys + (run.first_slot + run.offset) * key_size;
+        route->stops[count + i] = cache->values + (run.first_slot + run.offset) * value_size;
     }
     for (int64_t i = 0; i < STOPS_AHEAD; i++) {
         struct run run = run_of_stop(next, next->first + i * LANES);
-        route->stops[2 * count + i] = cache->keys + (run.first_slot + run.offset) * slot_bytes;
+        route->stops[2 * count + i] = cache->keys + (run.first_slot + run.offset) * key_size;
     }
 }
 
@@ -58,8 +58,8 @@ INLINE void score_keys_as(const struct cache_product *p, const struct route *rou
         UNROLLED for (int v = 0; v < num_vectors; v++) {
             struct run run = route->runs[stop + v];
             keys[v] = cache->keys + (run.first_slot * head_dim + run.offset) * size;
-            if (cache->key_scales) prefetch(cache->key_scales + run.first_slot + run.offset, 0);
-            if (cache->value_scales) prefetch(cache->value_scales + run.first_slot + run.offset, 0);
+            prefetch_scale(cache->key_scales, run.first_slot + run.offset, element);
+            prefetch_scale(cache->value_scales, run.first_slot + run.offset, element);
         }
         floats sums[DIRECT_ROWS][4];
         UNROLLED for (int r = 0; r < num_rows; r++)

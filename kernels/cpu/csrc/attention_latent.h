@@ -28,11 +28,15 @@ INLINE void convert_latents(const uint8_t *codes, int64_t latent_dim, int64_t co
 static void read_latents(const struct cached_head *head, int64_t first, int64_t end, int64_t first_column,
                          int64_t num_columns, float *out) {
     const struct cache *cache = head->cache;
-    for (struct run run; first < end; first += run.count, out += run.count * round_up(num_columns, LANES)) {
+    int64_t width = cache->latent_dim, stride = round_up(num_columns, LANES);
+    for (struct run run; first < end; first += run.count, out += run.count * stride) {
         run = run_from(head, first, end);
-        int64_t index = (run.first_slot + run.offset) * cache->latent_dim + first_column;
-        const uint8_t *codes = cache->values + index * element_bytes(cache->element);
-        WITH_ELEMENT(cache, convert_latents, codes, cache->latent_dim, run.count, num_columns, out);
+        const uint8_t *codes = value_at(cache, run);
+        if (cache->element == INT4)
+            convert_int4_values(codes, width, run.count, first_column, first_column + num_columns, out, stride);
+        else
+            WITH_ELEMENT(cache, convert_latents, codes + first_column * element_bytes(cache->element), width, run.count,
+                         num_columns, out);
     }
 }
 

@@ -6,6 +6,7 @@
 
 #include "activate.h"
 #include "attention_direct.h"
+#include "attention_int4.h"
 #include "attention_latent.h"
 #include "attention_staged.h"
 
@@ -97,7 +98,8 @@ static void attend_span(const struct rows *rows, const struct cached_span *span,
 
     float *scores = scratch->scores;
     struct cache_product keys = {span, num_rows, scratch->queries, query_floats(cache), scores, SCORE_STRIDE};
-    if (direct) score_keys_directly(&keys, &route);
+    if (direct && cache->element == INT4) score_int4_keys(&keys, &route);
+    else if (direct) score_keys_directly(&keys, &route);
     else score_keys_in_stages(&keys, scratch->stage);
     if (cache->latent_dim)
         score_latents(&(struct cache_product){span, num_rows, rows->latent_queries, cache->latent_dim,
@@ -115,7 +117,8 @@ static void attend_span(const struct rows *rows, const struct cached_span *span,
     }
 
     struct cache_product values = {span, num_rows, scores, SCORE_STRIDE, partials, stride};
-    if (direct) sum_values_directly(&values, &route);
+    if (direct && cache->element == INT4) sum_int4_values(&values, &route);
+    else if (direct) sum_values_directly(&values, &route);
     else if (cache->latent_dim) sum_latents(&values, scratch->stage);
     else sum_values_in_stages(&values, next, scratch->stage);
 }

@@ -32,12 +32,31 @@ INLINE void convert_values(const struct cache *cache, struct run run, float *res
         store(out + i, load_within(values, first + i, size, near_end, element));
 }
 
+static void convert_int4_keys(const struct cache *cache, struct run run, float *restrict out) {
+    int64_t head_dim = cache->head_dim, block_size = cache->block_size, plane_bytes = head_dim / 4 * block_size;
+    int64_t size = num_slots(cache) * key_bytes(cache);
+    const uint8_t *keys = cache->keys;
+    for (int64_t i = 0; i < run.count; i += LANES) {
+        int64_t index = run.first_slot * key_bytes(cache) + run.offset + i;
+        for (int64_t d = 0; d < head_dim; d += 4, index += block_size) {
+            ints planes[3];
+            UNROLLED for (int plane = 0; plane < 3; plane++) {
+                int64_t at = index + plane * plane_bytes;
+                planes[plane] = at + LANES > size ? load_few_bytes(keys + at, size - at) : load_int8(keys + at);
+            }
+            UNROLLED for (int code = 0; code < 4; code++)
+                store(out + (d + code) * KEY_STRIDE + i, key_code(planes, code));
+        }
+    }
+}
+
 // out: [head_dim][KEY_STRIDE], pointing at the column of `first`. Later columns get whatever follows in the cache.
 static void read_keys(const struct cached_head *head, int64_t first, int64_t end, float *out) {
     const struct cache *cache = head->cache;
     for (struct run run; first < end; first += run.count, out += run.count) {
         run = run_from(head, first, end);
-        if (is_near_end(cache, run)) convert_keys(cache, run, out, true, (int)cache->element);
+        if (cache->element == INT4) convert_int4_keys(cache, run, out);
+        else if (is_near_end(cache, run)) convert_keys(cache, run, out, true, (int)cache->element);
         else WITH_ELEMENT(cache, convert_keys, cache, run, out, false);
     }
 }
@@ -45,30 +64,32 @@ static void read_keys(const struct cached_head *head, int64_t first, int64_t end
 // out: [end - first][head_dim], and one vector to spare.
 static void read_values(const struct cached_head *head, int64_t first, int64_t end, float *out) {
     const struct cache *cache = head->cache;
-    for (struct run run; first < end; first += run.count, out += run.count * cache->head_dim) {
+    int64_t width = cache->head_dim;
+    for (struct run run; first < end; first += run.count, out += run.count * width) {
         run = run_from(head, first, end);
-        if (is_near_end(cache, run)) convert_values(cache, run, out, true, (int)cache->element);
+        if (cache->element == INT4)
+            convert_int4_values(value_at(cache, run), width, run.count, 0, width, out, width);
+        else if (is_near_end(cache, run)) convert_values(cache, run, out, true, (int)cache->element);
         else WITH_ELEMENT(cache, convert_values, cache, run, out, false);
     }
 }
 
-static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const float *scales, int64_t width,
-                            int64_t first, int64_t end) {
-    int64_t slot_bytes = width * element_bytes(head->cache->element);
+static void prefetch_blocks(const struct cached_head *head, const uint8_t *codes, const void *scales,
+                            int64_t slot_bytes, int64_t first, int64_t end) {
     for (struct run run; first < end; first += run.count) {
         run = run_from(head, first, end);
         int64_t slot = run.first_slot + run.offset;
         for (int64_t i = 0; i < run.count * slot_bytes; i += CACHE_LINE) prefetch(codes, slot * slot_bytes + i);
-        if (scales) prefetch(scales + slot, 0);
+        prefetch_scale(scales, slot, (int)head->cache->element);
     }
 }
 
 INLINE void prefetch_keys(const struct cached_head *head, int64_t first, int64_t end) {
-    prefetch_blocks(head, head->cache->keys, head->cache->key_scales, head->cache->head_dim, first, end);
+    prefetch_blocks(head, head->cache->keys, head->cache->key_scales, key_bytes(head->cache), first, end);
 }
 
 INLINE void prefetch_values(const struct cached_head *head, int64_t first, int64_t end) {
-    prefetch_blocks(head, head->cache->values, head->cache->value_scales, value_dim(head->cache), first, end);
+    prefetch_blocks(head, head->cache->values, head->cache->value_scales, value_bytes(head->cache), first, end);
 }
 
 // While keys are read, their values are fetched; while values are read, the keys of the span that follows.

@@ -1,6 +1,7 @@
 // Finds one head's keys, values and scales in the paged cache.
 #pragma once
 
+#include "int4_codes.h"
 #include "numbers.h"
 
 enum { SPAN = 256 };                   // positions that one softmax covers
@@ -45,6 +46,22 @@ INLINE struct run run_from(const struct cached_head *head, int64_t position, int
 
 INLINE int64_t value_dim(const struct cache *cache) { return cache->latent_dim ? cache->latent_dim : cache->head_dim; }
 
+INLINE int64_t key_bytes(const struct cache *cache) {
+    return cache->element == INT4 ? cache->head_dim * KEY_BITS / 8 : cache->head_dim * element_bytes(cache->element);
+}
+
+INLINE int64_t value_bytes(const struct cache *cache) {
+    return cache->element == INT4 ? value_dim(cache) / 2 : value_dim(cache) * element_bytes(cache->element);
+}
+
+INLINE const uint8_t *value_at(const struct cache *cache, struct run run) {
+    return cache->values + (run.first_slot + run.offset) * value_bytes(cache);
+}
+
+INLINE void prefetch_scale(const void *scales, int64_t slot, const int element) {
+    if (scales) prefetch(scales, slot * (element == INT4 ? 2 : 4));
+}
+
 INLINE int64_t num_slots(const struct cache *cache) {
     return cache->num_blocks * cache->num_kv_heads * cache->block_size;
 }
@@ -56,6 +73,7 @@ INLINE floats load_within(const void *tensor, int64_t index, int64_t size, const
     return load_elements(from, element);
 }
 
+// For all but INT4, whose codes are not whole bytes.
 #define WITH_ELEMENT(cache, function, ...)                              \
     ((cache)->element == FP8        ? function(__VA_ARGS__, FP8)        \
      : (cache)->element == INT8     ? function(__VA_ARGS__, INT8)       \
@@ -64,13 +82,14 @@ INLINE floats load_within(const void *tensor, int64_t index, int64_t size, const
                                     : function(__VA_ARGS__, FLOAT32))
 
 // What the floats of each position must be multiplied by. out: [end - first], and one vector to spare.
-static void read_scales(const struct cached_head *head, const float *scales, int64_t first, int64_t end, float *out) {
+static void read_scales(const struct cached_head *head, const void *scales, int64_t first, int64_t end, float *out) {
     const struct cache *cache = head->cache;
     float factor = cache->element == FP8 ? FP8_DIVISOR : 1;
     int64_t size = num_slots(cache);
     for (struct run run; first < end; first += run.count, out += run.count) {
         run = run_from(head, first, end);
         for (int64_t i = 0, index = run.first_slot + run.offset; i < run.count; i += LANES)
-            store(out + i, scales ? load_within(scales, index + i, size, true, FLOAT32) * factor : splat(1));
+            if (cache->element == INT4) store(out + i, load_within(scales, index + i, size, true, BFLOAT16));
+            else store(out + i, scales ? load_within(scales, index + i, size, true, FLOAT32) * factor : splat(1));
     }
 }

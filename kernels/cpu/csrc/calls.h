@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 9 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 11 };  // raise it here and in library.py when this file or a layout changes
 
 enum op {
     OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_ACTIVATE, OP_LOG_SUM_EXP, OP_SAMPLE,
@@ -15,7 +15,7 @@ enum op {
 enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
 enum kind { DENSE, INTEGER, FLOAT8, CODEBOOK };
 enum zero_point { STORED, MIDDLE, OFFSET };  // all but integer weights count as MIDDLE
-enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32 };
+enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32, INT4 };  // INT4 is only for caches: see int4_codes.h
 enum function { SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SILU, RELU2, IDENTITY };
 
 struct weight {
@@ -39,10 +39,10 @@ struct weight {
 
 struct cache {
     int64_t element, num_blocks, block_size, num_kv_heads, head_dim;
-    int64_t latent_dim;                // for MLA, the width of a value; else 0
-    uint8_t *keys;                     // [blocks, kv_heads, head_dim, block_size], so that a vector holds positions
-    uint8_t *values;                   // [blocks, kv_heads, block_size, head_dim or latent_dim]
-    float *key_scales, *value_scales;  // [blocks, kv_heads, block_size], or NULL for the float types
+    int64_t latent_dim;               // for MLA, the width of a value; else 0
+    uint8_t *keys;                    // [blocks, kv_heads, key_width, block_size], so that a vector holds positions
+    uint8_t *values;                  // [blocks, kv_heads, block_size, value_width]
+    void *key_scales, *value_scales;  // [blocks, kv_heads, block_size] float32, bfloat16 for INT4, or NULL
 };
 
 struct pack_call {

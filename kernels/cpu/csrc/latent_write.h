@@ -9,6 +9,7 @@ static void turn_head(const struct latent_write_call *call, int64_t token, const
         for (int64_t i = 0; i < half; i++) out[i] = head[2 * i], out[half + i] = head[2 * i + 1];
     else memcpy(out, head, width * sizeof(float));
     rotate(out, call->rope_table + call->positions[token] * width, half);
+    if (call->cache.element == INT4) spread_head(out, width);
 }
 
 INLINE int64_t latent_part_floats(const struct cache *cache) {

@@ -5,6 +5,7 @@
 
 // Adding this to a small float rounds it to a whole number, ties to even, and leaves that in the low bits.
 #define ROUNDER 0x1.8p23f
+#define SMALLEST_PEAK 1e-12f  // keeps the scale of an all-zero head above zero
 
 INLINE words round_to_words(floats x) { return (words)(x + ROUNDER) - (words)splat(ROUNDER); }
 
@@ -30,7 +31,9 @@ INLINE floats exponential(floats x) {
     return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
-INLINE int element_bytes(int64_t element) { return element == FLOAT32 ? 4 : element >= FLOAT16 ? 2 : 1; }
+INLINE int element_bytes(int64_t element) {
+    return element == FLOAT32 ? 4 : element == FLOAT16 || element == BFLOAT16 ? 2 : 1;
+}
 
 INLINE floats load_elements(const void *from, const int element) {
     switch (element) {

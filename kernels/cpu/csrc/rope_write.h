@@ -5,7 +5,6 @@
 #include "rowwise.h"
 
 enum { ROPE_TOKENS = 8 };
-#define SMALLEST_PEAK 1e-12f  // keeps the scale of an all-zero head above zero
 
 // cosines: a row of the rope table
 INLINE void rotate(float *head, const float *cosines, int64_t half) {
@@ -23,31 +22,6 @@ static void transform_head(const struct rope_write_call *call, int64_t token, co
     if (norm_weight) rms_norm(head, norm_weight, (float)call->eps, head_dim, out);
     else memcpy(out, head, head_dim * sizeof(float));
     if (call->rope_table) rotate(out, call->rope_table + call->positions[token] * rotary_dim, rotary_dim / 2);
-}
-
-// Multiplies each run of `size` values by a Hadamard matrix over the root of `size`. See `CacheSpec.hadamard_size`.
-static void spread_head(float *head, int64_t head_dim, int64_t size) {
-    float unit = 1 / __builtin_sqrtf((float)size);
-    int64_t half = size < LANES ? 1 : LANES;
-    if (size < LANES)
-        for (int64_t i = 0; i < head_dim; i++) head[i] *= unit;
-    else
-        for (int64_t i = 0; i < head_dim; i += LANES) {  // the butterflies within a vector, as one small matrix
-            floats sum = {0};
-            UNROLLED for (int row = 0; row < LANES; row++) {
-                floats signs = {0};
-                UNROLLED for (int lane = 0; lane < LANES; lane++) signs[lane] = __builtin_parity(row & lane) ? -1 : 1;
-                sum = multiply_add(splat(head[i + row]), signs, sum);
-            }
-            store(head + i, sum * unit);
-        }
-    for (; half < size; half *= 2)
-        for (float *run = head; run < head + head_dim; run += 2 * half)
-            for (int64_t i = 0; i < half; i += LANES) {
-                floats first = load_first(run + i, half - i), second = load_first(run + half + i, half - i);
-                store_first(run + i, first + second, half - i);
-                store_first(run + half + i, first - second, half - i);
-            }
 }
 
 // Writes whole vectors of codes, and returns their scale.
@@ -72,21 +46,37 @@ INLINE void scatter(uint8_t *to, int64_t stride, const uint8_t *from, int64_t co
     for (int64_t i = 0; i < count; i++) memcpy(to + i * stride * size, from + i * size, size);
 }
 
-static void store_head(const struct cache *cache, int64_t slot, int64_t kv_head, const float *key, const float *value,
+static void store_int4_head(const struct cache *cache, int64_t first_slot, int64_t offset, const float *key,
+                            float *value, uint8_t *codes) {
+    uint16_t *key_scales = cache->key_scales, *value_scales = cache->value_scales;
+    key_scales[first_slot + offset] = round_to_codes(key, cache->head_dim, KEY_BITS, codes);
+    pack_key(codes, cache->head_dim, cache->keys + first_slot * key_bytes(cache) + offset, cache->block_size);
+    spread_head(value, value_dim(cache));
+    value_scales[first_slot + offset] = round_to_codes(value, value_dim(cache), VALUE_BITS, codes);
+    pack_value(codes, value_dim(cache), cache->values + (first_slot + offset) * value_bytes(cache));
+}
+
+// It may overwrite the value.
+static void store_head(const struct cache *cache, int64_t slot, int64_t kv_head, const float *key, float *value,
                        uint8_t *codes) {
     int64_t block_size = cache->block_size, head_dim = cache->head_dim, offset = slot % block_size;
     int64_t first_slot = (slot / block_size * cache->num_kv_heads + kv_head) * block_size;
     int element = (int)cache->element, size = element_bytes(element);
+    if (element == INT4) {
+        store_int4_head(cache, first_slot, offset, key, value, codes);
+        return;
+    }
 
+    float *key_scales = cache->key_scales, *value_scales = cache->value_scales;
     float scale = encode_head(key, head_dim, element, codes);
-    if (cache->key_scales) cache->key_scales[first_slot + offset] = scale;
+    if (key_scales) key_scales[first_slot + offset] = scale;
     uint8_t *column = cache->keys + (first_slot * head_dim + offset) * size;
     if (size == 1) scatter(column, block_size, codes, head_dim, 1);
     else if (size == 2) scatter(column, block_size, codes, head_dim, 2);
     else scatter(column, block_size, codes, head_dim, 4);
 
     scale = encode_head(value, value_dim(cache), element, codes);
-    if (cache->value_scales) cache->value_scales[first_slot + offset] = scale;
+    if (value_scales) value_scales[first_slot + offset] = scale;
     memcpy(cache->values + (first_slot + offset) * value_dim(cache) * size, codes, value_dim(cache) * size);
 }
 
@@ -94,9 +84,9 @@ static void store_head(const struct cache *cache, int64_t slot, int64_t kv_head,
 static void rope_write_tokens(const void *job, int64_t task, void *scratch) {
     const struct rope_write_call *call = job;
     int64_t head_dim = call->cache.head_dim, num_kv_heads = call->cache.num_kv_heads, first = task * ROPE_TOKENS;
-    float *key = scratch, *normed = key + round_up(head_dim, LANES);
-    uint8_t *codes = (uint8_t *)(normed + round_up(head_dim, LANES));
-    int64_t hadamard_size = call->cache.element == INT8 ? head_dim & -head_dim : 1;
+    float *key = scratch, *value = key + round_up(head_dim, LANES);
+    uint8_t *codes = (uint8_t *)(value + round_up(head_dim, LANES));
+    bool spreads = call->cache.element == INT8 || call->cache.element == INT4;
     for (int64_t token = first; token < min(first + ROPE_TOKENS, call->num_tokens); token++) {
         const float *head = call->qkv + token * call->qkv_stride;
         float *query = call->queries + token * call->num_heads * head_dim;
@@ -104,13 +94,14 @@ static void rope_write_tokens(const void *job, int64_t task, void *scratch) {
             transform_head(call, token, head, call->query_norm, query);
             if (call->query_scales)
                 for (int64_t d = 0; d < head_dim; d++) query[d] *= call->query_scales[call->positions[token]];
-            if (hadamard_size > 1) spread_head(query, head_dim, hadamard_size);
+            if (spreads) spread_head(query, head_dim);
         }
         for (int64_t i = 0; i < num_kv_heads && !call->only_queries; i++, head += head_dim) {
-            const float *value = head + num_kv_heads * head_dim;
-            if (call->value_norm) rms_norm(value, call->value_norm, (float)call->eps, head_dim, normed), value = normed;
+            const float *given = head + num_kv_heads * head_dim;
+            if (call->value_norm) rms_norm(given, call->value_norm, (float)call->eps, head_dim, value);
+            else memcpy(value, given, head_dim * sizeof(float));
             transform_head(call, token, head, call->key_norm, key);
-            if (hadamard_size > 1) spread_head(key, head_dim, hadamard_size);
+            if (spreads) spread_head(key, head_dim);
             store_head(&call->cache, call->slots[token], i, key, value, codes);
         }
     }

@@ -186,8 +186,8 @@ def test_sixteen_bit_caches_round_as_torch_does(isa, cache_dtype):
     torch.testing.assert_close(got, values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("cache_dtype", ["fp8", "int8"])
-def test_one_byte_caches_do_not_hide_a_non_finite_value(isa, cache_dtype):
+@pytest.mark.parametrize("cache_dtype", ["fp8", "int8", "int4"])
+def test_quantized_caches_do_not_hide_a_non_finite_value(isa, cache_dtype):
     values = torch.randn(4, 40)
     values[1, 3], values[2, 39], values[3] = torch.nan, -torch.inf, 0
     finite = through_the_cache(CpuBackend(1, isa=isa), values, cache_dtype).isfinite().all(1)

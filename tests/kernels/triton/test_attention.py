@@ -72,7 +72,8 @@ def test_a_block_past_two_gib_answers_as_the_first_does(backend_as, chunk):
     assert torch.equal(cache.values[1], cache.values[0])
 
 
-@pytest.mark.parametrize("cache_dtype", ["fp8", "int8"])
+@pytest.mark.parametrize("cache_dtype", ["fp8", "int8", "int4"])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_nan_value_is_not_rounded_into_a_number(backend_as, cache_dtype):
     backend = backend_as("sm_80")
     cache = backend.new_cache(CacheSpec(1, HEAD_DIM, cache_dtype), 1, BLOCK_SIZE)
