@@ -235,6 +235,10 @@ class EngineOptions:
         """For another model than the one that they were trained on."""
         return replace(self, enable_lora=False, lora_modules=None)
 
+    def without_disk_cache(self) -> "EngineOptions":
+        """For timing a prompt, which an earlier run may have left there."""
+        return replace(self, prefix_cache_dir=None, prefix_cache_size=None)
+
 
 def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
     """In nybble's own spelling and type."""

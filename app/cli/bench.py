@@ -1,4 +1,5 @@
 import json
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,7 +45,7 @@ def latency(
     """Time to first token, and tokens per second while decoding."""
     from nybble.app.bench.speed import measure_latency, start_systems
 
-    model, options = model_or_default(model, for_base_model(options))
+    model, options = model_or_default(model, for_base_model(_from_scratch(options)))
     is_chosen = bool(batch_size or input_len or output_len)
     input_len, output_len = input_len or DEFAULT_INPUT_LEN, output_len or DEFAULT_OUTPUT_LEN
     if against_llama_cpp:
@@ -81,7 +82,7 @@ def throughput(
     """Requests and tokens per second, for many requests of mixed lengths."""
     from nybble.app.bench.speed import measure_throughput, start_systems
 
-    model, options = model_or_default(model, for_base_model(options))
+    model, options = model_or_default(model, for_base_model(_from_scratch(options)))
     engine, systems = start_systems(model, options, against_transformers)
     rows = list(measure_throughput(engine, systems, num_prompts, input_len, output_len))
     work = {"num_prompts": num_prompts, "input_len": input_len, "output_len": output_len}
@@ -105,7 +106,7 @@ def paging(
     from nybble.app.bench.plots import draw_experiment
 
     results = {}
-    for experiment in run_suite(model, options, only or [], trace, num_requests):
+    for experiment in run_suite(model, _from_scratch(options), only or [], trace, num_requests):
         results[experiment.name] = {"title": experiment.title, "how": experiment.how, "rows": experiment.rows}
         if not as_json:
             print_table(*table(experiment.rows), f"{experiment.title} ({experiment.how})")
@@ -117,6 +118,13 @@ def paging(
 bench.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(gpu)
 bench.command()(kernels)
 bench.command()(serve)
+
+
+def _from_scratch(options: EngineOptions) -> EngineOptions:
+    """The option may come from a config file that `serve` shares."""
+    if options.has_disk_cache:
+        warnings.warn("A benchmark computes its prompts, so it does without --prefix-cache-dir.", stacklevel=2)
+    return options.without_disk_cache()
 
 
 def _report(model: str, engine: "Engine", work: Row, rows: list[Row], as_json: bool) -> None:

@@ -24,7 +24,7 @@ MAX_PROMPT_TOKENS = 1024  # it is read up to three times, while all other reques
 class ComparedModel:
     def __init__(self, entry: ModelEntry, text: str) -> None:
         gc.collect()  # the one before
-        self._engine = engine = Engine(entry.source, entry.options, entry.chat_template)
+        self._engine = engine = Engine(entry.source, entry.options.without_disk_cache(), entry.chat_template)
         if engine.tokenizer is None:
             raise RequestError(f"{entry.name}: {NO_TOKENIZER}")
         self.tokenizer = tokenizer = engine.tokenizer
