@@ -203,7 +203,7 @@ class Engine:
         lora_request: LoRARequest | None = None,
     ) -> Tensor:
         """float32 [tokens from `start` on, vocabulary], on the CPU. It takes its own steps: the engine must be idle."""
-        if self.has_work:
+        if self._scheduler.has_requests:
             raise ValueError("Logits cannot be computed while requests are under way.")
         request = self._new_request(0, prompt, SamplingParams(max_tokens=0), cache_salt)
         request.adapter, request.keeps_logits = self.open_adapter(lora_request), True

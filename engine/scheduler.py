@@ -58,8 +58,12 @@ class Scheduler:
         self._at_their_end: list[Request] = []
 
     @property
+    def has_requests(self) -> bool:
+        return bool(self.running or self.waiting or self._ending)
+
+    @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self._ending or self.cache.has_work)
+        return self.has_requests or self.cache.has_work
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self.running or request_id in self.waiting or request_id in self._ending

@@ -1,6 +1,7 @@
 """The server's handle on one engine process, from its start to its end."""
 
 import asyncio
+import subprocess
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any
 import psutil
 
 from nybble.app.hosting.requests import EngineRequest
-from nybble.app.hosting.worker import AbortRequest, AddRequest, OtherModels, Ready, ShowBlocks
+from nybble.app.hosting.worker import AbortRequest, AddRequest, Finish, OtherModels, Ready, ShowBlocks
 from nybble.child_process import Child
 from nybble.engine.limits import Limits
 from nybble.engine.neighbours import Neighbour
@@ -20,6 +21,7 @@ from nybble.errors import CrashError, EngineError, NybbleError
 
 TICK_S = 0.25
 GPU_TIMEOUT_S, CPU_TIMEOUT_S = 60, 600  # for a step. With a large model on a slow CPU, a healthy one can take minutes
+FINISH_TIMEOUT_S = 10  # for writing what is left of the prefix cache on disk
 MAX_UNREAD = 100_000  # updates, of all requests together
 STEPS_AHEAD = 2  # of one caller's prompts: the step that runs, and the next
 TOO_SLOW = "The answer was read far more slowly than it was written, so the request was ended."
@@ -69,6 +71,7 @@ class EngineProcess:
             self._child = Child("The engine process", "nybble.app.hosting.worker:main", model, options)
         except EngineError as error:  # out of memory, processes or files, as a machine may be when an engine has died
             raise UnavailableError(str(error)) from None
+        self._has_disk_cache = options.has_disk_cache
         self.stats: dict[str, Any] = {}
         self.failure: str | None = None
         self._request_ids = count()
@@ -104,15 +107,22 @@ class EngineProcess:
 
     def kill(self, reason: str) -> None:
         """Its open requests end with `reason`."""
-        self.failure = self.failure or reason
         self._child.kill()
-        for inbox in set(self._inboxes.values()):
-            self._end(inbox, UnavailableError(self.failure))
-        for task in self._tasks:
-            task.cancel()
+        self._abandon(reason)
+
+    def stop(self, reason: str) -> None:
+        """As `kill`, but a working engine first writes its prefix cache to disk. Then `wait_for_exit`, and `kill`."""
+        if self._has_disk_cache and self._tasks and not self.failure:
+            self._abandon(reason)
+            self._child.send(Finish())
+        else:
+            self.kill(reason)
 
     def wait_for_exit(self) -> None:
         """Only then is its memory free."""
+        with suppress(subprocess.TimeoutExpired):
+            self._child.process.wait(FINISH_TIMEOUT_S)
+        self._child.process.kill()
         self._child.process.wait()
 
     async def generate(self, requests: Sequence[EngineRequest]) -> AsyncGenerator[list[tuple[int, Update]], None]:
@@ -138,6 +148,13 @@ class EngineProcess:
         """`Engine.block_states` as of the call before this one: a step is never waited for."""
         self._child.send(ShowBlocks())
         return self._blocks
+
+    def _abandon(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        for inbox in set(self._inboxes.values()):
+            self._end(inbox, UnavailableError(self.failure))
+        for task in self._tasks:
+            task.cancel()
 
     def _top_up(self, inbox: Inbox) -> None:
         for command in inbox.next_commands(self._request_ids):

@@ -21,6 +21,7 @@ from nybble.models.tokenization.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 STOPPING = "The server is shutting down."
+UNLOADED = "The model was unloaded."
 MAX_LOADS = 3  # of a model whose files keep changing
 COUNTERS = [field.name for field in fields(EngineStats) if field.name.startswith("num_")]
 GAUGES = ["weight_bytes", "kv_cache_bytes", "num_used_blocks", "num_cached_blocks", "num_running", "num_waiting"]
@@ -113,8 +114,9 @@ class HostedModel:
     def close(self) -> None:
         self.state = "stopping"
         if engine := self.engine:
-            engine.kill(STOPPING)
+            engine.stop(STOPPING)
             engine.wait_for_exit()
+            engine.kill(STOPPING)
 
     async def _start_engine(self, entry: ModelEntry, tokenizer: PendingTokenizer, make_room: MakeRoom) -> ServedModel:
         # Where the engine fails first, it names the same fault, and nobody awaits the tokenizer.
@@ -141,8 +143,11 @@ class HostedModel:
         if self.state != "stopping":
             self.state = "restarting" if self.failure else "unloaded"
         if engine:
-            engine.kill("The model was unloaded.")
-            await asyncio.to_thread(engine.wait_for_exit)
+            engine.stop(UNLOADED)
+            try:
+                await asyncio.to_thread(engine.wait_for_exit)
+            finally:
+                engine.kill(UNLOADED)
 
     def _keep_counters(self) -> None:
         if self.engine and self.state == "ready":

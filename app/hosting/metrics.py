@@ -29,6 +29,10 @@ GAUGES = {
     "vllm:num_requests_waiting": ("num_waiting", "Requests that wait for blocks, or for room under max_num_seqs."),
     "vllm:kv_cache_usage_perc": ("used_share", "The share of KV blocks in use, from 0 to 1."),
     "nybble:weight_bytes": ("weight_bytes", "Memory that the weights take. 0 while the model is not loaded."),
+    "nybble:disk_cache_bytes": (
+        "disk_cache_bytes",
+        "The prefix cache on disk, of all models, at this one's last write.",
+    ),
 }
 COUNTERS = {
     "vllm:prompt_tokens": ("num_prompt_tokens", "Prompt tokens."),
@@ -39,6 +43,11 @@ COUNTERS = {
     "vllm:spec_decode_num_draft_tokens": ("num_draft_tokens", "Draft tokens."),
     "vllm:spec_decode_num_accepted_tokens": ("num_accepted_tokens", "Accepted draft tokens."),
     "nybble:swapped_blocks": ("num_swapped_blocks", "Blocks swapped to host memory."),
+    "nybble:disk_cache_hits": ("num_disk_cached_tokens", "Of the prefix cache's hits, the tokens that came from disk."),
+    "nybble:disk_cache_read_blocks": ("num_disk_read_blocks", "Blocks read from disk."),
+    "nybble:disk_cache_failed_reads": ("num_disk_failed_reads", "Blocks on disk that were damaged, or had just gone."),
+    "nybble:disk_cache_written_blocks": ("num_disk_written_blocks", "Blocks written to disk."),
+    "nybble:disk_cache_dropped_blocks": ("num_disk_dropped_blocks", "Blocks that the disk had no room or time for."),
     "nybble:engine_restarts": ("num_restarts", "Times that the engine died or hung."),
 }
 
@@ -107,6 +116,7 @@ class Metrics:
 
 def _of_engines(all_stats: Sequence[Mapping[str, Any]]) -> Iterator[Metric]:
     rows = [{**stats, "used_share": stats["num_used_blocks"] / (stats.get("num_blocks") or 1)} for stats in all_stats]
+    rows = [{"disk_cache_bytes": 0, **row} for row in rows]  # until a model's first load
     for kind, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
         for name, (key, about) in table.items():
             family = kind(name, about, labels=["model_name"])

@@ -46,6 +46,10 @@ class ShowBlocks:
     """Asks for `WorkerReport.blocks`."""
 
 
+class Finish:
+    """Follows the abort of every request. The process ends once the prefix cache on disk is written."""
+
+
 class Ready(NamedTuple):
     info: EngineInfo
     stats: dict[str, Any]
@@ -117,7 +121,7 @@ class Worker:
             self._parent.send(WorkerReport([], self._engine.stats()))
             self._last_beat_s = time.monotonic()
 
-    def _obey(self, command: AddRequest | AbortRequest | GrammarDone | ShowBlocks) -> None:
+    def _obey(self, command: AddRequest | AbortRequest | GrammarDone | ShowBlocks | Finish) -> None:
         match command:
             case AddRequest(request_id, request):
                 with self._reporting(request_id):
@@ -130,6 +134,10 @@ class Worker:
                 self._abort(request_id)
             case ShowBlocks():
                 self._blocks = self._engine.block_states()
+            case Finish():
+                while self._engine.has_work:
+                    self._engine.step()
+                os._exit(0)  # taking torch down in good order would cost a second
 
     def _add(self, request_id: int, request: EngineRequest) -> None:
         if request.pooling:

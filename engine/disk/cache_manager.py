@@ -71,7 +71,7 @@ class DiskCacheManager(CacheManager):
     def admit(self, request: Request) -> bool:
         sequence, request.admitted_ns = request.sequences[0], time.time_ns()
         count = self._num_reusable(sequence)
-        if request.is_private or not count or self._store.is_stalled:
+        if request.is_private or not count or request.host_blocks or self._store.is_stalled:  # swap space is nearer
             self._lookups.pop(request.id, None)
             return True
         keys = self._keys(sequence, count)[:count]
@@ -84,8 +84,7 @@ class DiskCacheManager(CacheManager):
             return False
         del self._lookups[request.id]
         sequence.num_shared = reach.shared * self.block_size
-        # Swapped blocks come back with the hit itself.
-        self._reader.start(request.id, [entry for entry in entries if not self._is_only_on_host(*entry[:2])])
+        self._reader.start(request.id, entries)
         if request.id in self._reader.fetches:
             self._ends_in_memory[request.id] = self._end_in_memory(keys)
         return True
@@ -102,6 +101,11 @@ class DiskCacheManager(CacheManager):
             self._stats.num_disk_cached_tokens += max(num_gained, 0) * self.block_size
         self._reader.end(request.id)
         return False
+
+    def distrust(self, sequence: Sequence) -> None:
+        """A passing fault of the hardware would otherwise fail its prompt after every restart."""
+        indices, groups = range(len(sequence.token_ids) // self.block_size), range(len(self._pools))
+        self._writer.remove([self._entry(sequence, group, index) for index in indices for group in groups])
 
     def take_cached(self, sequence: Sequence) -> int:
         num_shared = sequence.num_shared  # with a prompt on disk, which may be more than with any in memory
@@ -140,14 +144,16 @@ class DiskCacheManager(CacheManager):
         self._ends_in_memory.pop(request.id, None)
         self._reader.end(request.id)
         is_beam = request.params.use_beam_search and sequence.num_generated  # those are freed in every step
-        if sequence.num_published and _is_kept(request) and not (will_resume or is_beam):
+        if sequence.num_computed and _is_kept(request) and not (will_resume or is_beam):
+            if sequence.num_computed <= request.num_prompt_tokens:  # aborted, perhaps right after a chunk
+                self.settle(sequence)
             self._writer.keep(self._worth_keeping(sequence))
         super().free(sequence, will_resume)
 
     def _look_up(self, request: Request, keys: list[bytes]) -> Reach | None:
         """None while the disk has yet to answer."""
         if request.id not in self._lookups:
-            in_memory = [[self._is_in_memory(group, key) for key in keys] for group in range(len(self._pools))]
+            in_memory = [[bool(pool.find(key)) for key in keys] for pool in self._pools]
             self._lookups[request.id] = job = self._store.look_up(partial(self._search, keys, in_memory))
             start_s = time.monotonic()
             with suppress(TimeoutError):
@@ -162,7 +168,7 @@ class DiskCacheManager(CacheManager):
         return self._reach(len(keys), has)
 
     def _end_in_memory(self, keys: list[bytes]) -> int:
-        return self._reach(len(keys), lambda group, index: self._is_in_memory(group, keys[index])).end
+        return self._reach(len(keys), lambda group, index: bool(self._pools[group].find(keys[index]))).end
 
     def _reach(self, count: int, has: HasBlock) -> Reach:
         end = shared = self._attention_end(count, has)
@@ -184,12 +190,6 @@ class DiskCacheManager(CacheManager):
                 return end
             end = gap
 
-    def _is_in_memory(self, group: int, key: bytes) -> bool:
-        return bool(self._pools[group].find(key)) or self._is_only_on_host(group, key)
-
-    def _is_only_on_host(self, group: int, key: bytes) -> bool:
-        return group < len(self.groups) and bool(self.groups[group].host.find(key)) and not self._pools[group].find(key)
-
     def _worth_keeping(self, sequence: Sequence) -> list[Entry]:
         """Few prompts part from an answer in its middle, so of that only what its end attends to."""
         request, size, end = sequence.request, self.block_size, sequence.num_published
@@ -198,7 +198,7 @@ class DiskCacheManager(CacheManager):
         entries += self._entries(sequence, prompt_end, end, end * size)
         if self.states:
             stops = {*self._stops(sequence), request.num_cached_tokens}
-            indices = {stop // size - 1 for stop in stops if 0 < stop <= end * size}
+            indices = {stop // size - 1 for stop in stops if 0 < stop < sequence.num_computed}
             later = range(max(indices, default=-1) + 1, end)
             indices.update(index for index in later if sequence.block_keys[index] == sequence.passing_snapshot)
             entries += [self._entry(sequence, len(self.groups), index) for index in sorted(indices)]

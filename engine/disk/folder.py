@@ -125,6 +125,10 @@ class BlockFolder:
                     num_written += self._write(file, max_bytes)
         return num_written
 
+    def remove(self, names: Sequence[bytes]) -> None:
+        self._damaged.extend(names)
+        self.write([])
+
     def warn(self, problem: str) -> None:
         """Once for each problem."""
         if problem not in self._warnings:

@@ -49,8 +49,11 @@ class DiskStore:
         return self._submit(self._readers, lambda: self.folder.read(self._file(entry, buffer)))
 
     def write(self, staged: Sequence[tuple[Entry, int]]) -> Future[int]:
-        """Gives how many were written. Writes and touches end in the order of their calls."""
+        """Gives how many were written. Writes, removals and touches end in the order of their calls."""
         return self._submit(self._writer, lambda: self.folder.write(list(starmap(self._file, staged))))
+
+    def remove(self, entries: Sequence[Entry]) -> Future[None]:
+        return self._submit(self._writer, lambda: self.folder.remove([self._name(*entry[:2]) for entry in entries]))
 
     def tidy(self, notes: Sequence[BlockFile]) -> None:
         """Behind the start: counts the files, applies the limit, and writes these."""

@@ -18,7 +18,8 @@ class Writer:
         self._backlogs = [OrderedDict[bytes, Entry]() for _ in pools]
         self._copying: dict[tuple[int, int], Entry] = {}  # by group and buffer
         self._under_way: set[tuple[int, bytes]] = set()  # being copied or written
-        self._jobs: deque[tuple[Future[Any], list[tuple[Entry, int]]]] = deque()  # a write has buffers, a touch none
+        self._barred: set[bytes] = set()  # keys
+        self._jobs: deque[tuple[Future[Any], list[tuple[Entry, int]]]] = deque()  # only a write has buffers
 
     @property
     def has_work(self) -> bool:
@@ -34,6 +35,11 @@ class Writer:
         if entries and not self._store.is_stalled:
             self._jobs.append((self._store.touch(entries), []))
 
+    def remove(self, entries: Sequence[Entry]) -> None:
+        """Nor are they written again, since what memory holds may be the same."""
+        self._barred.update(entry.key for entry in entries)
+        self._jobs.append((self._store.remove(entries), []))
+
     def advance(self) -> None:
         """Before the plan allocates anything, so that a block which the last step released is still there."""
         while self._jobs and self._jobs[0][0].done():
@@ -41,7 +47,7 @@ class Writer:
             if staged:
                 self._written(staged, job.result())
                 continue
-            for entry in job.result():
+            for entry in job.result() or ():
                 if self._pools[entry.group].find(entry.key):
                     self.add(entry)
         is_stalled = self._store.is_stalled
@@ -58,6 +64,9 @@ class Writer:
 
     def copied(self, moves: Sequence[Move]) -> None:
         staged = [(self._copying.pop((group, buffer)), buffer) for kind, _, buffer, group in moves if kind == "to disk"]
+        if self._barred:
+            self._written([pair for pair in staged if pair[0].key in self._barred], 0)
+            staged = [pair for pair in staged if pair[0].key not in self._barred]
         if staged:
             self._jobs.append((self._store.write(staged), staged))
 

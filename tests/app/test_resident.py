@@ -55,6 +55,8 @@ def box(monkeypatch):
         def kill(self, reason):
             self.failure = self.failure or reason
 
+        stop = kill
+
         def wait_for_exit(self):
             pass
 

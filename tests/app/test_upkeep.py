@@ -151,7 +151,7 @@ def test_a_model_whose_files_change_as_it_loads_is_loaded_three_times_at_most(tm
 
     class Engine(SimpleNamespace):
         def __init__(self, *_):
-            super().__init__(failure=None, kill=lambda _: None, wait_for_exit=lambda: None)
+            super().__init__(failure=None, stop=lambda _: None, kill=lambda _: None, wait_for_exit=lambda: None)
             engines.append(self)
 
         async def wait_until_ready(self, *_):

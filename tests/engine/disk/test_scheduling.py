@@ -173,7 +173,7 @@ def test_an_aborted_prompt_is_resumed(limits):
     run_until(simulation, lambda: request.sequences[0].num_computed == 48)
     simulation.scheduler.abort(request.id)
     simulation.drain()
-    assert after_a_restart(limits, folder, prompt) == 32
+    assert after_a_restart(limits, folder, prompt) == (32 if limits.num_states else 48)
 
 
 def test_a_hit_in_memory_writes_what_the_disk_has_lost():
