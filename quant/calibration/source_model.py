@@ -11,7 +11,7 @@ import torch
 from nybble.errors import OptionError
 from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.checkpoint.checkpoint import Checkpoint
-from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL
+from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL, PREDICTION_LAYER
 from nybble.models.checkpoint.source import open_source
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.families import config_of
@@ -70,7 +70,9 @@ class SourceModel:
         """Towers for images and sound, and layers that predict further tokens."""
         is_foreign = self.loader.conversion.is_foreign if self.loader.conversion else NOT_THE_TEXT_MODEL.match
         store = self.checkpoint.store
-        foreign = filter(is_foreign, store.tensors)
+        numbered = {found[1] for found in map(PREDICTION_LAYER.match, store.tensors) if found}
+        prefixes = () if self.loader.conversion else tuple(numbered)
+        foreign = [name for name in store.tensors if is_foreign(name) or name.startswith(prefixes)]
         return {store.stored_names.get(name, name): store.tensors[name] for name in foreign}
 
     def window_length(self, asked: int | None, usual: int) -> int:

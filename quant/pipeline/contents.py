@@ -1,5 +1,6 @@
 """Which tensors the output holds, and so its exact size, before any of them is computed."""
 
+import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -18,6 +19,8 @@ from nybble.quant.pipeline.plan import QuantizePlan, Specs
 from nybble.quant.writers import WRITERS
 from nybble.quant.writers.base import Skipped, Storage
 from nybble.quant.writers.shards import Entry, file_bytes, split_into_shards
+
+TOWER = re.compile(r"(?:model\.)?(layers\.\d+|[^.]+)")  # an MTP layer may be numbered on from the last
 
 
 def encoded(plan: QuantizePlan, name: str, weight: QuantizedWeight, storage: Storage) -> dict[str, Tensor]:
@@ -74,7 +77,7 @@ def quantization_config(plan: QuantizePlan, specs: Specs) -> dict[str, Any]:
         if matrix.name not in storages
         for name in matrix.spellings
     ]
-    towers = {name.removeprefix("model.").partition(".")[0] for name in model.source.foreign_tensors()}
+    towers = {found[1] for found in map(TOWER.match, model.source.foreign_tensors()) if found}
     skipped = Skipped([published(name) for name in unquantized], sorted(towers))
     modules = {published(name): storage for name, storage in storages.items()}
     return plan.writer.settings(modules, skipped, model.stored_dtype)

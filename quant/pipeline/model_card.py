@@ -62,7 +62,7 @@ def write_config(plan: QuantizePlan, specs: Specs, folder: Path) -> None:
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = config["text_config"] | tying
     if config.get("num_nextn_predict_layers") and not plan.model.source.foreign_tensors():
-        config["num_nextn_predict_layers"] = 0  # numbered among the layers, they are left out
+        config["num_nextn_predict_layers"] = 0  # the source has none, or they are left out
     write_json(folder / "config.json", config, allow_nan=True)  # Nemotron's has Infinity
     if plan.format == "gptq":  # auto-gptq reads only this one
         write_json(folder / "quantize_config.json", settings)

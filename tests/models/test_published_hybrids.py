@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -322,9 +323,16 @@ def test_an_ordinary_layer_is_not_taken_for_the_prediction_layer(tmp_path):
 
 
 @pytest.mark.long
-def test_a_quantized_glm_has_no_prediction_layer_and_says_so(tmp_path):
+def test_a_quantized_glm_keeps_its_prediction_layer_and_lists_it_as_unquantized(tmp_path):
     edit_tensors(source := write_glm(tmp_path / "source"), add_prediction_layer)
     run(source, out := tmp_path / "out", method="rtn", samples=1)
-    assert json.loads((out / "config.json").read_text())["num_nextn_predict_layers"] == 0
-    expected = unpacked(out, tmp_path / "plain")(torch.tensor([PROMPT])).logits[0].detach()
-    assert relative_error(LLM(out, **EXACT).logits(PROMPT), expected) < 1e-4
+    config, before, after = json.loads((out / "config.json").read_text()), tensors_of(source), tensors_of(out)
+    assert config["num_nextn_predict_layers"] == 1
+    kept = [name for name in before if ".layers.4." in name]
+    assert kept and all(torch.equal(after[name], before[name]) for name in kept)
+    patterns = [rule[3:] for rule in config["quantization_config"]["ignore"] if rule.startswith("re:")]
+    for layer, is_ignored in ((4, True), (3, False)):
+        assert any(re.match(rule, f"model.layers.{layer}.self_attn.o_proj") for rule in patterns) == is_ignored
+    got = LLM(out, **EXACT).logits(PROMPT)
+    edit_tensors(out, lambda tensors: [tensors.pop(name) for name in kept])  # transformers knows it by its number
+    assert relative_error(got, unpacked(out, tmp_path / "plain")(torch.tensor([PROMPT])).logits[0].detach()) < 1e-4
