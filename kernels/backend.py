@@ -37,6 +37,18 @@ Intermediate = Any
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """What recurrent layers must know of a batch that may have drafts. Both tensors are [sequences].
+
+    In a batch of decodes, a longer chunk is cut into a sequence for each token. The first of them has the numbers of
+    the whole chunk here, and the others have zeros.
+    """
+
+    chunk_sizes: Tensor
+    counts: Tensor  # the chunk's last tokens that are drafted. At most one other token comes before them
+
+
+@dataclass(frozen=True)
 class Batch:
     """One step's chunks, laid end to end. Tensors are contiguous int32 on the back end's device.
 
@@ -58,6 +70,7 @@ class Batch:
     # [tokens]: for two-way attention, how many of its sequence's tokens each one sees. It takes in the token itself,
     # is at most the sequence's length, and never falls along a chunk.
     visible_ends: Tensor | None = None
+    drafts: Drafts | None = None  # only for states with `max_drafts`
 
     def of_group(self, index: int) -> Batch:
         return self.other_groups[index - 1] if index else self
@@ -341,6 +354,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """Advances each sequence's state by its chunk, from nothing if that is its first. See `DeltaRule`.
 
+        After drafted tokens, the next chunk may start at any of them, or after the last. That takes the others back.
         qkv: [tokens, channels]. The next two: [tokens, value heads]. Returns [tokens, value heads * value_dim].
         """
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.kernels.backend import Backend, Batch, CacheSpec, HeadTransform, LatentTransform, Sampling
+from nybble.kernels.backend import Backend, Batch, CacheSpec, Drafts, HeadTransform, LatentTransform, Sampling
 from nybble.kernels.checks import OpChecker, Verdict
 from nybble.kernels.examples import GGUF_TYPES, WEIGHT_TYPES, example_batch, random_weight, sized
 from nybble.kernels.layout import round_up
@@ -204,8 +204,13 @@ def _recurrent_cases(backend: Backend, sizes: CaseSizes) -> Cases:
     shapes = (4, spec.num_channels), spec.num_channels, 2, 2, 2
     conv, conv_bias, rates, biases, skips = (torch.rand(shape, device=device) / 2 for shape in shapes)
     delta_rule, mamba = DeltaRule(conv, rates, biases), Mamba(conv, conv_bias, rates, biases, skips, 0.4, 1.5)
-    state, conv_state = (allocate_state(kept, 4, device) for kept in (spec, StateSpec.of_conv(spec.num_channels, 3)))
-    for step, batch in _batches(backend, sizes).items():
+    specs, batches = (spec, StateSpec.of_conv(spec.num_channels, 3)), _batches(backend, sizes)
+    decodes = example_batch([range(sizes.depth - 1, sizes.depth)] * 4, [0], sizes.depth, device)
+    for step, batch in {"drafts": decodes, "drafts beside a prefill": batches["prefill"]}.items():
+        batches[step] = replace(batch, drafts=Drafts(batch.lengths, batch.lengths))
+    for step, batch in batches.items():
+        max_drafts = 2 if batch.drafts else 0
+        state, conv_state = (allocate_state(replace(kept, max_drafts=max_drafts), 4, device) for kept in specs)
         x, *gates = _empty(backend, len(batch.slots), spec.num_channels + 4).split([spec.num_channels, 2, 2], 1)
         yield f"delta rule: {step}", "delta_net", (x, *gates, delta_rule, state, batch)
         yield f"Mamba-2: {step}", "mamba", (x, gates[0], mamba, state, batch)

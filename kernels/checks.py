@@ -27,7 +27,7 @@ from nybble.kernels.backend import (
     LayerCache,
     Sampling,
 )
-from nybble.kernels.examples import example_batch
+from nybble.kernels.examples import drafting_batch, example_batch
 from nybble.kernels.layout import round_up
 from nybble.kernels.memory import allocate_state
 from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
@@ -335,23 +335,41 @@ class OpChecker:
             batch = replace(batch, lengths=batch.lengths[:4], slots=batch.slots[:4])
         their_inputs = [self._fill(part) for part in inputs]
         chunks = _example_chunks(batch, 2 * RECURRENT_CHUNK, min(RECURRENT_CHUNK, batch.longest_chunk))[-1]
+        drafts = [0] * len(chunks)
+        if batch.drafts:
+            chunks, drafts = _with_a_draft(chunks, state.spec.max_drafts, batch.longest_chunk == 1)
         num_rows, num_live = sum(map(len, chunks)), sum(map(bool, chunks))
         if len(state.recent) < num_live:
             state = allocate_state(state.spec, num_live, self._device)
-        live = [part[:num_live].flatten(1) for part in (state.recent, state.matrices) if part.numel()]
+        live = [part[:num_live].flatten(1) for part in state.tensors if part.is_floating_point()]
         before = [self._fill(part) for part in live]
+        starts = batch.lengths.new_tensor([chunk.start for chunk in chunks[:num_live]])
 
-        def run(backend: Backend, inputs: Sequence[Tensor], batch: Batch) -> list[Tensor]:
+        def batch_of(backend: Backend, ranges: list[range]) -> Batch:
+            if backend is self._reference:
+                theirs = drafting_batch(ranges[:num_live], drafts[:num_live], False, self._device)
+                return theirs if batch.drafts else replace(theirs, drafts=None)
+            if not batch.drafts:
+                return self._batch_like(batch, ranges, [0], 2**20)
+            ours = drafting_batch(ranges, drafts, batch.longest_chunk == 1, self._device)
+            return replace(ours, slots=batch.slots, longest_chunk=batch.longest_chunk)
+
+        def run(backend: Backend, inputs: Sequence[Tensor], steps: list[list[range]]) -> list[Tensor]:
             for part, values in zip(live, before, strict=True):
                 part.copy_(values)
-            out = getattr(backend, op)(*inputs, *rule, state, batch)[:num_rows]
-            return [out, *(part.clone() for part in live)]
+            state.num_applied[:num_live] = starts[:, None] - 1  # so each has one accepted token to apply
+            outs = [getattr(backend, op)(*inputs, *rule, state, batch_of(backend, step))[:num_rows] for step in steps]
+            # Back ends may share an update's scale differently between key and steps, so only the next step shows it.
+            return [*outs, *(part.clone() for part in live[:2])]
 
         first_chunks = [range(len(chunk)) for chunk in chunks]  # these must ignore the state
         for ranges in (chunks, first_chunks):
-            expected = run(self._reference, their_inputs, example_batch(ranges[:num_live], [0], 2**20, self._device))
-            ours = self._batch_like(batch, ranges, [0], 2**20)
-            yield partial(run, self.backend, inputs, ours), expected, 2 * self._rounding
+            steps = [ranges]
+            if batch.drafts:  # the last drafted token is rejected
+                ends = [chunk.stop - bool(count) for chunk, count in zip(ranges, drafts, strict=True)]
+                steps.append([range(end, end + len(chunk)) for end, chunk in zip(ends, ranges, strict=True)])
+            expected = run(self._reference, their_inputs, steps)
+            yield partial(run, self.backend, inputs, steps), expected, 2 * self._rounding
 
     def _reference_weight(self, weight: Any) -> Any:
         return self._reference_weights[id(weight)]
@@ -430,6 +448,19 @@ def _example_chunks(batch: Batch, depth: int, short_chunk: int = SHORT_CHUNK) ->
         [*decodes(num_decodes), range(depth - min(short_chunk, num_tokens - num_decodes, depth), depth)],
     ]
     return [chunks + [range(0)] * (num_sequences - len(chunks)) for chunks in examples]
+
+
+def _with_a_draft(chunks: list[range], max_drafts: int, as_decodes: bool) -> tuple[list[range], list[int]]:
+    """And each one's number of drafted tokens. The first chunk takes its draft's rows from the last ones."""
+    first, *others = [chunk for chunk in chunks if chunk]
+    spare = len(others) if as_decodes else len(others[-1]) - 2 if others else 0
+    count = max(min(max_drafts, spare, 2), 0)
+    if as_decodes:
+        others = others[count:]
+    else:
+        others[-1:] = [last[count:] for last in others[-1:]]
+        others += [chunk for chunk in chunks if not chunk]
+    return [range(first.start, first.stop + count), *others], [count] + [0] * len(others)
 
 
 def _reference_cache(cache: LayerCache, table: Sequence[int]) -> LayerCache:

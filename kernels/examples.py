@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.kernels.backend import Batch
+from nybble.kernels.backend import Batch, Drafts
 from nybble.kernels.weights import (
     SUPER_BLOCK,
     CodebookWeight,
@@ -122,3 +122,14 @@ def example_batch(chunks: Sequence[range], table: Sequence[int], block_size: int
     tensors: dict = {name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in integers.items()}
     longest = max(lengths)
     return Batch(**tensors, longest_chunk=max(map(len, chunks)), longest_sequence=longest, longest_decode=longest)
+
+
+def drafting_batch(chunks: Sequence[range], counts: Sequence[int], as_decodes: bool, device: torch.device) -> Batch:
+    """For recurrent layers. Each chunk ends in so many drafted tokens. `as_decodes` cuts them as `Drafts` says."""
+    parts, rows = list[range](), list[tuple[int, int, int]]()
+    for state, (chunk, count) in enumerate(zip(chunks, counts, strict=True)):
+        pieces = [range(position, position + 1) for position in chunk] if as_decodes else [chunk]
+        parts += pieces
+        rows += [(state, len(chunk), count), *[(state, 0, 0)] * (len(pieces) - 1)]
+    states, *drafts = torch.tensor(rows, dtype=torch.int32, device=device).T.contiguous()
+    return replace(example_batch(parts, [0], 2**20, device), states=states, drafts=Drafts(*drafts))

@@ -64,8 +64,8 @@ def allocate_cache(
 
 
 def allocate_state(spec: StateSpec, num_states: int, device: torch.device) -> LayerState:
-    shapes = (spec.conv_width, spec.num_channels), (spec.num_value_heads, spec.value_dim, spec.key_dim)
-    return LayerState(spec, *(allocate((num_states, *shape), torch.float32, device) for shape in shapes))
+    parts = zip(spec.shapes, (torch.float32, torch.float32, torch.float32, torch.int32), strict=True)
+    return LayerState(spec, *(allocate((num_states, *shape), dtype, device) for shape, dtype in parts))
 
 
 def stack_parts(

@@ -63,6 +63,7 @@ class StateSpec:
     key_dim: int
     value_dim: int
     conv_width: int
+    max_drafts: int = 0  # drafted tokens in a row that it can take back
 
     @classmethod
     def of_conv(cls, num_channels: int, conv_width: int) -> "StateSpec":
@@ -75,17 +76,55 @@ class StateSpec:
         return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
 
     @property
+    def num_recent(self) -> int:
+        return self.conv_width + self.max_drafts
+
+    @property
+    def num_updates(self) -> int:
+        """A step reads one draft's while it writes the next one's, and a verified token lies between the two."""
+        return 2 * self.max_drafts + 1 if self.max_drafts and self.key_dim else 0
+
+    @property
+    def update_width(self) -> int:
+        return self.num_key_heads * self.key_dim + self.num_value_heads * (self.value_dim + 1)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of one sequence's part of each tensor in `LayerState`."""
+        return (
+            (self.num_recent, self.num_channels),
+            (self.num_value_heads, self.value_dim, self.key_dim),
+            (self.num_updates, self.update_width),
+            (2 if self.num_updates else 0,),
+        )
+
+    @property
     def num_bytes(self) -> int:
-        return 4 * (self.conv_width * self.num_channels + self.num_value_heads * self.value_dim * self.key_dim)
+        return 4 * sum(map(math.prod, self.shapes))
 
 
 @dataclass(frozen=True)
 class LayerState:
-    """A state that was never written may hold anything."""
+    """A state that was never written may hold anything.
+
+    Drafted tokens stay out of the matrices. Each leaves its update, S = S * kept + steps keyᵀ, and the next chunk
+    first applies those that lie before its own start. So its position is all that says how many were accepted.
+
+    `recent` and `updates` are rings: a token's row is its position, modulo their length.
+    """
 
     spec: StateSpec
-    recent: Tensor  # [states, conv_width, channels]: the last inputs, oldest first
+    recent: Tensor  # [states, num_recent, channels]: the last inputs
     matrices: Tensor  # [states, value heads, value_dim, key_dim]
+    updates: Tensor  # [states, num_updates, update_width]: all heads' keys, then their steps, then what each keeps
+    # [states, 2] int32: the tokens in the matrices, before the last chunk and after it. The convolution sets both, so
+    # that no part of the recurrence reads what another writes.
+    num_applied: Tensor
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that are not empty."""
+        return [part for part in (self.recent, self.matrices, self.updates, self.num_applied) if part.numel()]
 
 
 class DeltaRule(NamedTuple):

@@ -43,8 +43,9 @@ CacheStruct = _struct(
 ActivationStruct = _struct("activation", ints="function", doubles="slope limit")
 RecurrenceStruct = _struct(
     "recurrence",
-    ints="num_key_heads num_value_heads key_dim value_dim conv_width num_states num_tokens num_sequences x_stride",
-    pointers="recent matrices conv conv_bias chunk_starts lengths states x",
+    ints="num_key_heads num_value_heads key_dim value_dim conv_width max_drafts num_states "
+    "num_tokens num_sequences x_stride",
+    pointers="recent matrices updates num_applied conv conv_bias chunk_starts lengths states chunk_sizes num_drafts x",
 )
 
 Pack = _struct("pack_call", weight=WeightStruct, pointers="codes scales offsets super_scales super_offsets")

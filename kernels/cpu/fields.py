@@ -70,7 +70,7 @@ def of_attention(queries: Tensor, cache: LayerCache, batch: Batch) -> dict[str, 
 
 
 def recurrence(x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch) -> ctypes.Structure:
-    spec = state.spec
+    spec, num_sequences = state.spec, batch.lengths.shape[0]
     if batch.states is None or batch.states.shape != batch.lengths.shape:
         raise ValueError("Expected a state for each sequence of the batch.")
     return calls.RecurrenceStruct(
@@ -78,13 +78,17 @@ def recurrence(x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, 
         num_states=state.recent.shape[0],
         recent=state.recent.data_ptr(),
         matrices=state.matrices.data_ptr(),
+        updates=state.updates.data_ptr(),
+        num_applied=state.num_applied.data_ptr() if spec.num_updates else 0,
         conv=checked_address(conv, spec.conv_width * spec.num_channels),
         conv_bias=checked_address(bias, spec.num_channels),
         num_tokens=x.shape[0],
-        num_sequences=batch.lengths.shape[0],
+        num_sequences=num_sequences,
         chunk_starts=batch.chunk_starts.data_ptr(),
         lengths=batch.lengths.data_ptr(),
         states=batch.states.data_ptr(),
+        chunk_sizes=checked_address(batch.drafts.chunk_sizes if batch.drafts else None, num_sequences, torch.int32),
+        num_drafts=checked_address(batch.drafts.counts if batch.drafts else None, num_sequences, torch.int32),
         x=x.data_ptr(),
         x_stride=row_stride(x, x.shape[0], spec.num_channels),
     )

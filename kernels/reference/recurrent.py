@@ -1,6 +1,7 @@
 """The recurrent layers, one token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,22 +10,58 @@ from torch.nn import functional
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import L2_EPS, DeltaRule, LayerState, Mamba, StateSpec
 
+Advance = Callable[[Tensor, Tensor, Tensor], None]  # by a token's keys, its steps, and what each head keeps
+
 
 def _convolved(
     x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch
-) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each token, its convolved channels, and its sequence's matrices."""
+) -> Iterator[tuple[int, Tensor, Tensor, Advance]]:
+    """Each token, its convolved channels, its sequence's matrices, and what updates those in place."""
     assert batch.states is not None
-    starts = batch.chunk_starts.tolist()
-    for index, length, start, end in zip(
-        batch.states.tolist(), batch.lengths.tolist(), starts, starts[1:], strict=False
-    ):
+    spec, own_sizes = state.spec, batch.chunk_starts.diff()
+    sizes, counts = (batch.drafts.chunk_sizes, batch.drafts.counts) if batch.drafts else (own_sizes, 0 * own_sizes)
+    chunks = torch.stack([batch.states, batch.chunk_starts[:-1], batch.lengths - own_sizes, sizes, counts], 1)
+    for index, start, num_past, size, num_drafts in chunks.tolist():
+        if not size:
+            continue
         recent, matrices = state.recent[index], state.matrices[index]
-        if length == end - start:
-            recent.zero_(), matrices.zero_()
-        for token in range(start, end):
-            recent.copy_(torch.cat([recent[1:], x[token, None].float()]))
-            yield token, (recent * conv).sum(0) + (0 if bias is None else bias), matrices
+        first_draft = num_past + size - num_drafts
+        if not num_past:
+            matrices.zero_()
+        if spec.num_updates:
+            matrices = _with_accepted(state, index, num_past, first_draft)
+        for token, position in enumerate(range(num_past, num_past + size), start):
+            recent[position % spec.num_recent] = x[token]
+            rows = [earlier % spec.num_recent for earlier in range(position + 1)[-spec.conv_width :]]
+            channels = (recent[rows] * conv[-len(rows) :]).sum(0) + (0 if bias is None else bias)
+            if position == first_draft:
+                matrices = matrices.clone()
+            is_kept = position >= first_draft and spec.num_updates
+            update = state.updates[index, position % spec.num_updates] if is_kept else None
+            yield token, channels, matrices, partial(_advance, spec, matrices, update)
+
+
+def _with_accepted(state: LayerState, index: int, num_past: int, first_draft: int) -> Tensor:
+    """The matrices at a chunk's start. They are a copy if it has only drafted tokens."""
+    spec, matrices, num_applied = state.spec, state.matrices[index], int(state.num_applied[index, 1])
+    state.num_applied[index, 0] = num_applied
+    if first_draft > num_past:
+        state.num_applied[index, 1] = first_draft
+    else:
+        matrices = matrices.clone()
+    for position in range(max(num_applied, num_past - spec.max_drafts, 0), num_past):
+        update = state.updates[index, position % spec.num_updates]
+        _advance(spec, matrices, None, *update.tensor_split([spec.num_key_heads * spec.key_dim, -spec.num_value_heads]))
+    return matrices
+
+
+def _advance(
+    spec: StateSpec, matrices: Tensor, update: Tensor | None, keys: Tensor, steps: Tensor, kept: Tensor
+) -> None:
+    matrices *= kept[:, None, None]
+    matrices += steps.view(-1, spec.value_dim, 1) * _for_each_value_head(keys, spec)
+    if update is not None:
+        update.copy_(torch.cat([keys.flatten(), steps.flatten(), kept]))
 
 
 def _for_each_value_head(keys: Tensor, spec: StateSpec) -> Tensor:
@@ -34,7 +71,7 @@ def _for_each_value_head(keys: Tensor, spec: StateSpec) -> Tensor:
 
 def short_conv(x: Tensor, conv: Tensor, bias: Tensor | None, state: LayerState, batch: Batch) -> Tensor:
     out = x.new_empty(x.shape)
-    for token, channels, _ in _convolved(x, conv, bias, state, batch):
+    for token, channels, _, _ in _convolved(x, conv, bias, state, batch):
         out[token] = channels
     return out
 
@@ -47,15 +84,15 @@ def delta_net(
     out, key_width = qkv.new_empty(len(qkv), spec.num_value_heads, spec.value_dim), spec.num_key_heads * spec.key_dim
 
     def unit_heads(values: Tensor) -> Tensor:
-        heads = _for_each_value_head(values, spec)
-        return heads * (heads.square().sum(2, keepdim=True) + L2_EPS).rsqrt()
+        heads = values.view(-1, spec.key_dim)
+        return heads * (heads.square().sum(1, keepdim=True) + L2_EPS).rsqrt()
 
-    for token, channels, matrices in _convolved(qkv, rule.conv, None, state, batch):
+    for token, channels, matrices, advance in _convolved(qkv, rule.conv, None, state, batch):
         query, key, value = functional.silu(channels).tensor_split([key_width, 2 * key_width])
-        matrices *= kept[token, :, None, None]
-        error = value.view(-1, spec.value_dim) - (matrices * unit_heads(key)).sum(2)
-        matrices += (error * strengths[token, :, None])[:, :, None] * unit_heads(key)
-        out[token] = (matrices * unit_heads(query)).sum(2) * spec.key_dim**-0.5
+        query, key = unit_heads(query), unit_heads(key)
+        recalled = (matrices * _for_each_value_head(key, spec)).sum(2) * kept[token, :, None]
+        advance(key, (value.view(-1, spec.value_dim) - recalled) * strengths[token, :, None], kept[token])
+        out[token] = (matrices * _for_each_value_head(query, spec)).sum(2) * spec.key_dim**-0.5
     return out.flatten(1)
 
 
@@ -63,10 +100,9 @@ def mamba(xbc: Tensor, steps: Tensor, rule: Mamba, state: LayerState, batch: Bat
     spec = state.spec
     steps = functional.softplus(steps + rule.biases).clamp(rule.min_step, rule.max_step)
     out, key_width = xbc.new_empty(len(xbc), spec.num_value_heads, spec.value_dim), spec.num_key_heads * spec.key_dim
-    for token, channels, matrices in _convolved(xbc, rule.conv, rule.conv_bias, state, batch):
+    for token, channels, matrices, advance in _convolved(xbc, rule.conv, rule.conv_bias, state, batch):
         x, b, c = functional.silu(channels).tensor_split([-2 * key_width, -key_width])
         x = x.view(-1, spec.value_dim)
-        matrices *= (-rule.rates * steps[token]).exp()[:, None, None]
-        matrices += (x * steps[token, :, None])[:, :, None] * _for_each_value_head(b, spec)
+        advance(b, x * steps[token, :, None], (-rule.rates * steps[token]).exp())
         out[token] = (matrices * _for_each_value_head(c, spec)).sum(2) + rule.skips[:, None] * x
     return out.flatten(1)

@@ -7,11 +7,23 @@ from torch import Tensor
 
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import L2_EPS, DeltaRule, LayerState
-from nybble.kernels.triton.chunks import BATCH_PARTS
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import load_sum, strides_of
 from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot
-from nybble.kernels.triton.recurrent import STATE_ROWS, chunk_of, convolve, load_matrix, sizes_of, softplus
+from nybble.kernels.triton.recurrent import (
+    CHUNK_PARTS,
+    STATE_ROWS,
+    apply_update,
+    chunk_of,
+    chunks_of,
+    convolve,
+    is_for_kernel,
+    load_matrix,
+    sizes_of,
+    softplus,
+    store_update,
+    updates_of,
+)
 
 EPS = tl.constexpr(L2_EPS)
 TOKENS = tl.constexpr(16)  # that the chunked kernel solves for at once
@@ -70,37 +82,44 @@ def _advance_many(matrix: tl.tensor, inputs: tl.tuple, DTYPE: tl.constexpr, PTX:
 @triton.jit
 def _advance_one(matrix: tl.tensor, inputs: tl.tuple) -> tl.tuple:
     query, key, value, strength, log_kept = inputs
-    matrix *= tl.exp(log_kept)[:, None]
-    matrix += (tl.trans(value) - tl.sum(matrix * key, 1)[:, None]) * strength[:, None] * key
-    return matrix, tl.sum(matrix * query, 1)[None, :]
+    kept = tl.exp(log_kept)[:, None]
+    update = key, (tl.trans(value) - tl.sum(matrix * kept * key, 1)[:, None]) * strength[:, None], kept
+    matrix = apply_update(matrix, update)
+    return matrix, tl.sum(matrix * query, 1)[None, :], update
 
 
-@triton.jit(do_not_specialize=[*BATCH_PARTS, "longest_chunk"])
+@triton.jit(do_not_specialize=[*CHUNK_PARTS, "splits_prompts"])
 def delta_kernel(
-    mixed: tl.tensor, gates: tl.tuple, rates: tl.tensor, biases: tl.tensor, matrices: tl.tensor,
-    chunk_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor, out: tl.tensor, longest_chunk: int, stride: int,
-    split_stride: int, SPLITS: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, CHUNKED: tl.constexpr,
-    ISA: tl.constexpr,
+    mixed: tl.tensor, gates: tl.tuple, rates: tl.tensor, biases: tl.tensor, matrices: tl.tensor, updates: tl.tensor,
+    num_applied: tl.tensor, chunk_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor, chunk_sizes: tl.tensor,
+    num_drafts: tl.tensor, out: tl.tensor, splits_prompts: int, stride: int, split_stride: int, SPLITS: tl.constexpr,
+    S: tl.constexpr, ROWS: tl.constexpr, CHUNKED: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It takes the chunks of up to `longest_chunk` tokens. The chunked kernel leaves decodes to the other."""
     await_inputs(ISA)
     STEP: tl.constexpr = TOKENS if CHUNKED else 1
-    start, end, state, num_past = chunk_of(tl.program_id(0), chunk_starts, lengths, states)
-    if (end - start < (2 if CHUNKED else 1)) | (end - start > longest_chunk):
+    chunk = chunk_of(tl.program_id(0), chunk_starts, lengths, states, chunk_sizes, num_drafts)
+    if not is_for_kernel(chunk, splits_prompts, CHUNKED):
         return
+    start, first_draft, end, _, _ = chunk
     rows = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     values = tl.program_id(1) * S.value_dim + rows
-    matrix, matrices, inside = load_matrix(matrices, state, num_past, rows, S)
+    matrix, matrices, inside = load_matrix(matrices, updates, num_applied, chunk, rows, S)
     for first in range(start, end, STEP):
         tokens = first + tl.arange(0, STEP)
         inputs = _load_tokens(tokens, end, rows, mixed, gates, rates, biases, stride, split_stride, SPLITS, S)
         if CHUNKED:
             matrix, result = _advance_many(matrix, inputs, mixed.dtype.element_ty, ISA.ptx)
         else:
-            matrix, result = _advance_one(matrix, inputs)
+            matrix, result, update = _advance_one(matrix, inputs)
+            if num_drafts is not None:
+                if first >= first_draft:
+                    store_update(updates, update, first, chunk, rows, S)
+                elif first == first_draft - 1:
+                    tl.store(matrices, matrix, inside)
         places = tokens.to(tl.int64)[:, None] * (S.num_value_heads * S.value_dim) + values[None, :]
         tl.store(out + places, result, (tokens[:, None] < end) & (rows[None, :] < S.value_dim))
-    tl.store(matrices, matrix, inside)
+    if CHUNKED or num_drafts is None:
+        tl.store(matrices, matrix, inside)
 
 
 def delta_net(
@@ -109,17 +128,18 @@ def delta_net(
 ) -> Tensor:  # fmt: skip
     """`strengths` and `decays` are columns of one tensor."""
     assert strengths.stride() == decays.stride()
-    spec, sizes, chunks = state.spec, sizes_of(state.spec), (batch.chunk_starts, batch.lengths, batch.states)
+    spec, splits_prompts = state.spec, may_chunk and batch.longest_chunk > 1
     mixed = convolve(qkv, rule.conv, None, state, batch, dtype, isa, has_silu=True)
     out = mixed.new_empty(len(mixed), spec.num_value_heads * spec.value_dim)
 
-    def advance(longest_chunk: int, is_chunked: bool) -> None:
+    def advance(is_chunked: bool) -> None:
         delta_kernel[len(batch.lengths), spec.num_value_heads, -(-spec.value_dim // STATE_ROWS)](
-            mixed, (strengths, decays), rule.rates, rule.biases, state.matrices, *chunks, out, longest_chunk,
-            *strides_of(decays), sizes, STATE_ROWS, is_chunked, **chained_options(isa, stages=1),
+            mixed, (strengths, decays), rule.rates, rule.biases, state.matrices, *updates_of(state), *chunks_of(batch),
+            out, int(splits_prompts), *strides_of(decays), sizes_of(spec), STATE_ROWS, is_chunked,
+            **chained_options(isa, stages=1),
         )  # fmt: skip
 
-    advance(1 if may_chunk else batch.longest_chunk, is_chunked=False)
-    if may_chunk and batch.longest_chunk > 1:
-        advance(batch.longest_chunk, is_chunked=True)
+    advance(is_chunked=False)
+    if splits_prompts:
+        advance(is_chunked=True)
     return out

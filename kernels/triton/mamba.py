@@ -7,11 +7,23 @@ from torch import Tensor
 
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import LayerState, Mamba
-from nybble.kernels.triton.chunks import BATCH_PARTS
 from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import load_sum, strides_of
 from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot
-from nybble.kernels.triton.recurrent import STATE_ROWS, chunk_of, convolve, load_matrix, sizes_of, softplus
+from nybble.kernels.triton.recurrent import (
+    CHUNK_PARTS,
+    STATE_ROWS,
+    apply_update,
+    chunk_of,
+    chunks_of,
+    convolve,
+    is_for_kernel,
+    load_matrix,
+    sizes_of,
+    softplus,
+    store_update,
+    updates_of,
+)
 from nybble.kernels.triton.tiles import scan_tile
 
 
@@ -36,25 +48,28 @@ def _advance_many(
 def _advance_one(
     matrix: tl.tensor, x: tl.tensor, b: tl.tensor, c: tl.tensor, step: tl.tensor, rate: tl.tensor
 ) -> tl.tuple:
-    matrix = matrix * tl.exp(-rate * step)[:, None] + tl.trans(x * step[:, None]) * b
-    return matrix, tl.sum(matrix * c, 1)[None, :]
+    update = b.to(tl.float32), tl.trans(x * step[:, None]), tl.exp(-rate * step)[:, None]
+    matrix = apply_update(matrix, update)
+    return matrix, tl.sum(matrix * c, 1)[None, :], update
 
 
-@triton.jit(do_not_specialize=[*BATCH_PARTS, "longest_chunk"])
+@triton.jit(do_not_specialize=[*CHUNK_PARTS, "splits_prompts"])
 def mamba_kernel(
     mixed: tl.tensor, steps: tl.tensor, rates: tl.tensor, biases: tl.tensor, skips: tl.tensor, matrices: tl.tensor,
-    chunk_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor, out: tl.tensor, longest_chunk: int, min_step: float,
+    updates: tl.tensor, num_applied: tl.tensor, chunk_starts: tl.tensor, lengths: tl.tensor, states: tl.tensor,
+    chunk_sizes: tl.tensor, num_drafts: tl.tensor, out: tl.tensor, splits_prompts: int, min_step: float,
     max_step: float, stride: int, split_stride: int, SPLITS: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr,
     TOKENS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """It takes the chunks of up to `longest_chunk` tokens, TOKENS at a time. With more than one it leaves decodes."""
+    """It takes TOKENS at a time."""
     await_inputs(ISA)
     WIDTH: tl.constexpr = S.num_value_heads * S.value_dim
-    start, end, state, num_past = chunk_of(tl.program_id(0), chunk_starts, lengths, states)
-    if (end - start < (2 if TOKENS > 1 else 1)) | (end - start > longest_chunk):
+    chunk = chunk_of(tl.program_id(0), chunk_starts, lengths, states, chunk_sizes, num_drafts)
+    if not is_for_kernel(chunk, splits_prompts, TOKENS > 1):
         return
+    start, first_draft, end, _, _ = chunk
     head, rows = tl.program_id(1), tl.program_id(2) * ROWS + tl.arange(0, ROWS)
-    matrix, matrices, inside = load_matrix(matrices, state, num_past, rows, S)
+    matrix, matrices, inside = load_matrix(matrices, updates, num_applied, chunk, rows, S)
     dims = tl.arange(0, S.padded_key_dim)[None, :]
     x_columns = head * S.value_dim + rows[None, :]
     b_columns = WIDTH + head // (S.num_value_heads // S.num_key_heads) * S.key_dim + dims
@@ -73,27 +88,33 @@ def mamba_kernel(
         if TOKENS > 1:
             matrix, result = _advance_many(matrix, x, b, c, step, rate, ISA.ptx)
         else:
-            matrix, result = _advance_one(matrix, x, b, c, step, rate)
+            matrix, result, update = _advance_one(matrix, x, b, c, step, rate)
+            if num_drafts is not None:
+                if first >= first_draft:
+                    store_update(updates, update, first, chunk, rows, S)
+                elif first == first_draft - 1:
+                    tl.store(matrices, matrix, inside)
         tl.store(out + token[:, None] * WIDTH + x_columns, result + skip * x, has_x)
-    tl.store(matrices, matrix, inside)
+    if TOKENS > 1 or num_drafts is None:
+        tl.store(matrices, matrix, inside)
 
 
 def mamba(
     xbc: Tensor, steps: Tensor, rule: Mamba, state: LayerState, batch: Batch, may_chunk: bool, dtype: torch.dtype,
     isa: Isa,
 ) -> Tensor:  # fmt: skip
-    spec, sizes = state.spec, sizes_of(state.spec)
+    spec, sizes, splits_prompts = state.spec, sizes_of(state.spec), may_chunk and batch.longest_chunk > 1
     mixed = convolve(xbc, rule.conv, rule.conv_bias, state, batch, dtype, isa, has_silu=True)
     out = mixed.new_empty(len(mixed), spec.num_value_heads * spec.value_dim)
 
-    def advance(longest_chunk: int, tokens: int, warps: int, stages: int) -> None:
+    def advance(tokens: int, warps: int, stages: int) -> None:
         mamba_kernel[len(batch.lengths), spec.num_value_heads, -(-spec.value_dim // STATE_ROWS)](
-            mixed, steps, rule.rates, rule.biases, rule.skips, state.matrices, batch.chunk_starts, batch.lengths,
-            batch.states, out, longest_chunk, float(rule.min_step), float(rule.max_step), *strides_of(steps), sizes,
-            STATE_ROWS, tokens, **chained_options(isa, warps, stages),
+            mixed, steps, rule.rates, rule.biases, rule.skips, state.matrices, *updates_of(state), *chunks_of(batch),
+            out, int(splits_prompts), float(rule.min_step), float(rule.max_step), *strides_of(steps), sizes, STATE_ROWS,
+            tokens, **chained_options(isa, warps, stages),
         )  # fmt: skip
 
-    advance(1 if may_chunk else batch.longest_chunk, tokens=1, warps=4, stages=1)
-    if may_chunk and batch.longest_chunk > 1:
-        advance(batch.longest_chunk, *scan_tile(sizes.padded_key_dim, dtype.itemsize, isa))
+    advance(tokens=1, warps=4, stages=1)
+    if splits_prompts:
+        advance(*scan_tile(sizes.padded_key_dim, dtype.itemsize, isa))
     return out

@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from nybble.kernels.examples import drafting_batch
 from nybble.kernels.memory import allocate_state
 from nybble.kernels.operands import DeltaRule, Mamba, StateSpec
 from tests.kernels.conftest import on_each_kind_of_backend
 from tests.kernels.inputs import ROUNDING, activations, make_batch, worst_row_error
 
+DELTA_RULES = {"ragged": StateSpec(1, 2, 20, 36, 4), "no-past": StateSpec(1, 1, 16, 8, 1)}
 MAMBAS = {
     "three-heads": StateSpec(1, 3, 6, 5, 4),
     "groups": StateSpec(2, 4, 32, 38, 3),
@@ -84,12 +86,55 @@ def check_chunks(backend, op, rule, spec, sizes, whole_sequence):
     assert state.matrices[[0, 2]].isnan().all() and state.recent[[0, 2]].isnan().all()
 
 
-@pytest.mark.parametrize("spec", [StateSpec(1, 2, 20, 36, 4), StateSpec(1, 1, 16, 8, 1)], ids=["ragged", "no-past"])
-def test_delta_rule(backend, spec):
+# For each of two sequences: where its chunk starts, its right tokens, the wrong ones after those, and its drafts.
+DRAFT_STEPS = [
+    [(0, 1, 2, 2), (0, 5, 0, 0)],  # a rejection while the convolution still reaches back past the start
+    [(1, 4, 0, 3), (5, 2, 2, 3)],
+    [(5, 3, 1, 3), (7, 1, 0, 0)],  # after a whole draft, and after part of one
+    [(8, 6, 0, 0), (8, 1, 0, 1)],  # a prompt after a draft; then one token at a time, as a draft model runs
+    [(14, 1, 3, 3), (9, 1, 0, 1)],
+    [(15, 1, 0, 0), (10, 0, 1, 1)],
+    [(16, 1, 0, 0), (10, 2, 0, 1)],
+]
+
+
+def check_drafts(backend, op, rule, spec, sizes, whole_sequence):
+    """Wrong tokens are NaN, so anything that they leave behind shows."""
+    inputs = [activations(backend, 17, sum(sizes)) for _ in "ab"]
+    expected = [whole_sequence(*rows.double().cpu().split(sizes, 1)) for rows in inputs]
+    for as_decodes in (False, True):
+        state, got, wanted = allocate_state(replace(spec, max_drafts=3), 2, backend.device), [], []
+        for part in state.tensors:
+            part.fill_(torch.nan if part.is_floating_point() else -(2**31))
+        for step in DRAFT_STEPS:
+            chunks = [range(start, start + num_right + num_wrong) for start, num_right, num_wrong, _ in step]
+            batch = drafting_batch(chunks, [chunk[3] for chunk in step], as_decodes, backend.device)
+            x = torch.cat(
+                [
+                    functional.pad(rows[start : start + num_right], (0, 0, 0, num_wrong), value=torch.nan)
+                    for rows, (start, num_right, num_wrong, _) in zip(inputs, step, strict=True)
+                ]
+            )
+            got.append(op(*x.split(sizes, 1), *rule, state, batch)[~x[:, 0].isnan()])
+            wanted += [rows[start : start + count] for rows, (start, count, _, _) in zip(expected, step, strict=True)]
+        assert worst_row_error(torch.cat(got).view(1, -1), torch.cat(wanted).view(1, -1)) < 2 * ROUNDING[backend.dtype]
+
+
+def check_delta_rule(check, backend, spec):
     heads, conv = spec.num_value_heads, torch.randn(spec.conv_width, spec.num_channels)
     rule, sizes = DeltaRule(conv, torch.tensor([0.02, 3.0])[:heads], torch.randn(heads)), [conv.shape[1], heads, heads]
     expected = partial(whole_delta_rule, spec, rule)
-    check_chunks(backend, backend.delta_net, [DeltaRule(*on_device(backend, rule))], spec, sizes, expected)
+    check(backend, backend.delta_net, [DeltaRule(*on_device(backend, rule))], spec, sizes, expected)
+
+
+@pytest.mark.parametrize("name", DELTA_RULES)
+def test_delta_rule(backend, name):
+    check_delta_rule(check_chunks, backend, DELTA_RULES[name])
+
+
+@on_each_kind_of_backend(DELTA_RULES)
+def test_delta_rule_takes_drafts_back(backend, name):
+    check_delta_rule(check_drafts, backend, DELTA_RULES[name])
 
 
 @on_each_kind_of_backend(MAMBAS)
@@ -100,7 +145,8 @@ def test_mamba(backend, name):
     if name != "no-bias-no-limits":
         rule = rule._replace(conv_bias=torch.randn(spec.num_channels), min_step=0.3, max_step=1.2)
     sizes, expected = [spec.num_channels, heads], partial(whole_mamba, spec, rule)
-    check_chunks(backend, backend.mamba, [Mamba(*on_device(backend, rule))], spec, sizes, expected)
+    for check in (check_chunks, check_drafts):
+        check(backend, backend.mamba, [Mamba(*on_device(backend, rule))], spec, sizes, expected)
 
 
 @on_each_kind_of_backend(CONVS)
@@ -108,4 +154,5 @@ def test_short_conv(backend, name):
     num_channels, width, has_bias = CONVS[name]
     conv, bias = torch.randn(width, num_channels), torch.randn(num_channels) if has_bias else None
     spec, expected = StateSpec.of_conv(num_channels, width), partial(convolved, conv=conv, bias=bias)
-    check_chunks(backend, backend.short_conv, on_device(backend, [conv, bias]), spec, [num_channels], expected)
+    for check in (check_chunks, check_drafts):
+        check(backend, backend.short_conv, on_device(backend, [conv, bias]), spec, [num_channels], expected)

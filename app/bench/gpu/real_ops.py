@@ -10,14 +10,14 @@ from torch import Tensor
 from nybble.app.bench.gpu.shapes import OpSizes
 from nybble.app.bench.gpu.timing import BLOCK_SIZE, microseconds
 from nybble.app.bench.report import Row
-from nybble.kernels.backend import Backend, Batch, CacheSpec, LatentTransform, LayerCache
+from nybble.kernels.backend import Backend, Batch, CacheSpec, Drafts, LatentTransform, LayerCache
 from nybble.kernels.cases import Cases
 from nybble.kernels.examples import INT8, example_batch, random_weight, sized
 from nybble.kernels.memory import allocate_state
 from nybble.kernels.operands import Lora, Mamba, Routing, StateSpec
 from nybble.kernels.triton.checks import StartupChecker
 
-NUM_ADAPTERS = 8
+NUM_ADAPTERS, MAX_DRAFTS = 8, 8
 CALLS_PER_GRAPH = 10  # so that the graph's own launch counts for little
 
 
@@ -71,6 +71,10 @@ def _recurrent_cases(backend: Backend, sizes: OpSizes, batch: Batch) -> Cases:
     state = allocate_state(StateSpec.of_conv(sizes.conv_channels, 3), len(batch.lengths), device)
     x, conv = _random(backend, num_tokens, sizes.conv_channels), torch.rand(3, sizes.conv_channels, device=device)
     yield "short convolution", "short_conv", (x, conv, None, state, batch)
+
+    batch = replace(batch, drafts=Drafts(batch.chunk_starts.diff(), torch.zeros_like(batch.lengths)))
+    state = allocate_state(replace(spec, max_drafts=MAX_DRAFTS), len(batch.lengths), device)
+    yield "Mamba-2, ready for drafts", "mamba", (xbc, steps, rule, state, batch)
 
 
 def _router_cases(backend: Backend, sizes: OpSizes, batch: Batch) -> Cases:

@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 11 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 12 };  // raise it here and in library.py when this file or a layout changes
 
 enum op {
     OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_ACTIVATE, OP_LOG_SUM_EXP, OP_SAMPLE,
@@ -178,11 +178,13 @@ struct moe_call {
 
 // What all recurrent layers have: states, a convolution, and its input.
 struct recurrence {
-    int64_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width, num_states;
+    int64_t num_key_heads, num_value_heads, key_dim, value_dim, conv_width, max_drafts, num_states;
     int64_t num_tokens, num_sequences, x_stride;
-    float *recent, *matrices;       // [states, conv_width, channels]; [states, value heads, value_dim, key_dim]
-    const float *conv, *conv_bias;  // the bias may be NULL
+    float *recent, *matrices, *updates;  // see LayerState
+    int32_t *num_applied;                // NULL if there are no updates
+    const float *conv, *conv_bias;       // the bias may be NULL
     const int32_t *chunk_starts, *lengths, *states;
+    const int32_t *chunk_sizes, *num_drafts;  // see Drafts. Both may be NULL
     const float *x;
 };
 

@@ -18,25 +18,10 @@ struct state_rows {
     float *rows;
     int64_t num_rows, width, head;
     int64_t first_value, first_key;  // among those of all heads
-    int64_t first_token, end_token;
+    struct state_chunk chunk;
 };
 
 INLINE int64_t tasks_per_head(const struct recurrence *layer) { return divide_up(layer->value_dim, STATE_ROWS); }
-
-// They are cleared if their sequence starts here.
-static struct state_rows start_rows(const struct recurrence *layer, int64_t task) {
-    int64_t first = task % tasks_per_head(layer) * STATE_ROWS, index = task / tasks_per_head(layer);
-    int64_t sequence = index / layer->num_value_heads, head = index % layer->num_value_heads, width = layer->key_dim;
-    int64_t first_row = (layer->states[sequence] * layer->num_value_heads + head) * layer->value_dim + first;
-    struct state_rows state = {.rows = layer->matrices + first_row * width,
-                               .num_rows = min(STATE_ROWS, layer->value_dim - first), .width = width, .head = head,
-                               .first_value = head * layer->value_dim + first,
-                               .first_key = head / (layer->num_value_heads / layer->num_key_heads) * width,
-                               .first_token = layer->chunk_starts[sequence],
-                               .end_token = layer->chunk_starts[sequence + 1]};
-    if (is_first_chunk(layer, sequence)) memset(state.rows, 0, state.num_rows * width * sizeof(float));
-    return state;
-}
 
 // One token's change to a matrix: S = S * kept + steps keyᵀ.
 struct update {
@@ -74,6 +59,68 @@ static NOINLINE void update_rows(const struct state_rows *state, const struct up
     for (; row < state->num_rows; row++) update_tile(state, update, row, out, 1, false);
 }
 
+// A task's parts of a drafted token's update, in the state.
+struct stored_update {
+    float *key, *steps, *kept;
+};
+
+INLINE struct stored_update update_at(const struct recurrence *layer, const struct state_rows *state, int64_t position) {
+    int64_t key_width = layer->num_key_heads * layer->key_dim, num_values = layer->num_value_heads * layer->value_dim;
+    int64_t num_updates = 2 * layer->max_drafts + 1, row = state->chunk.state * num_updates + position % num_updates;
+    float *keys = layer->updates + row * (key_width + num_values + layer->num_value_heads), *steps = keys + key_width;
+    return (struct stored_update){keys + state->first_key, steps + state->first_value, steps + num_values + state->head};
+}
+
+// By the code that first applied them, so the bits are those of decoding without drafts.
+static void apply_accepted(const struct recurrence *layer, const struct state_rows *state) {
+    int64_t end = state->chunk.num_past, num_applied = layer->num_applied[2 * state->chunk.state];
+    for (int64_t position = max(num_applied, max(end - layer->max_drafts, 0)); position < end; position++) {
+        struct stored_update stored = update_at(layer, state, position);
+        struct update update = {.kept = *stored.kept, .key = stored.key, .query = stored.key};
+        float unused[STATE_ROWS];
+        memcpy(update.steps, stored.steps, state->num_rows * sizeof(float));
+        update_rows(state, &update, unused);
+    }
+}
+
+// Drafted tokens change only a copy of the rows.
+INLINE void go_on_in_scratch(struct state_rows *state, float *scratch) {
+    state->rows = memcpy(scratch, state->rows, state->num_rows * state->width * sizeof(float));
+}
+
+// As they are before the chunk's first token.
+static struct state_rows start_rows(const struct recurrence *layer, int64_t task, float *scratch) {
+    int64_t first = task % tasks_per_head(layer) * STATE_ROWS, index = task / tasks_per_head(layer);
+    int64_t head = index % layer->num_value_heads, width = layer->key_dim;
+    const struct state_chunk chunk = chunk_of(layer, index / layer->num_value_heads);
+    int64_t first_row = (chunk.state * layer->num_value_heads + head) * layer->value_dim + first;
+    struct state_rows state = {.rows = layer->matrices + first_row * width,
+                               .num_rows = min(STATE_ROWS, layer->value_dim - first), .width = width, .head = head,
+                               .first_value = head * layer->value_dim + first,
+                               .first_key = head / (layer->num_value_heads / layer->num_key_heads) * width,
+                               .chunk = chunk};
+    if (chunk.first_token == chunk.end_token) return state;
+    if (!chunk.num_past) memset(state.rows, 0, state.num_rows * width * sizeof(float));
+    if (chunk.first_draft == chunk.first_token) go_on_in_scratch(&state, scratch);
+    if (layer->num_applied) apply_accepted(layer, &state);
+    return state;
+}
+
+// `update_rows` for a token of the chunk.
+INLINE void advance_rows(const struct recurrence *layer, struct state_rows *state, const struct update *update,
+                         int64_t token, float *out, float *scratch) {
+    const struct state_chunk *chunk = &state->chunk;
+    if (token >= chunk->first_draft) {
+        if (state->rows != scratch) go_on_in_scratch(state, scratch);
+        struct stored_update stored = update_at(layer, state, chunk->num_past + token - chunk->first_token);
+        int64_t values_per_key = layer->num_value_heads / layer->num_key_heads * layer->value_dim;
+        memcpy(stored.steps, update->steps, state->num_rows * sizeof(float));
+        if (state->first_value % layer->value_dim == 0) *stored.kept = update->kept;
+        if (state->first_value % values_per_key == 0) memcpy(stored.key, update->key, state->width * sizeof(float));
+    }
+    update_rows(state, update, out);
+}
+
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 INLINE float inner_product(const float *a, const float *b, int64_t width) {
@@ -85,15 +132,14 @@ INLINE float inner_product(const float *a, const float *b, int64_t width) {
 
 // The channels are queries, keys and values.
 static void advance_delta_rule(const void *argument, int64_t task, void *scratch) {
-    (void)scratch;
     const struct recurrent_job *job = argument;
     const struct delta_net_call *call = job->call;
-    const struct state_rows state = start_rows(job->layer, task);
+    struct state_rows state = start_rows(job->layer, task, scratch);
     int64_t width = state.width, head = state.head, key_width = job->layer->num_key_heads * width;
     int64_t num_values = job->layer->num_value_heads * job->layer->value_dim;
     float eps = (float)call->eps;
     struct update update;
-    for (int64_t token = state.first_token; token < state.end_token; token++) {
+    for (int64_t token = state.chunk.first_token; token < state.chunk.end_token; token++) {
         const float *mixed = job->mixed + token * num_channels(job->layer);
         const float *values = mixed + 2 * key_width + state.first_value;
         update.query = mixed + state.first_key, update.key = update.query + key_width;
@@ -107,22 +153,21 @@ static void advance_delta_rule(const void *argument, int64_t task, void *scratch
             update.steps[r] = (values[r] - recalled) * strength;
         }
         float *out = call->out + token * num_values + state.first_value;
-        update_rows(&state, &update, out);
+        advance_rows(job->layer, &state, &update, token, out, scratch);
         for (int64_t r = 0; r < state.num_rows; r++) out[r] *= query_scale;
     }
 }
 
 // The channels are x, B and C: values, keys and queries.
 static void advance_mamba(const void *argument, int64_t task, void *scratch) {
-    (void)scratch;
     const struct recurrent_job *job = argument;
     const struct mamba_call *call = job->call;
-    const struct state_rows state = start_rows(job->layer, task);
+    struct state_rows state = start_rows(job->layer, task, scratch);
     int64_t head = state.head, key_width = job->layer->num_key_heads * state.width;
     int64_t num_values = job->layer->num_value_heads * job->layer->value_dim;
     float min_step = (float)call->min_step, max_step = (float)call->max_step, skip = call->skips[head];
     struct update update;
-    for (int64_t token = state.first_token; token < state.end_token; token++) {
+    for (int64_t token = state.chunk.first_token; token < state.chunk.end_token; token++) {
         const float *mixed = job->mixed + token * num_channels(job->layer), *x = mixed + state.first_value;
         update.key = mixed + num_values + state.first_key, update.query = update.key + key_width;
         float step = softplus(call->steps[token * call->steps_stride + head] + call->biases[head]);
@@ -130,7 +175,7 @@ static void advance_mamba(const void *argument, int64_t task, void *scratch) {
         update.kept = exponential(splat(-call->rates[head] * step))[0];
         for (int64_t r = 0; r < state.num_rows; r++) update.steps[r] = x[r] * step;
         float *out = call->out + token * num_values + state.first_value;
-        update_rows(&state, &update, out);
+        advance_rows(job->layer, &state, &update, token, out, scratch);
         for (int64_t r = 0; r < state.num_rows; r++) out[r] += skip * x[r];
     }
 }
@@ -138,6 +183,8 @@ static void advance_mamba(const void *argument, int64_t task, void *scratch) {
 static enum status recur(struct pool *pool, const void *call, const struct recurrence *layer, task_function *advance) {
     float *mixed = pool_shared_scratch(pool, layer->num_tokens * num_channels(layer) * sizeof(float));
     if (!mixed) return OUT_OF_MEMORY;
+    if (layer->num_drafts && !pool_reserve_worker_scratch(pool, STATE_ROWS * layer->key_dim * sizeof(float)))
+        return OUT_OF_MEMORY;
     enum status status = convolve(pool, &(struct conv_job){layer, true, mixed});
     if (status != DONE) return status;
     int64_t num_tasks = layer->num_sequences * layer->num_value_heads * tasks_per_head(layer);

@@ -9,6 +9,7 @@ import torch
 from nybble.kernels import examples
 from nybble.kernels.backend import CacheSpec, HeadTransform, LatentTransform
 from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.examples import drafting_batch
 from nybble.kernels.memory import allocate_state
 from nybble.kernels.operands import Activation, DeltaRule, Mamba, Norm, Routing, StateSpec
 from tests.kernels.inputs import make_batch, poison, random_lora, random_weight
@@ -180,4 +181,13 @@ def test_recurrent_layers(isa, op):
             results.append(getattr(backend, op)(*inputs, *rule, state, replace(batch, states=states))[others:])
         return torch.cat(results)
 
-    assert same_bits(run(3, [0, 1, 2, 9, 19, 20], 2), run(1, [0, 20], 0))
+    def run_with_drafts(cuts):
+        backend, state = CpuBackend(3, isa=isa), allocate_state(replace(spec, max_drafts=4), 1, x.device)
+        for start, end in pairwise(cuts):
+            inputs = torch.cat([x[start:end], torch.randn(start + 5 - end, sum(sizes))]).split(sizes, 1)
+            batch = drafting_batch([range(start, start + 5)], [4], False, x.device)
+            yield getattr(backend, op)(*inputs, *rule, state, batch)[: end - start]
+
+    whole = run(1, [0, 20], 0)
+    assert same_bits(run(3, [0, 1, 2, 9, 19, 20], 2), whole)
+    assert same_bits(torch.cat([*run_with_drafts([0, 1, 6, 11, 13, 14, 18, 20])]), whole)
