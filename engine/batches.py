@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nybble.engine.limits import Limits
 from nybble.engine.plan import ChunkInput
-from nybble.kernels.backend import Batch
+from nybble.kernels.backend import Batch, Drafts
 
 ZERO = array("i", [0])
 MIN_MIXED_BUCKET = 16
@@ -34,13 +34,16 @@ def count_integers(limits: Limits) -> int:
     """Room for any batch, padded or not."""
     num_tokens = limits.max_num_batched_tokens
     num_table_entries = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size) + num_tokens
-    return 5 * num_tokens + 1 + len(limits.groups) * (2 * num_tokens + num_table_entries)
+    return 7 * num_tokens + 1 + len(limits.groups) * (2 * num_tokens + num_table_entries)
 
 
-def lay_out(chunks: Sequence[ChunkInput], shape: BatchShape, block_size: int, num_groups: int) -> Tensor:
+def lay_out(
+    chunks: Sequence[ChunkInput], shape: BatchShape, block_size: int, num_groups: int, marks_drafts: bool = False
+) -> Tensor:
     """Padding tokens attend to the null block and write there. In a shape of decodes, each token is a sequence.
 
     That suits drafts too: a step writes all its keys before it attends, so a token still sees those before it.
+    Recurrent layers need the chunks whole, which `marks_drafts` adds.
     """
     sizes = [len(chunk.token_ids) for chunk in chunks]
     starts = [chunk.start for chunk in chunks]
@@ -65,6 +68,8 @@ def lay_out(chunks: Sequence[ChunkInput], shape: BatchShape, block_size: int, nu
 
     parts = [chunk.token_ids for chunk in chunks] + [ZERO * num_padded, array("i", positions), ZERO * num_padded]
     parts += [array("i", [*accumulate(sizes + padding, initial=0), *lengths, *padding, *states]), ZERO * len(padding)]
+    if marks_drafts:
+        parts += _marks(chunks, padding, shape.longest_chunk == 1)
     block_tables = []
     null_table = ZERO * -(-num_padded // block_size)
     table_starts += [num_entries] * len(padding)
@@ -82,6 +87,16 @@ def lay_out(chunks: Sequence[ChunkInput], shape: BatchShape, block_size: int, nu
     return torch.frombuffer(bytearray().join(parts + block_tables), dtype=torch.int32)
 
 
+def _marks(chunks: Sequence[ChunkInput], padding: list[int], as_decodes: bool) -> "list[array[int]]":
+    """The tensors of `Drafts`."""
+    sizes, counts = array("i"), array("i")
+    for chunk in chunks:
+        rest = [0] * (len(chunk.token_ids) - 1) if as_decodes else []
+        sizes.extend([len(chunk.token_ids), *rest])
+        counts.extend([chunk.num_drafts, *rest])
+    return [sizes, array("i", padding), counts, ZERO * len(padding)]
+
+
 def _slots(table: Sequence[int], start: int, count: int, block_size: int) -> list[int]:
     slots: list[int] = []
     for block in table[start // block_size : -(-(start + count) // block_size)]:
@@ -89,18 +104,19 @@ def _slots(table: Sequence[int], start: int, count: int, block_size: int) -> lis
     return slots[start % block_size :][:count]
 
 
-def view_batch(shape: BatchShape, integers: Tensor, num_groups: int) -> Batch:
+def view_batch(shape: BatchShape, integers: Tensor, num_groups: int, marks_drafts: bool = False) -> Batch:
     """Of what `lay_out` wrote at the start of this buffer. All cache groups find their block tables in the rest."""
     num_tokens, num_sequences = shape[:2]
     sizes = [num_tokens, num_tokens, num_sequences + 1, num_sequences, num_sequences]
+    sizes.append(2 * num_sequences if marks_drafts else 0)
     sizes += [num_sequences, num_tokens] * num_groups
     parts = integers.split_with_sizes([*sizes, len(integers) - sum(sizes)])
-    token_ids, positions, chunk_starts, lengths, states, *groups, block_tables = parts
+    token_ids, positions, chunk_starts, lengths, states, marks, *groups, block_tables = parts
     first, *others = (
         Batch(token_ids, positions, slots, chunk_starts, lengths, table_starts, block_tables, *shape[2:], states)
         for table_starts, slots in zip(groups[::2], groups[1::2], strict=True)
     )
-    return replace(first, other_groups=tuple(others))
+    return replace(first, other_groups=tuple(others), drafts=Drafts(*marks.chunk(2)) if marks_drafts else None)
 
 
 def bucket_of(num_tokens: int) -> int:

@@ -17,6 +17,7 @@ class CacheManager:
             GroupTables(index, group, limits.block_size, self._moves) for index, group in enumerate(limits.groups)
         ]
         self.states = States(limits, self._moves) if limits.num_states else None
+        self._hosts = [holder.host for holder in (*self.groups, self.states) if holder]  # by `Move.group`
         self.pool = self.groups[0].pool  # the one that users are told of
 
     def take_moves(self) -> list[Move]:
@@ -28,7 +29,7 @@ class CacheManager:
         """As one that holds nothing."""
         sequence.block_tables = [array("i") for _ in self.groups]
         sequence.num_released = [0] * len(self.groups)
-        sequence.num_computed = sequence.num_published = 0
+        sequence.num_computed = sequence.num_published = sequence.first_draft = 0
 
     def room(self, sequence: Sequence) -> int:
         """How far the sequence's next chunk could go, with every free block."""
@@ -44,10 +45,17 @@ class CacheManager:
             filled_key = self._keys(sequence, num_full)[num_full - 1] if num_full and not rest else None
             self.states.prepare(sequence, filled_key)
 
+    def reserve_draft(self, sequence: Sequence, count: int) -> None:
+        """After the chunk that was last reserved, whose state it shares. There must be `room`."""
+        for group in self.groups:
+            group.reserve(sequence, sequence.num_computed + count)
+        sequence.first_draft = sequence.num_computed if count else 0
+
     def reserve_next_tokens(self, sequences: list[Sequence]) -> bool:
         """One more slot for each, or for none."""
-        if len(sequences) == 1 and sequences[0].num_computed % self.block_size:
-            return True  # as in most steps. Only forks share an unfilled block, or the state within one
+        is_snapshot = self.states and self.states.pool.is_published(sequences[0].state)  # after a draft
+        if len(sequences) == 1 and sequences[0].num_computed % self.block_size and not is_snapshot:
+            return True  # as in most steps. Only forks share an unfilled block, or another state within one
         if not all(group.has_next_slots(sequences) for group in self.groups):
             return False
         for sequence in sequences:
@@ -73,6 +81,11 @@ class CacheManager:
         for group in self.groups:
             group.settle(sequence, num_full)
         sequence.num_published = num_full
+        if self.states and sequence.first_draft:
+            position = sequence.num_computed - sequence.num_computed % self.states.interval
+            if position >= sequence.first_draft and not self.states.pool.find(key := self._key_at(sequence, position)):
+                self.states.take_passing_snapshot(sequence, key)
+        sequence.first_draft = 0
 
     def free(self, sequence: Sequence, will_resume: bool = False) -> None:
         for group in self.groups:
@@ -96,10 +109,14 @@ class CacheManager:
         ends = set(self.groups[0].cached_ends(keys, start, count))
         for group in self.groups[1:]:
             ends.intersection_update(group.cached_ends(keys, start, max(ends, default=start)))
+        has_swapped_blocks = sequence.num_swapped // self.block_size in {start, *ends}
         if self.states and ends:
             sequence.num_shared = max(ends) * self.block_size
             ends = {end for end in ends if self.states.pool.find(keys[end - 1])}
         end = max(ends, default=start)
+        is_swap_further = sequence.num_swapped > max(end * self.block_size, sequence.num_computed)
+        if has_swapped_blocks and is_swap_further and (skipped := self._resume_swapped(sequence)):
+            return skipped
         if end == start or not all(group.can_skip(sequence, start, end) for group in self.groups):
             return 0
         for group in self.groups:
@@ -129,16 +146,18 @@ class CacheManager:
         )
 
     def swap_out(self, request: Request) -> int:
-        """Keep its full blocks on the host, as far as that has room. Returns the number to be copied."""
+        """Keep its full blocks and its states on the host, as far as that has room. Returns the number to be copied."""
         num_moves = len(self._moves)
         for sequence in request.sequences:
             request.host_blocks += [(group.index, block) for group in self.groups for block in group.swap_out(sequence)]
+            if self.states and sequence.num_computed:
+                self._swap_out_state(sequence)
         return len(self._moves) - num_moves
 
     def release_host_blocks(self, request: Request) -> None:
         while request.host_blocks:
             index, block = request.host_blocks.pop()
-            self.groups[index].host.release(block)
+            self._hosts[index].release(block)
 
     # These are for the disk, which works beside the steps. See `DiskCacheManager`.
 
@@ -163,14 +182,50 @@ class CacheManager:
         """Whether blocks that it could skip are still on their way."""
         return False
 
+    def _swap_out_state(self, sequence: Sequence) -> None:
+        """It cannot go back to the end of a block, so the unfilled blocks go with it."""
+        sequence.num_swapped = sequence.num_computed
+        key = self._key_at(sequence, sequence.num_computed)
+        parts = {len(self.groups): sequence.state}
+        if sequence.num_computed % self.block_size:
+            parts |= {index: table[-1] for index, table in enumerate(sequence.block_tables)}
+        for index, source in parts.items():
+            if not (block := self._hosts[index].keep(source, key)):
+                return
+            sequence.request.host_blocks.append((index, block))
+
+    def _resume_swapped(self, sequence: Sequence) -> int:
+        """From the token at which it was preempted, if the host still has that. Returns the tokens skipped."""
+        assert self.states
+        start = sequence.num_computed // self.block_size
+        end, rest = divmod(sequence.num_swapped, self.block_size)
+        key, unfilled = self._key_at(sequence, sequence.num_swapped), self.groups if rest else []
+        if not (self.states.host.find(key) and all(group.host.find(key) for group in unfilled)):
+            return 0
+        if not all(group.can_skip(sequence, start, end, num_spare=bool(rest)) for group in self.groups):
+            return 0
+        for group in self.groups:
+            group.skip(sequence, start, end)
+        for group in unfilled:
+            sequence.block_tables[group.index].append(group.host.restore(key, group.pool))
+        self.states.swap_in(sequence, key)
+        skipped = sequence.num_swapped - sequence.num_computed
+        sequence.num_computed, sequence.num_published = sequence.num_swapped, end
+        return skipped
+
+    def _key_at(self, sequence: Sequence, position: int) -> bytes:
+        """Of the tokens before it. At the end of a block, that is the block's key."""
+        num_full, rest = divmod(position, self.block_size)
+        keys = self._keys(sequence, num_full)
+        parent = keys[num_full - 1] if num_full else _root_key(sequence)
+        return _next_key(parent, sequence, position - rest, position) if rest else parent
+
     def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
         """Each key covers its block's tokens and images, and all before them."""
-        keys, size, images = sequence.block_keys, self.block_size, sequence.request.images
+        keys, size = sequence.block_keys, self.block_size
         while len(keys) < count:
             parent = keys[-1] if keys else _root_key(sequence)
-            start = len(keys) * size
-            content = sequence.token_ids[start : start + size].tobytes()
-            keys.append(sha256(parent + content + (images.key(start, start + size) if images else b"")).digest())
+            keys.append(_next_key(parent, sequence, len(keys) * size, (len(keys) + 1) * size))
         return keys
 
     def _num_reusable(self, sequence: Sequence) -> int:
@@ -178,6 +233,11 @@ class CacheManager:
         request = sequence.request
         end = request.num_scored if request.num_scored < request.num_to_score else sequence.num_tokens - 1
         return end // self.block_size
+
+
+def _next_key(parent: bytes, sequence: Sequence, start: int, end: int) -> bytes:
+    content, images = sequence.token_ids[start:end].tobytes(), sequence.request.images
+    return sha256(parent + content + (images.key(start, end) if images else b"")).digest()
 
 
 def _root_key(sequence: Sequence) -> bytes:

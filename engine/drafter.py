@@ -46,7 +46,7 @@ class Drafter:
     def _input(self, token_ids: Sequence[int], start: int, chunk: Chunk) -> ChunkInput:
         last = self._model.config.vocab_size - 1
         known = array("i", [min(token_id, last) for token_id in token_ids])
-        return ChunkInput(known, start, chunk.block_tables, 0, chunk.state)
+        return ChunkInput(known, start, chunk.block_tables, 0, chunk.state, num_drafts=int(start >= chunk.end))
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         missing = self._limits.vocab_size - self._model.config.vocab_size

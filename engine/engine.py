@@ -48,7 +48,6 @@ from nybble.quant.adapters import FittedAdapter
 
 log = logging.getLogger(__name__)
 
-DEFAULT_DRAFT_LENGTHS = {"ngram": 8, "model": 4}
 FIXED_COST_TOKENS = {"cpu": 8, "cuda": 64}
 
 
@@ -288,9 +287,9 @@ class Engine:
         options, cost_model = self.options, CostModel(FIXED_COST_TOKENS[self.backend.device.type])
         proposer: Proposer | None = None
         if options.speculative_model == NGRAM:
-            proposer = NgramProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["ngram"], cost_model)
+            proposer = NgramProposer(options.max_drafts, cost_model)
         elif options.speculative_model is not None:
-            proposer = ModelProposer(options.num_speculative_tokens or DEFAULT_DRAFT_LENGTHS["model"], cost_model)
+            proposer = ModelProposer(options.max_drafts, cost_model)
         max_adapters = self._adapters.num_slots if self._adapters else 0
         return Scheduler(self.info.limits, cost_model, options.preemption_mode, proposer, max_adapters, disk)
 

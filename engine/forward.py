@@ -47,6 +47,7 @@ class Forward:
         num_shapes = len(self.buckets.all_shapes()) if self.buckets else MAX_GRAPHS
         self.graphs = GraphCache(self.capturer, num_shapes * len(self.adapters.modes))
         self.num_rows = self.num_padded_rows = 0
+        self._marks_drafts = bool(limits.max_drafts and model.state_specs)
         self._integers = allocate((count_integers(limits),), torch.int32, self._device)
         self.max_head_rows = rows_per_slice(config.vocab_size, backend, limits.max_num_batched_tokens)
         self._logits = allocate((self.max_head_rows, config.vocab_size), torch.float32, self._device)
@@ -77,7 +78,7 @@ class Forward:
         return self.run_eagerly(shape, with_images) if with_images else self.run(shape), first_rows
 
     def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
-        integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups))
+        integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups), self._marks_drafts)
         self._integers[: len(integers)].copy_(pinned(integers, self._device), non_blocking=True)
 
     def run(self, shape: BatchShape) -> Tensor:
@@ -89,7 +90,8 @@ class Forward:
 
     def run_eagerly(self, shape: BatchShape, with_images: RunModel | None = None) -> Tensor:
         with self.adapters.in_layers(shape.num_tokens):
-            hidden = (with_images or self.model)(view_batch(shape, self._integers, len(self._limits.groups)))
+            batch = view_batch(shape, self._integers, len(self._limits.groups), self._marks_drafts)
+            hidden = (with_images or self.model)(batch)
         if self.hidden is None:
             return hidden
         self.hidden[: shape.num_tokens].copy_(hidden)

@@ -8,12 +8,13 @@ from nybble.engine.block_pool import NULL_BLOCK, BlockPool
 from nybble.engine.limits import CacheGroup
 from nybble.engine.plan import Move
 from nybble.engine.request import Sequence
+from nybble.engine.swap_space import SwapSpace
 
 
 class GroupTables:
     def __init__(self, index: int, group: CacheGroup, block_size: int, moves: list[Move]) -> None:
         self.index, self.window, self.block_size, self._moves = index, group.window, block_size, moves
-        self.pool, self.host = BlockPool(group.num_blocks), BlockPool(group.num_host_blocks)
+        self.pool, self.host = BlockPool(group.num_blocks), SwapSpace(group.num_host_blocks, index, moves)
 
     def room(self, sequence: Sequence) -> int:
         num_blocks = len(sequence.block_tables[self.index]) + self.pool.num_free - self.must_copy(sequence)
@@ -76,9 +77,9 @@ class GroupTables:
             elif last_gap < self.first_visible((index + 1) * self.block_size):
                 yield index + 1
 
-    def can_skip(self, sequence: Sequence, start: int, end: int) -> bool:
+    def can_skip(self, sequence: Sequence, start: int, end: int, num_spare: int = 0) -> bool:
         keys = sequence.block_keys[max(start, self.first_visible(end * self.block_size)) : end]
-        return sum(not self.pool.is_held(key) for key in keys) <= self.pool.num_free
+        return sum(not self.pool.is_held(key) for key in keys) + num_spare <= self.pool.num_free
 
     def skip(self, sequence: Sequence, start: int, end: int) -> None:
         """Takes the cached blocks from `start` to `end`."""
@@ -100,14 +101,8 @@ class GroupTables:
     def swap_out(self, sequence: Sequence) -> Iterator[int]:
         """Keeps its full blocks on the host, as far as that has room. Gives the host's blocks, held."""
         for index in range(sequence.num_released[self.index], sequence.num_published):
-            key = sequence.block_keys[index]
-            if block := self.host.find(key):
-                self.host.hold(block)
-            elif self.host.num_free:
-                block = self.host.allocate()
-                self.host.publish(block, key)
-                self._moves.append(Move("swap out", sequence.block_tables[self.index][index], block, self.index))
-            else:
+            block = self.host.keep(sequence.block_tables[self.index][index], sequence.block_keys[index])
+            if not block:
                 return
             yield block
 
@@ -124,7 +119,6 @@ class GroupTables:
             sequence.num_released[self.index] = index + 1
 
     def _swap_in(self, key: bytes) -> int:
-        block = self.pool.allocate()
+        block = self.host.restore(key, self.pool)
         self.pool.publish(block, key)
-        self._moves.append(Move("swap in", self.host.find(key), block, self.index))
         return block

@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ class KvCache:
         self._limits = limits
         self._side = SideStream(backend.device)
         self.tensors: list[list[Tensor]] = [[] for _ in range(len(limits.groups) + 1)]  # by `Move.group`
+        self._num_on_host = [*(group.num_host_blocks for group in limits.groups), limits.num_host_states]
         self._host_tensors: dict[int, list[Tensor]] = {}
         self._staging: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # the device's tensors, and the host's
         self._leaving: set[tuple[int, int]] = set()  # groups and blocks that may still be on their way to the host
@@ -36,8 +39,9 @@ class KvCache:
         return layer
 
     def add_state(self, spec: StateSpec) -> LayerState:
+        spec = replace(spec, max_drafts=self._limits.max_drafts)
         state = allocate_state(spec, self._limits.num_states + 1, self._backend.device)
-        self.tensors[-1] += [part for part in (state.recent, state.matrices) if part.numel()]
+        self.tensors[-1] += state.tensors
         return state
 
     def block_bytes(self, group: int) -> int:
@@ -56,8 +60,8 @@ class KvCache:
 
     def prepare_moves(self) -> None:
         """Pinning the swap space and loading the kernel take seconds, which the first swap would be blamed for."""
-        for index, group in enumerate(self._limits.groups):
-            if group.num_host_blocks:
+        for index, count in enumerate(self._num_on_host):
+            if count:
                 self._host(index)
         self.copy_null_blocks()
 
@@ -75,8 +79,7 @@ class KvCache:
                     self._backend.copy_blocks(sources, targets, [(move.source, move.target) for move in run])
 
         seconds = self._side.run(copy)
-        # `before_writing` knows of no states.
-        if all(kind in ("swap out", "to disk") and group < len(self._limits.groups) for kind, group in ends):
+        if all(kind in ("swap out", "to disk") for kind, _ in ends):
             self._leaving.update((move.group, move.source) for move in moves)
         else:
             self._join()
@@ -90,7 +93,8 @@ class KvCache:
                 for group, table in enumerate(chunk.sequence.block_tables)
                 for block in table[chunk.start // self._limits.block_size :]
             )
-            if self._side.is_idle or not self._leaving.isdisjoint(written):
+            states = ((len(self._limits.groups), chunk.state) for chunk in chunks)
+            if self._side.is_idle or not self._leaving.isdisjoint(chain(written, states)):
                 self._join()
 
     def _ends(self, kind: str, group: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -116,7 +120,7 @@ class KvCache:
 
     def _host(self, group: int) -> list[Tensor]:
         if group not in self._host_tensors:
-            num_blocks = self._limits.groups[group].num_host_blocks + 1
+            num_blocks = self._num_on_host[group] + 1
             self._host_tensors[group] = [_on_host(tensor, num_blocks) for tensor in self.tensors[group]]
         return self._host_tensors[group]
 

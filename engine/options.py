@@ -195,6 +195,13 @@ class EngineOptions:
     def has_disk_cache(self) -> bool:
         return bool(self.prefix_cache_dir) and self.prefix_cache_size != 0
 
+    @property
+    def max_drafts(self) -> int:
+        """The tokens of the longest draft."""
+        if self.speculative_model is None:
+            return 0
+        return self.num_speculative_tokens or (8 if self.speculative_model == "ngram" else 4)
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             object.__setattr__(self, spec.name, _normalized(spec.name, getattr(self, spec.name), spec.metadata))

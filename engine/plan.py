@@ -22,6 +22,7 @@ class ChunkInput:
     rope_offset: int
     state: int
     adapter: "FittedAdapter | None" = field(default=None, kw_only=True)
+    num_drafts: int = field(default=0, kw_only=True)  # its last tokens, which a later chunk may take back
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +33,6 @@ class Chunk(ChunkInput):
     end: int
     samples: abc.Sequence[Sequence] = ()  # those that sample after `end`: itself, or after the prompt every fork
     scored: range = range(0)  # the prompt positions whose logits are wanted
-    num_drafts: int = 0
     draft: abc.Sequence[int] = ()  # empty where a draft model has yet to write it
 
 

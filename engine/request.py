@@ -85,6 +85,8 @@ class Sequence:
     num_published: int = 0  # leading blocks that are in the prefix index
     state: int = 0  # of the recurrent layers
     num_shared: int = 0  # leading tokens whose blocks were cached, and whose state was not
+    first_draft: int = 0  # the position of its draft, while that is under way
+    num_swapped: int = 0  # its computed tokens when its state was last swapped out
     passing_snapshot: bytes | None = None  # its key; the next snapshot replaces it
     # The n-gram proposer's: the tokens as a string, which Python can search quickly.
     as_string: str = ""

@@ -315,9 +315,11 @@ class Scheduler:
             end = min(request.num_prompt_tokens + request.max_tokens - 1, self.cache.room(sequence))
             if self.limits.rope_switch and not sequence.rope_offset:
                 end = min(end, self.limits.rope_switch)
+            if self.limits.num_states:
+                end = min(end, chunk.end + self.limits.max_drafts)
             chunk.num_drafts = min(length, self._budget, end - chunk.end)
             chunk.draft = draft[: chunk.num_drafts]
-            self.cache.reserve(sequence, chunk.end + chunk.num_drafts)
+            self.cache.reserve_draft(sequence, chunk.num_drafts)
             sequence.num_computed += chunk.num_drafts
             self._budget -= chunk.num_drafts
             self.stats.num_draft_tokens += chunk.num_drafts

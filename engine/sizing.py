@@ -5,7 +5,7 @@ import warnings
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -123,7 +123,8 @@ def plan_memory(
     step = (measured_step_bytes or step_bytes(target, options)) + tower.step
     weight_bytes += tower.weights
     block_bytes = sum(split.block_bytes)
-    state_bytes = sum(spec.num_bytes for spec in target.state_specs)
+    max_drafts = min(options.max_drafts, num_tokens - 1, context)
+    state_bytes = bytes_per_state(models, max_drafts)
     spare = memory.free_bytes - weight_bytes - step
     check_fit(weight_bytes, step + block_bytes, memory)
     context_bytes = split.num_bytes(split.blocks(split.one_context, share=0)) + 2 * state_bytes
@@ -152,8 +153,12 @@ def plan_memory(
     host_spare = spare - used_bytes if memory.is_host else host_memory().free_bytes
     if target.backend.device.type == "cuda":
         host_spare //= 2  # torch may round pinned memory up to a power of two
-    swap_bytes = _swap_bytes(options, paged_bytes, host_spare)
-    host_blocks = [count * swap_bytes // paged_bytes for count in blocks]
+    swappable_bytes = paged_bytes + num_seqs * state_bytes
+    swap_bytes = _swap_bytes(options, swappable_bytes, host_spare)
+    host_states = 0
+    if state_bytes:  # their share, but one at least if that leaves as much again for its blocks
+        host_states = min(max(num_seqs * swap_bytes // swappable_bytes, int(swap_bytes >= 2 * state_bytes)), num_seqs)
+    host_blocks = [count * (swap_bytes - host_states * state_bytes) // paged_bytes for count in blocks]
     limits = Limits(
         vocab_size=target.config.vocab_size,
         max_model_len=max_model_len,
@@ -162,9 +167,17 @@ def plan_memory(
         block_size=block_size,
         groups=tuple(map(CacheGroup, split.windows, blocks, host_blocks)),
         num_states=num_states,
+        num_host_states=host_states,
+        max_drafts=max_drafts if state_bytes else 0,
         rope_switch=target.config.rope.switch(max_model_len),
     )
-    return MemoryPlan(limits, weight_bytes, step, used_bytes, split.num_bytes(host_blocks), context)
+    host_bytes = split.num_bytes(host_blocks) + host_states * state_bytes
+    return MemoryPlan(limits, weight_bytes, step, used_bytes, host_bytes, context)
+
+
+def bytes_per_state(models: Sequence[Model], max_drafts: int) -> int:
+    """A state is the same index in every recurrent layer, a draft model's too."""
+    return sum(replace(spec, max_drafts=max_drafts).num_bytes for model in models for spec in model.state_specs)
 
 
 def _cache_bytes(options: EngineOptions, memory: Memory, spare: int, context_bytes: int, block_bytes: int) -> int:

@@ -49,11 +49,6 @@ class PendingModel(Loader):
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, options: EngineOptions) -> None:
         quantization = online_quantization(checkpoint, options.quantization)
         super().__init__(checkpoint, config, backend, quantization, options.threads or usable_cores())
-        if self.model.state_specs and options.speculative_model is not None:
-            raise OptionError(
-                f"--speculative-model cannot be used with {checkpoint.source.name}: its recurrent layers cannot take "
-                "back a rejected draft. Leave the option out."
-            )
         self.adapters = Adapters(self, options) if options.enable_lora or checkpoint.runs_adapter else None
         self.footprint.adapter_bytes = self.adapters.num_bytes if self.adapters else 0
         if config.wrapped and options.deterministic:

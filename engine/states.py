@@ -1,12 +1,14 @@
 """The recurrent layers' states. A step overwrites one in place, so one that is shared or kept is copied first.
 
 A snapshot is the state after a whole number of blocks, kept under the last one's key. A prefix hit can end only at one.
+After a draft, a state can go on from any of the drafted tokens, so it is also the snapshot of a block that ends there.
 """
 
 from nybble.engine.block_pool import NULL_BLOCK, BlockPool
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Move
 from nybble.engine.request import Sequence
+from nybble.engine.swap_space import SwapSpace
 
 # The end of a chat's prompt opens the answer, and the next turn's prompt often has other tokens there.
 OPENING_TOKENS = 8
@@ -18,6 +20,7 @@ class States:
         self.pool = BlockPool(limits.num_states)
         self._moves = moves
         self._group = len(limits.groups)
+        self.host = SwapSpace(limits.num_host_states, self._group, moves)
         self._block_size = limits.block_size
         self.interval = -(-MIN_TOKENS_APART // limits.block_size) * limits.block_size
 
@@ -34,17 +37,25 @@ class States:
             if sequence.num_computed in self.stops(sequence):
                 pool.publish(state, key)
             elif not sequence.num_computed % self.interval:
-                older = sequence.passing_snapshot and pool.find(sequence.passing_snapshot)
-                if older:
-                    pool.hold(older)
-                    pool.release(older, keep_cached=False)
-                pool.publish(state, key)
-                sequence.passing_snapshot = key
+                self.take_passing_snapshot(sequence, key)
         if not state or pool.ref_counts[state] > 1 or pool.is_published(state):
             sequence.state = pool.allocate()
             if state:
                 self._moves.append(Move("copy", state, sequence.state, self._group))
                 pool.release(state)
+
+    def take_passing_snapshot(self, sequence: Sequence, key: bytes) -> None:
+        """Of an answer. It replaces the one before."""
+        pool = self.pool
+        if older := sequence.passing_snapshot and pool.find(sequence.passing_snapshot):
+            pool.hold(older)
+            pool.release(older, keep_cached=False)
+        pool.publish(sequence.state, key)
+        sequence.passing_snapshot = key
+
+    def swap_in(self, sequence: Sequence, key: bytes) -> None:
+        self.free(sequence)
+        sequence.state = self.host.restore(key, self.pool)
 
     def share(self, sequence: Sequence, state: int) -> None:
         self.pool.hold(state)

@@ -15,6 +15,7 @@ from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import DEFAULT_PREFIX_CACHE_BYTES, EngineOptions
+from nybble.engine.sizing import bytes_per_state
 from nybble.engine.startup import PendingModel
 from nybble.engine.vision import PendingVision
 from nybble.errors import OptionError
@@ -33,7 +34,7 @@ class PendingStore:
         self._folder = BlockFolder(Path(options.prefix_cache_dir), max_bytes)
         needed = bytes_on_disk(
             options.block_size * sum(spec.bytes_per_token for model in models for spec in model.cache_specs)
-            + sum(spec.num_bytes for spec in models[0].model.state_specs)
+            + bytes_per_state([pending.model for pending in models], options.max_drafts)
         )
         if max_bytes < needed:
             raise OptionError(

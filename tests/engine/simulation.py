@@ -63,7 +63,7 @@ class SloppyProposer:
 class Simulation:
     def __init__(self, limits, mode="recompute", proposer=None, prefix_caching=True, overlaps=False):
         self.limits, self.prefix_caching, self.overlaps = limits, prefix_caching, overlaps
-        self.ahead, self.sampled = None, []
+        self.ahead, self.sampled, self.num_states_swapped_in = None, [], 0
         self.scheduler = Scheduler(limits, CostModel(), mode, proposer)
         self.device, self.host = {}, {}  # (group, block): {offset: hash}
         self.requests, self.outputs, self.ended, self.plans = [], [], [], []
@@ -115,6 +115,7 @@ class Simulation:
 
     def move(self, kind, source, target, group):
         content = (self.host if kind == "swap in" else self.device)[group, source]
+        self.num_states_swapped_in += kind == "swap in" and group == len(self.limits.groups)
         (self.host if kind == "swap out" else self.device)[group, target] = dict(content)
 
     def held_for_the_disk(self, pool):
@@ -133,9 +134,14 @@ class Simulation:
                     block[position % size] = states[position]
                 assert block.get(position % size) == states[position], "attention would read another sequence's slot"
         if self.limits.num_states:
-            recurrent = self.device.setdefault((len(self.limits.groups), sequence.state), {})
-            assert not chunk.start or recurrent[0] == states[chunk.start - 1], "a state from another place or sequence"
-            recurrent[0] = states[-1]
+            # A state holds the hash at each position from which it can go on: the chunk's end, and each of its drafts.
+            place = len(self.limits.groups), chunk.state
+            is_right = not chunk.start or states[chunk.start - 1] in self.device[place].values()
+            assert is_right, "a state from another place or sequence"
+            assert len(chunk.draft) == chunk.num_drafts <= self.limits.max_drafts and (len(own) == 1 or not chunk.draft)
+            self.device[place] = dict(
+                enumerate(states[chunk.end - 1 :] + [0] * (self.limits.max_drafts - chunk.num_drafts))
+            )
         if sequence.request.params.use_beam_search and chunk.samples:
             rated = [Choice(token, -(hash((states[-1], token)) % 9973) / 997) for token in range(VOCAB_SIZE)]
             rated.sort(key=lambda choice: -choice.logprob)
@@ -152,6 +158,9 @@ class Simulation:
         assert sum(len(each.sequences) for each in self.scheduler.running.values()) <= self.limits.max_num_seqs
         for chunk in plan.chunks:
             assert chunk.end > chunk.start
+            if cache.states:
+                assert cache.states.pool.ref_counts[chunk.state] == max(len(chunk.samples), 1), "a shared state"
+                assert not cache.states.pool.is_published(chunk.state), "a snapshot is overwritten"
             for group, table in zip(cache.groups, chunk.sequence.block_tables, strict=True):
                 for position in range(chunk.start, chunk.end + chunk.num_drafts):
                     num_holders = group.pool.ref_counts[table[position // size]]
@@ -165,10 +174,11 @@ class Simulation:
         live = [one for each in running.values() for one in each.sequences]
         assert not any(any(one.block_tables) or one.state for each in waiting.values() for one in each.sequences)
         pools = [(cache.states.pool, Counter(one.state for one in live if one.state))] if cache.states else []
+        on_host = [held for each in waiting.values() for held in each.host_blocks]
         for index, group in enumerate(cache.groups):
-            on_host = [block for each in waiting.values() for at, block in each.host_blocks if at == index]
             pools.append((group.pool, Counter(block for one in live for block in one.block_tables[index] if block)))
-            pools.append((group.host, Counter(on_host)))
+        for index, holder in enumerate(filter(None, [*cache.groups, cache.states])):
+            pools.append((holder.host, Counter(block for at, block in on_host if at == index)))
         for pool, held in pools:
             held += self.held_for_the_disk(pool)
             assert {block: count for block, count in enumerate(pool.ref_counts) if count} == held

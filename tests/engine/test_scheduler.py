@@ -5,7 +5,7 @@ import pytest
 
 from nybble import RequestError, SamplingParams
 from nybble.engine.limits import CacheGroup
-from tests.engine.simulation import Simulation, limits_of
+from tests.engine.simulation import Simulation, SloppyProposer, limits_of
 
 
 def forever(max_tokens, **settings):
@@ -81,6 +81,37 @@ def test_swapping_saves_as_much_computing_as_the_host_holds(num_host_blocks, num
     simulation.drain()
     computed = sum(end - start for plan in simulation.plans for request, start, end in plan if request == 1)
     assert computed == 19 + num_computed_again
+
+
+@pytest.mark.parametrize("prompt_length", [1, 8, 9, 10, 11])
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_swapped_state_resumes_at_its_token_and_computes_nothing_again(prompt_length, n):
+    def computed(num_host_states):
+        limits = limits_of(num_host_blocks=8, num_states=9, num_host_states=num_host_states)
+        simulation = Simulation(limits, "swap")
+        simulation.add(prompt := [1] * prompt_length, SamplingParams(max_tokens=9, ignore_eos=True, n=n))
+        while not (simulation.outputs[0][0][1:]):
+            simulation.step()
+        scheduler = simulation.scheduler
+        scheduler._settle_last_plan()
+        scheduler._preempt(scheduler.running.popitem()[1])
+        for pool in (scheduler.cache.pool, scheduler.cache.states.pool):  # as if others had used all of the device
+            for block in [pool.allocate() for _ in range(pool.num_free)]:
+                pool.release(block)
+        assert [len(answer) for answer in simulation.drain()[0]] == [9] * n
+        return sum(end - start for plan in simulation.plans for _, start, end in plan) - len(prompt)
+
+    assert computed(num_host_states=2) == 8 * n < computed(num_host_states=0)
+
+
+def test_an_answer_leaves_a_snapshot_though_its_drafts_pass_over_the_end_of_a_block():
+    for length in range(1, 12):
+        simulation = Simulation(limits_of(num_states=9, max_drafts=6), proposer=SloppyProposer())
+        simulation.add(prompt := [1] * length, forever(36 - length))
+        [[answer]] = simulation.drain()
+        next_turn = simulation.add([*prompt, *answer, 2], forever(3))
+        simulation.drain()
+        assert next_turn.num_cached_tokens == 32 and simulation.scheduler.stats.num_accepted_tokens
 
 
 def test_a_window_lets_a_sequence_outgrow_the_pool():

@@ -15,10 +15,12 @@ def random_simulation(rng, kind=Simulation):
     block_size, num_blocks, window = rng.choice([1, 2, 4, 8]), rng.randint(6, 24), rng.choice([None, None, 3, 6])
     num_seqs = rng.randint(1, 10)
     narrow = CacheGroup(reach := rng.choice([2, 5]), window_blocks(reach, block_size) + rng.choice([0, 3, 20]), 5)
-    num_states = rng.choice([0, 0, num_seqs + rng.choice([1, 4, 30])])
+    num_states = rng.choice([0, num_seqs + rng.choice([1, 4, 30])])
     limits = limits_of(
         other_groups=rng.choice([(), (narrow,)]),
         num_states=num_states,
+        num_host_states=rng.choice([0, 2, 10, 10]),
+        max_drafts=rng.choice([1, 4, 8]),
         block_size=block_size,
         num_blocks=num_blocks,
         max_model_len=64 if window else min(64, num_blocks * block_size),
@@ -28,7 +30,7 @@ def random_simulation(rng, kind=Simulation):
         window=window,
         rope_switch=rng.choice([None, None, 14]),
     )
-    proposer = None if num_states else rng.choice([None, SloppyProposer()])
+    proposer = rng.choice([None, SloppyProposer()])
     mode = rng.choice(["swap", "recompute", "auto"])
     return kind(limits, mode, proposer, prefix_caching=rng.random() < 0.8, overlaps=rng.random() < 0.7)
 
@@ -68,7 +70,9 @@ def run_workload(seed, kind=Simulation):
         if request.id not in aborted:
             assert outputs == expected_outputs(simulation.limits, request, prompt)
             assert [choice.token_id for choice in request.scores] == list(range(request.num_to_score))
-    return asdict(simulation.scheduler.stats) | {"aborted": len(aborted)}
+    stats = asdict(simulation.scheduler.stats) | {"aborted": len(aborted)}
+    accepted = stats["num_accepted_tokens"] if simulation.limits.num_states else 0
+    return stats | {"states swapped in": simulation.num_states_swapped_in, "accepted with states": accepted}
 
 
 def expected_outputs(limits, request, prompt):
@@ -90,6 +94,8 @@ def test_no_block_leaks_none_is_written_while_shared_and_every_request_ends(seed
             raise
     for event in (
         "aborted",
+        "states swapped in",
+        "accepted with states",
         "num_overlapped_steps",
         "num_preemptions",
         "num_swapped_blocks",

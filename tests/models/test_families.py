@@ -102,14 +102,11 @@ def test_beams_equal_transformers(folders, name):
     assert tokens_of(LLM(folders[name], **EXACT, block_size=4).generate(prompt, beams)) == [expected]
 
 
-def test_drafts_work_across_cache_groups_and_are_refused_with_states(folders):
+def test_drafts_work_across_cache_groups(folders):
     prompt, llm = random_tokens(30), LLM(folders["gemma3"], **CPU, speculative_model=folders["mixtral"])
     assert [each["window"] for each in llm.stats()["cache_groups"]] == [None, 20, 12]
     assert llm.generate(prompt, GREEDY) == LLM(folders["gemma3"], **CPU).generate(prompt, GREEDY)
     assert llm.stats()["num_draft_tokens"]
-    for target, draft in [("qwen3.5", "ngram"), ("gemma3", folders["qwen3.5"])]:
-        with pytest.raises(OptionError, match=r"--speculative-model.*recurrent"):
-            LLM(folders[target], **CPU, speculative_model=draft)
 
 
 def test_a_window_layers_blocks_stay_bounded(folders):

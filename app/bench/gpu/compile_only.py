@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nybble.app.bench.gpu.real_ops import real_cases
+from nybble.app.bench.gpu.real_ops import MAX_DRAFTS, real_cases
 from nybble.app.bench.gpu.report import Section
 from nybble.app.bench.gpu.shapes import OTHER_SHAPES, REAL_OPS, SHAPES, head_type
 from nybble.app.bench.report import Row
@@ -71,8 +71,11 @@ def _send_rows(parent: Channel, jobs: Sequence[tuple[str, str, str, str]]) -> No
 
 def _model_steps(backend: TritonBackend, shape: str, weight: str) -> Steps:
     """Those that start-up prepares."""
-    runner = blank_runner(backend, MODELS[shape][1] | {"num_hidden_layers": 2}, ALL_TYPES[weight])
+    start = partial(blank_runner, backend, MODELS[shape][1] | {"num_hidden_layers": 2}, ALL_TYPES[weight])
+    runner = start()
     smallest_first = list(every_step(runner).items())[::-1]
+    if runner.model.state_specs:  # only recurrent layers have other kernels for drafts
+        smallest_first += [(f"{name}, drafts", step) for name, step in reversed(every_step(start(MAX_DRAFTS)).items())]
     for name, step in sorted(smallest_first, key=lambda pair: pair[0].startswith("mixed")):
         yield name, step, name.startswith("mixed")
 
@@ -129,7 +132,9 @@ def blank_model(backend: TritonBackend, config: dict[str, Any], weight_type: Wei
     return model
 
 
-def blank_runner(backend: TritonBackend, config: dict[str, Any], weight_type: WeightSpec = INT4) -> Runner:
+def blank_runner(
+    backend: TritonBackend, config: dict[str, Any], weight_type: WeightSpec = INT4, max_drafts: int = 0
+) -> Runner:
     model, (num_seqs, num_tokens) = blank_model(backend, config, weight_type), DEFAULT_BATCH["cuda"]
     limits = Limits(
         vocab_size=model.config.vocab_size,
@@ -139,6 +144,7 @@ def blank_runner(backend: TritonBackend, config: dict[str, Any], weight_type: We
         block_size=BLOCK_SIZE,
         groups=(CacheGroup(None, NUM_BLOCKS),),
         num_states=NUM_STATES,
+        max_drafts=max_drafts,
     )
     cache = KvCache(backend, limits)
     layers = [cache.add_layer(spec, None) for spec in cache_specs(model, "fp8")]

@@ -68,12 +68,12 @@ def test_the_size_estimator_sizes_every_family(tmp_path, family):
     assert estimate.fits["int4"] == Fit(stats["weight_bytes"], stats["max_model_len"])
 
 
-def test_the_size_estimator_counts_a_draft_model_and_knows_what_rules_drafts_out(tiny, tmp_path):
+def test_the_size_estimator_counts_a_draft_model_with_any_target(tiny, tmp_path):
     drafting, recurrent = EngineOptions(**EXACT, speculative_model=str(tiny)), write_family(tmp_path, "qwen3.5")
     cases = (tiny, OPTIONS), (tiny, drafting), (recurrent, drafting)
-    alone, both, refused = estimated(*(SizeQuery(str(folder), options) for folder, options in cases))
+    alone, both, hybrid = estimated(*(SizeQuery(str(folder), options) for folder, options in cases))
     assert both.fits["int4"].weight_bytes == 2 * alone.fits["int4"].weight_bytes
-    assert "--speculative-model" in refused.problem
+    assert hybrid.fits["int4"].weight_bytes > alone.fits["int4"].weight_bytes and not hybrid.problem
 
 
 @pytest.mark.parametrize(("family", "is_tied"), [("llama", True), ("qwen3", False)])

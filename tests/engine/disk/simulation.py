@@ -70,7 +70,7 @@ class DiskSimulation(Simulation):
         """In a step, each kind of thread ends one of `speeds` jobs."""
         super().__init__(limits, mode, proposer, **options)
         self.folder, self.rng, self.speeds, self.threads = folder, random.Random(seed), speeds, []
-        counts = [limits.block_size] * len(limits.groups) + [1] * bool(limits.num_states)
+        counts = [limits.block_size] * len(limits.groups) + [1 + limits.max_drafts] * bool(limits.num_states)
         self.buffers = [[memoryview(bytearray(8 * count)) for _ in range(2 * staged)] for count in counts]
         store = DiskStore(folder, b"model", self.buffers, self.new_threads)
         self.scheduler = Scheduler(limits, CostModel(), mode, proposer, disk=store)
