@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import StateSpec
@@ -15,7 +14,7 @@ from nybble.models.config import ConfigKeys, ModelConfig
 from nybble.models.families.qwen3_5 import GatedAttention, Qwen35Moe, SharedExpertMoe, state_spec
 from nybble.models.layers.decoder import CausalLM, Decoder, MakeLayer
 from nybble.models.layers.delta_net import GatedDeltaNet
-from nybble.models.layers.elementwise import SIGMOID, SILU
+from nybble.models.layers.elementwise import SIGMOID, SILU, Activate
 from nybble.models.layers.hyper_connection import HyperConnection, StreamMixer, stream_norm
 from nybble.models.layers.linear import Gate, Linear
 from nybble.models.layers.mlp import GatedMlp
@@ -62,14 +61,15 @@ class NGramSublayer(nn.Module):
         self.value_proj = Linear(hf.ple_embed_dim, config.hidden_size)
         self.norm_key, self.norm_query, self.norm_conv = (stream_norm(config, hf.hc_count) for _ in range(3))
         self.conv1d = DilatedConv(width, hf.ple_conv_kernel_size, hf.ngram_size)
+        self.gate_fn, self.act_fn = Activate(SIGMOID), Activate(SILU)
 
     def forward(self, streams: Tensor, batch: Batch) -> Tensor:
         embedded = self.ple_embedding(batch)
         products = self.norm_key(self.key_proj(embedded)).float() * self.norm_query(streams)
-        scores = products.unflatten(1, (-1, self.hidden_size)).sum(2, keepdim=True) * self.hidden_size**-0.5
-        gates = (scores.abs().clamp_min(1e-6).sqrt() * scores.sign()).sigmoid()
-        values = (gates * self.value_proj(embedded)[:, None]).flatten(1)
-        return values + functional.silu(self.conv1d(self.norm_conv(values), batch))
+        scores = products.unflatten(1, (-1, self.hidden_size)).sum(2) * self.hidden_size**-0.5
+        gates = self.gate_fn(scores.abs().clamp_min(1e-6).sqrt() * scores.sign()).float()
+        values = (gates[:, :, None] * self.value_proj(embedded)[:, None]).flatten(1)
+        return values + self.act_fn(self.conv1d(self.norm_conv(values), batch))
 
 
 class Qwen4Layer(nn.Module):

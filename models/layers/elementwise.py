@@ -1,4 +1,7 @@
-"""Activations, sums and constant factors. Torch's own would work too, but each costs a launch or a CPU's graph."""
+"""Activations, sums and constant factors. Torch's own would work too, but each costs a launch or a CPU's graph.
+
+On a CPU, the last bit of torch's sigmoid and SiLU also depends on a value's place in its tensor, and so on the batch.
+"""
 
 from torch import Tensor
 
