@@ -44,7 +44,7 @@ class PendingVision:
         self._target, self._options = target, options
         self.info: VisionInfo | None = None
         self.why_blind = NO_TOWER
-        self.files: list[Path] = []  # those with the tower's weights, where they are not the model's own
+        self._mmproj: Mmproj | None = None
         if options.mmproj and not target.checkpoint.gguf:
             raise OptionError(f"--mmproj is for GGUF files, and {target.checkpoint.source.name} is none. Leave it out.")
         if options.language_model_only or not options.max_images:
@@ -86,6 +86,13 @@ class PendingVision:
                         "Free some memory, or lower --max-model-len."
                     )
         return alone
+
+    def own_files(self) -> list[Path]:
+        """Those with the tower's weights, where they are not the model's. This downloads them."""
+        if self.info and self._mmproj:
+            with self._or_blind():
+                return list(map(self._mmproj.source.path, self._mmproj.store.parts))
+        return []
 
     def spare_rope_rows(self, limits: Limits) -> int:
         return limits.max_num_batched_tokens if self.info and self.info.family.rope_sections else 0
@@ -139,8 +146,7 @@ class PendingVision:
 
     def _open_mmproj(self) -> Mmproj | None:
         checkpoint = self._target.checkpoint
-        mmproj = open_mmproj(checkpoint.source, self._options.mmproj)
-        self.files = mmproj.files if mmproj else []
+        self._mmproj = mmproj = open_mmproj(checkpoint.source, self._options.mmproj)
         if mmproj is None and any(name.startswith(TOWERS) for name in checkpoint.store.tensors):
             raise CheckpointError("Its vision tower is within its GGUF file, in Ollama's layout. Give one by --mmproj.")
         return mmproj

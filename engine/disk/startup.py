@@ -47,7 +47,7 @@ class PendingStore:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # the first write says so, and there may be room later
                 reason = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
                 raise OptionError(f"Cannot create {self._folder.path} for --prefix-cache-dir: {reason}.") from None
-        paths = [path for model in models for path in weight_files(model)] + vision.files
+        paths = [path for model in models for path in weight_files(model)] + vision.own_files()
         self._states = {path: FileState.of(path) for path in paths}
 
     def open(self, kv_cache: KvCache, limits: Limits) -> DiskStore | None:

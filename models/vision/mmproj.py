@@ -43,8 +43,7 @@ def open_mmproj(source: Source, given: str | None) -> "Mmproj | None":
 
 class Mmproj:
     def __init__(self, source: Source, model: Header) -> None:
-        self.store = GgufStore(source, is_mmproj=True)
-        self.files = list(map(source.path, self.store.parts))
+        self.source, self.store = source, GgufStore(source, is_mmproj=True)
         self.header = header = self.store.header
         if header.get("general.architecture", str) != "clip" or not header.get("clip.has_vision_encoder", bool):
             raise CheckpointError(f"{header.origin} is no mmproj file with a vision tower.")

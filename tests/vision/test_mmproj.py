@@ -89,6 +89,22 @@ def test_an_mmproj_file_beside_the_model_or_by_name(seeing, llava, tmp_path):
 
 
 @pytest.mark.long
+def test_an_images_blocks_come_from_disk_only_for_the_same_tower_and_processor(llava, tmp_path):
+    def ask(chat=CHAT, **options):
+        llm = LLM(llava / "tiny-F32.gguf", **EXACT, **options, block_size=4, prefix_cache_dir=tmp_path / "cache")
+        [result] = llm.chat(chat, GREEDY)
+        return llm.stats()["num_encoded_images"], result.outputs[0].token_ids
+
+    _, answer = ask()
+    assert ask() == (0, answer)
+    retrained = bytearray((llava / "mmproj-model-f16.gguf").read_bytes())
+    retrained[-100] ^= 1
+    (tmp_path / "other.gguf").write_bytes(retrained)
+    assert ask(mmproj=tmp_path / "other.gguf")[0] == ask(mm_processor_kwargs={"image_std": [1, 2, 3]})[0] == 1
+    assert ask(question("Look: ", picture(1), "What?"))[0] == 1
+
+
+@pytest.mark.long
 def test_ollamas_projector_layer(seeing, llava, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     projector = (llava / "mmproj-model-f16.gguf").read_bytes()
