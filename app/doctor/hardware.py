@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nybble.app.doctor.check import Finding, Setup
 from nybble.display import format_bytes, format_count
+from nybble.engine.disk.folder import BlockFolder
 from nybble.errors import OptionError
 from nybble.kernels.cpu.library import ISA_VARIABLE, ISAS, choose_isa, load_library, supported_isas
 from nybble.user_folders import cache_folder
@@ -74,6 +75,12 @@ def examine_disk(setup: Setup) -> Finding:
         ("Weights cache", cache_folder() / "weights", "XDG_CACHE_HOME"),
         ("Models", setup.models_folder, "--models-dir"),
     ]
+    if setup.options.has_disk_cache and (given := setup.options.prefix_cache_dir):
+        places.append(("Prefix cache", Path(given), "--prefix-cache-dir"))
+        try:
+            BlockFolder(Path(given), 0).check()
+        except OptionError as error:
+            return Finding("failed", f"The prefix cache cannot be kept in {given}.", str(error))
     details, fixes = [], []
     for what, folder, variable in places:
         nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))

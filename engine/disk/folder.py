@@ -56,22 +56,30 @@ class BlockFolder:
         self._lock_timeout_s = LOCK_TIMEOUT_S
         self._warnings: set[str] = set()
 
-    def create(self) -> None:
-        """Raises OptionError for a folder in which another user could put blocks, and OSError as the system does."""
+    def check(self) -> None:
+        """Raises OptionError if another user could put blocks there. It need not exist."""
         parent = self.path.parent
-        parent.mkdir(0o700, parents=True, exist_ok=True)
-        if problem := _how_exposed(parent.stat()):
-            raise OptionError(
-                f"--prefix-cache-dir must be private, and {parent} {problem}. Give a folder of your own, or a new one "
-                "within this one."
-            )
+        with suppress(OSError):
+            if stat.S_ISDIR((found := parent.stat()).st_mode) and (problem := _how_exposed(found)):
+                raise OptionError(
+                    f"--prefix-cache-dir must be private, and {parent} {problem}. Give a folder of your own, or a new "
+                    "one within this one."
+                )
+            if not stat.S_ISDIR((found := self.path.lstat()).st_mode) or found.st_uid != os.geteuid():
+                raise OptionError(f"{self.path} is not a folder of this user's. Change --prefix-cache-dir.")
+
+    def create(self) -> None:
+        """Raises OptionError for a folder that is not private, and OSError as the system does."""
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.check()
         with suppress(FileExistsError):
             self.path.mkdir(0o700)
-        found = self.path.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-            raise OptionError(f"{self.path} is not a folder of this user's. Remove it, or change --prefix-cache-dir.")
-        if found.st_mode & 0o077:  # as after a copy
-            self.path.chmod(0o700)
+        self.check()
+        if (mode := self.path.stat().st_mode) & 0o077 and not os.statvfs(self.path).f_flag & os.ST_RDONLY:
+            with suppress(PermissionError):
+                self.path.chmod(mode & 0o700)  # a copy may have lost its mode
+            if self.path.stat().st_mode & 0o077:
+                raise OptionError(f"The file system of {self.path} cannot make it private. Change --prefix-cache-dir.")
 
     def has(self, name: bytes, data_bytes: int) -> bool:
         try:

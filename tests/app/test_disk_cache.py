@@ -1,10 +1,12 @@
 """A server's prefix cache on disk, through unloads, signals and kills."""
 
+import json
 import signal
+import subprocess
 
 import pytest
 
-from tests.app.serving import is_gone, running_server, wait_for
+from tests.app.serving import EXACT_FLAGS, NYBBLE, is_gone, running_server, wait_for
 from tests.app.test_upkeep import streaming
 from tests.tiny import oracle_logits, random_tokens
 
@@ -55,3 +57,14 @@ def test_prompts_outlive_an_unload_both_signals_and_a_kill(served_folder, tmp_pa
             server.engine().kill()
             wait_for(lambda: server.stats()["num_restarts"] and server.stats()["state"] == "ready")
         assert num_cached(server, served_folder, PROMPTS[3]) == 96
+
+
+@pytest.mark.long
+def test_a_batch_writes_its_prompts_before_it_ends(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": PROMPTS[0], "max_tokens": 1}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    files = [tmp_path / "in.jsonl", tmp_path / "out.jsonl", "--prefix-cache-dir", tmp_path / "cache"]
+    subprocess.run([*NYBBLE, "batch", tiny, *files, *EXACT_FLAGS], check=True)
+    assert sum(path.stat().st_size > 100 for path in tmp_path.rglob("*.kv")) == 6

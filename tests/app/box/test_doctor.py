@@ -204,6 +204,14 @@ def test_a_models_folder_that_cannot_be_made(setup):
     assert "--models-dir" in hardware.examine_disk(setup).fix
 
 
+def test_a_prefix_cache_folder_that_serve_would_refuse(setup, tmp_path):
+    setup = replace(setup, options=EngineOptions(prefix_cache_dir=tmp_path / "shared"))
+    assert "Prefix cache" in hardware.examine_disk(setup).detail
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared").chmod(0o777)
+    assert (found := hardware.examine_disk(setup)).status == "failed" and "must be private" in found.fix
+
+
 class Hub(BaseHTTPRequestHandler):
     """Answers for the model org/418 with that status."""
 

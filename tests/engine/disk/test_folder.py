@@ -201,6 +201,13 @@ def test_a_folder_in_which_others_could_put_blocks_is_refused(tmp_path):
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o1777
 
 
+def test_a_file_system_without_permissions_is_refused(tmp_path, monkeypatch):
+    fill(tmp_path, []).path.chmod(0o755)
+    monkeypatch.setattr(os, "chmod", lambda *_, **__: None)
+    with pytest.raises(OptionError, match="cannot make it private"):
+        BlockFolder(tmp_path, PAGE).create()
+
+
 @as_root
 @pytest.mark.parametrize("name", [".", "nybble-prefixes"])
 def test_another_users_folder_is_refused(tmp_path, name):
