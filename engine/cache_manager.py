@@ -178,6 +178,9 @@ class CacheManager:
         """For a request that there is room for. False if it must ask again in the next plan."""
         return True
 
+    def distrust(self, sequence: Sequence) -> None:
+        """Its logits were not finite."""
+
     def is_fetching(self, request: Request) -> bool:
         """Whether blocks that it could skip are still on their way."""
         return False

@@ -125,6 +125,8 @@ class Scheduler:
             if chunk.scored:
                 request.scores += result.scores[chunk]
             if (may_have_nan or sequence.matcher) and (error := _fault(sequence, choices)):
+                if isinstance(error, EngineError):
+                    self.cache.distrust(sequence)
                 self.abort(request.id)
                 beams.pop(request, None)
                 updates.append(Update(request.id, 0, (), "", is_last=True, error=error))

@@ -79,7 +79,8 @@ LIMITS = {
     "nybble keeps all weights on its device. Use a quantized checkpoint or --quantization int4 to make them fit": """
         cpu_offload_gb=0 cpu_offload_params offload_backend=auto offload_group_size=0 offload_num_in_group=1
         offload_prefetch_step=1 offload_params""",
-    "only preempted requests leave the KV cache for host memory. --swap-space sizes that": """
+    "only preempted requests leave the KV cache for host memory. --swap-space sizes that, and --prefix-cache-dir keeps "
+    "prompts on disk": """
         kv_offloading_size=0 kv_offloading_backend=native""",
     "nybble takes images, and no video, sound or embeddings of them. Leave the option out": """
         enable_mm_embeds media_io_kwargs

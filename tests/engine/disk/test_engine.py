@@ -1,5 +1,6 @@
 """Whole engines, started again and again on one folder. The oracle is transformers, or an engine with no disk."""
 
+import math
 import os
 import shutil
 from dataclasses import fields
@@ -75,6 +76,7 @@ def test_after_a_restart_a_prompt_and_its_answer_are_hits_and_give_transformers_
     [
         ("gemma3", {"kv_cache_dtype": "int8", "block_size": 1}),
         ("qwen3.5", {"async_scheduling": True}),
+        long("qwen3.5", {"speculative_model": "ngram"}),
         long("gemma4", {"kv_cache_dtype": "fp8"}),
         long("qwen3.5-no-attention", {}),
         long("lfm3", {"quantization": "int4"}),
@@ -254,6 +256,20 @@ def test_with_late_copies_overlap_and_preemption_no_answer_changes(tmp_path, cac
         llm = LLM(folder, **CPU, **options, prefix_cache_dir=cache)
         assert [result.outputs[0].logprobs for result in llm.generate(prompts, GREEDY)] == expected
     assert llm.stats()["num_disk_cached_tokens"] > 0
+
+
+@pytest.mark.parametrize(("overlaps", "max_tokens"), [(False, 9), (True, 9), (True, 1)])
+def test_a_passing_fault_that_gives_nan_does_not_outlive_the_engine(tiny, cache, first_run, overlaps, max_tokens):
+    llm = LLM(tiny, **CPU, prefix_cache_dir=cache, async_scheduling=overlaps, max_num_batched_tokens=32)
+    engine = llm._engine
+    engine.add_request(0, PROMPT, SamplingParams(max_tokens=max_tokens))
+    engine.step()
+    engine._runner.cache.tensors[0][0][1] = math.nan
+    errors = []
+    while engine.has_work:
+        errors += [update.error for update in engine.step()]
+    assert len(errors) == 1 and "non-finite" in str(errors[0])
+    assert answer(LLM(tiny, **CPU, prefix_cache_dir=cache)) == (0, first_run[1])
 
 
 def test_neither_the_warm_up_nor_logits_are_kept(tiny, cache):
