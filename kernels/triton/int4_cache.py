@@ -1,8 +1,8 @@
 """The int4 cache's codes to and from floats, in registers. `CacheSpec` has their layout.
 
-A byte holds parts of neighbouring dimensions, and putting those in order would move them between threads. So a tile is
-decoded as runs: dimensions 0, 4, 8, … of the keys and then 1, 5, 9, …, or the values' even dimensions and then the odd
-ones. Attention brings its queries into that order, and its result out of it, once.
+A byte holds parts of neighbouring dimensions, and in a dot's operand, putting those in order would move them between
+threads. So there a tile is decoded in runs: dimensions 0, 4, 8, … of the keys and then 1, 5, 9, …, or the values' even
+dimensions and then the odd ones. Attention brings its queries into that order, and its result out of it, once.
 
 A code is decoded at the top of its byte, as an INT8. So it must still be multiplied by a unit.
 """
@@ -53,32 +53,28 @@ def _load_bytes(rows: tl.tensor, STRIDE: tl.constexpr, COUNT: tl.constexpr, PADD
 
 
 @triton.jit
-def load_key_runs(rows: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Float16 [keys, PADDED] in four runs, from a pointer to each key."""
-    first = _load_bytes(rows, 1, DIM // 4, PADDED // 4)
-    second = _load_bytes(rows + DIM // 4, 1, DIM // 4, PADDED // 4)
-    third = _load_bytes(rows + DIM // 2, 1, DIM // 4, PADDED // 4)
-    return four_runs(
-        _top_bits(first, 0, 0xFC, PTX), _top_bits(second, 0, 0xFC, PTX), _top_bits(third, 0, 0xFC, PTX),
-        _top_bits(_fourth_code(first, second, third, PTX), 2, 0xFC, PTX),
-    )  # fmt: skip
-
-
-@triton.jit
-def load_value_halves(
-    rows: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr
-) -> tl.tuple:
-    """The even and the odd dimensions in float16, from a pointer to each value, whose bytes lie STRIDE apart."""
-    codes = _load_bytes(rows, STRIDE, DIM // 2, PADDED // 2)
-    return _top_bits(codes, 4, 0xF0, PTX), _top_bits(codes, 0, 0xF0, PTX)
-
-
-@triton.jit
-def load_value_runs(
-    rows: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, PTX: tl.constexpr
+def load_keys(
+    keys: tl.tensor, slot: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, IN_RUNS: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    even, odd = load_value_halves(rows, STRIDE, DIM, PADDED, PTX)
-    return two_runs(even, odd)
+    """Float16 [slots, PADDED]."""
+    rows = keys + slot * (DIM // 4 * 3)
+    a = _load_bytes(rows, 1, DIM // 4, PADDED // 4)
+    b = _load_bytes(rows + DIM // 4, 1, DIM // 4, PADDED // 4)
+    c = _load_bytes(rows + DIM // 2, 1, DIM // 4, PADDED // 4)
+    d = _top_bits(_fourth_code(a, b, c, PTX), 2, 0xFC, PTX)
+    a, b, c = _top_bits(a, 0, 0xFC, PTX), _top_bits(b, 0, 0xFC, PTX), _top_bits(c, 0, 0xFC, PTX)
+    return four_runs(a, b, c, d) if IN_RUNS else tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+
+
+@triton.jit
+def load_values(
+    rows: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, IN_RUNS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Float16 [rows, PADDED], from a pointer to each value, whose bytes lie STRIDE apart."""
+    codes = _load_bytes(rows, STRIDE, DIM // 2, PADDED // 2)
+    even, odd = _top_bits(codes, 4, 0xF0, PTX), _top_bits(codes, 0, 0xF0, PTX)
+    return two_runs(even, odd) if IN_RUNS else tl.interleave(even, odd)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ from nybble.kernels.triton.chunks import (
     owner_of,
 )
 from nybble.kernels.triton.device import Isa
-from nybble.kernels.triton.int4_cache import load_key_runs, load_value_halves, out_of_runs
+from nybble.kernels.triton.int4_cache import load_keys, load_values
 from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot, soft_capped, spread
 from nybble.kernels.triton.softmax import FP8_UNIT, decode_cached, load_scales, share_beside_sink
 from nybble.kernels.triton.tiles import long_chunk_tile
@@ -59,10 +59,10 @@ def stage_kernel(
     slot = head_block * H.block_size + within
     keys, values, key_scales, value_scales = cache
     if H.cache_dtype == "int4":
-        key = out_of_runs(load_key_runs(keys + slot * (H.dim // 4 * 3), H.dim, H.padded_dim, ISA.ptx), 4)
+        key = load_keys(keys, slot, H.dim, H.padded_dim, False, ISA.ptx)
         value_rows = values + (head_block * (H.dim // 2 * H.block_size) + within)
-        even, odd = load_value_halves(value_rows, H.block_size, H.dim, H.padded_dim, ISA.ptx)
-        value = spread(tl.interleave(even, odd).to(tl.float32), H.value_hadamard_size)
+        value = load_values(value_rows, H.block_size, H.dim, H.padded_dim, False, ISA.ptx)
+        value = spread(value.to(tl.float32), H.value_hadamard_size)
     else:
         key = decode_cached(tl.load(keys + slot[:, None] * H.dim + dims, dims < H.dim, other=0), H, ISA)
         if H.has_scales:
@@ -71,8 +71,8 @@ def stage_kernel(
             offsets = slot[:, None] * H.dim + dims
         value = decode_cached(tl.load(values + offsets, dims < H.dim, other=0), H, ISA)
     if H.has_scales:
-        key *= (load_scales(key_scales, slot, True, H) * UNIT)[:, None]
-        value *= (load_scales(value_scales, slot, False, H) * UNIT)[:, None]
+        key *= (load_scales(key_scales, slot, True, H, ISA) * UNIT)[:, None]
+        value *= (load_scales(value_scales, slot, False, H, ISA) * UNIT)[:, None]
     staged += kv_head * head_stride + (tile * STAGED_KEYS + rows)[:, None] * H.padded_dim + dims
     tl.store(staged, tl.where(live, key.to(tl.float32), 0.0))
     tl.store(staged + H.num_kv_heads * head_stride, tl.where(live, value.to(tl.float32), 0.0))

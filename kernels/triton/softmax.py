@@ -6,15 +6,7 @@ import triton
 import triton.language as tl
 
 from nybble.kernels.triton.eight_bit import FP8_LIMIT, SHIFTED_FP8_UNIT, decode_fp8, decode_int8
-from nybble.kernels.triton.int4_cache import (
-    KEY_UNIT,
-    VALUE_UNIT,
-    into_runs,
-    load_key_runs,
-    load_value_halves,
-    load_value_runs,
-    out_of_runs,
-)
+from nybble.kernels.triton.int4_cache import KEY_UNIT, VALUE_UNIT, into_runs, load_keys, load_values, out_of_runs
 from nybble.kernels.triton.primitives import dot, finish_dot, in_shared_memory, soft_capped, spread
 
 FP8_UNIT = tl.constexpr(SHIFTED_FP8_UNIT)
@@ -38,9 +30,11 @@ def decode_cached(codes: tl.tensor, H: tl.constexpr, ISA: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def load_scales(scales: tl.tensor, slot: tl.tensor, ARE_KEYS: tl.constexpr, H: tl.constexpr) -> tl.tensor:
+def load_scales(
+    scales: tl.tensor, slot: tl.tensor, ARE_KEYS: tl.constexpr, H: tl.constexpr, ISA: tl.constexpr
+) -> tl.tensor:
     """What decoded keys or values must be multiplied by."""
-    if H.cache_dtype == "int4" and H.block_size % 2 == 0:  # a load of under four bytes would not be pipelined
+    if H.cache_dtype == "int4" and H.block_size % 2 == 0 and ISA.ptx:  # a load of under 4 bytes is not pipelined
         pairs = tl.load(scales.to(tl.pointer_type(tl.int32)) + (slot >> 1))
         loaded = tl.where(slot & 1 == 0, pairs << 16, pairs & -0x10000).to(tl.float32, bitcast=True)
     else:
@@ -75,9 +69,8 @@ def _read_latents(
     """MLA's scores, and the latents, which are read once and are also the values."""
     keys, values, key_scales, value_scales = cache
     if H.cache_dtype == "int4":
-        even, odd = load_value_halves(values + slot * (H.dim // 2), 1, H.dim, H.padded_dim, ISA.ptx)
-        latent = tl.interleave(even, odd)
-        key = tl.trans(load_key_runs(keys + slot * (H.rope_dim // 4 * 3), H.rope_dim, H.padded_rope_dim, ISA.ptx))
+        latent = load_values(values + slot * (H.dim // 2), 1, H.dim, H.padded_dim, False, ISA.ptx)
+        key = tl.trans(load_keys(keys, slot, H.rope_dim, H.padded_rope_dim, False, ISA.ptx))
     else:
         dims, rope_dims = tl.arange(0, H.padded_dim)[None, :], tl.arange(0, H.padded_rope_dim)[:, None]
         latent = tl.load(values + slot[:, None] * H.dim + dims, live[:, None] & (dims < H.dim), other=0)
@@ -95,8 +88,8 @@ def _read_latents(
     else:
         score = _score(query, transposed, ISA)
     if H.has_scales:
-        score *= load_scales(value_scales, slot, False, H)[None, :]
-        rope_score *= load_scales(key_scales, slot, True, H)[None, :]
+        score *= load_scales(value_scales, slot, False, H, ISA)[None, :]
+        rope_score *= load_scales(key_scales, slot, True, H, ISA)[None, :]
     return (score + rope_score) * scale, latent
 
 
@@ -120,11 +113,9 @@ def attend(
     UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not ISA.fp8 else 1.0
     # A value's scale goes onto its probability. The boost undoes most of that, which would underflow in float16.
     BOOST: tl.constexpr = 256.0 if H.cache_dtype == "fp8" else 64.0 if H.has_scales else 1.0
-    IS_INT4: tl.constexpr = H.cache_dtype == "int4"
+    IN_RUNS: tl.constexpr = H.cache_dtype == "int4" and not H.rope_dim
     keys, values, key_scales, value_scales = cache
-    if IS_INT4 and H.rope_dim:
-        rope_query = into_runs(rope_query, 4)
-    elif IS_INT4:
+    if IN_RUNS:
         query = into_runs(query, 4)
     dims = tl.arange(0, H.padded_dim)
     peak = tl.full((query.shape[0],), -1e30, tl.float32)  # finite, because a window may hide a whole tile from a row
@@ -142,12 +133,12 @@ def attend(
         if H.rope_dim:
             score, value = _read_latents(query, rope_query, cache, slot, live, scale * UNIT, H, ISA)
         else:
-            if IS_INT4:
-                key = tl.trans(load_key_runs(keys + slot * (H.dim // 4 * 3), H.dim, H.padded_dim, ISA.ptx))
+            if IN_RUNS:
+                key = tl.trans(load_keys(keys, slot, H.dim, H.padded_dim, True, ISA.ptx))
             else:
                 key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
             score = _score(query, key.to(query.dtype), ISA)
-            score *= (load_scales(key_scales, slot, True, H) * (scale * UNIT))[None, :] if H.has_scales else scale
+            score *= (load_scales(key_scales, slot, True, H, ISA) * (scale * UNIT))[None, :] if H.has_scales else scale
         if H.soft_cap > 0:
             score = soft_capped(score, H.soft_cap)
         if own_position is None:
@@ -161,9 +152,9 @@ def attend(
         weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
 
-        if IS_INT4 and not H.rope_dim:
+        if IN_RUNS:
             rows = values + (head_block * (H.dim // 2 * H.block_size) + within)
-            value = load_value_runs(rows, H.block_size, H.dim, H.padded_dim, ISA.ptx)
+            value = load_values(rows, H.block_size, H.dim, H.padded_dim, True, ISA.ptx)
         elif H.has_scales and not H.rope_dim:
             offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims[None, :] * H.block_size
             value = decode_cached(_load_head(values + offsets, dims[None, :], H), H, ISA)
@@ -173,9 +164,9 @@ def attend(
             inside = live[:, None] & (dims[None, :] < H.dim)
             value = tl.load(values + slot[:, None] * H.dim + dims[None, :], inside, other=0.0)
         if H.has_scales:
-            weight *= tl.where(live, load_scales(value_scales, slot, False, H) * BOOST, 0.0)[None, :]
+            weight *= tl.where(live, load_scales(value_scales, slot, False, H, ISA) * BOOST, 0.0)[None, :]
         acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None], ISA.ptx), ISA.ptx)
         peak = new_peak
-    if IS_INT4 and not H.rope_dim:
+    if IN_RUNS:
         acc = spread(out_of_runs(acc, 2), H.value_hadamard_size)
     return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)

@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble.app.bench.gpu.shapes import OpSizes
 from nybble.app.bench.gpu.timing import BLOCK_SIZE, microseconds
 from nybble.app.bench.report import Row
-from nybble.kernels.backend import Backend, Batch, CacheSpec, Drafts, LatentTransform, LayerCache
+from nybble.kernels.backend import Backend, Batch, CacheSpec, Drafts, HeadTransform, LatentTransform, LayerCache
 from nybble.kernels.cases import Cases
 from nybble.kernels.examples import INT8, example_batch, random_weight, sized
 from nybble.kernels.memory import allocate_state
@@ -31,6 +31,7 @@ def real_cases(backend: Backend, sizes: OpSizes, is_prompt: bool) -> Cases:
         batch = _batch_of(chunks, backend.device)
         cases = [_latent_cases(backend, sizes, batch), _recurrent_cases(backend, sizes, batch)]
         cases += [_router_cases(backend, sizes, batch), _lora_cases(backend, sizes, batch)]
+        cases.append(_int4_cache_cases(backend, sizes, batch))
         if is_prompt:
             cases.append(_attention_cases(backend, sizes, batch))
         yield from ((f"{name}: {step}", op, args) for group in cases for name, op, args in group)
@@ -101,6 +102,25 @@ def _attention_cases(backend: Backend, sizes: OpSizes, batch: Batch) -> Cases:
     two_way = replace(batch, visible_ends=torch.full_like(batch.slots, num_tokens))
     arguments = queries, _zeroed_cache(backend, spec, batch), two_way, spec.head_dim**-0.5, None, None, None, 50.0
     yield "two-way attention with a soft cap", "attention", arguments
+
+
+def _int4_cache_cases(backend: Backend, sizes: OpSizes, batch: Batch) -> Cases:
+    """The models' shapes are compiled and timed with an FP8 cache."""
+    num_tokens, random = len(batch.slots), partial(_random, backend)
+    for head_dim in sizes.int4_head_dims:
+        spec = replace(sizes.attention_cache, head_dim=head_dim, dtype="int4")
+        cache, name = _zeroed_cache(backend, spec, batch), f"int4 cache, heads of {head_dim}"
+        transform = HeadTransform(random(sizes.depth, head_dim).float())
+        qkv = random(num_tokens, 6 * spec.num_kv_heads * head_dim)
+        yield f"{name}, write", "rope_write", (qkv, transform, cache, batch)
+        queries = random(num_tokens, 4 * spec.num_kv_heads, head_dim)
+        yield name, "attention", (queries, cache, batch, head_dim**-0.5, None)
+    spec, num_heads = replace(sizes.latent_cache, dtype="int4"), sizes.latent_heads[0]
+    cache, kv = _zeroed_cache(backend, spec, batch), random(num_tokens, spec.latent_dim + spec.head_dim)
+    absorbed = [random(num_tokens, num_heads, width) for width in (spec.latent_dim, spec.head_dim)]
+    latent = LatentTransform(random(sizes.depth, spec.head_dim).float(), random(spec.latent_dim).float(), 1e-6, True)
+    yield "int4 cache, MLA's write", "latent_write", (absorbed[1], kv, latent, cache, batch)
+    yield "int4 cache, MLA", "latent_attention", (*absorbed, cache, batch, sizes.key_dim**-0.5)
 
 
 def _batch_of(chunks: list[range], device: torch.device) -> Batch:

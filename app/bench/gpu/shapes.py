@@ -129,6 +129,7 @@ class OpSizes:
     lora_ends: tuple[int, ...]
     lora_ranks: tuple[int, ...]
     attention_cache: CacheSpec
+    int4_head_dims: tuple[int, ...]
     batch_sizes: tuple[int, ...]
     depth: int
 
@@ -143,6 +144,7 @@ REAL_OPS = OpSizes(
     lora_ends=(4096, 5120, 6144),  # Llama-3.1-8B
     lora_ranks=(16, 256),
     attention_cache=LLAMA_8B.cache_spec,
+    int4_head_dims=(64, 128, 256, 512),  # gpt-oss, Llama, Qwen3.5 and Gemma 4
     batch_sizes=(1, 64),
     depth=2048,
 )
@@ -156,6 +158,7 @@ TINY_OPS = OpSizes(
     lora_ends=(24, 30, 36),
     lora_ranks=(3,),
     attention_cache=CacheSpec(1, 16, "fp8"),
+    int4_head_dims=(16,),
     batch_sizes=(2,),
     depth=20,
 )
