@@ -30,14 +30,15 @@ JSON_OPTIONS = (
 )
 ONLINE_QUANTIZATIONS = ("int4", "int8", "fp8", "nf4")
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "auto-round", "gguf")
-# vLLM's names for our values, in lower case.
+OTHER_4_BIT_CACHES = ("nvfp4", "turboquant_4bit_nc", "q4_0")
+# vLLM's and llama.cpp's names for our values, in lower case.
 SPELLINGS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "kv_cache_dtype": {
         **dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"), "fp8"),
-        "int8_per_token_head": "int8",
-        "half": "float16",
-        "fp16": "float16",
+        **dict.fromkeys(("int8_per_token_head", "q8_0"), "int8"),
+        **dict.fromkeys(("int4_per_token_head", *OTHER_4_BIT_CACHES), "int4"),
+        **dict.fromkeys(("half", "fp16", "f16"), "float16"),
         "bf16": "bfloat16",
     },
     "quantization": {
@@ -107,8 +108,9 @@ class EngineOptions:
     )
     kv_cache_dtype: str = option(
         "auto",
-        "The type of the KV cache. Default: 16 bits for unquantized weights, int8 for INT8 and GGUF, and else fp8.",
-        ("auto", "fp8", "int8", "float16", "bfloat16", "float32"),
+        "The type of the KV cache. int4 holds 1.6 times the tokens of 8 bits. "
+        "Default: 16 bits for unquantized weights, int8 for INT8 and GGUF, and else fp8.",
+        ("auto", "fp8", "int8", "int4", "float16", "bfloat16", "float32"),
     )
     max_model_len: int | None = option(
         None, "Tokens in a prompt and its answer, such as 32K. Default: the model's, or the most that fit.", minimum=2
@@ -266,6 +268,8 @@ def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         return os.fspath(value)
     if text == "fp8_e5m2":
         warnings.warn(f"{flag(name)} fp8_e5m2 runs as fp8: E4M3 with scales, which cannot overflow.", stacklevel=4)
+    if name == "kv_cache_dtype" and text in OTHER_4_BIT_CACHES:
+        warnings.warn(f"{flag(name)} {text} runs as int4, whose keys have 6 bits and values 4.", stacklevel=4)
     if text in SPELLINGS.get(name, ()):
         return SPELLINGS[name][text]
     if text in rules["choices"]:

@@ -12,7 +12,7 @@ from nybble.engine.model_files import open_model
 from nybble.engine.options import ONLINE_QUANTIZATIONS, EngineOptions
 from nybble.engine.sizing import MemoryPlan
 from nybble.errors import CheckpointError, OptionError
-from nybble.kernels.backend import CACHE_CODE_LIMITS, Backend, CacheSpec
+from nybble.kernels.backend import CACHE_SCALES, Backend, CacheSpec
 from nybble.kernels.select import select_backend
 from nybble.models.checkpoint.checkpoint import Checkpoint, lowercase, method_of
 from nybble.models.checkpoint.source import open_source
@@ -58,13 +58,13 @@ class PendingModel(Loader):
             )
         dtype = self.footprint.cache_dtype(options.kv_cache_dtype)
         self.cache_specs = cache_specs(self.model, dtype)
-        biases = self.largest_key_biases() if dtype in CACHE_CODE_LIMITS else []
+        biases = self.largest_key_biases() if dtype in CACHE_SCALES else []
         widened = [index for index, bias in enumerate(biases) if bias > MAX_KEY_BIAS_IN_8_BITS]
         for index in widened:
             self.cache_specs[index] = replace(self.cache_specs[index], dtype="float16")
         if widened:
             warnings.warn(
-                f"The key biases of layers {widened} are too large for an 8-bit KV cache, "
+                f"The key biases of layers {widened} are too large for a quantized KV cache, "
                 "so those layers keep a 16-bit one (float16).",
                 stacklevel=2,
             )

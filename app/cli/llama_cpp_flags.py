@@ -9,7 +9,7 @@ ADVICE = {
     "-t": "Use --threads",
     "-np --parallel": "Use --max-num-seqs",
     "-b --batch-size -ub": "Use --max-num-batched-tokens",
-    "-ctk -ctv --cache-type-k --cache-type-v": "Use --kv-cache-dtype: int8 is like q8_0",
+    "-ctk -ctv --cache-type-k --cache-type-v": "Use --kv-cache-dtype: int8 is like q8_0, and int4 like q4_0",
     "-a --alias": "Use --served-model-name",
     "-md --model-draft": "Use --speculative-model",
     "--draft --draft-max": "Use --num-speculative-tokens",

@@ -138,7 +138,7 @@ def test_settings_follow_the_request_and_not_its_row(tiny, llm):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("cache", ["fp8", "float16"])
+@pytest.mark.parametrize("cache", ["fp8", "int4", "float16"])
 def test_nan_in_free_blocks_changes_nothing(tiny, backend, cache):
     clean, dirty = (LLM(tiny, backend=backend, kv_cache_dtype=cache, num_blocks=32, threads=1) for _ in range(2))
     for tensor in dirty._engine._runner.cache.tensors[0]:

@@ -16,7 +16,13 @@ WAYS = [
 
 @pytest.mark.parametrize(
     ("family", "quantization", "cache"),
-    [("llama", "int4", "fp8"), ("qwen3", "fp8", "int8"), ("mistral", "nf4", "float16"), ("qwen2", None, "fp8")],
+    [
+        ("llama", "int4", "fp8"),
+        ("qwen3", "fp8", "int8"),
+        ("mistral", "nf4", "float16"),
+        ("qwen2", None, "fp8"),
+        pytest.param("llama", None, "int4", marks=pytest.mark.long),
+    ],
 )
 def test_the_cpu_back_end(tmp_path, family, quantization, cache):
     window = {"sliding_window": 270} if family == "mistral" else {}

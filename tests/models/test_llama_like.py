@@ -122,9 +122,10 @@ def test_blocks_behind_the_window_are_released_and_a_prefix_still_hits(tmp_path)
     assert second.num_cached_tokens == 144
 
 
-def test_large_key_biases_do_not_spoil_the_default_cache(tmp_path):
+@pytest.mark.parametrize("cache", ["fp8", "int4"])
+def test_large_key_biases_do_not_spoil_a_quantized_cache(tmp_path, cache):
     def added_kl():
-        exact, llm = oracle_logits(folder, prompt), LLM(folder, **EXACT | {"kv_cache_dtype": "fp8"})
+        exact, llm = oracle_logits(folder, prompt), LLM(folder, **EXACT | {"kv_cache_dtype": cache})
         return mean_kl(exact, llm.logits(prompt))
 
     def add_biases(tensors):

@@ -6,7 +6,7 @@ import torch
 from nybble.errors import OptionError
 from nybble.kernels.backend import CacheSpec, HeadTransform
 from tests.kernels.inputs import ROUNDING, activations, make_batch, poison, worst_row_error
-from tests.kernels.test_attention import as_cached
+from tests.kernels.test_attention import as_cached, spread
 
 HEAD_DIM, BLOCK_SIZE = 16, 16
 
@@ -55,6 +55,22 @@ def test_rdna_sums_a_large_head_in_parts(backend_as, head_dim, chunk):
     k, v = as_cached(k[:, 0], "fp8").double(), as_cached(v[:, 0], "fp8").double()
     is_later = torch.arange(length - chunk, length)[:, None, None] < torch.arange(length)
     scores = (q[-chunk:].double() @ k.T * 0.3).masked_fill(is_later, -torch.inf)
+    assert worst_row_error(got, scores.softmax(-1) @ v) < ROUNDING[backend.dtype]
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.long)])
+@pytest.mark.parametrize(("length", "chunk"), [(150, 1), (21, 9)], ids=["three-spans", "prefill"])
+def test_the_int4_cache_with_and_without_ptx(backend_as, target, length, chunk):
+    backend = backend_as(target)
+    cache = backend.new_cache(CacheSpec(1, HEAD_DIM, "int4"), 10, BLOCK_SIZE)
+    poison(cache)
+    qkv = activations(backend, length, 4 * HEAD_DIM)
+    got = attend_last(backend, cache, [*range(9, -1, -1)], qkv, chunk)
+
+    q, k, v = qkv.double().cpu().view(length, -1, HEAD_DIM).split([2, 1, 1], 1)
+    k, v = spread(as_cached(spread(k[:, 0]), "int4", are_keys=True)), as_cached(v[:, 0], "int4")
+    is_later = torch.arange(length - chunk, length)[:, None, None] < torch.arange(length)
+    scores = (q[-chunk:] @ k.T * 0.3).masked_fill(is_later, -torch.inf)
     assert worst_row_error(got, scores.softmax(-1) @ v) < ROUNDING[backend.dtype]
 
 

@@ -122,6 +122,7 @@ def test_an_attention_backend_that_is_wrong_is_refused(windowed, packages):
     [
         ({"kv_cache_dtype": "fp8"}, "cannot read a KV cache of fp8 here. Give --kv-cache-dtype float16"),
         ({"kv_cache_dtype": "int8", "attention_backend": "flashinfer"}, "flashinfer cannot read a KV cache of int8"),
+        ({"kv_cache_dtype": "int4"}, "cannot read a KV cache of int4 here"),
         ({"block_size": 16}, "Give --block-size 256"),
         ({"dtype": "float32"}, "needs 16-bit activations"),
         ({"deterministic": True}, "cannot be --deterministic"),

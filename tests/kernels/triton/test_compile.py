@@ -63,6 +63,8 @@ ATTENTION = {
     "float32-head-64": {"dtype": torch.float32, "cache_dtype": "float32", "head_dim": 64},
     "float32-head-256": {"dtype": torch.float32, "cache_dtype": "float32", "head_dim": 256},
     "int8": {"cache_dtype": "int8"},
+    "int4-other-GPUs": {"cache_dtype": "int4", "targets": ("sm_86", "sm_120", *AMD)},
+    "int4-head-80": {"cache_dtype": "int4", "head_dim": 80, "block_size": 5, "dtype": torch.float32},
     "float16": {"cache_dtype": "float16"},
     "float32": {"cache_dtype": "float32"},
     "window-and-norms": {"window": 1000, "norms": True},
@@ -163,6 +165,15 @@ def test_fp8_attention_needs_no_fp8_type_and_spills_nothing_in_decode(compile_on
         assert_lean_loop(prefill)
         assert decode.spill_bytes == 0 and prefill.spill_bytes <= 64
         assert decode.count() * decode.threads / (2 * 64 * 128) < 4.5, "instructions for each byte of the cache"
+
+
+def test_int4_attention_decodes_from_wide_loads_in_registers(compile_on):
+    by_target = compile_on(AMPERE_AND_HOPPER, launches.attention, torch.bfloat16, [1] * 16, cache_dtype="int4")
+    for target, compiled in by_target.items():
+        decode = named(compiled, "decode_kernel")
+        assert not decode.faults(GPUS[target].shared_bytes, may_spill=False)
+        assert_lean_loop(decode)
+        assert decode.count() * decode.threads / (2 * 64 * 128) < 4.5, "instructions for each cached number"
 
 
 def test_prefill_from_a_float_cache_waits_for_its_last_dot(compile_on):

@@ -50,6 +50,7 @@ def test_the_table_says_when_a_weight_is_unpacked(backend_as, options, is_determ
         "window",
         *[pytest.param(name, marks=pytest.mark.long) for name in ("fp8", "int8", "bfloat16", "sinks-value-norm")],
         *[pytest.param(name, marks=pytest.mark.long) for name in ("small-head-odd-blocks", "one-key-head")],
+        *[pytest.param(name, marks=pytest.mark.long) for name in ("int4", "int4-head-80")],
     ],
 )
 def test_staged_attention_matches_softmax_over_the_rounded_cache(backend_as, case):

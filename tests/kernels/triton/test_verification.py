@@ -154,6 +154,7 @@ def test_an_op_that_is_wrong_in_every_way_is_never_served(one_layer, monkeypatch
         ("qwen3.5-moe", {"dtype": "bfloat16", "quantization": "int4"}),
         ("gemma4", {"dtype": "float16", "kv_cache_dtype": "int8", "quantization": "nf4"}),
         ("gpt-oss", {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16", "deterministic": True}),
+        ("gpt-oss", {"dtype": "float16", "kv_cache_dtype": "int4"}),
         ("nemotron-h", {"dtype": "bfloat16"}),
         ("deepseek-v3", {"dtype": "float16", "quantization": "int4"}),
         ("gptq-act-order", {"dtype": "float16"}),
