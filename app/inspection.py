@@ -5,11 +5,12 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from nybble.engine.draft_choice import DraftChoice
 from nybble.engine.model_files import open_tokenizer
 from nybble.engine.options import EngineOptions
 from nybble.engine.pooling.startup import PendingPoolingModel
-from nybble.engine.sizing import announce_context, device_memory, plan_memory, step_bytes
-from nybble.engine.startup import PendingModel, PoolingModelError, describe_draft, describe_target
+from nybble.engine.sizing import announce_context, device_memory, step_bytes
+from nybble.engine.startup import PendingModel, PoolingModelError, describe_target
 from nybble.engine.vision import PendingVision
 from nybble.errors import OptionError
 from nybble.models.layers.linear import Embedding, Linear, LMHead
@@ -64,15 +65,13 @@ def _weight_facts(name: str, target: Loader) -> dict[str, Any]:
 
 def _generation_facts(name: str, target: PendingModel, options: EngineOptions) -> dict[str, Any]:
     footprint, model, backend = target.footprint, target.model, target.model.backend
-    draft = describe_draft(options, backend, download_weights=False)
-    both = [target, draft] if draft else [target]
-    specs = [spec for pending in both for spec in pending.cache_specs]
     memory = device_memory(backend.device)
-    weight_bytes = sum(pending.footprint.num_bytes for pending in both)
     vision = PendingVision(target, partial(open_tokenizer, name, target.checkpoint.source, options, None), options)
-    options, models = vision.with_room(options), [pending.model for pending in both]
+    drafts = DraftChoice(target, vision, vision.with_room(options), memory, download_weights=False)
+    options, specs = drafts.options, [spec for pending in drafts.models for spec in pending.cache_specs]
+    weight_bytes = sum(pending.footprint.num_bytes for pending in drafts.models)
     try:
-        plan = vision.fit(partial(plan_memory, models, weight_bytes, specs, options, memory, None))
+        plan = vision.fit(partial(drafts.plan, memory))
         announce_context(plan, options)
         limits, problem = plan.limits, None
     except OptionError as error:
@@ -80,6 +79,7 @@ def _generation_facts(name: str, target: PendingModel, options: EngineOptions) -
     return {
         "task": "generate",
         "takes_images": vision.info is not None,
+        "speculative_model": options.speculative_model or "none",
         "weight_bytes": weight_bytes + vision.num_bytes.weights,
         "memory_needed_bytes": weight_bytes + step_bytes(model, options) + sum(vision.num_bytes),
         "kv_cache_dtype": footprint.cache_dtype(options.kv_cache_dtype),

@@ -59,8 +59,8 @@ class CostModel:
             self.prefill.add(num_known + sum(drafts), result.model_s + result.draft_s)
             return
         self.decode.add(num_known + sum(drafts), result.model_s)
-        if result.draft_s:
-            self.draft_pass.add(num_known, result.draft_s / (1 + max(drafts)))
+        if result.num_draft_passes:
+            self.draft_pass.add(num_known, result.draft_s / result.num_draft_passes)
 
     def swap_is_cheaper(self, num_blocks: int, block_size: int) -> bool:
         """Than computing the blocks again. A first swap is how its cost becomes known."""

@@ -19,6 +19,7 @@ from nybble.engine.cost_model import CostModel
 from nybble.engine.detokenizer import Detokenizer
 from nybble.engine.disk.startup import PendingStore
 from nybble.engine.disk.store import DiskStore
+from nybble.engine.draft_choice import DefaultHeadError, DraftChoice, PendingHead
 from nybble.engine.generation_overrides import with_generation_overrides
 from nybble.engine.grammar import GrammarCompiler, GrammarMatcher
 from nybble.engine.grammar_trial import check_grammar
@@ -27,15 +28,16 @@ from nybble.engine.limits import EngineInfo
 from nybble.engine.loading import load
 from nybble.engine.lora_request import LoRARequest
 from nybble.engine.model_files import open_tokenizer
-from nybble.engine.neighbours import Neighbour
+from nybble.engine.neighbours import Neighbour, memory_alone
 from nybble.engine.options import EngineOptions
 from nybble.engine.outputs import Update
-from nybble.engine.proposer import ModelProposer, NgramProposer, Proposer
+from nybble.engine.proposer import HeadProposer, ModelProposer, NgramProposer, Proposer
 from nybble.engine.request import Request, Sequence
 from nybble.engine.runner import Launch
 from nybble.engine.sampling_params import SamplingParams
 from nybble.engine.scheduler import NOT_FINITE, Scheduler
-from nybble.engine.startup import NGRAM, PendingModel, check_same_tokens, describe_draft, describe_target, summarize
+from nybble.engine.sizing import device_memory
+from nybble.engine.startup import NGRAM, PendingModel, check_same_tokens, describe_target, summarize
 from nybble.engine.structured import PARAM
 from nybble.engine.vision import PendingVision
 from nybble.engine.warm_up import capture_graphs, prepare_kernels
@@ -59,16 +61,20 @@ class Engine:
         chat_template: str | None = None,
         neighbours: abc.Sequence[Neighbour] = (),
     ) -> None:
-        try:
-            self._start(model, options, chat_template, neighbours)
-            return
-        except KernelError as error:
-            if options.backend != "auto" or options.deterministic or options.attention_backend != "triton":
-                raise KernelError(f"{error} Use --backend reference, or another version of Triton.") from None
-            warnings.warn(f"Running on the slow reference back end. {error}", stacklevel=2)
-        vars(self).clear()
-        gc.collect()  # the weights are loaded again
-        self._start(model, replace(options, backend="reference"), chat_template, neighbours)
+        while True:
+            try:
+                self._start(model, options, chat_template, neighbours)
+                return
+            except KernelError as error:
+                if options.backend != "auto" or options.deterministic or options.attention_backend != "triton":
+                    raise KernelError(f"{error} Use --backend reference, or another version of Triton.") from None
+                warnings.warn(f"Running on the slow reference back end. {error}", stacklevel=2)
+                options = replace(options, backend="reference")
+            except DefaultHeadError as error:
+                log.warning("%s", error)
+                options = replace(options, speculative_model="none")
+            vars(self).clear()
+            gc.collect()  # the weights are loaded again
 
     def _start(
         self,
@@ -87,16 +93,16 @@ class Engine:
         self.tokenizer = open_tokenizer(model, target.checkpoint.source, options, chat_template)
         overrides = options.override_generation_config or {}
         generation = with_generation_overrides(_generation_config(target, self.tokenizer, options), overrides)
-        models = [target]
-        if draft := describe_draft(options, self.backend):
-            check_same_tokens(target, self.tokenizer, draft, options.trust_remote_code)
-            models.append(draft)
         vision = PendingVision(target, lambda: self.tokenizer, options)
-        self.options = replace(
-            vision.with_room(options), kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype)
-        )
+        memory = memory_alone(neighbours, device_memory(self.backend.device))
+        drafts = DraftChoice(target, vision, vision.with_room(options), memory)
+        models, self._has_head = drafts.models, isinstance(drafts.models[-1], PendingHead)
+        if len(models) > 1 and not self._has_head:
+            check_same_tokens(target, self.tokenizer, models[1], options.trust_remote_code)
+        self.options = replace(drafts.options, kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype))
         disk = PendingStore(models, vision, self.options) if options.has_disk_cache else None
-        self.memory, self._runner = load(models, self.options, vision, neighbours)
+        with drafts.loading():
+            self.memory, self._runner = load(models, self.options, vision, neighbours, drafts.check)
         self._disk = disk.open(self._runner.cache, self.memory.limits) if disk else None
         self.info = EngineInfo(
             limits=self.memory.limits,
@@ -110,15 +116,14 @@ class Engine:
             why_blind=vision.why_blind,
         )
         self._scheduler = self._new_scheduler(self._disk)
-        is_on_gpu = self.backend.device.type == "cuda"
-        self._overlaps = is_on_gpu if options.async_scheduling is None else options.async_scheduling
+        self._overlaps = options.overlaps_on(self.backend.device.type)
         self._ahead: Launch | None = None  # the next step, if it is already under way
         self._token_rules = generation.rules
         self._seeds = random.Random(options.seed)
         log.info(summarize(models, self.memory, self.options))
         if self.tokenizer and self.tokenizer.template_note:
             log.info(self.tokenizer.template_note)
-        if is_on_gpu:
+        if self.backend.device.type == "cuda":
             self.prepare_steps()
 
     def add_request(
@@ -258,6 +263,7 @@ class Engine:
         return {
             "backend": self.backend.name,
             "model_impl": self.model.config.impl,
+            "speculative_model": self.options.speculative_model or "none",
             "weight_bytes": self.memory.weight_bytes,
             "kv_cache_dtype": self.options.kv_cache_dtype,
             "kv_cache_bytes": self.memory.cache_bytes,
@@ -288,6 +294,8 @@ class Engine:
         proposer: Proposer | None = None
         if options.speculative_model == NGRAM:
             proposer = NgramProposer(options.max_drafts, cost_model)
+        elif self._has_head:
+            proposer = HeadProposer(self.info.limits.max_drafts, cost_model)
         elif options.speculative_model is not None:
             proposer = ModelProposer(options.max_drafts, cost_model)
         max_adapters = self._adapters.num_slots if self._adapters else 0

@@ -30,6 +30,8 @@ RunModel = Callable[[Batch], Tensor]
 
 
 class Forward:
+    only_decodes = False
+
     def __init__(self, model: Model, limits: Limits, options: EngineOptions, adapters: Adapters | None = None) -> None:
         backend, config = model.backend, model.config
         self.model, self._limits, self._device = model, limits, backend.device
@@ -84,18 +86,24 @@ class Forward:
     def run(self, shape: BatchShape) -> Tensor:
         if self.buckets or shape.num_tokens <= MAX_CAPTURED_TOKENS:
             # A graph keeps its work, and a cycle would keep the model in memory after its last use.
-            work = partial(Forward.run_eagerly, cast(Forward, weakref.proxy(self)), shape)
+            work = partial(type(self).run_eagerly, cast(Forward, weakref.proxy(self)), shape)
             return self.graphs.run((shape, self.adapters.is_active), work)
         return self.run_eagerly(shape)
 
     def run_eagerly(self, shape: BatchShape, with_images: RunModel | None = None) -> Tensor:
         with self.adapters.in_layers(shape.num_tokens):
-            batch = view_batch(shape, self._integers, len(self._limits.groups), self._marks_drafts)
-            hidden = (with_images or self.model)(batch)
+            hidden = self.run_model(self.batch(shape), with_images)
         if self.hidden is None:
             return hidden
         self.hidden[: shape.num_tokens].copy_(hidden)
         return self.hidden
+
+    def batch(self, shape: BatchShape) -> Batch:
+        """As it was last loaded."""
+        return view_batch(shape, self._integers, len(self._limits.groups), self._marks_drafts)
+
+    def run_model(self, batch: Batch, with_images: RunModel | None) -> Tensor:
+        return (with_images or self.model)(batch)
 
     def head_rows(self, num_rows: int) -> int:
         """With padding. The head's GEMM has no tile between two powers of two."""

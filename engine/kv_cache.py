@@ -31,11 +31,12 @@ class KvCache:
         self._leaving: set[tuple[int, int]] = set()  # groups and blocks that may still be on their way to the host
         weakref.finalize(self, self._side.finish).atexit = False  # torch does not know what a copy still reads
 
-    def add_layer(self, spec: CacheSpec, window: int | None) -> LayerCache:
+    def add_layer(self, spec: CacheSpec, window: int | None, num_spare: int = 0) -> LayerCache:
+        """Spare blocks follow the pool's, and only this layer has them."""
         group = self._limits.group_of(window)
-        layer = self._backend.new_cache(spec, self._limits.groups[group].num_blocks + 1, self._limits.block_size)
-        parts = layer.keys, layer.values, layer.key_scales, layer.value_scales
-        self.tensors[group] += [part for part in parts if part is not None]
+        num_blocks = self._limits.groups[group].num_blocks + 1 + num_spare
+        layer = self._backend.new_cache(spec, num_blocks, self._limits.block_size)
+        self.tensors[group] += tensors_of(layer)
         return layer
 
     def add_state(self, spec: StateSpec) -> LayerState:
@@ -123,6 +124,10 @@ class KvCache:
             num_blocks = self._num_on_host[group] + 1
             self._host_tensors[group] = [_on_host(tensor, num_blocks) for tensor in self.tensors[group]]
         return self._host_tensors[group]
+
+
+def tensors_of(layer: LayerCache) -> list[Tensor]:
+    return [part for part in (layer.keys, layer.values, layer.key_scales, layer.value_scales) if part is not None]
 
 
 def _on_host(like: Tensor, num_blocks: int) -> Tensor:

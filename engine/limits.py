@@ -33,7 +33,7 @@ class Limits:
     groups: tuple[CacheGroup, ...]  # the one that looks back furthest comes first
     num_states: int = 0  # for recurrent layers: more than `max_num_seqs`, so that none ever waits for one
     num_host_states: int = 0
-    max_drafts: int = 0  # drafted tokens that a state can take back
+    max_drafts: int = 0  # the tokens of the longest draft
     rope_switch: int | None = None  # a sequence that outgrows this is computed again: see `Rope.switch`
 
     @property

@@ -6,17 +6,22 @@ from functools import partial
 
 import torch
 
+from nybble.engine.draft_choice import PendingHead
+from nybble.engine.drafter import ModelDrafter
 from nybble.engine.forward import Forward
-from nybble.engine.kv_cache import KvCache
+from nybble.engine.head_drafter import HeadDrafter
+from nybble.engine.head_forward import DraftForward, TargetForward
+from nybble.engine.kv_cache import KvCache, tensors_of
 from nybble.engine.limits import Limits
 from nybble.engine.machine import Memory
 from nybble.engine.neighbours import Neighbour, memory_alone, memory_beside
 from nybble.engine.options import EngineOptions
 from nybble.engine.runner import Runner
-from nybble.engine.sizing import MemoryPlan, announce_context, device_memory, plan_memory
+from nybble.engine.sizing import MemoryPlan, announce_context, device_memory, plan_memory, spare_blocks
 from nybble.engine.startup import PendingModel
 from nybble.engine.vision import PendingVision
 from nybble.engine.warm_up import prepare_kernels, run_largest_steps
+from nybble.models.heads.head import DraftHead
 
 MIB = 2**20
 # What a profile run cannot show. These are allowances, and none has been measured on a GPU.
@@ -29,7 +34,9 @@ def load(
     options: EngineOptions,
     vision: PendingVision,
     neighbours: Sequence[Neighbour] = (),
+    check: Callable[[MemoryPlan], None] = lambda plan: None,
 ) -> tuple[MemoryPlan, Runner]:
+    """`check` may refuse the plan that a profile run has led to."""
     models = [pending.model for pending in pending_models]
     specs = [spec for pending in pending_models for spec in pending.cache_specs]
     backend = models[0].backend
@@ -49,6 +56,7 @@ def load(
         limits = replace(plan.limits, groups=empty, num_states=0, max_model_len=plan.wanted_context)
         unseen = LATER_KERNELS_BYTES + len(specs) * CACHE_ROUNDING_BYTES
         plan = vision.fit(partial(fit, _profile(pending_models, limits, options, weight_bytes) + unseen))
+        check(plan)
     announce_context(plan, options)
     runner = _attach(pending_models, plan.limits, options, not must_profile, vision.spare_rope_rows(plan.limits))
     runner.image_encoder = vision.load(plan.limits)
@@ -80,7 +88,8 @@ def graph_bytes(runner: Runner) -> int:
     if not (runner.forward.buckets and runner.forward.capturer):
         return 0
     num_layers = sum(forward.model.config.num_layers for forward in runner.forwards)
-    num_steps, num_samplers = len(runner.forward.buckets.all_shapes()), len(runner.sampler.shapes())
+    num_steps = len(runner.forward.buckets.all_shapes())
+    num_samplers = sum(len(sampler.shapes()) for sampler in runner.samplers)
     return len(runner.forward.adapters.modes) * (num_steps * num_layers + 2 * num_samplers) * GRAPH_BYTES_PER_LAYER
 
 
@@ -107,10 +116,13 @@ def _attach(
     spare_rope_rows: int = 0,
 ) -> Runner:
     cache = KvCache(pending_models[0].model.backend, limits)
+    num_spare = limits.max_num_seqs * spare_blocks(limits.max_drafts, limits.block_size)
+    if isinstance(pending_models[-1], PendingHead):  # its drafts may pass the end of the context
+        spare_rope_rows += limits.max_drafts
     # These may be refused, so they come first.
     layers = [
         [
-            cache.add_layer(spec, attention.window)
+            cache.add_layer(spec, attention.window, num_spare if isinstance(pending, PendingHead) else 0)
             for spec, attention in zip(pending.cache_specs, pending.model.attention_specs, strict=True)
         ]
         for pending in pending_models
@@ -122,5 +134,11 @@ def _attach(
                 pending.adapters.allocate_slots()
         states = [cache.add_state(spec) for spec in pending.model.state_specs]
         pending.model.attach(caches, states, limits.max_model_len + spare_rope_rows, limits.group_of)
+    if isinstance(head := pending_models[-1].model, DraftHead):
+        target = TargetForward(head, limits, options, pending_models[0].adapters)
+        cache.tensors[0].append(target.block_features)
+        own_cache = [tensor for layer in layers[-1] for tensor in tensors_of(layer)]
+        forward, overlaps = DraftForward(head, limits, options), options.overlaps_on(head.backend.device.type)
+        return Runner([target, forward], cache, limits, HeadDrafter(target, forward, limits, own_cache, overlaps))
     forwards = [Forward(pending.model, limits, options, pending.adapters) for pending in pending_models]
-    return Runner(forwards, cache, limits)
+    return Runner(forwards, cache, limits, ModelDrafter(forwards[1], limits) if len(forwards) > 1 else None)

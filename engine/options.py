@@ -56,7 +56,7 @@ SPELLINGS: dict[str, dict[str, str | None]] = {
     },
     "model_impl": {"vllm": "native"},
     "attention_backend": {"flash_attn": "flash-attn", "triton_attn": "triton", "auto": "triton"},
-    "speculative_model": {"[ngram]": "ngram", "none": None},
+    "speculative_model": {"[ngram]": "ngram", "none": "none", "mtp": "mtp"},
     "convert": {"none": "auto"},
     "max_model_len": {"auto": None, "-1": None},
 }
@@ -140,9 +140,13 @@ class EngineOptions:
     prefix_cache_size: int | str | None = option(
         None, "Disk space for that folder, of all models together. Default: 20GB. 0 turns it off.", minimum=0
     )
-    speculative_model: str | None = option(None, "Draft tokens with `ngram`, or with this smaller model.")
+    speculative_model: str | None = option(
+        None,
+        "Draft tokens with `ngram`, with the model's own `mtp` layer, or with this draft head or smaller model. "
+        "Default: `mtp` if the model has one and it fits, and else `none`.",
+    )
     num_speculative_tokens: int | None = option(
-        None, "The longest draft. Default: 8 for n-grams, 4 for a model.", minimum=1
+        None, "The longest draft. Default: 8 for n-grams, 4 for a model or a head.", minimum=1
     )
     enable_lora: bool = option(False, "Let each request choose a LoRA adapter. --lora-modules implies it.")
     lora_modules: tuple | None = option(None, "Adapters that requests may name as their model: NAME=PATH, or several.")
@@ -200,9 +204,12 @@ class EngineOptions:
     @property
     def max_drafts(self) -> int:
         """The tokens of the longest draft."""
-        if self.speculative_model is None:
+        if self.speculative_model in (None, "none"):
             return 0
         return self.num_speculative_tokens or (8 if self.speculative_model == "ngram" else 4)
+
+    def overlaps_on(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.async_scheduling is None else self.async_scheduling
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -221,10 +228,10 @@ class EngineOptions:
                 f"--max-num-seqs {self.max_num_seqs} needs a token for each sequence in a step, but "
                 f"--max-num-batched-tokens is {self.max_num_batched_tokens}. Change one of them."
             )
-        if self.num_speculative_tokens and not self.speculative_model:
-            raise OptionError("--num-speculative-tokens needs --speculative-model: ngram, or a draft model.")
-        if self.speculative_model in ("mtp", "eagle", "eagle3"):
-            raise OptionError(f"nybble has no {self.speculative_model} drafts. Use --speculative-model ngram.")
+        if self.num_speculative_tokens and not self.max_drafts:
+            raise OptionError("--num-speculative-tokens needs --speculative-model: ngram, mtp, or a folder.")
+        if self.speculative_model in ("eagle", "eagle3"):
+            raise OptionError(f"--speculative-model takes the folder of an EAGLE-3 head, not {self.speculative_model}.")
         if self.runner == "generate" and self.convert != "auto":
             raise OptionError(f"--convert {self.convert} makes a pooling model. Leave --runner generate out.")
         if self.mmproj and (self.language_model_only or not self.max_images):

@@ -129,7 +129,7 @@ class EngineStats:
 
     peak_used_blocks: int = 0
     num_steps: int = 0
-    num_overlapped_steps: int = 0  # launched before the step before them was read
+    num_overlapped_steps: int = 0  # launched, or drafted for, before the step before them was read
     num_preemptions: int = 0
     num_swapped_blocks: int = 0
     num_draft_tokens: int = 0

@@ -33,7 +33,7 @@ class Chunk(ChunkInput):
     end: int
     samples: abc.Sequence[Sequence] = ()  # those that sample after `end`: itself, or after the prompt every fork
     scored: range = range(0)  # the prompt positions whose logits are wanted
-    draft: abc.Sequence[int] = ()  # empty where a draft model has yet to write it
+    draft: abc.Sequence[int] = ()  # empty until a model has written it. A head writes placeholders at first
 
 
 class Move(NamedTuple):
@@ -48,6 +48,7 @@ class Plan:
     moves: list[Move]  # in this order, before the forward pass
     chunks: list[Chunk]
     is_ahead: bool = False  # made before the step before it was committed
+    next_draft_length: int = 0  # of the drafts of the step after it, where that is chosen ahead
 
 
 @dataclass(slots=True)
@@ -57,4 +58,6 @@ class Result:
     scores: dict[Chunk, list[Any]] = field(default_factory=dict)  # for `Chunk.scored`
     move_s: float | None = 0.0  # None while the moves are still under way
     draft_s: float = 0.0
+    num_draft_passes: int = 0
+    was_drafted_ahead: bool = False  # before the step before it was read
     model_s: float = 0.0  # the forward pass and the sampler

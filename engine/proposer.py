@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Protocol
 
 from nybble.engine.cost_model import CostModel
@@ -12,6 +14,9 @@ Draft = tuple[int, Sequence[int]]  # its length, and its tokens if they are know
 
 
 class Proposer(Protocol):
+    # The length that the next call will give, if that is known. While it is 0, steps need not wait for their tokens.
+    next_length: int | None
+
     def propose(self, chunks: list[Chunk], num_planned_tokens: int) -> list[Draft]:
         """For each of these one-token chunks."""
 
@@ -32,6 +37,7 @@ class AcceptanceRate:
 class NgramProposer:
     """Finds the latest earlier place that ended as the sequence does now, and drafts what followed there."""
 
+    next_length: int | None = None
     # Longer matches are accepted more often. Each length has its own acceptance rate, which starts from these.
     MATCH_LENGTHS = (1, 2, 3, 4, 6, 10)
     ASSUMED_RATES = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9)
@@ -87,6 +93,7 @@ class NgramProposer:
 class ModelProposer:
     """Chooses one length for the whole batch. The runner has the draft model write the tokens."""
 
+    next_length: int | None = None
     PROBE_EVERY_STEPS = 16  # with no drafts at all, a better acceptance rate would go unnoticed
 
     def __init__(self, max_length: int, cost_model: CostModel) -> None:
@@ -114,3 +121,41 @@ class ModelProposer:
             self._acceptance.add(drafted == choice.token_id)
             if drafted != choice.token_id:
                 break
+
+
+class HeadProposer:
+    """Chooses one length for the whole batch, a step ahead. A head errs more with each further token."""
+
+    PROBE_EVERY_STEPS, HOPELESS_PROBE_EVERY_STEPS = 16, 128
+
+    def __init__(self, max_length: int, cost_model: CostModel) -> None:
+        self._cost_model = cost_model
+        self._rates = [AcceptanceRate(0.7) for _ in range(max_length)]  # of each token, if those before it were right
+        self._num_steps = self._num_probes = 0
+        self.next_length: int | None = max_length
+
+    def propose(self, chunks: list[Chunk], num_planned_tokens: int) -> list[Draft]:
+        length = self.next_length or 0
+        if self._cost_model.decode.is_known and self._rates:
+            self.next_length = self._choose(len(chunks), num_planned_tokens)
+        return [(length, ())] * len(chunks)
+
+    def observe(self, chunk: Chunk, choices: Sequence[Choice]) -> None:
+        for rate, drafted, choice in zip(self._rates, chunk.draft, choices, strict=False):
+            rate.add(drafted == choice.token_id)
+            if drafted != choice.token_id:
+                break
+
+    def _choose(self, num_chunks: int, num_tokens: int) -> int:
+        costs, lengths = self._cost_model, range(len(self._rates) + 1)
+        pass_s = costs.draft_pass.seconds(num_chunks)
+        seconds = [costs.decode.seconds(num_tokens + length * num_chunks) + length * pass_s for length in lengths]
+        tokens = list(accumulate(accumulate([1.0, *(rate.value for rate in self._rates)], mul)))
+        best = max(lengths, key=lambda length: tokens[length] / seconds[length])
+        is_hopeless = not best and seconds[1] > 1.8 * seconds[0]  # as in a large batch, however good the head is
+        self._num_steps += 1
+        if self._num_steps < (self.HOPELESS_PROBE_EVERY_STEPS if is_hopeless else self.PROBE_EVERY_STEPS):
+            return best
+        # In turn: whether one more token would be right, and what a step costs with no draft.
+        self._num_steps, self._num_probes = 0, self._num_probes + 1
+        return min(best + 1, lengths[-1]) if self._num_probes % 2 or not best else 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nybble.engine.drafter import Drafter
+from nybble.engine.drafter import Drafter, StepDrafts
 from nybble.engine.forward import Forward
 from nybble.engine.image_encoder import ImageEncoder
 from nybble.engine.kv_cache import KvCache
@@ -24,7 +24,7 @@ class Launch:
 
     plan: Plan
     move_s: Callable[[], float | None] | None = None
-    draft_s: float = 0.0
+    drafts: StepDrafts = field(default_factory=StepDrafts)
     started_s: float = 0.0
     hidden: Tensor | None = None
     first_rows: list[int] = field(default_factory=list)  # of each chunk
@@ -33,16 +33,17 @@ class Launch:
 
 
 class Runner:
-    """A step is `launch`, `sample` and `wait`. Only the last waits for the device, unless a model drafts."""
+    """A step is `launch`, `sample` and `wait`. Only the last waits for the target, unless a draft model runs."""
 
-    def __init__(self, forwards: list[Forward], cache: KvCache, limits: Limits) -> None:
-        """`forwards`: the target model's, and any draft model's."""
+    def __init__(self, forwards: list[Forward], cache: KvCache, limits: Limits, drafter: Drafter | None = None) -> None:
+        """`forwards`: the target model's, and the drafter's."""
         self.forwards = forwards
         self.forward = forwards[0]
         self.cache = cache
         self.model = self.forward.model
         self.sampler = Sampler(self.forward, limits)
-        self._drafter = Drafter(forwards[1], limits) if len(forwards) > 1 else None
+        self._drafter = drafter
+        self.samplers = [self.sampler, *(drafter.samplers if drafter else ())]
         self.image_encoder: ImageEncoder | None = None  # of a model that can see
         self._finished_s = 0.0
 
@@ -54,10 +55,10 @@ class Runner:
                 launch.move_s = self.cache.move(plan.moves)
             if plan.chunks:
                 self.cache.before_writing(plan.chunks)
-                self._add_drafts(launch)
+                drafting_s = self._add_drafts(launch)
                 with_images = self.image_encoder.prepare(plan.chunks) if self.image_encoder else None
-                launch.started_s = time.perf_counter()
-                sampled = self.sampler.sampled if plan.is_ahead else None
+                launch.started_s = time.perf_counter() - drafting_s
+                sampled = self.sampler.sampled if plan.is_ahead or launch.drafts.is_on_device else None
                 launch.hidden, launch.first_rows = self.forward(plan.chunks, sampled, with_images)
         return launch
 
@@ -68,6 +69,7 @@ class Runner:
         rows = list[SampleRow]()
         if hidden is None:
             return
+        launch.drafts.read([chunk for chunk in launch.plan.chunks if chunk.draft])
         with self.model.backend.stepping(), torch.no_grad():
             for chunk, first in zip(launch.plan.chunks, launch.first_rows, strict=True):
                 if chunk.scored:
@@ -81,9 +83,12 @@ class Runner:
                     rows += [(chunk.sequence, chunk.draft[: index + 1]) for index in range(len(chunk.draft))]
             launch.outputs = self.sampler.sample(hidden, hidden_rows, rows)
             launch.hidden = None
+            if self._drafter:
+                self._drafter.follow(launch.plan, launch.first_rows, self.sampler.sampled)
 
     def wait(self, launch: Launch) -> Result:
-        result = Result([], draft_s=launch.draft_s)
+        drafts = launch.drafts
+        result = Result([], num_draft_passes=drafts.num_passes, was_drafted_ahead=drafts.was_made_ahead)
         for part in launch.outputs:
             result.choices += part.logprobs.choices()
             result.candidates |= {row: beam.choices(result.choices[row]) for row, beam in part.beams.items()}
@@ -93,18 +98,21 @@ class Runner:
         started_s = max(launch.started_s, self._finished_s)
         self._finished_s = time.perf_counter()
         result.model_s = self._finished_s - started_s if launch.plan.chunks else 0.0
+        if drafts.stopwatch:
+            result.draft_s = drafts.stopwatch.seconds
+            result.model_s = max(result.model_s - result.draft_s, result.model_s / 16)  # the two clocks may disagree
         result.move_s = launch.move_s() if launch.move_s else 0.0
         return result
 
-    def _add_drafts(self, launch: Launch) -> None:
+    def _add_drafts(self, launch: Launch) -> float:
+        """Returns the host's seconds."""
         chunks, start_s = launch.plan.chunks, time.perf_counter()
         if self._drafter:
-            for chunk, draft in zip(chunks, self._drafter.draft(chunks), strict=True):
-                chunk.draft = draft
-            launch.draft_s = time.perf_counter() - start_s
+            launch.drafts = self._drafter.draft(chunks, self.sampler.sampled)
         for chunk in chunks:
             if chunk.draft:
                 chunk.token_ids.extend(chunk.draft)
+        return time.perf_counter() - start_s if self._drafter else 0.0
 
     def _score(self, chunk: Chunk, hidden: Tensor, first_row: int) -> list[RowLogprobs | Tensor]:
         """The logprob of each next prompt token, or its logits if the request keeps those."""

@@ -90,10 +90,11 @@ class Sampler:
     """Where steps are padded, the head and the sampler are a graph of their own, whatever the rows ask for."""
 
     def __init__(self, forward: Forward, limits: Limits) -> None:
-        self._forward, self._backend, self._vocab_size = forward, forward.model.backend, limits.vocab_size
+        self.forward, self._backend, self._vocab_size = forward, forward.model.backend, limits.vocab_size
         device = self._backend.device
+        # The last step's tokens, and after the most that there can be, a head's drafts for the next.
         max_rows = limits.max_num_seqs + limits.max_num_batched_tokens
-        self.sampled = torch.zeros(max_rows, dtype=torch.int32, device=device)
+        self.sampled = torch.zeros(max_rows + limits.max_num_batched_tokens, dtype=torch.int32, device=device)
         num_list_entries = MAX_LIST_ENTRIES + limits.max_model_len + 6 * self._vocab_size
         size = sampling_metadata.count_integers(forward.max_head_rows, num_list_entries)
         self._integers = allocate((size,), torch.int32, device)
@@ -102,7 +103,7 @@ class Sampler:
 
     def shapes(self) -> list[Shape]:
         """Of the graphs, largest first."""
-        sizes = [2**power for power in reversed(range(self._forward.max_head_rows.bit_length()))]
+        sizes = [2**power for power in reversed(range(self.forward.max_head_rows.bit_length()))]
         kinds = product(sizes, (True, False), (True, False), (MAX_LOGPROBS, None))
         return [
             (SamplingShape(size, is_truncated, is_truncated, is_adjusted), num_top)
@@ -114,7 +115,7 @@ class Sampler:
         start, results = 0, []
         while start < len(rows):
             metadata = SamplingMetadata(
-                rows[start : start + self._forward.max_head_rows], self._vocab_size, MAX_LIST_ENTRIES
+                rows[start : start + self.forward.max_head_rows], self._vocab_size, MAX_LIST_ENTRIES
             )
             end = start + len(metadata.settings)
             num_top = [settings.num_top for settings in metadata.settings]
@@ -137,12 +138,12 @@ class Sampler:
 
     def run(self, hidden: Tensor, shape: Shape) -> tuple[Tensor, Tensor, list[Tensor]]:
         work = partial(Sampler._sample_with_logprobs, weakref.proxy(self), hidden, shape)
-        return self.graphs.run((shape, self._forward.adapters.is_active), work)
+        return self.graphs.run((shape, self.forward.adapters.is_active), work)
 
     def run_eagerly(self, hidden: Tensor, shape: SamplingShape) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the log of each row's softmax sum, and the tokens."""
         hidden_rows, sampling, adjustments = sampling_metadata.view(self._integers, shape)
-        logits = self._forward.head(hidden, hidden_rows)
+        logits = self.forward.head(hidden, hidden_rows)
         return logits, self._backend.log_sum_exp(logits), _sample(self._backend, logits, sampling, adjustments)
 
     def _sample_with_logprobs(self, hidden: Tensor, shape: Shape) -> tuple[Tensor, Tensor, list[Tensor]]:
@@ -150,10 +151,10 @@ class Sampler:
         return logits, log_sums, gather_logprobs(logits, log_sums, token_ids, shape[1])
 
     def _padded(self, shape: SamplingShape, num_top: int | None) -> Shape:
-        if not self._forward.buckets:
+        if not self.forward.buckets:
             return shape, num_top
         is_truncated = shape.has_top_k or shape.has_top_p
-        padded = SamplingShape(self._forward.head_rows(shape.num_rows), is_truncated, is_truncated, shape.is_adjusted)
+        padded = SamplingShape(self.forward.head_rows(shape.num_rows), is_truncated, is_truncated, shape.is_adjusted)
         return padded, None if num_top is None else MAX_LOGPROBS
 
     def _beam_candidates(self, logprobs: Tensor, row: SampleRow) -> Candidates:

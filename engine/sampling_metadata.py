@@ -22,6 +22,7 @@ GREEDY, NO_PENALTIES = FLOATS.pack(0, 0, 1, 0), FLOATS.pack(1, 0, 0, 0)
 NO_LISTS = (array("i"),) * NUM_ADJUSTING_LISTS
 
 # One token to sample: the one that follows this sequence and then this draft.
+# A draft that is still on the device has negative ids. Penalties then leave it out, and no grammar applies.
 SampleRow = tuple[Sequence, abc.Sequence[int]]
 
 
@@ -68,7 +69,7 @@ class SamplingMetadata:
                 del self.settings[index + 1 :]
                 break
         self.noise_keys = [
-            _noise_key(settings, sequence, draft) if settings.is_random else NO_KEY
+            _noise_key(settings, sequence, len(sequence.token_ids) + len(draft)) if settings.is_random else NO_KEY
             for (sequence, draft), settings in zip(rows, self.settings, strict=False)
         ]
         distinct = {settings.truncation for settings in self.settings}
@@ -88,9 +89,17 @@ class SamplingMetadata:
         return torch.frombuffer(bytearray().join(parts), dtype=torch.int32)
 
 
-def _noise_key(settings: RequestSettings, sequence: Sequence, draft: abc.Sequence[int]) -> bytes:
+def noise_keys(sequence: Sequence, start: int, count: int) -> bytes:
+    """For the tokens at these positions, of a sequence that has been sampled."""
+    settings = sequence.request.sampler_settings
+    if not settings.is_random:
+        return NO_KEY * count
+    return b"".join([_noise_key(settings, sequence, position) for position in range(start, start + count)])
+
+
+def _noise_key(settings: RequestSettings, sequence: Sequence, position: int) -> bytes:
     """A seeded answer is thus the same in any batch and after preemption, and a draft model shares the noise."""
-    place = settings.seed % (sequence.index, len(sequence.token_ids) + len(draft))
+    place = settings.seed % (sequence.index, position)
     return blake2b(place, digest_size=8).digest()[::-1]
 
 
@@ -101,7 +110,9 @@ def _settings(sequence: Sequence, vocab_size: int) -> RequestSettings:
 
 def _lists(row: SampleRow, settings: RequestSettings) -> "tuple[array[int], ...]":
     sequence, draft = row
-    request = sequence.request
+    request, num_generated = sequence.request, sequence.num_generated + len(draft)
+    is_known = not draft or draft[0] >= 0
+    draft = draft if is_known else ()
     prompt, answer, barred, *_, allowed = NO_LISTS
     if settings.counts_answer:
         window = request.params.repeat_last_n
@@ -110,16 +121,16 @@ def _lists(row: SampleRow, settings: RequestSettings) -> "tuple[array[int], ...]
         answer.extend(draft[max(start - len(sequence.token_ids), 0) :])
         if settings.counts_prompt:
             prompt = sequence.token_ids[start : request.num_prompt_tokens]
-    if sequence.num_generated + len(draft) < request.params.min_tokens:
+    if num_generated < request.params.min_tokens:
         barred = array("i", request.end_token_ids)
     biases = settings.biases
-    if rules := request.token_rules:
+    if (rules := request.token_rules) and is_known:
         token_ids = sequence.token_ids + array("i", draft) if draft else sequence.token_ids
         barred = barred + array("i", rules.barred(token_ids, request.num_prompt_tokens, request.end_token_ids))
         if added := rules.biases(token_ids):
             added.update(request.params.logit_bias)
             biases = _bias_lists(added)
-    if sequence.matcher and not sequence.finish_reason:
+    if sequence.matcher and is_known and not sequence.finish_reason:
         allowed = array("i", sequence.matcher.allowed_after(draft) or b"")
     return prompt, answer, barred, *biases, allowed
 

@@ -56,6 +56,7 @@ class Scheduler:
         # Left by a plan for the next: sequences that it filled a block of, and requests that it took to their end.
         self._unsettled: list[Sequence] = []
         self._at_their_end: list[Request] = []
+        self._is_drafting = False  # with a head: the last plan has drafts, or samples tokens that the next drafts from
 
     @property
     def has_requests(self) -> bool:
@@ -70,7 +71,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.cache.start(request.sequences[0])
-        request.needs_the_host = request.params.use_beam_search or self._proposer is not None
+        may_always_draft = self._proposer is not None and self._proposer.next_length is None
+        request.needs_the_host = request.params.use_beam_search or may_always_draft
         self.waiting[request.id] = request
         self.stats.num_prompt_tokens += request.num_prompt_tokens
 
@@ -83,7 +85,7 @@ class Scheduler:
 
     def plan(self, is_ahead: bool = False) -> Plan:
         """Ahead of a commit, a sequence that turns out to have ended wastes a row."""
-        if is_ahead and self._all_generating_need_the_host():  # as whenever a draft is under way
+        if is_ahead and (self._is_drafting or self._all_generating_need_the_host()):
             return Plan([], [])
         self._settle_last_plan()
         self.cache.begin_plan()
@@ -104,13 +106,16 @@ class Scheduler:
             self._add_drafts(self._proposer)
         self.stats.peak_used_blocks = max(self.stats.peak_used_blocks, self.cache.pool.num_used)
         plan = Plan(self.cache.take_moves(), self._chunks, is_ahead)
+        if self._proposer and (length := self._proposer.next_length) is not None:
+            plan.next_draft_length = length
+            self._is_drafting = any(chunk.num_drafts or (length and chunk.samples) for chunk in plan.chunks)
         if not (plan.chunks or plan.moves or is_ahead):
             self.cache.idle()
         return plan
 
     def commit(self, plan: Plan, result: Result) -> list[Update]:
         self.stats.num_steps += 1
-        self.stats.num_overlapped_steps += plan.is_ahead
+        self.stats.num_overlapped_steps += plan.is_ahead or result.was_drafted_ahead
         self._cost_model.observe(plan, result)
         self.cache.commit(plan)
         beams: dict[Request, BeamStep] = {}
@@ -252,6 +257,8 @@ class Scheduler:
                 sample.placeholder = ~self._num_sampled
                 self._num_sampled += 1
             is_last = end + 1 >= request.num_prompt_tokens + request.max_tokens
+            if is_last and self._proposer and len(request.sequences) > 1:  # drafts may have left the others behind
+                request.needs_the_host = True
             if is_last and not (chunk.samples and request.needs_the_host):
                 self._at_their_end.append(request)
         if end // self.limits.block_size > sequence.num_published:

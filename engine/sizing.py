@@ -17,6 +17,7 @@ from nybble.engine.machine import Memory, host_memory
 from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend, CacheSpec, GraphBackend
+from nybble.models.heads.head import DraftHead
 from nybble.models.protocol import Model
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,22 @@ def step_bytes(model: Model, options: EngineOptions) -> int:
     return activation_bytes(model, num_tokens) + 4 * (logits + rope)
 
 
+def head_step_bytes(head: DraftHead, specs: Sequence[CacheSpec], options: EngineOptions, max_drafts: int) -> int:
+    """What it adds to a step: the features of each token, spare blocks, logits and rope tables."""
+    num_seqs, num_tokens = batch_limits(options, head.backend.device)
+    per_token = 2 * len(head.taps) * head.target.config.hidden_size + 3 * head.feature_size + head.widest_activation
+    block_bytes = options.block_size * sum(spec.bytes_per_token for spec in specs)
+    spare = num_seqs * spare_blocks(max_drafts, options.block_size) * block_bytes
+    logits = rows_per_slice(head.config.vocab_size, head.backend, num_seqs) * head.config.vocab_size
+    rope = head.rope_width * (options.max_model_len or head.target.config.rope.context_length)
+    return num_tokens * per_token * head.backend.dtype.itemsize + spare + 4 * (logits + rope)
+
+
+def spare_blocks(max_drafts: int, block_size: int) -> int:
+    """In a head's cache, for each sequence that drafts: a copy of its first block, and room after its last."""
+    return 1 + -(-max_drafts // block_size)
+
+
 def activation_bytes(model: Model, num_tokens: int) -> int:
     config = model.config
     per_token = 2 * model.widest_activation + 4 * config.hidden_size + 5 * config.num_heads * config.head_dim
@@ -112,7 +129,7 @@ def plan_memory(
     measured_step_bytes: int | None = None,
     tower: TowerBytes = NO_TOWER_BYTES,
 ) -> MemoryPlan:
-    """`models` are the target and any draft model, not yet loaded, and `specs` all their layers'."""
+    """`models` are the target and any draft model or head, not yet loaded, and `specs` all their layers'."""
     target, block_size = models[0], options.block_size
     longest = target.config.rope.context_length
     context = options.max_model_len or longest
@@ -120,10 +137,14 @@ def plan_memory(
     num_seqs, num_tokens = batch_limits(options, target.backend.device)
     windows = [spec.window for model in models for spec in model.attention_specs]
     split = KvCacheSplit(specs, windows, block_size, context, num_seqs, num_tokens)
-    step = (measured_step_bytes or step_bytes(target, options)) + tower.step
+    max_drafts = min(options.max_drafts, num_tokens - 1, context)
+    step = step_bytes(target, options)
+    if isinstance(head := models[-1], DraftHead):
+        split.block_bytes[0] += head.feature_size * head.backend.dtype.itemsize
+        step += head_step_bytes(head, specs[len(target.attention_specs) :], options, max_drafts)
+    step = (measured_step_bytes or step) + tower.step
     weight_bytes += tower.weights
     block_bytes = sum(split.block_bytes)
-    max_drafts = min(options.max_drafts, num_tokens - 1, context)
     state_bytes = bytes_per_state(models, max_drafts)
     spare = memory.free_bytes - weight_bytes - step
     check_fit(weight_bytes, step + block_bytes, memory)
@@ -168,7 +189,7 @@ def plan_memory(
         groups=tuple(map(CacheGroup, split.windows, blocks, host_blocks)),
         num_states=num_states,
         num_host_states=host_states,
-        max_drafts=max_drafts if state_bytes else 0,
+        max_drafts=max_drafts,
         rope_switch=target.config.rope.switch(max_model_len),
     )
     host_bytes = split.num_bytes(host_blocks) + host_states * state_bytes

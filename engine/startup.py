@@ -15,9 +15,9 @@ from nybble.errors import CheckpointError, OptionError
 from nybble.kernels.backend import CACHE_SCALES, Backend, CacheSpec
 from nybble.kernels.select import select_backend
 from nybble.models.checkpoint.checkpoint import Checkpoint, lowercase, method_of
-from nybble.models.checkpoint.source import open_source
 from nybble.models.config import ModelConfig
 from nybble.models.families import config_of
+from nybble.models.heads.head import DraftHead
 from nybble.models.layers.linear import Embedding
 from nybble.models.pooling.backbone import is_pooling_model
 from nybble.models.protocol import Model
@@ -140,20 +140,6 @@ def is_for_pooling(checkpoint: Checkpoint, options: EngineOptions) -> bool:
     return is_pooling
 
 
-def describe_draft(options: EngineOptions, backend: Backend, download_weights: bool = True) -> PendingModel | None:
-    """An unquantized draft model is quantized like its target, and a quantized one runs as stored."""
-    if options.speculative_model is None or options.speculative_model == NGRAM:
-        return None
-    checkpoint = Checkpoint(open_source(options.speculative_model, download_weights, download_dir=options.download_dir))
-    if checkpoint.quantization_config is not None or options.quantization not in (
-        *ONLINE_QUANTIZATIONS,
-        "bitsandbytes",
-    ):
-        options = replace(options, quantization=None)
-    config = config_of(checkpoint.config, checkpoint.source.name)
-    return PendingModel(checkpoint, config, backend, options.without_adapters())
-
-
 def cache_specs(model: Model, dtype: str) -> list[CacheSpec]:
     return [CacheSpec(spec.num_kv_heads, spec.head_dim, dtype, spec.latent_dim) for spec in model.attention_specs]
 
@@ -179,7 +165,7 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
     backend = target.model.backend
     stored = target.reader.format_name if target.reader.format else "unquantized"
     weights = f"quantized to {target.quantization}" if target.quantization else stored
-    drafts = "".join(f" Draft model: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
+    drafts = "".join(f" {_describe_draft(draft)}: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
     multiplied = [specs for linear, specs in target.footprint.specs.items() if not isinstance(linear, Embedding)]
     kernels = dict.fromkeys(backend.choose_kernel(spec).name for specs in multiplied for spec in specs)
     adapters = f" {target.adapters.describe()}" if isinstance(target, PendingModel) and target.adapters else ""
@@ -189,6 +175,10 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
         f"A step takes up to {format_bytes(step_bytes)} more.\n"
         f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}."
     )
+
+
+def _describe_draft(draft: Loader) -> str:
+    return f"Draft head ({draft.model.kind})" if isinstance(draft.model, DraftHead) else "Draft model"
 
 
 def describe_impl(config: ModelConfig) -> str:

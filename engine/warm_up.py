@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -72,8 +73,11 @@ def capture_graphs(runner: Runner) -> None:
                 _capture_steps(forward, forward.buckets.shapes(is_deep=False))
             forward.graphs.is_warm = True
         for _ in runner.forward.adapters.each_mode():
-            _capture_sampling(runner, runner.sampler.shapes())
-        runner.sampler.graphs.is_warm = True
+            _capture_sampling(runner.sampler, runner.sampler.shapes())
+        for sampler in runner.samplers[1:]:
+            _capture_sampling(sampler, sampler.shapes())
+        for sampler in runner.samplers:
+            sampler.graphs.is_warm = True
 
 
 def run_largest_steps(runner: Runner, limits: Limits) -> None:
@@ -87,17 +91,20 @@ def run_largest_steps(runner: Runner, limits: Limits) -> None:
     tables = [array("i", [NULL_BLOCK]) * -(-context // limits.block_size)] * len(limits.groups)
     chunks = [ChunkInput(ZERO * size, 0, tables, 0, NULL_BLOCK) for size in sizes]
     chunks[0].start = context - sizes[0]  # the reference back end gathers all of a chunk's keys
+    decodes = [replace(chunk, token_ids=ZERO) for chunk in chunks]
+    sampler_of = {sampler.forward: sampler for sampler in runner.samplers}
     with runner.model.backend.stepping(), torch.no_grad():
         for forward in reversed(runner.forwards):
             if forward.buckets:
                 # The second runs eagerly at first, which needs room beside the first one's graph.
                 _capture_steps(forward, forward.buckets.shapes(is_deep=True)[:2])
-            hidden, _ = forward(chunks)
-        largest = runner.sampler.shapes()[:2]
-        runner.sampler.load(NO_ROWS, [], largest[0])
-        runner.sampler.run(hidden, largest[0])
-        if runner.forward.buckets:
-            _capture_sampling(runner, largest)
+            hidden, _ = forward(decodes if forward.only_decodes else chunks)
+            if sampler := sampler_of.get(forward):
+                largest = sampler.shapes()[:2]
+                sampler.load(NO_ROWS, [], largest[0])
+                sampler.run(hidden, largest[0])
+                if forward.buckets:
+                    _capture_sampling(sampler, largest)
 
 
 def _capture_steps(forward: Forward, shapes: Sequence[BatchShape]) -> None:
@@ -107,9 +114,9 @@ def _capture_steps(forward: Forward, shapes: Sequence[BatchShape]) -> None:
             forward.run(shape)
 
 
-def _capture_sampling(runner: Runner, shapes: Sequence[sampling.Shape]) -> None:
-    assert runner.forward.hidden is not None
+def _capture_sampling(sampler: sampling.Sampler, shapes: Sequence[sampling.Shape]) -> None:
+    assert sampler.forward.hidden is not None
     for shape in shapes:
-        runner.sampler.load(NO_ROWS, [], shape)
+        sampler.load(NO_ROWS, [], shape)
         for _ in range(2):
-            runner.sampler.run(runner.forward.hidden, shape)
+            sampler.run(sampler.forward.hidden, shape)

@@ -24,6 +24,26 @@ class CopyToHost:
         return [tensor.tolist() for tensor in self._tensors]
 
 
+class Stopwatch:
+    """Times the device's work from now until `stop`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+        if self._events:
+            self._events[0].record()
+        self._start_s = self._end_s = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._events:
+            self._events[1].record()
+        self._end_s = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        """Once something that was queued after it has been read."""
+        return self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else self._end_s - self._start_s
+
+
 class SideStream:
     """Runs after all that the current stream has queued, and beside what it queues next."""
 

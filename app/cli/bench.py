@@ -1,5 +1,6 @@
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -124,7 +125,8 @@ def _from_scratch(options: EngineOptions) -> EngineOptions:
     """The option may come from a config file that `serve` shares."""
     if options.has_disk_cache:
         warnings.warn("A benchmark computes its prompts, so it does without --prefix-cache-dir.", stacklevel=2)
-    return options.without_disk_cache()
+    # A model's own head is left out unless it is asked for: what it gains depends on the text.
+    return replace(options.without_disk_cache(), speculative_model=options.speculative_model or "none")
 
 
 def _report(model: str, engine: "Engine", work: Row, rows: list[Row], as_json: bool) -> None:

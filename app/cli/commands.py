@@ -134,6 +134,7 @@ def _task_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
             ("Memory needed", f"{needed} and the KV cache; {free} is free"),
             ("KV cache", f"{facts['kv_cache_dtype']}, {format_bytes(facts['kv_cache_bytes_per_token'])} per token"),
             *([("Takes", "text and images")] if facts["takes_images"] else []),
+            *([("Drafts with", facts["speculative_model"])] if facts["speculative_model"] != "none" else []),
         ]
     embeddings = f"embeddings of {facts['dimensions']:,} values, pooled by {' and '.join(facts['pooling'])}"
     return [

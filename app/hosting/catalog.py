@@ -72,7 +72,7 @@ class Catalog:
             options = replace(options, runner="auto", convert="auto", pooler_config=None)
         if options.generation_config != "vllm":  # a folder's may name token ids
             options = replace(options, generation_config="auto")
-        if options.speculative_model != "ngram":
+        if options.speculative_model not in ("ngram", "none"):
             options = replace(options, speculative_model=None, num_speculative_tokens=None)
         return ModelEntry(name, source, options)
 

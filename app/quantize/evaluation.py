@@ -34,7 +34,7 @@ from nybble.quant.pipeline.options import DEFAULT_SEQ_LEN, REPORT_FILE
 from nybble.quant.pipeline.progress import OnProgress, Progress
 from nybble.quant.pipeline.report import Divergence, EvaluationReport, LayerError
 
-TEXT_ONLY: dict[str, Any] = {"language_model_only": True, "mmproj": None}
+TEXT_ONLY: dict[str, Any] = {"language_model_only": True, "mmproj": None, "speculative_model": "none"}
 LAYER_WINDOWS = 2  # errors of hidden states vary little between windows
 
 
@@ -50,7 +50,7 @@ def evaluate(
 ) -> EvaluationReport:
     if samples < 1:
         raise OptionError(f"--samples must be at least 1, not {samples}.")
-    if options.speculative_model:
+    if options.max_drafts:
         raise OptionError("eval generates nothing, so it has no use for --speculative-model. Leave it out.")
     content = read_samples(text)
     if options.tokenizer or options.tokenizer_revision:

@@ -49,6 +49,15 @@ RENAMED = {
     "spec_tokens": "num_speculative_tokens",
 }
 
+# The methods of --speculative-config, and the --speculative-model that each means if no model is named.
+DRAFT_METHODS = {
+    **dict.fromkeys(("ngram", "ngram_gpu"), "ngram"),
+    **dict.fromkeys(
+        ("mtp", "deepseek_mtp", "glm4_moe_lite_mtp", "nemotron_h_mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "mtp"
+    ),
+    **dict.fromkeys(("draft_model", "eagle3", "gemma4_mtp")),
+}
+
 # Why an argument is refused, and what to do instead. `name=a|b` lists the values that ask for what nybble does anyway.
 # A name alone is refused whenever it is set.
 LIMITS = {
@@ -69,9 +78,9 @@ LIMITS = {
         max_expert_lora_rank lora_dtype=auto enable_tower_connector_lora lora_target_modules default_mm_loras
         enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels lora_extra_vocab_size=0|256
         enable_lora_bias enable_prompt_adapter prompt_adapters qlora_adapter_name_or_path""",
-    "nybble drafts with n-grams or a smaller model of the same family. Leave the option out, or use "
-    "--speculative-model ngram": """
-        speculative_config.method=ngram|ngram_gpu|draft_model spec_method=ngram|ngram_gpu|draft_model
+    "nybble drafts with n-grams, an MTP layer, an EAGLE-3 head, Gemma 4's assistant or a smaller model. Leave the "
+    "option out, or use --speculative-model ngram": f"""
+        speculative_config.method={"|".join(DRAFT_METHODS)} spec_method={"|".join(DRAFT_METHODS)}
         speculative_config.parallel_drafting speculative_config.rejection_sample_method=standard""",
     "a draft model runs as stored, or is quantized like its target. Give a folder that holds the version you want": """
         speculative_config.quantization speculative_config.revision speculative_config.subfolder

@@ -114,10 +114,12 @@ def _add_implied(arguments: Mapping[str, Any], translation: Translation) -> None
     """What one argument means for another."""
     options, notes = translation.options, translation.notes
     for name in filter(arguments.get, ("speculative_config.method", "spec_method")):
-        if arguments[name] != "draft_model":
-            _set(options, "speculative_model", "ngram", name)
+        meant = table.DRAFT_METHODS[_as_text(arguments[name])]
+        # vLLM also calls Gemma 4's assistant mtp.
+        if meant == "ngram" or (meant and options.get("speculative_model", "none") == "none"):
+            _set(options, "speculative_model", meant, name)
         elif "speculative_model" not in options:
-            raise OptionError(f"{_shown(name, 'draft_model')} needs a model. Name one, or use the method ngram.")
+            raise OptionError(f"{_shown(name, arguments[name])} needs a model. Name one, or use the method ngram.")
         notes[DONE_ANYWAY].remove(_shown(name, arguments[name]))
     if implied := TASKS.get(_as_text(arguments.get("task"))):
         _set(options, *implied, "task")

@@ -26,7 +26,7 @@ class PendingPoolingModel(PoolingLoader):
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, options: EngineOptions) -> None:
         name = checkpoint.source.name
-        if options.speculative_model not in (None, NGRAM):
+        if options.speculative_model not in (None, NGRAM, "none"):
             raise OptionError(f"{name} writes no text, so it has no use for --speculative-model. Leave it out.")
         if options.enable_lora or checkpoint.runs_adapter:
             raise OptionError(

@@ -188,7 +188,7 @@ def _has_other_embedding(store: TensorStore, target_embedding: StoredTensor | No
 
 def _taps(stored: dict[str, Any], name: str, num_layers: int) -> list[int]:
     """speculators names the layers whose input is read, and `eagle_config` those whose output is."""
-    nested = stored.get("eagle_config") if isinstance(stored.get("eagle_config"), dict) else {}
+    nested = stored["eagle_config"] if isinstance(stored.get("eagle_config"), dict) else {}
     listed, shift = (stored[TAPS_KEY], 0) if stored.get(TAPS_KEY) else (nested.get(TAPS_KEY), 1)
     if not listed:
         listed, shift = [2, num_layers // 2, num_layers - 3], 0

@@ -43,14 +43,17 @@ def expected_sample(limits, prompt, max_tokens, sample):
 class SloppyProposer:
     """Drafts the right tokens, but for a mistake now and then."""
 
-    def __init__(self):
-        self.rng = random.Random(0)
+    def __init__(self, next_length=None):
+        """With a `next_length` it chooses a step ahead, as for a head, and often pauses."""
+        self.rng, self.next_length = random.Random(0), next_length
 
     def propose(self, chunks, num_planned_tokens):
-        drafts = []
+        drafts, length = [], self.next_length
+        if length is not None and self.rng.random() < 0.4:
+            self.next_length = self.rng.choice([0, 0, 2, 6])
         for chunk in chunks:
             sequence, draft = chunk.sequence, []
-            for _ in range(self.rng.randrange(7)):
+            for _ in range(self.rng.randrange(7) if length is None else length):
                 right = next_token(chain([*sequence.token_ids, *draft], sequence.rope_offset)[-1], sequence.index)
                 draft.append(right if self.rng.random() < 0.7 else self.rng.randrange(VOCAB_SIZE))
             drafts.append((len(draft), draft))

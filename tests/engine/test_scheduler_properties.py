@@ -30,7 +30,7 @@ def random_simulation(rng, kind=Simulation):
         window=window,
         rope_switch=rng.choice([None, None, 14]),
     )
-    proposer = rng.choice([None, SloppyProposer()])
+    proposer = rng.choice([None, SloppyProposer(), SloppyProposer(next_length=3)])
     mode = rng.choice(["swap", "recompute", "auto"])
     return kind(limits, mode, proposer, prefix_caching=rng.random() < 0.8, overlaps=rng.random() < 0.7)
 

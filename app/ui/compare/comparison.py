@@ -39,7 +39,7 @@ async def compare(
     manager: ModelManager, entries: Sequence[ModelEntry], text: str, max_tokens: int, comparison: ModelComparison
 ) -> None:
     # Drafts would make a speed depend on the text, and on which side has a draft model.
-    undrafted = {"speculative_model": None, "num_speculative_tokens": None}
+    undrafted = {"speculative_model": "none", "num_speculative_tokens": None}
     entries = [replace(entry, options=replace(entry.options, **undrafted)) for entry in entries]  # type: ignore[arg-type]
     was_loaded = manager.current.state != "unloaded"
     arguments = {"entries": entries, "text": text, "max_tokens": max_tokens, "comparison": comparison}

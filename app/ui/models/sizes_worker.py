@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from nybble.app.hosting.library import QUANTIZATIONS, STORED
 from nybble.app.ui.models.sizes import Fit, SizeEstimate, SizeQuery
+from nybble.engine.draft_choice import describe_draft
 from nybble.engine.machine import Memory
 from nybble.engine.model_files import open_tokenizer
 from nybble.engine.options import EngineOptions
 from nybble.engine.sizing import device_memory, plan_memory, step_bytes
-from nybble.engine.startup import PendingModel, backend_for, cache_specs, describe_draft, open_checkpoint
+from nybble.engine.startup import PendingModel, backend_for, cache_specs, open_checkpoint
 from nybble.engine.vision import GetTokenizer, PendingVision
 from nybble.errors import NybbleError, OptionError
 from nybble.kernels.backend import Backend, CacheSpec
@@ -35,7 +36,8 @@ class Sized(NamedTuple):
     model: Model
     footprint: Footprint
     cache_specs: list[CacheSpec]
-    vision: PendingVision | None  # of a model that is on disk
+    vision: PendingVision | None  # of a model that is on disk, as is the next
+    draft: PendingModel | None
 
 
 def run(queries: Sequence[SizeQuery], held_bytes: int, on_progress: Callable[[SizeEstimate], None]) -> None:
@@ -98,17 +100,18 @@ def _size(
     if checkpoint:
         pending = PendingModel(checkpoint, config, backend, options)
         vision = PendingVision(pending, get_tokenizer, options)
-        return Sized(pending.model, pending.footprint, pending.cache_specs, vision)
+        return Sized(
+            pending.model, pending.footprint, pending.cache_specs, vision, describe_draft(pending, options, False)
+        )
     model = build_model(config)
     bind(model, backend)
     footprint = footprint_of_config(model, backend, options.quantization)
-    return Sized(model, footprint, cache_specs(model, footprint.cache_dtype(options.kv_cache_dtype)), None)
+    return Sized(model, footprint, cache_specs(model, footprint.cache_dtype(options.kv_cache_dtype)), None, None)
 
 
 def _fit(size: Callable[[EngineOptions], Sized], options: EngineOptions, memory: Memory) -> Fit:
     try:
-        model, footprint, specs, vision = size(options)
-        draft = describe_draft(options, model.backend, download_weights=False)
+        model, footprint, specs, vision, draft = size(options)
     except NybbleError as error:
         return Fit(0, 0, str(error))
     models, weight_bytes = [model], footprint.num_bytes

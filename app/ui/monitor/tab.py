@@ -37,7 +37,9 @@ class MonitorTab:
             for kind, number in (("waiting", sample.num_waiting), ("running", sample.num_running))
         ]
         return [
-            view.summary(stats, history, has_drafts=manager.entry.options.speculative_model is not None),
+            view.summary(
+                stats, history, has_drafts=bool(manager.entry.options.max_drafts or stats["num_draft_tokens"])
+            ),
             _plotted(speeds, "Tokens/s"),
             _plotted(requests, "Requests"),
             view.blocks(engine.block_states() if engine else b"", stats),

@@ -90,6 +90,12 @@ SERVED = {
         "speculative_model": "Qwen/Qwen3-0.6B",
         "num_speculative_tokens": 3,
     },
+    """Qwen/Qwen3.5-4B --speculative-config '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""": {
+        "speculative_model": "mtp",
+        "num_speculative_tokens": 2,
+    },
+    """org/model -sc '{"model": "org/head", "method": "eagle3"}'""": {"speculative_model": "org/head"},
+    "google/gemma-4-E2B-it -sc.method mtp -sc.model org/assistant": {"speculative_model": "org/assistant"},
     "org/model -sc.method ngram -sc.model [ngram]": {"speculative_model": "ngram"},
     "org/model --speculative-model [ngram] --ngram-prompt-lookup-max 4 --use-v2-block-manager": {
         "speculative_model": "ngram"
@@ -122,9 +128,10 @@ REFUSED = {
     "mistralai/Mixtral-8x7B-Instruct-v0.1 --tensor-parallel 2": "--tensor-parallel-size 2",
     "Qwen/Qwen3.5-122B-A10B-FP8 -dp 4 --enable-expert-parallel": "--data-parallel-size 4",
     "org/model --nnodes 2 --node-rank 1 --headless": "--nnodes 2, --node-rank 1, --headless: ",
-    """Qwen/Qwen3.5-4B --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'""": "mtp: .*ngram",
-    """org/model -sc '{"model": "org/head", "method": "eagle3", "num_speculative_tokens": 3}'""": "eagle3: ",
-    "org/model --speculative-model mtp": "no mtp drafts",
+    """org/model -sc '{"model": "org/head", "method": "medusa", "num_speculative_tokens": 3}'""": "medusa: .*ngram",
+    "org/model -sc.method eagle3": "eagle3 needs a model",
+    "org/model --speculative-model eagle3": "the folder of an EAGLE-3 head",
+    "org/model -sc.method mtp --speculative-model none": "--speculative-model is given twice",
     "org/model -sc.method ngram --speculative-model org/draft": "--speculative-model is given twice",
     "org/model -sc.method draft_model": "needs a model",
     "org/model -sc.num_speculative_token 3": "Did you mean num_speculative_tokens",
