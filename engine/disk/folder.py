@@ -2,6 +2,7 @@
 
 The folder is its own index, so a start reads none of it. A file's mtime is its last use. Readers take no lock. Whoever
 writes or deletes holds the lock file, which has the size of all the files, and is empty while that size is changing.
+The folder is scanned only to evict, or after a kill or somebody else's change.
 """
 
 import heapq
@@ -30,7 +31,6 @@ OUR_FILE = re.compile(rf"[0-9a-f]{{64}}{re.escape(SUFFIX)}({re.escape(UNFINISHED
 PAGE_BYTES = 4096  # file systems round a file up to this
 SPARE_DISK_BYTES, SPARE_DISK_SHARE = 10**9, 0.05  # the smaller stays free: a cache must not be what fills the disk
 MAX_CANDIDATES = 2**16  # for eviction, that one scan remembers
-RESCAN_S = 600  # before evicting, since files that somebody else deleted still count until then
 LOCK_TIMEOUT_S = 10.0
 
 
@@ -51,7 +51,6 @@ class BlockFolder:
         self.path, self.max_bytes = parent / SUBFOLDER, max_bytes
         self.num_bytes = 0  # of every model and process, when this one last held the lock
         self._oldest: list[tuple[int, str]] = []  # mtimes and names, the oldest last
-        self._scanned_s: float | None = None
         self._damaged: deque[bytes] = deque()
         self._lock_timeout_s = LOCK_TIMEOUT_S
         self._warnings: set[str] = set()
@@ -162,8 +161,7 @@ class BlockFolder:
         """A file only ever gets newer, so the order that a scan found holds for those that have not changed since."""
         may_scan = True
         while self.num_bytes > max_bytes:
-            is_stale = not self._oldest or time.monotonic() > (self._scanned_s or 0) + RESCAN_S
-            if is_stale and may_scan:
+            if not self._oldest and may_scan:
                 self._scan()
                 may_scan = False
                 continue
@@ -182,7 +180,6 @@ class BlockFolder:
     def _scan(self) -> None:
         self.num_bytes = 0
         self._oldest = heapq.nsmallest(MAX_CANDIDATES, self._count_files())[::-1]
-        self._scanned_s = time.monotonic()
 
     def _count_files(self) -> Iterator[tuple[int, str]]:
         with os.scandir(self.path) as entries:
@@ -219,14 +216,14 @@ class BlockFolder:
         self.create()  # somebody may have cleared the cache
         with self._open_lock() as lock:
             lock.seek(0)
-            total = lock.read(20)
+            total, _, changed_ns = lock.read(64).partition(b" ")
             lock.truncate(0)
-            if total.isdigit() and self._scanned_s is not None:
+            if total.isdigit() and changed_ns == b"%d" % self.path.stat().st_mtime_ns:
                 self.num_bytes = int(total)
             else:
                 self._scan()
             yield
-            lock.write(b"%d" % self.num_bytes)
+            lock.write(b"%d %d" % (self.num_bytes, self.path.stat().st_mtime_ns))
 
     def _open_lock(self) -> BinaryIO:
         path, deadline_s = self.path / LOCK_FILE, time.monotonic() + self._lock_timeout_s

@@ -56,7 +56,7 @@ class DiskStore:
         return self._submit(self._writer, lambda: self.folder.remove([self._name(*entry[:2]) for entry in entries]))
 
     def tidy(self, notes: Sequence[BlockFile]) -> None:
-        """Behind the start: counts the files, applies the limit, and writes these."""
+        """Behind the start: applies the limit, and writes these."""
         self._writer.submit(self.folder.write, notes)
 
     def touch(self, entries: Sequence[Entry]) -> Future[list[Entry]]:

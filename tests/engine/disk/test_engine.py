@@ -78,6 +78,7 @@ def test_after_a_restart_a_prompt_and_its_answer_are_hits_and_give_transformers_
         ("qwen3.5", {"async_scheduling": True}),
         long("qwen3.5", {"speculative_model": "ngram"}),
         long("gemma4", {"kv_cache_dtype": "fp8"}),
+        long("qwen3.5", {"kv_cache_dtype": "int4"}),
         long("qwen3.5-no-attention", {}),
         long("lfm3", {"quantization": "int4"}),
         long("nemotron-h", {}),

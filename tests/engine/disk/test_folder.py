@@ -98,11 +98,10 @@ def test_the_least_recently_used_go_first_across_restarts(tmp_path):
 
 
 def test_a_use_after_the_scan_still_counts(tmp_path):
-    fill(tmp_path, range(4))
-    folder = fill(tmp_path, [], 4)
-    read(BlockFolder(tmp_path, 0), 0, 20 * 10**9)
-    folder.write([block(4)])
-    assert kept(folder) == [0, 2, 3, 4]
+    folder = fill(tmp_path, range(5), 4)
+    read(BlockFolder(tmp_path, 0), 1, 20 * 10**9)
+    folder.write([block(5)])
+    assert kept(folder) == [1, 3, 4, 5]
 
 
 def test_a_block_evicts_none_that_is_newer(tmp_path):
@@ -131,13 +130,28 @@ def test_writers_that_share_the_folder_share_its_limit(tmp_path):
     assert len(kept(folder)) == 10 and all(read(folder, number) for number in kept(folder))
 
 
-def test_evicting_scans_once_for_many_files(tmp_path, monkeypatch):
+def test_a_start_scans_nothing_and_evicting_scans_once_for_many_files(tmp_path, monkeypatch):
+    fill(tmp_path, range(9))
     scans, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
-    folder = fill(tmp_path, range(50), 50)
-    for number in range(50, 150):
+    folder = fill(tmp_path, range(9, 20), 20)
+    assert not scans
+    for number in range(20, 60):
         folder.write([block(number)])
-    assert kept(folder) == list(range(100, 150)) and len(scans) == 3
+    assert kept(folder) == list(range(40, 60)) and len(scans) == 2
+
+
+def test_files_that_somebody_copies_in_or_deletes_are_counted(tmp_path):
+    folder = fill(tmp_path / "a", range(4, 8), 4)
+    for path in fill(tmp_path / "b", range(3)).path.glob("*.kv"):
+        shutil.copy2(path, folder.path)
+    os.utime(folder.path, (1, 1))  # the clock may not have ticked
+    folder.write([block(8)])
+    assert kept(folder) == [5, 6, 7, 8]
+    path_of(folder, 7).unlink()
+    os.utime(folder.path, (2, 2))
+    folder.write([block(9)])
+    assert kept(folder) == [5, 6, 8, 9]
 
 
 def test_other_peoples_files_stay_and_a_killed_writers_go(tmp_path):
