@@ -30,6 +30,8 @@ RunModel = Callable[[Batch], Tensor]
 
 
 class Forward:
+    only_decodes = False
+
     def __init__(self, model: Model, limits: Limits, options: EngineOptions, adapters: Adapters | None = None) -> None:
         backend, config = model.backend, model.config
         self.model, self._limits, self._device = model, limits, backend.device
@@ -47,6 +49,7 @@ class Forward:
         num_shapes = len(self.buckets.all_shapes()) if self.buckets else MAX_GRAPHS
         self.graphs = GraphCache(self.capturer, num_shapes * len(self.adapters.modes))
         self.num_rows = self.num_padded_rows = 0
+        self._marks_drafts = bool(limits.max_drafts and model.state_specs)
         self._integers = allocate((count_integers(limits),), torch.int32, self._device)
         self.max_head_rows = rows_per_slice(config.vocab_size, backend, limits.max_num_batched_tokens)
         self._logits = allocate((self.max_head_rows, config.vocab_size), torch.float32, self._device)
@@ -77,23 +80,30 @@ class Forward:
         return self.run_eagerly(shape, with_images) if with_images else self.run(shape), first_rows
 
     def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
-        integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups))
+        integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups), self._marks_drafts)
         self._integers[: len(integers)].copy_(pinned(integers, self._device), non_blocking=True)
 
     def run(self, shape: BatchShape) -> Tensor:
         if self.buckets or shape.num_tokens <= MAX_CAPTURED_TOKENS:
             # A graph keeps its work, and a cycle would keep the model in memory after its last use.
-            work = partial(Forward.run_eagerly, cast(Forward, weakref.proxy(self)), shape)
+            work = partial(type(self).run_eagerly, cast(Forward, weakref.proxy(self)), shape)
             return self.graphs.run((shape, self.adapters.is_active), work)
         return self.run_eagerly(shape)
 
     def run_eagerly(self, shape: BatchShape, with_images: RunModel | None = None) -> Tensor:
         with self.adapters.in_layers(shape.num_tokens):
-            hidden = (with_images or self.model)(view_batch(shape, self._integers, len(self._limits.groups)))
+            hidden = self.run_model(self.batch(shape), with_images)
         if self.hidden is None:
             return hidden
         self.hidden[: shape.num_tokens].copy_(hidden)
         return self.hidden
+
+    def batch(self, shape: BatchShape) -> Batch:
+        """As it was last loaded."""
+        return view_batch(shape, self._integers, len(self._limits.groups), self._marks_drafts)
+
+    def run_model(self, batch: Batch, with_images: RunModel | None) -> Tensor:
+        return (with_images or self.model)(batch)
 
     def head_rows(self, num_rows: int) -> int:
         """With padding. The head's GEMM has no tile between two powers of two."""

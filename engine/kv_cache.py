@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -23,26 +25,44 @@ class KvCache:
         self._limits = limits
         self._side = SideStream(backend.device)
         self.tensors: list[list[Tensor]] = [[] for _ in range(len(limits.groups) + 1)]  # by `Move.group`
+        self._num_on_host = [*(group.num_host_blocks for group in limits.groups), limits.num_host_states]
         self._host_tensors: dict[int, list[Tensor]] = {}
+        self._staging: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # the device's tensors, and the host's
         self._leaving: set[tuple[int, int]] = set()  # groups and blocks that may still be on their way to the host
         weakref.finalize(self, self._side.finish).atexit = False  # torch does not know what a copy still reads
 
-    def add_layer(self, spec: CacheSpec, window: int | None) -> LayerCache:
+    def add_layer(self, spec: CacheSpec, window: int | None, num_spare: int = 0) -> LayerCache:
+        """Spare blocks follow the pool's, and only this layer has them."""
         group = self._limits.group_of(window)
-        layer = self._backend.new_cache(spec, self._limits.groups[group].num_blocks + 1, self._limits.block_size)
-        parts = layer.keys, layer.values, layer.key_scales, layer.value_scales
-        self.tensors[group] += [part for part in parts if part is not None]
+        num_blocks = self._limits.groups[group].num_blocks + 1 + num_spare
+        layer = self._backend.new_cache(spec, num_blocks, self._limits.block_size)
+        self.tensors[group] += tensors_of(layer)
         return layer
 
     def add_state(self, spec: StateSpec) -> LayerState:
+        spec = replace(spec, max_drafts=self._limits.max_drafts)
         state = allocate_state(spec, self._limits.num_states + 1, self._backend.device)
-        self.tensors[-1] += [part for part in (state.recent, state.matrices) if part.numel()]
+        self.tensors[-1] += state.tensors
         return state
+
+    def block_bytes(self, group: int) -> int:
+        return sum(tensor[0].nbytes for tensor in self.tensors[group])
+
+    def add_staging(self, group: int, count: int) -> list[memoryview]:
+        """Buffers for blocks on their way to or from disk. Each has every layer, so one call reads or writes it."""
+        tensors = [tensor.view(len(tensor), -1).view(torch.uint8) for tensor in self.tensors[group] if tensor.numel()]
+        sizes = [tensor.shape[1] for tensor in tensors]
+        like = torch.empty(0, sum(sizes), dtype=torch.uint8, device=self._backend.device)
+        buffers = _on_host(like, count)
+        word = torch.uint8 if any(size % 8 for size in sizes) else torch.int64  # torch copies element by element
+        parts = buffers.split(sizes, 1) if sizes else ()
+        self._staging[group] = [tensor.view(word) for tensor in tensors], [part.view(word) for part in parts]
+        return [buffer.data for buffer in buffers.numpy()]
 
     def prepare_moves(self) -> None:
         """Pinning the swap space and loading the kernel take seconds, which the first swap would be blamed for."""
-        for index, group in enumerate(self._limits.groups):
-            if group.num_host_blocks:
+        for index, count in enumerate(self._num_on_host):
+            if count:
                 self._host(index)
         self.copy_null_blocks()
 
@@ -51,22 +71,20 @@ class KvCache:
 
     def move(self, moves: Sequence[Move]) -> Callable[[], float | None]:
         """Steps go on while blocks are swapped out, and wait for any other move. Returns `SideStream.run`'s timer."""
-        hosts = {group: self._host(group) for group in {move.group for move in moves if move.kind != "copy"}}
+        ends = {(kind, group): self._ends(kind, group) for kind, group in {(move.kind, move.group) for move in moves}}
 
         def copy() -> None:
             for run in _independent_runs(sorted(moves, key=lambda move: move.group)):
-                kind, _, _, group = run[0]
-                if device := self.tensors[group]:
-                    sources = hosts[group] if kind == "swap in" else device
-                    targets = hosts[group] if kind == "swap out" else device
+                sources, targets = ends[run[0].kind, run[0].group]
+                if sources:
                     self._backend.copy_blocks(sources, targets, [(move.source, move.target) for move in run])
 
         seconds = self._side.run(copy)
-        if all(move.kind == "swap out" for move in moves):
+        if all(kind in ("swap out", "to disk") for kind, _ in ends):
             self._leaving.update((move.group, move.source) for move in moves)
         else:
             self._join()
-        return seconds
+        return self._once_done(seconds) if any(kind.endswith("disk") for kind, _ in ends) else seconds
 
     def before_writing(self, chunks: Sequence[Chunk]) -> None:
         if self._leaving:
@@ -76,8 +94,26 @@ class KvCache:
                 for group, table in enumerate(chunk.sequence.block_tables)
                 for block in table[chunk.start // self._limits.block_size :]
             )
-            if self._side.is_idle or not self._leaving.isdisjoint(written):
+            states = ((len(self._limits.groups), chunk.state) for chunk in chunks)
+            if self._side.is_idle or not self._leaving.isdisjoint(chain(written, states)):
                 self._join()
+
+    def _ends(self, kind: str, group: int) -> tuple[list[Tensor], list[Tensor]]:
+        """The sources and the targets."""
+        if kind == "copy":
+            return self.tensors[group], self.tensors[group]
+        device, host = self._staging[group] if kind.endswith("disk") else (self.tensors[group], self._host(group))
+        return (host, device) if kind in ("swap in", "from disk") else (device, host)
+
+    def _once_done(self, seconds: Callable[[], float | None]) -> Callable[[], float | None]:
+        """The commit hands the staging buffers to the disk's threads, so it waits for the copies, if only for those."""
+
+        def wait() -> float | None:
+            if seconds() is None:
+                self._side.finish()
+            return seconds()
+
+        return wait
 
     def _join(self) -> None:
         self._side.join()
@@ -85,9 +121,13 @@ class KvCache:
 
     def _host(self, group: int) -> list[Tensor]:
         if group not in self._host_tensors:
-            num_blocks = self._limits.groups[group].num_host_blocks + 1
+            num_blocks = self._num_on_host[group] + 1
             self._host_tensors[group] = [_on_host(tensor, num_blocks) for tensor in self.tensors[group]]
         return self._host_tensors[group]
+
+
+def tensors_of(layer: LayerCache) -> list[Tensor]:
+    return [part for part in (layer.keys, layer.values, layer.key_scales, layer.value_scales) if part is not None]
 
 
 def _on_host(like: Tensor, num_blocks: int) -> Tensor:

@@ -16,7 +16,7 @@ from nybble.errors import OptionError
 from nybble.user_folders import expand_user
 
 MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory", "num_blocks")
-SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size")
+SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size", "prefix_cache_size")
 SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 COUNT_OPTIONS = ("max_model_len", "max_num_batched_tokens")
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -30,14 +30,15 @@ JSON_OPTIONS = (
 )
 ONLINE_QUANTIZATIONS = ("int4", "int8", "fp8", "nf4")
 STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "auto-round", "gguf")
-# vLLM's names for our values, in lower case.
+OTHER_4_BIT_CACHES = ("nvfp4", "turboquant_4bit_nc", "q4_0")
+# vLLM's and llama.cpp's names for our values, in lower case.
 SPELLINGS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "kv_cache_dtype": {
         **dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"), "fp8"),
-        "int8_per_token_head": "int8",
-        "half": "float16",
-        "fp16": "float16",
+        **dict.fromkeys(("int8_per_token_head", "q8_0"), "int8"),
+        **dict.fromkeys(("int4_per_token_head", *OTHER_4_BIT_CACHES), "int4"),
+        **dict.fromkeys(("half", "fp16", "f16"), "float16"),
         "bf16": "bfloat16",
     },
     "quantization": {
@@ -55,11 +56,12 @@ SPELLINGS: dict[str, dict[str, str | None]] = {
     },
     "model_impl": {"vllm": "native"},
     "attention_backend": {"flash_attn": "flash-attn", "triton_attn": "triton", "auto": "triton"},
-    "speculative_model": {"[ngram]": "ngram", "none": None},
+    "speculative_model": {"[ngram]": "ngram", "none": "none", "mtp": "mtp"},
     "convert": {"none": "auto"},
     "max_model_len": {"auto": None, "-1": None},
 }
 DEFAULT_MAX_IMAGES = 100
+DEFAULT_PREFIX_CACHE_BYTES = 20 * 10**9
 T = TypeVar("T")
 
 
@@ -106,8 +108,9 @@ class EngineOptions:
     )
     kv_cache_dtype: str = option(
         "auto",
-        "The type of the KV cache. Default: 16 bits for unquantized weights, int8 for INT8 and GGUF, and else fp8.",
-        ("auto", "fp8", "int8", "float16", "bfloat16", "float32"),
+        "The type of the KV cache. int4 holds 1.6 times the tokens of 8 bits. "
+        "Default: 16 bits for unquantized weights, int8 for INT8 and GGUF, and else fp8.",
+        ("auto", "fp8", "int8", "int4", "float16", "bfloat16", "float32"),
     )
     max_model_len: int | None = option(
         None, "Tokens in a prompt and its answer, such as 32K. Default: the model's, or the most that fit.", minimum=2
@@ -131,9 +134,19 @@ class EngineOptions:
         None, "GiB of host memory for swapped blocks. Default: the cache's size, up to 4.", minimum=0
     )
     enable_prefix_caching: bool = option(True, "Reuse the blocks of earlier prompts that start the same.")
-    speculative_model: str | None = option(None, "Draft tokens with `ngram`, or with this smaller model.")
+    prefix_cache_dir: str | None = option(
+        None, "Keep the prefix cache in this folder too, for after a restart. It holds what people wrote."
+    )
+    prefix_cache_size: int | str | None = option(
+        None, "Disk space for that folder, of all models together. Default: 20GB. 0 turns it off.", minimum=0
+    )
+    speculative_model: str | None = option(
+        None,
+        "Draft tokens with `ngram`, with the model's own `mtp` layer, or with this draft head or smaller model. "
+        "Default: `mtp` if the model has one and it fits, and else `none`.",
+    )
     num_speculative_tokens: int | None = option(
-        None, "The longest draft. Default: 8 for n-grams, 4 for a model.", minimum=1
+        None, "The longest draft. Default: 8 for n-grams, 4 for a model or a head.", minimum=1
     )
     enable_lora: bool = option(False, "Let each request choose a LoRA adapter. --lora-modules implies it.")
     lora_modules: tuple | None = option(None, "Adapters that requests may name as their model: NAME=PATH, or several.")
@@ -184,6 +197,20 @@ class EngineOptions:
     def max_images(self) -> int:
         return (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
 
+    @property
+    def has_disk_cache(self) -> bool:
+        return bool(self.prefix_cache_dir) and self.prefix_cache_size != 0
+
+    @property
+    def max_drafts(self) -> int:
+        """The tokens of the longest draft."""
+        if self.speculative_model in (None, "none"):
+            return 0
+        return self.num_speculative_tokens or (8 if self.speculative_model == "ngram" else 4)
+
+    def overlaps_on(self, device_type: str) -> bool:
+        return device_type == "cuda" if self.async_scheduling is None else self.async_scheduling
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             object.__setattr__(self, spec.name, _normalized(spec.name, getattr(self, spec.name), spec.metadata))
@@ -201,10 +228,10 @@ class EngineOptions:
                 f"--max-num-seqs {self.max_num_seqs} needs a token for each sequence in a step, but "
                 f"--max-num-batched-tokens is {self.max_num_batched_tokens}. Change one of them."
             )
-        if self.num_speculative_tokens and not self.speculative_model:
-            raise OptionError("--num-speculative-tokens needs --speculative-model: ngram, or a draft model.")
-        if self.speculative_model in ("mtp", "eagle", "eagle3"):
-            raise OptionError(f"nybble has no {self.speculative_model} drafts. Use --speculative-model ngram.")
+        if self.num_speculative_tokens and not self.max_drafts:
+            raise OptionError("--num-speculative-tokens needs --speculative-model: ngram, mtp, or a folder.")
+        if self.speculative_model in ("eagle", "eagle3"):
+            raise OptionError(f"--speculative-model takes the folder of an EAGLE-3 head, not {self.speculative_model}.")
         if self.runner == "generate" and self.convert != "auto":
             raise OptionError(f"--convert {self.convert} makes a pooling model. Leave --runner generate out.")
         if self.mmproj and (self.language_model_only or not self.max_images):
@@ -213,10 +240,20 @@ class EngineOptions:
             raise OptionError("--preemption-mode swap needs a --swap-space above 0.")
         if self.preemption_mode == "recompute" and self.swap_space:
             raise OptionError("--preemption-mode recompute never swaps. Leave --swap-space out.")
+        if self.prefix_cache_size and not self.prefix_cache_dir:
+            raise OptionError("--prefix-cache-size sizes the prefix cache on disk, which needs --prefix-cache-dir.")
+        if self.has_disk_cache and not self.enable_prefix_caching:
+            raise OptionError(
+                "--prefix-cache-dir keeps what --no-enable-prefix-caching forgets. Leave one of them out."
+            )
 
     def without_adapters(self) -> "EngineOptions":
         """For another model than the one that they were trained on."""
         return replace(self, enable_lora=False, lora_modules=None)
+
+    def without_disk_cache(self) -> "EngineOptions":
+        """For timing a prompt, which an earlier run may have left there."""
+        return replace(self, prefix_cache_dir=None, prefix_cache_size=None)
 
 
 def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
@@ -230,10 +267,16 @@ def _normalized(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         return _parse_hosts(value, flag(name)) or None
     if name == "allowed_local_media_path":
         return _parse_folder(value, flag(name)) if text else None
+    if name == "prefix_cache_dir" and isinstance(value, str | os.PathLike):
+        if "\0" in text:
+            raise OptionError(f"{flag(name)} must be a folder's path, not {value!r}.")
+        return str(expand_user(value).absolute()) if text else None
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if text == "fp8_e5m2":
         warnings.warn(f"{flag(name)} fp8_e5m2 runs as fp8: E4M3 with scales, which cannot overflow.", stacklevel=4)
+    if name == "kv_cache_dtype" and text in OTHER_4_BIT_CACHES:
+        warnings.warn(f"{flag(name)} {text} runs as int4, whose keys have 6 bits and values 4.", stacklevel=4)
     if text in SPELLINGS.get(name, ()):
         return SPELLINGS[name][text]
     if text in rules["choices"]:

@@ -22,6 +22,7 @@ class ChunkInput:
     rope_offset: int
     state: int
     adapter: "FittedAdapter | None" = field(default=None, kw_only=True)
+    num_drafts: int = field(default=0, kw_only=True)  # its last tokens, which a later chunk may take back
 
 
 @dataclass(eq=False, slots=True)
@@ -32,12 +33,11 @@ class Chunk(ChunkInput):
     end: int
     samples: abc.Sequence[Sequence] = ()  # those that sample after `end`: itself, or after the prompt every fork
     scored: range = range(0)  # the prompt positions whose logits are wanted
-    num_drafts: int = 0
-    draft: abc.Sequence[int] = ()  # empty where a draft model has yet to write it
+    draft: abc.Sequence[int] = ()  # empty until a model has written it. A head writes placeholders at first
 
 
 class Move(NamedTuple):
-    kind: Literal["swap out", "swap in", "copy"]
+    kind: Literal["swap out", "swap in", "copy", "to disk", "from disk"]  # the last two: a staging buffer
     source: int
     target: int
     group: int = 0  # the cache group; after the last come the states
@@ -48,6 +48,7 @@ class Plan:
     moves: list[Move]  # in this order, before the forward pass
     chunks: list[Chunk]
     is_ahead: bool = False  # made before the step before it was committed
+    next_draft_length: int = 0  # of the drafts of the step after it, where that is chosen ahead
 
 
 @dataclass(slots=True)
@@ -57,4 +58,6 @@ class Result:
     scores: dict[Chunk, list[Any]] = field(default_factory=dict)  # for `Chunk.scored`
     move_s: float | None = 0.0  # None while the moves are still under way
     draft_s: float = 0.0
+    num_draft_passes: int = 0
+    was_drafted_ahead: bool = False  # before the step before it was read
     model_s: float = 0.0  # the forward pass and the sampler

@@ -10,6 +10,8 @@ from collections import OrderedDict, abc
 from nybble.engine.adapter_queue import AdapterQueue
 from nybble.engine.cache_manager import CacheManager
 from nybble.engine.cost_model import CostModel
+from nybble.engine.disk.cache_manager import DiskCacheManager
+from nybble.engine.disk.store import DiskStore
 from nybble.engine.grammar_trial import grammar_error
 from nybble.engine.limits import Limits
 from nybble.engine.outputs import Choice, EngineStats, Update
@@ -33,18 +35,20 @@ class Scheduler:
         preemption_mode: str = "auto",
         proposer: Proposer | None = None,
         max_adapters: int = 0,
+        disk: DiskStore | None = None,
     ) -> None:
         self.limits = limits
         self._cost_model = cost_model
         self._preemption_mode = preemption_mode
         self._proposer = proposer
         self._adapter_queue = AdapterQueue(max_adapters)
+        self._disk = disk
         self.stats = EngineStats()
         self.clear()
 
     def clear(self) -> None:
-        """Forget every request and every cached block."""
-        self.cache = CacheManager(self.limits)
+        """Forget every request and every block that is cached in memory."""
+        self.cache = DiskCacheManager(self.limits, self._disk, self.stats) if self._disk else CacheManager(self.limits)
         # Both by id, in order of arrival. Only one that waits for an adapter's slot can be overtaken.
         self.running: dict[int, Request] = {}
         self.waiting: OrderedDict[int, Request] = OrderedDict()
@@ -52,17 +56,23 @@ class Scheduler:
         # Left by a plan for the next: sequences that it filled a block of, and requests that it took to their end.
         self._unsettled: list[Sequence] = []
         self._at_their_end: list[Request] = []
+        self._is_drafting = False  # with a head: the last plan has drafts, or samples tokens that the next drafts from
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.running or self.waiting or self._ending)
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self._ending)
+        return self.has_requests or self.cache.has_work
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self.running or request_id in self.waiting or request_id in self._ending
 
     def add(self, request: Request) -> None:
         self.cache.start(request.sequences[0])
-        request.needs_the_host = request.params.use_beam_search or self._proposer is not None
+        may_always_draft = self._proposer is not None and self._proposer.next_length is None
+        request.needs_the_host = request.params.use_beam_search or may_always_draft
         self.waiting[request.id] = request
         self.stats.num_prompt_tokens += request.num_prompt_tokens
 
@@ -75,9 +85,10 @@ class Scheduler:
 
     def plan(self, is_ahead: bool = False) -> Plan:
         """Ahead of a commit, a sequence that turns out to have ended wastes a row."""
-        if is_ahead and self._all_generating_need_the_host():  # as whenever a draft is under way
+        if is_ahead and (self._is_drafting or self._all_generating_need_the_host()):
             return Plan([], [])
         self._settle_last_plan()
+        self.cache.begin_plan()
         self._chunks: list[Chunk] = []
         self._budget, self._num_sampled = self.limits.max_num_batched_tokens, 0
         self._keys_under_way: set[bytes] = set()
@@ -94,12 +105,19 @@ class Scheduler:
         if self._proposer:
             self._add_drafts(self._proposer)
         self.stats.peak_used_blocks = max(self.stats.peak_used_blocks, self.cache.pool.num_used)
-        return Plan(self.cache.take_moves(), self._chunks, is_ahead)
+        plan = Plan(self.cache.take_moves(), self._chunks, is_ahead)
+        if self._proposer and (length := self._proposer.next_length) is not None:
+            plan.next_draft_length = length
+            self._is_drafting = any(chunk.num_drafts or (length and chunk.samples) for chunk in plan.chunks)
+        if not (plan.chunks or plan.moves or is_ahead):
+            self.cache.idle()
+        return plan
 
     def commit(self, plan: Plan, result: Result) -> list[Update]:
         self.stats.num_steps += 1
-        self.stats.num_overlapped_steps += plan.is_ahead
+        self.stats.num_overlapped_steps += plan.is_ahead or result.was_drafted_ahead
         self._cost_model.observe(plan, result)
+        self.cache.commit(plan)
         beams: dict[Request, BeamStep] = {}
         updates, end = list[Update](), 0
         may_have_nan = result.scores or math.isnan(sum([choice.logprob for choice in result.choices]))
@@ -112,6 +130,8 @@ class Scheduler:
             if chunk.scored:
                 request.scores += result.scores[chunk]
             if (may_have_nan or sequence.matcher) and (error := _fault(sequence, choices)):
+                if isinstance(error, EngineError):
+                    self.cache.distrust(sequence)
                 self.abort(request.id)
                 beams.pop(request, None)
                 updates.append(Update(request.id, 0, (), "", is_last=True, error=error))
@@ -175,6 +195,8 @@ class Scheduler:
 
     def _catch_up(self, request: Request) -> bool:
         cache = self.cache
+        if cache.is_fetching(request):
+            return True
         num_chunks = len(self._chunks)
         lacks_room = False
         num_skipped = sum([cache.take_cached(sequence) for sequence in request.sequences])
@@ -235,6 +257,8 @@ class Scheduler:
                 sample.placeholder = ~self._num_sampled
                 self._num_sampled += 1
             is_last = end + 1 >= request.num_prompt_tokens + request.max_tokens
+            if is_last and self._proposer and len(request.sequences) > 1:  # drafts may have left the others behind
+                request.needs_the_host = True
             if is_last and not (chunk.samples and request.needs_the_host):
                 self._at_their_end.append(request)
         if end // self.limits.block_size > sequence.num_published:
@@ -265,7 +289,7 @@ class Scheduler:
                 self._follow_rope_switch(request)
             for index, group in enumerate(self.cache.groups):
                 spare[index] = min(spare[index], group.pool.num_free) - self.cache.blocks_to_start(request, group)
-            if min(spare) < 0 and self.running:
+            if (min(spare) < 0 and self.running) or not self.cache.admit(request):
                 return
             self.running[request.id] = self.waiting.pop(request.id)
             self._schedule(request)
@@ -300,9 +324,11 @@ class Scheduler:
             end = min(request.num_prompt_tokens + request.max_tokens - 1, self.cache.room(sequence))
             if self.limits.rope_switch and not sequence.rope_offset:
                 end = min(end, self.limits.rope_switch)
+            if self.limits.num_states:
+                end = min(end, chunk.end + self.limits.max_drafts)
             chunk.num_drafts = min(length, self._budget, end - chunk.end)
             chunk.draft = draft[: chunk.num_drafts]
-            self.cache.reserve(sequence, chunk.end + chunk.num_drafts)
+            self.cache.reserve_draft(sequence, chunk.num_drafts)
             sequence.num_computed += chunk.num_drafts
             self._budget -= chunk.num_drafts
             self.stats.num_draft_tokens += chunk.num_drafts

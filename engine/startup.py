@@ -12,12 +12,12 @@ from nybble.engine.model_files import open_model
 from nybble.engine.options import ONLINE_QUANTIZATIONS, EngineOptions
 from nybble.engine.sizing import MemoryPlan
 from nybble.errors import CheckpointError, OptionError
-from nybble.kernels.backend import CACHE_CODE_LIMITS, Backend, CacheSpec
+from nybble.kernels.backend import CACHE_SCALES, Backend, CacheSpec
 from nybble.kernels.select import select_backend
 from nybble.models.checkpoint.checkpoint import Checkpoint, lowercase, method_of
-from nybble.models.checkpoint.source import open_source
 from nybble.models.config import ModelConfig
 from nybble.models.families import config_of
+from nybble.models.heads.head import DraftHead
 from nybble.models.layers.linear import Embedding
 from nybble.models.pooling.backbone import is_pooling_model
 from nybble.models.protocol import Model
@@ -49,11 +49,6 @@ class PendingModel(Loader):
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, options: EngineOptions) -> None:
         quantization = online_quantization(checkpoint, options.quantization)
         super().__init__(checkpoint, config, backend, quantization, options.threads or usable_cores())
-        if self.model.state_specs and options.speculative_model is not None:
-            raise OptionError(
-                f"--speculative-model cannot be used with {checkpoint.source.name}: its recurrent layers cannot take "
-                "back a rejected draft. Leave the option out."
-            )
         self.adapters = Adapters(self, options) if options.enable_lora or checkpoint.runs_adapter else None
         self.footprint.adapter_bytes = self.adapters.num_bytes if self.adapters else 0
         if config.wrapped and options.deterministic:
@@ -63,13 +58,13 @@ class PendingModel(Loader):
             )
         dtype = self.footprint.cache_dtype(options.kv_cache_dtype)
         self.cache_specs = cache_specs(self.model, dtype)
-        biases = self.largest_key_biases() if dtype in CACHE_CODE_LIMITS else []
+        biases = self.largest_key_biases() if dtype in CACHE_SCALES else []
         widened = [index for index, bias in enumerate(biases) if bias > MAX_KEY_BIAS_IN_8_BITS]
         for index in widened:
             self.cache_specs[index] = replace(self.cache_specs[index], dtype="float16")
         if widened:
             warnings.warn(
-                f"The key biases of layers {widened} are too large for an 8-bit KV cache, "
+                f"The key biases of layers {widened} are too large for a quantized KV cache, "
                 "so those layers keep a 16-bit one (float16).",
                 stacklevel=2,
             )
@@ -145,20 +140,6 @@ def is_for_pooling(checkpoint: Checkpoint, options: EngineOptions) -> bool:
     return is_pooling
 
 
-def describe_draft(options: EngineOptions, backend: Backend, download_weights: bool = True) -> PendingModel | None:
-    """An unquantized draft model is quantized like its target, and a quantized one runs as stored."""
-    if options.speculative_model is None or options.speculative_model == NGRAM:
-        return None
-    checkpoint = Checkpoint(open_source(options.speculative_model, download_weights, download_dir=options.download_dir))
-    if checkpoint.quantization_config is not None or options.quantization not in (
-        *ONLINE_QUANTIZATIONS,
-        "bitsandbytes",
-    ):
-        options = replace(options, quantization=None)
-    config = config_of(checkpoint.config, checkpoint.source.name)
-    return PendingModel(checkpoint, config, backend, options.without_adapters())
-
-
 def cache_specs(model: Model, dtype: str) -> list[CacheSpec]:
     return [CacheSpec(spec.num_kv_heads, spec.head_dim, dtype, spec.latent_dim) for spec in model.attention_specs]
 
@@ -184,7 +165,7 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
     backend = target.model.backend
     stored = target.reader.format_name if target.reader.format else "unquantized"
     weights = f"quantized to {target.quantization}" if target.quantization else stored
-    drafts = "".join(f" Draft model: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
+    drafts = "".join(f" {_describe_draft(draft)}: {format_bytes(draft.footprint.num_bytes)}." for draft in models[1:])
     multiplied = [specs for linear, specs in target.footprint.specs.items() if not isinstance(linear, Embedding)]
     kernels = dict.fromkeys(backend.choose_kernel(spec).name for specs in multiplied for spec in specs)
     adapters = f" {target.adapters.describe()}" if isinstance(target, PendingModel) and target.adapters else ""
@@ -194,6 +175,10 @@ def describe_weights(models: Sequence[Loader], step_bytes: int) -> str:
         f"A step takes up to {format_bytes(step_bytes)} more.\n"
         f"Back end: {backend.name} ({backend.describe()}). Kernels: {'; '.join(kernels)}."
     )
+
+
+def _describe_draft(draft: Loader) -> str:
+    return f"Draft head ({draft.model.kind})" if isinstance(draft.model, DraftHead) else "Draft model"
 
 
 def describe_impl(config: ModelConfig) -> str:

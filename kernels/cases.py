@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.kernels.backend import Backend, Batch, CacheSpec, HeadTransform, LatentTransform, Sampling
+from nybble.kernels.backend import Backend, Batch, CacheSpec, Drafts, HeadTransform, LatentTransform, Sampling
 from nybble.kernels.checks import OpChecker, Verdict
 from nybble.kernels.examples import GGUF_TYPES, WEIGHT_TYPES, example_batch, random_weight, sized
 from nybble.kernels.layout import round_up
@@ -68,7 +68,7 @@ def llama_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
             yield f"{name}: {count} tokens", "linear", (_empty(backend, count, spec.in_features), weight)
         yield f"{name}: embedding", "embed", (torch.empty(5), weight)
 
-    caches = {"fp8": None, "int8": sizes.depth // 3, "float16": None}  # each with a window, or none
+    caches = {"fp8": None, "int8": sizes.depth // 3, "int4": None, "float16": None}  # each with a window, or none
     if backend.needs_float_cache:
         caches = {str(backend.dtype).removeprefix("torch."): sizes.depth // 3}
     for dtype, window in caches.items():
@@ -94,6 +94,9 @@ def family_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
     if not backend.needs_float_cache:
         cache, sinks = CacheSpec(1, 4 * sizes.head_dim, "fp8"), 3 * torch.randn(sizes.num_heads, device=device)
         yield from _attention_cases(backend, sizes, f"fp8 cache, sinks, heads of {cache.head_dim}", cache, None, sinks)
+        cache = CacheSpec(1, 3 * sizes.head_dim // 2, "int4")
+        name = f"int4 cache, sinks, window, heads of {cache.head_dim}"
+        yield from _attention_cases(backend, sizes, name, cache, sizes.depth // 3, sinks)
         yield from _attention_variants(backend, sizes)
         yield from _latent_cases(checker, sizes)
 
@@ -156,7 +159,7 @@ def _latent_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
     rope_dim, latent_dim = head_dim // 2, 4 * head_dim  # 64 and 512 beside heads of 128, as in real models
     queries = _empty(backend, sizes.depth, heads, head_dim + rope_dim)
     norm, table = torch.randn(latent_dim, device=backend.device), _rope_table(backend, sizes, rope_dim)
-    for dtype in ("fp8", "int8", "float16"):
+    for dtype in ("fp8", "int8", "int4", "float16"):
         cache, name = backend.new_cache(CacheSpec(1, rope_dim, dtype, latent_dim), 1, 16), f"MLA, {dtype} cache"
         kv, transform = (
             _empty(backend, sizes.depth, latent_dim + rope_dim),
@@ -201,8 +204,13 @@ def _recurrent_cases(backend: Backend, sizes: CaseSizes) -> Cases:
     shapes = (4, spec.num_channels), spec.num_channels, 2, 2, 2
     conv, conv_bias, rates, biases, skips = (torch.rand(shape, device=device) / 2 for shape in shapes)
     delta_rule, mamba = DeltaRule(conv, rates, biases), Mamba(conv, conv_bias, rates, biases, skips, 0.4, 1.5)
-    state, conv_state = (allocate_state(kept, 4, device) for kept in (spec, StateSpec.of_conv(spec.num_channels, 3)))
-    for step, batch in _batches(backend, sizes).items():
+    specs, batches = (spec, StateSpec.of_conv(spec.num_channels, 3)), _batches(backend, sizes)
+    decodes = example_batch([range(sizes.depth - 1, sizes.depth)] * 4, [0], sizes.depth, device)
+    for step, batch in {"drafts": decodes, "drafts beside a prefill": batches["prefill"]}.items():
+        batches[step] = replace(batch, drafts=Drafts(batch.lengths, batch.lengths))
+    for step, batch in batches.items():
+        max_drafts = 2 if batch.drafts else 0
+        state, conv_state = (allocate_state(replace(kept, max_drafts=max_drafts), 4, device) for kept in specs)
         x, *gates = _empty(backend, len(batch.slots), spec.num_channels + 4).split([spec.num_channels, 2, 2], 1)
         yield f"delta rule: {step}", "delta_net", (x, *gates, delta_rule, state, batch)
         yield f"Mamba-2: {step}", "mamba", (x, gates[0], mamba, state, batch)

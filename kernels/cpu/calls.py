@@ -14,7 +14,7 @@ from nybble.kernels.cpu.library import load_library
 from nybble.kernels.operands import ACTIVATIONS, Activation
 
 KINDS = {"dense": 0, "integer": 1, "fp8": 2, "codebook": 3}
-ELEMENTS = {"fp8": 0, "int8": 1, "float16": 2, "bfloat16": 3, "float32": 4}
+ELEMENTS = {"fp8": 0, "int8": 1, "float16": 2, "bfloat16": 3, "float32": 4, "int4": 5}
 ZERO_POINTS = {"stored": 0, "middle": 1, "offset": 2}
 WEIGHT_PARTS = "codes scales zeros offsets records factors codebook column_order bias"
 
@@ -43,8 +43,9 @@ CacheStruct = _struct(
 ActivationStruct = _struct("activation", ints="function", doubles="slope limit")
 RecurrenceStruct = _struct(
     "recurrence",
-    ints="num_key_heads num_value_heads key_dim value_dim conv_width num_states num_tokens num_sequences x_stride",
-    pointers="recent matrices conv conv_bias chunk_starts lengths states x",
+    ints="num_key_heads num_value_heads key_dim value_dim conv_width max_drafts num_states "
+    "num_tokens num_sequences x_stride",
+    pointers="recent matrices updates num_applied conv conv_bias chunk_starts lengths states chunk_sizes num_drafts x",
 )
 
 Pack = _struct("pack_call", weight=WeightStruct, pointers="codes scales offsets super_scales super_offsets")

@@ -43,14 +43,17 @@ def expected_sample(limits, prompt, max_tokens, sample):
 class SloppyProposer:
     """Drafts the right tokens, but for a mistake now and then."""
 
-    def __init__(self):
-        self.rng = random.Random(0)
+    def __init__(self, next_length=None):
+        """With a `next_length` it chooses a step ahead, as for a head, and often pauses."""
+        self.rng, self.next_length = random.Random(0), next_length
 
     def propose(self, chunks, num_planned_tokens):
-        drafts = []
+        drafts, length = [], self.next_length
+        if length is not None and self.rng.random() < 0.4:
+            self.next_length = self.rng.choice([0, 0, 2, 6])
         for chunk in chunks:
             sequence, draft = chunk.sequence, []
-            for _ in range(self.rng.randrange(7)):
+            for _ in range(self.rng.randrange(7) if length is None else length):
                 right = next_token(chain([*sequence.token_ids, *draft], sequence.rope_offset)[-1], sequence.index)
                 draft.append(right if self.rng.random() < 0.7 else self.rng.randrange(VOCAB_SIZE))
             drafts.append((len(draft), draft))
@@ -63,7 +66,7 @@ class SloppyProposer:
 class Simulation:
     def __init__(self, limits, mode="recompute", proposer=None, prefix_caching=True, overlaps=False):
         self.limits, self.prefix_caching, self.overlaps = limits, prefix_caching, overlaps
-        self.ahead, self.sampled = None, []
+        self.ahead, self.sampled, self.num_states_swapped_in = None, [], 0
         self.scheduler = Scheduler(limits, CostModel(), mode, proposer)
         self.device, self.host = {}, {}  # (group, block): {offset: hash}
         self.requests, self.outputs, self.ended, self.plans = [], [], [], []
@@ -105,14 +108,21 @@ class Simulation:
     def run(self, plan):
         self.plans.append([(chunk.sequence.request.id, chunk.start, chunk.end) for chunk in plan.chunks])
         self.check_plan(plan)
-        for kind, source, target, group in plan.moves:
-            content = (self.host if kind == "swap in" else self.device)[group, source]
-            (self.host if kind == "swap out" else self.device)[group, target] = dict(content)
+        for move in plan.moves:
+            self.move(*move)
         result = Result([], model_s=1e-3)
         for chunk in plan.chunks:
             self.forward(chunk, result)
         self.sampled = [choice.token_id for choice in result.choices]
         return plan, result
+
+    def move(self, kind, source, target, group):
+        content = (self.host if kind == "swap in" else self.device)[group, source]
+        self.num_states_swapped_in += kind == "swap in" and group == len(self.limits.groups)
+        (self.host if kind == "swap out" else self.device)[group, target] = dict(content)
+
+    def held_for_the_disk(self, pool):
+        return Counter()
 
     def forward(self, chunk, result):
         sequence, size = chunk.sequence, self.limits.block_size
@@ -127,9 +137,14 @@ class Simulation:
                     block[position % size] = states[position]
                 assert block.get(position % size) == states[position], "attention would read another sequence's slot"
         if self.limits.num_states:
-            recurrent = self.device.setdefault((len(self.limits.groups), sequence.state), {})
-            assert not chunk.start or recurrent[0] == states[chunk.start - 1], "a state from another place or sequence"
-            recurrent[0] = states[-1]
+            # A state holds the hash at each position from which it can go on: the chunk's end, and each of its drafts.
+            place = len(self.limits.groups), chunk.state
+            is_right = not chunk.start or states[chunk.start - 1] in self.device[place].values()
+            assert is_right, "a state from another place or sequence"
+            assert len(chunk.draft) == chunk.num_drafts <= self.limits.max_drafts and (len(own) == 1 or not chunk.draft)
+            self.device[place] = dict(
+                enumerate(states[chunk.end - 1 :] + [0] * (self.limits.max_drafts - chunk.num_drafts))
+            )
         if sequence.request.params.use_beam_search and chunk.samples:
             rated = [Choice(token, -(hash((states[-1], token)) % 9973) / 997) for token in range(VOCAB_SIZE)]
             rated.sort(key=lambda choice: -choice.logprob)
@@ -146,6 +161,9 @@ class Simulation:
         assert sum(len(each.sequences) for each in self.scheduler.running.values()) <= self.limits.max_num_seqs
         for chunk in plan.chunks:
             assert chunk.end > chunk.start
+            if cache.states:
+                assert cache.states.pool.ref_counts[chunk.state] == max(len(chunk.samples), 1), "a shared state"
+                assert not cache.states.pool.is_published(chunk.state), "a snapshot is overwritten"
             for group, table in zip(cache.groups, chunk.sequence.block_tables, strict=True):
                 for position in range(chunk.start, chunk.end + chunk.num_drafts):
                     num_holders = group.pool.ref_counts[table[position // size]]
@@ -159,11 +177,13 @@ class Simulation:
         live = [one for each in running.values() for one in each.sequences]
         assert not any(any(one.block_tables) or one.state for each in waiting.values() for one in each.sequences)
         pools = [(cache.states.pool, Counter(one.state for one in live if one.state))] if cache.states else []
+        on_host = [held for each in waiting.values() for held in each.host_blocks]
         for index, group in enumerate(cache.groups):
-            on_host = [block for each in waiting.values() for at, block in each.host_blocks if at == index]
             pools.append((group.pool, Counter(block for one in live for block in one.block_tables[index] if block)))
-            pools.append((group.host, Counter(on_host)))
+        for index, holder in enumerate(filter(None, [*cache.groups, cache.states])):
+            pools.append((holder.host, Counter(block for at, block in on_host if at == index)))
         for pool, held in pools:
+            held += self.held_for_the_disk(pool)
             assert {block: count for block, count in enumerate(pool.ref_counts) if count} == held
             untouched = range(pool._num_touched + 1, pool.num_blocks + 1)
             assert sorted([*held, *pool._empty, *pool._evictable, *untouched]) == list(range(1, pool.num_blocks + 1))
