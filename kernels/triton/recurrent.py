@@ -3,7 +3,6 @@
 A program of a recurrence holds some rows of one head's matrix in registers, from a chunk's first token to its last.
 """
 
-from dataclasses import astuple
 from typing import NamedTuple
 
 import torch
@@ -40,8 +39,7 @@ class Sizes(NamedTuple):
 
 def sizes_of(spec: StateSpec) -> Sizes:
     padded_key_dim = max(triton.next_power_of_2(spec.key_dim), 16)
-    derived = spec.num_channels, spec.num_recent, spec.num_updates, spec.update_width, padded_key_dim
-    return Sizes(*astuple(spec), *derived)
+    return Sizes._make([*(getattr(spec, name) for name in Sizes._fields[:-1]), padded_key_dim])
 
 
 def chunks_of(batch: Batch) -> tuple[Tensor | None, ...]:
