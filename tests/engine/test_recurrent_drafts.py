@@ -1,14 +1,17 @@
 """Drafts and swaps change nothing that a model with recurrent layers writes."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nybble import LLM, SamplingParams
 from nybble.engine import kv_cache
-from tests.engine.test_overlap import SlowestStream
+from nybble.engine.plan import Move
+from nybble.engine.warm_up import prepare_kernels
+from tests.engine.test_overlap import SlowestStream, answers_with_aborts
 from tests.models.configs import write_family
 from tests.models.test_qwen4 import NGRAMS
 from tests.tiny import EXACT, copy_of, edit_tensors, oracle_greedy, random_tokens
@@ -94,6 +97,28 @@ def test_a_snapshot_from_within_a_draft_serves_the_next_turn(pairs):
     assert llm.stats()["num_accepted_tokens"] == llm.stats()["num_draft_tokens"] > 0
 
 
+@pytest.mark.long
+def test_such_a_snapshot_is_still_right_after_a_restart(pairs, tmp_path):
+    folder, params, prompt = pairs("qwen3.5")[0], replace(GREEDY, logprobs=3), random_tokens(7)
+    start = partial(LLM, folder, **CPU, speculative_model=folder, prefix_cache_dir=tmp_path)
+    next_turn = [*prompt, *start().generate(prompt, params)[0].outputs[0].token_ids, 5]
+    [again], [cold] = (each.generate(next_turn, params) for each in (start(), LLM(folder, **CPU)))
+    assert again.num_cached_tokens == 16 and again.outputs == cold.outputs
+
+
+@pytest.mark.long
+def test_every_kind_of_request_keeps_its_tokens_through_aborts_and_swaps(pairs):
+    """A draft may run past the token after which its request is aborted."""
+    (target, draft), options = pairs("qwen3.5"), CPU | {"block_size": 4, "num_blocks": 19, "preemption_mode": "swap"}
+    drafting = LLM(target, **options, speculative_model=draft, async_scheduling=True)
+    answers, expected = (answers_with_aborts(llm._engine) for llm in (drafting, LLM(target, **options)))
+    for key, entries in expected.items():
+        got, wanted = ([entry[0] for entry in each] for each in (answers[key], entries))
+        assert (got if key[0] % 5 else got[: len(wanted)]) == wanted
+    assert drafting.stats()["num_swapped_blocks"] and len(expected) > 36
+    assert_some_were_accepted_and_some_rejected(drafting)
+
+
 def test_only_the_target_or_only_the_draft_model_may_be_recurrent(pairs, tiny):
     prompt, recurrent = random_tokens(9), pairs("qwen3.5")[0]
     for target, draft in ((tiny, recurrent), (recurrent, tiny)):
@@ -121,6 +146,13 @@ def test_no_step_overwrites_a_state_that_is_still_being_swapped_out(pairs, monke
     monkeypatch.setattr(kv_cache, "SideStream", SlowestStream)
     llm = LLM(folder, **CPU, **TIGHT, preemption_mode="swap")
     assert llm.generate(prompts, params) == expected and llm.stats()["num_swapped_blocks"]
+    cache, chunk = llm._engine._runner.cache, SimpleNamespace(state=2, sequence=SimpleNamespace(block_tables=[]))
+    cache._join()
+    cache.move([Move("swap out", 3, 1, group=1)])
+    for state, is_queued in ((2, True), (3, False)):
+        chunk.state = state
+        cache.before_writing([chunk])
+        assert bool(cache._side.queued) == is_queued
 
 
 @pytest.mark.parametrize(
@@ -147,3 +179,14 @@ def test_replays_of_padded_steps_on_triton_give_transformers_tokens(pairs, name)
     for index, tokens in enumerate([expected[0], expected[1][:1]]):
         assert [choice.token_id for each in updates if each.request_id == index for choice in each.choices] == tokens
     assert engine.stats()["num_replayed_steps"] and engine.stats()["num_accepted_tokens"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:On this GPU")
+def test_the_kernels_for_drafts_pass_the_start_up_check(pairs, tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    small = {"num_blocks": 4, "max_num_seqs": 1, "max_num_batched_tokens": 6, "max_model_len": 8}
+    llm = LLM(pairs("qwen3.5")[0], backend="triton", dtype="float16", speculative_model="ngram", **small)
+    prepare_kernels(llm._engine._runner)
+    assert llm._engine.backend.fallbacks.in_use == {} and any(tmp_path.rglob("*.json"))

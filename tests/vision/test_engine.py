@@ -63,7 +63,7 @@ def test_preemption_and_overlap_do_not_change_the_answers(seeing, name, mode):
     assert bool(stats["num_swapped_blocks"]) == (mode == "swap") and stats["num_encoded_images"] == 3
 
 
-@pytest.mark.parametrize("name", ALL_LONG[:2])
+@pytest.mark.parametrize("name", ALL_LONG)
 def test_drafts_do_not_change_the_answers(seeing, name):
     llm = LLM(seeing(name), **EXACT, speculative_model=seeing(name), max_num_batched_tokens=24, max_num_seqs=3)
     assert_all_answer(llm, seeing(name), name, CHATS[:2], LONGER)
