@@ -65,11 +65,7 @@ class Forward:
         sizes = [len(chunk.token_ids) for chunk in chunks]
         first_rows = list(accumulate(sizes, initial=0))
         num_tokens = first_rows.pop()
-        if self.buckets:
-            shape = self.buckets.shape_of(chunks, sizes, with_images is not None)
-        else:
-            context = self._limits.max_model_len
-            shape = BatchShape(num_tokens, len(chunks), num_tokens - len(chunks) + 1, context, context)
+        shape = self.shape_of(chunks, sizes, with_images is not None)
         self.num_rows += shape.num_tokens
         self.num_padded_rows += shape.num_tokens - num_tokens
         self.load(chunks, shape)
@@ -78,6 +74,12 @@ class Forward:
             torch.where(token_ids < 0, sampled.index_select(0, (~token_ids).clamp_min_(0)), token_ids, out=token_ids)
         self.adapters.select(chunks, self._integers, shape.num_tokens)
         return self.run_eagerly(shape, with_images) if with_images else self.run(shape), first_rows
+
+    def shape_of(self, chunks: Sequence[ChunkInput], sizes: list[int], has_images: bool) -> BatchShape:
+        if self.buckets:
+            return self.buckets.shape_of(chunks, sizes, has_images)
+        num_tokens, context = sum(sizes), self._limits.max_model_len
+        return BatchShape(num_tokens, len(chunks), num_tokens - len(chunks) + 1, context, context)
 
     def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
         integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups), self._marks_drafts)

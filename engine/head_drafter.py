@@ -18,11 +18,11 @@ from nybble.engine.drafter import Drafter, StepDrafts
 from nybble.engine.head_forward import DraftForward, TargetForward
 from nybble.engine.limits import Limits
 from nybble.engine.plan import Chunk, ChunkInput, Plan
-from nybble.engine.sampler import Sampler, SamplerOutput, Shape
-from nybble.engine.sampling_metadata import SampleRow, SamplingMetadata, SamplingShape
+from nybble.engine.sampler import Sampler, Shape
+from nybble.engine.sampling_metadata import SampleRow
 from nybble.engine.sizing import spare_blocks
 from nybble.kernels.memory import upload
-from nybble.kernels.streams import Stopwatch
+from nybble.kernels.streams import CopyToHost, Stopwatch
 
 UNKNOWN = -1  # a token that is still on the device
 
@@ -30,19 +30,22 @@ UNKNOWN = -1  # a token that is still on the device
 class DraftSampler(Sampler):
     """The target's settings and noise, and no logprobs. Where the two agree, so do their choices."""
 
-    noise_keys: Tensor | None = None  # of each row, where only the device knows their positions
-
     def shapes(self) -> list[Shape]:
         return [shape for shape in super().shapes() if shape[1] is None]
 
-    def load(self, metadata: SamplingMetadata, hidden_rows: Sequence[int], shape: Shape) -> None:
-        super().load(metadata, hidden_rows, shape)
-        if self.noise_keys is not None and hidden_rows:
-            _, sampling, _ = sampling_metadata.view(self._integers, shape[0])
-            sampling.keys[: len(hidden_rows)] = self.noise_keys[hidden_rows[0] : hidden_rows[-1] + 1]
+    def choose(self, hidden: Tensor, rows: list[SampleRow], noise_keys: Tensor | None, out: Tensor) -> None:
+        """`noise_keys` are for rows whose position only the device knows."""
+        for start, end, metadata in self.slices(rows):
+            shape = self._padded(metadata.shape, None)
+            self.load(metadata, range(start, end), shape)
+            if noise_keys is not None:
+                sampling_metadata.view(self._integers, shape[0])[1].keys[: end - start] = noise_keys[start:end]
+            _, _, [token_ids] = self.run(hidden, shape)
+            out[start:end] = token_ids[: end - start]
 
-    def _padded(self, shape: SamplingShape, num_top: int | None) -> Shape:
-        return super()._padded(shape, None)
+    def _sample_with_logprobs(self, hidden: Tensor, shape: Shape) -> tuple[Tensor, Tensor, list[Tensor]]:
+        logits, token_ids = self._logits_and_tokens(hidden, shape[0])
+        return logits, logits, [token_ids]
 
 
 class HeadDrafts(StepDrafts):
@@ -50,17 +53,18 @@ class HeadDrafts(StepDrafts):
 
     is_on_device = True
 
-    def __init__(self, chunks: Sequence[Chunk], passes: list[list[SamplerOutput]], stopwatch: Stopwatch) -> None:
-        super().__init__(len(passes), stopwatch)
+    def __init__(self, chunks: Sequence[Chunk], token_ids: Tensor, stopwatch: Stopwatch) -> None:
+        """token_ids: [passes, sequences]"""
+        super().__init__(len(token_ids), stopwatch)
         self.rows: dict[request.Sequence, int] = {chunk.sequence: row for row, chunk in enumerate(chunks)}
-        self._passes = passes
+        self._copy = CopyToHost([token_ids])
 
     def covers(self, chunk: Chunk) -> bool:
         return chunk.sequence in self.rows and chunk.num_drafts <= self.num_passes
 
     def read(self, chunks: Sequence[Chunk]) -> None:
         """It waits only for the head, and the target's layers are queued behind that."""
-        passes = [[choice.token_id for part in parts for choice in part.logprobs.choices()] for parts in self._passes]
+        [passes] = self._copy.lists()
         for chunk in chunks:
             chunk.draft = [token_ids[self.rows[chunk.sequence]] for token_ids in passes[: chunk.num_drafts]]
 
@@ -71,6 +75,13 @@ class Start(NamedTuple):
     chunk: Chunk
     indexes: range
     rope_offset: int
+
+
+class Outcome(NamedTuple):
+    """Of a step that the host has not read, for each sequence."""
+
+    num_accepted: Tensor
+    token_ids: Tensor  # the last that it chose
 
 
 class HeadDrafter(Drafter):
@@ -119,16 +130,16 @@ class HeadDrafter(Drafter):
                 table.append(line + line[-1:] * (longest + 1 - len(line)))
         if not chunks:
             return
-        samples, drafted, rows, blocks = upload(torch.tensor(table), self._device).unbind(2)
-        choices, features = sampled[samples], self._target.features
-        num_accepted = (choices == drafted).cumprod(1).sum(1, keepdim=True)
-        last_features = features[rows.gather(1, num_accepted)[:, 0]]
-        features[blocks.gather(1, num_accepted)[:, 0]] = last_features
+        lines, features = upload(torch.tensor(table), self._device), self._target.features
+        samples, drafted, _, _ = lines.unbind(2)
+        num_accepted = (sampled.take(samples) == drafted).cumprod(1).sum(1)
+        samples, _, rows, blocks = lines.take_along_dim(num_accepted.view(-1, 1, 1), 1).view(-1, 4).unbind(1)
+        last_features = features.index_select(0, rows)
+        features.index_copy_(0, blocks, last_features)
         if length := min(length, self._limits.max_num_batched_tokens // len(chunks)):
             self._forward.features[: len(chunks)] = last_features
-            self._sampler.sampled[: len(chunks)] = choices.gather(1, num_accepted)[:, 0]
             starts = [self._start(chunk, range(chunk.end, chunk.end + chunk.num_drafts + 1)) for chunk in chunks]
-            self._ready = self._run(starts, length, sampled, num_accepted[:, 0])
+            self._ready = self._run(starts, length, sampled, Outcome(num_accepted, sampled.take(samples)))
             self._ready.was_made_ahead = True
 
     def _draft_now(self, chunks: Sequence[Chunk], sampled: Tensor) -> HeadDrafts:
@@ -144,34 +155,30 @@ class HeadDrafter(Drafter):
         rope_offset = sequence.rope_offset + (images.shift(indexes[0]) if images else 0)
         return Start(chunk, indexes, rope_offset if self._head.has_target_positions else 0)
 
-    def _run(self, starts: list[Start], length: int, sampled: Tensor, chosen: Tensor | None) -> HeadDrafts:
-        """Where starts have several indexes, `chosen` says on the device which each takes, and the first tokens are in
-        the sampler. The passes are then laid out for the last index, and moved back there."""
-        stopwatch, forward, sampler, count = Stopwatch(self._device), self._forward, self._sampler, len(starts)
+    def _run(self, starts: list[Start], length: int, sampled: Tensor, outcome: Outcome | None) -> HeadDrafts:
+        """With an `outcome`, each pass is laid out for its start's last index, and the device moves it back."""
+        stopwatch, count = Stopwatch(self._device), len(starts)
         inputs, slots = self._lay_out(starts, length)
-        num_back = noise_keys = None
-        if chosen is None:
-            for own, start in zip(inputs, starts, strict=True):
-                own.token_ids[0] = start.chunk.token_ids[0]
+        token_ids = num_back = noise_keys = None
+        if outcome is None:
             slots = slots[:, 0, :1]  # the others follow from the tables
         else:
             rows, lasts = torch.arange(count, device=self._device), [len(start.indexes) - 1 for start in starts]
+            chosen, token_ids = outcome
             num_back = (upload(torch.tensor(lasts), self._device) - chosen).int()
             slots, noise_keys = slots[rows, chosen], self._noise_keys(starts, length)[rows, chosen]
-        passes, num_unknown = [], int(chosen is not None)
+        drafted = sampled[self._first_drafted :][: length * count].view(length, count)
         for depth in range(length):
-            forward.slots, forward.num_back = slots[:, depth] if depth < slots.shape[1] else None, num_back
-            hidden, first_rows = forward(inputs, sampler.sampled if num_unknown else None)
-            sampler.noise_keys = None if noise_keys is None else noise_keys[:, depth]
-            sample_rows: list[SampleRow] = [(start.chunk.sequence, [UNKNOWN] * num_unknown) for start in starts]
-            passes.append(sampler.sample(hidden, first_rows, sample_rows))
-            sampled[self._first_drafted + depth * count :][:count] = sampler.sampled[:count]
-            num_unknown += 1
-            for row, own in enumerate(inputs):
-                own.token_ids[0] = ~row
-                own.start += bool(self._cache)  # a head with no entries of its own stays where it is
+            hidden = self._forward.draft(
+                inputs, token_ids, slots[:, depth] if depth < slots.shape[1] else None, num_back
+            )
+            unknown, token_ids = [UNKNOWN] * (depth + (outcome is not None)), drafted[depth]
+            keys = None if noise_keys is None else noise_keys[:, depth]
+            self._sampler.choose(hidden, [(start.chunk.sequence, unknown) for start in starts], keys, token_ids)
+            for own in inputs if self._cache else ():  # a head with no entries of its own stays where it is
+                own.start += 1
         stopwatch.stop()
-        return HeadDrafts([start.chunk for start in starts], passes, stopwatch)
+        return HeadDrafts([start.chunk for start in starts], drafted, stopwatch)
 
     def _lay_out(self, starts: list[Start], length: int) -> tuple[list[ChunkInput], Tensor]:
         """The first pass's inputs, and the slots of the head's entries: [sequences, indexes, passes]."""
@@ -179,7 +186,7 @@ class HeadDrafter(Drafter):
         spare = self._limits.groups[self._group].num_blocks + 1
         num_indexes = max(len(start.indexes) for start in starts)
         inputs, copies, slots = list[ChunkInput](), list[tuple[int, int]](), list[int]()
-        for row, (chunk, indexes, rope_offset) in enumerate(starts):
+        for chunk, indexes, rope_offset in starts:
             tables = chunk.block_tables
             has_gap = not (self._window and indexes[0] >= self._window)  # one that attention would see
             if self._cache:
@@ -191,7 +198,7 @@ class HeadDrafter(Drafter):
                 for index in (*indexes, *[indexes[-1]] * (num_indexes - len(indexes))):
                     places = [0, *range(index, index + length - 1)] if has_gap else range(index, index + length)
                     slots += [table[place // size] * size + place % size for place in places]
-            inputs.append(ChunkInput(array("i", [~row]), indexes[-1] - has_gap, tables, rope_offset + has_gap, 0))
+            inputs.append(ChunkInput(chunk.token_ids[:1], indexes[-1] - has_gap, tables, rope_offset + has_gap, 0))
             spare += num_spare
         if copies:
             self._head.backend.copy_blocks(self._cache, self._cache, copies)

@@ -96,19 +96,23 @@ class DraftForward(Forward):
         self.buckets = self.buckets and DecodeBuckets(limits, has_drafts=False)
         shape = limits.max_num_seqs, head.feature_size
         self.features = torch.zeros(shape, dtype=head.backend.dtype, device=self._device)
-        # For the next pass alone, and on the device: where each token is written, and how much earlier it stands.
-        self.slots: Tensor | None = None
-        self.num_back: Tensor | None = None
 
-    def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
-        super().load(chunks, shape)
-        if self.slots is not None:
-            self.batch(shape).of_group(self._group).slots[: len(chunks)] = self.slots
-        if self.num_back is not None:
+    def draft(
+        self, chunks: Sequence[ChunkInput], token_ids: Tensor | None, slots: Tensor | None, num_back: Tensor | None
+    ) -> Tensor:
+        """The tensors overrule the chunks: their tokens, where those are written, and how much earlier they stand."""
+        count = len(chunks)
+        shape = self.shape_of(chunks, [1] * count, has_images=False)
+        self.load(chunks, shape)
+        if token_ids is not None:
+            self._integers[:count] = token_ids
+        if slots is not None:
+            self.batch(shape).of_group(self._group).slots[:count] = slots
+        if num_back is not None:
             batch = self.batch(shape)
-            batch.positions[: len(chunks)].sub_(self.num_back)
-            batch.lengths[: len(chunks)].sub_(self.num_back)
-        self.slots = self.num_back = None
+            batch.positions[:count].sub_(num_back)
+            batch.lengths[:count].sub_(num_back)
+        return self.run(shape)
 
     def run_model(self, batch: Batch, with_images: RunModel | None) -> Tensor:
         features = self.features[: len(batch.token_ids)]

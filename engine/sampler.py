@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product, repeat
 from typing import NamedTuple
@@ -112,12 +112,8 @@ class Sampler:
 
     def sample(self, hidden: Tensor, hidden_rows: list[int], rows: list[SampleRow]) -> list[SamplerOutput]:
         """The tokens also go to `sampled`, in the order of the rows."""
-        start, results = 0, []
-        while start < len(rows):
-            metadata = SamplingMetadata(
-                rows[start : start + self.forward.max_head_rows], self._vocab_size, MAX_LIST_ENTRIES
-            )
-            end = start + len(metadata.settings)
+        results = []
+        for start, end, metadata in self.slices(rows):
             num_top = [settings.num_top for settings in metadata.settings]
             shape = self._padded(metadata.shape, max(set(num_top) - {None}, default=None))  # type: ignore[type-var]
             self.load(metadata, hidden_rows[start:end], shape)
@@ -129,22 +125,34 @@ class Sampler:
                 if settings.is_beam
             }
             results.append(SamplerOutput(RowLogprobs(gathered, num_top), beams))
-            start = end
         return results
+
+    def slices(self, rows: list[SampleRow]) -> Iterator[tuple[int, int, SamplingMetadata]]:
+        """Each with its start and its end."""
+        end = 0
+        while (start := end) < len(rows):
+            most = rows[start : start + self.forward.max_head_rows]
+            metadata = SamplingMetadata(most, self._vocab_size, MAX_LIST_ENTRIES)
+            end = start + len(metadata.settings)
+            yield start, end, metadata
 
     def load(self, metadata: SamplingMetadata, hidden_rows: Sequence[int], shape: Shape) -> None:
         integers = metadata.pack(hidden_rows, shape[0])
         self._integers[: len(integers)].copy_(pinned(integers, self._backend.device), non_blocking=True)
 
     def run(self, hidden: Tensor, shape: Shape) -> tuple[Tensor, Tensor, list[Tensor]]:
-        work = partial(Sampler._sample_with_logprobs, weakref.proxy(self), hidden, shape)
+        work = partial(type(self)._sample_with_logprobs, weakref.proxy(self), hidden, shape)
         return self.graphs.run((shape, self.forward.adapters.is_active), work)
 
     def run_eagerly(self, hidden: Tensor, shape: SamplingShape) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the log of each row's softmax sum, and the tokens."""
+        logits, token_ids = self._logits_and_tokens(hidden, shape)
+        return logits, self._backend.log_sum_exp(logits), token_ids
+
+    def _logits_and_tokens(self, hidden: Tensor, shape: SamplingShape) -> tuple[Tensor, Tensor]:
         hidden_rows, sampling, adjustments = sampling_metadata.view(self._integers, shape)
         logits = self.forward.head(hidden, hidden_rows)
-        return logits, self._backend.log_sum_exp(logits), _sample(self._backend, logits, sampling, adjustments)
+        return logits, _sample(self._backend, logits, sampling, adjustments)
 
     def _sample_with_logprobs(self, hidden: Tensor, shape: Shape) -> tuple[Tensor, Tensor, list[Tensor]]:
         logits, log_sums, token_ids = self.run_eagerly(hidden, shape[0])
