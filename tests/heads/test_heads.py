@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from nybble import LLM, CheckpointError, OptionError, SamplingParams
 from tests.heads.published import DONORS, write_assistant, write_eagle3, write_mtp
-from tests.models.configs import write_family
+from tests.models.configs import CONFIGS, write_family
 from tests.models.gguf.cases import write_case
 from tests.models.gguf.converting import convert
 from tests.models.test_published_hybrids import BLOCK_FP8, from_block_fp8, to_block_fp8
@@ -159,12 +159,10 @@ def test_an_eagle3_head_loads_its_embedding_only_if_that_is_not_the_targets(deep
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["gemma4", "granite", "qwen3.5"])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in ("gpt2", "opt")])
 def test_eagle3_reads_the_residual_stream_whatever_is_deferred(tmp_path, drafts, name):
     folder = write_family(tmp_path / "model", name)
     oracle = write_eagle3(tmp_path / "head", load_oracle(folder), [0, 1], **{TAPS: [0, 1]})
-    if name == "gemma4":  # a head reads the table itself, with no factor
-        oracle.weights["embed_tokens.weight"] = oracle.target.get_input_embeddings().weight
     check(LLM(folder, **CPU, speculative_model=tmp_path / "head"), drafts, oracle)
 
 
@@ -206,6 +204,14 @@ def test_a_head_that_does_not_fit_is_refused_by_name(deep, tmp_path, changes, me
     edit_json(tmp_path / "config.json", **changes, drop=["architectures"] if "model_type" in changes else [])
     with pytest.raises((OptionError, CheckpointError), match=message):
         LLM(deep[0], **EXACT, speculative_model=tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "impl"), [("gpt2", "auto"), ("qwen4", "auto"), ("granite", "transformers")])
+def test_eagle3_is_refused_where_the_residual_stream_cannot_be_read(deep, tmp_path, name, impl):
+    write_eagle3(tmp_path / "head", deep[1], [0, 1], **{TAPS: [0, 1]})
+    with pytest.raises(CheckpointError, match="between its layers"):
+        LLM(write_family(tmp_path / "model", name), **EXACT, model_impl=impl, speculative_model=tmp_path / "head")
 
 
 def test_a_reduced_vocabulary_must_lie_within_the_targets(deep, tmp_path):
