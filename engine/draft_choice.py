@@ -18,7 +18,7 @@ from nybble.models.checkpoint.source import open_source
 from nybble.models.families import config_of
 from nybble.models.heads.head import DraftHead
 from nybble.models.heads.mtp import find_mtp
-from nybble.quant.load_head import HeadLoader, open_head
+from nybble.quant.load_head import HeadLoader, open_draft_checkpoint, open_head
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def describe_draft(target: PendingModel, options: EngineOptions, download_weight
     source = open_source(options.speculative_model, download_weights, download_dir=options.download_dir)
     if source.name == target.checkpoint.source.name and find_mtp(target.model, target.checkpoint):
         return _describe_mtp(target, options)  # as vLLM may be told to use it
-    checkpoint = Checkpoint(source)
+    checkpoint = open_draft_checkpoint(source)
     is_online = options.quantization in (*ONLINE_QUANTIZATIONS, "bitsandbytes")
     if checkpoint.quantization_config is not None or not is_online:
         options = replace(options, quantization=None)

@@ -3,12 +3,15 @@
 from nybble.errors import UnsupportedError
 from nybble.kernels.backend import Backend
 from nybble.models.checkpoint.checkpoint import Checkpoint
+from nybble.models.checkpoint.gguf.store import GgufStore
+from nybble.models.checkpoint.source import Source
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import ModelConfig
 from nybble.models.heads.eagle3 import is_eagle3, open_eagle3
 from nybble.models.heads.gemma4_assistant import is_gemma4_assistant, open_gemma4_assistant
-from nybble.models.heads.head import DraftHead
+from nybble.models.heads.head import DraftHead, misfit
+from nybble.models.heads.mtp import find_mtp
 from nybble.quant.load import Loader
 
 OTHER_HEADS = ("eagle", "medusa", "dflash", "dspark", "speculator", "mlp_speculator")  # as their configs name them
@@ -35,9 +38,31 @@ class HeadLoader(Loader):
             self.linears[linear] = self._linear(linear, self.names.matrices(linear))
 
 
+class MtpFile(Checkpoint):
+    """llama.cpp's mtp-NAME.gguf. It has no other layer, and its embedding and LM head are only copies."""
+
+    def __init__(self, source: Source, store: GgufStore) -> None:
+        is_quantized = any(tensor.dtype not in FLOATS for tensor in store.tensors.values())
+        self.source, self.gguf, self.config, self.adapter, self.runs_adapter = source, store, {}, None, False
+        self.quantization_config = {"quant_method": "gguf"} if is_quantized else None
+        store.unclaimed.clear()
+
+
+def open_draft_checkpoint(source: Source) -> Checkpoint:
+    if source.gguf_name:
+        names = (store := GgufStore(source)).tensors
+        if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
+            return MtpFile(source, store)
+    return Checkpoint(source)
+
+
 def open_head(checkpoint: Checkpoint, target: Loader) -> DraftHead | None:
     """None if the checkpoint is a whole model."""
     stored = checkpoint.config
+    if isinstance(checkpoint, MtpFile):
+        if head := find_mtp(target.model, checkpoint):
+            return head
+        raise misfit(checkpoint.source.name, "it has no MTP layer that follows this model's layers")
     if is_eagle3(stored):
         return open_eagle3(checkpoint, target.model, _stored_embedding(target))
     if is_gemma4_assistant(stored):

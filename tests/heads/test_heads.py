@@ -12,7 +12,7 @@ from nybble import LLM, CheckpointError, OptionError, SamplingParams
 from tests.heads.published import DONORS, write_assistant, write_eagle3, write_mtp
 from tests.models.configs import CONFIGS, write_family
 from tests.models.gguf.cases import write_case
-from tests.models.gguf.converting import convert
+from tests.models.gguf.converting import convert, decode, random_blocks
 from tests.models.test_published_hybrids import BLOCK_FP8, from_block_fp8, to_block_fp8
 from tests.quant.quantizing import run
 from tests.quant.unpacking import unpacked
@@ -56,7 +56,7 @@ def test_an_mtp_layer(with_mtp, drafts, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3"])
-def test_an_mtp_layer_in_a_gguf_file(tmp_path, drafts, name):
+def test_an_mtp_layer_in_a_gguf_file_or_beside_one(tiny, tmp_path, drafts, name):
     oracle = write_mtp(tmp_path, name, write_case)
     target, donor = convert(write_case(tmp_path / "bare", name))[0], convert(tmp_path / "donor")[0]
     tensors = {key.replace("blk.0.", "blk.2."): value for key, value in donor.tensors.items() if "blk." in key}
@@ -65,8 +65,18 @@ def test_an_mtp_layer_in_a_gguf_file(tmp_path, drafts, name):
     settings = {"block_count": 3, "nextn_predict_layers": 1}
     if "attention.recurrent_layers" in target.settings:
         settings["attention.recurrent_layers"] = [True, False, False]
-    path = target.changed(settings, tensors).write(tmp_path / "model.gguf")
-    check(LLM(path, **CPU, speculative_model="mtp"), drafts, oracle)
+    whole = target.changed(settings, tensors)
+    check(LLM(whole.write(tmp_path / "model.gguf"), **CPU, speculative_model="mtp"), drafts, oracle)
+    drafts.clear()
+    blocks = random_blocks("Q8_0", oracle.eh_proj.shape, seed=0)
+    changes = {key: None for key in target.tensors if "blk." in key} | {"blk.2.nextn.eh_proj.weight": blocks}
+    alone, oracle.eh_proj = (
+        whole.changed(tensors=changes).write(tmp_path / "mtp-model.gguf"),
+        torch.tensor(decode(blocks)),
+    )
+    check(LLM(target.write(tmp_path / "bare.gguf"), **EXACT, speculative_model=alone), drafts, oracle)
+    with pytest.raises(OptionError, match="no MTP layer that follows"):
+        LLM(tiny, **CPU, speculative_model=alone)
 
 
 @pytest.mark.long
