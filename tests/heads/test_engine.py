@@ -13,12 +13,13 @@ from nybble.engine import warm_up
 from nybble.engine.cost_model import CostModel
 from nybble.engine.outputs import Choice
 from nybble.engine.proposer import HeadProposer
+from nybble.engine.sizing import LOGITS_PER_SLICE
 from tests.adapters import PROJECTIONS, write_lora
 from tests.engine.test_proposer import chunk_of, costs_of
 from tests.heads.published import add_mtp, write_eagle3
 from tests.heads.test_heads import CPU, HOT, PROMPTS, TAPS, long
 from tests.models.configs import write_family
-from tests.tiny import EOS, EXACT, copy_of, load_oracle, random_tokens, tokens_of
+from tests.tiny import EOS, EXACT, VOCAB_SIZE, copy_of, load_oracle, random_tokens, tokens_of
 from tests.vision import tiny as vision
 
 STEM = random_tokens(40)
@@ -80,6 +81,18 @@ def test_drafts_that_are_made_ahead_are_the_same_ones(tiny, eagle, drafts):
     in_turn, ahead = (llm.stats() for llm in llms)
     assert in_turn["num_overlapped_steps"] == 0 and ahead["num_overlapped_steps"] >= ahead["num_steps"] - 2
     assert ahead["num_replayed_steps"] and 0 < ahead["num_accepted_tokens"] < ahead["num_draft_tokens"]
+
+
+def test_drafts_are_the_same_when_the_logits_come_in_slices(tiny, eagle, monkeypatch):
+    def run():
+        llm = LLM(tiny, **CPU, speculative_model=eagle[0], async_scheduling=True)
+        results = llm.generate([*PROMPTS, STEM], replace(HOT, presence_penalty=1))
+        return tokens_of(results), llm.stats()["num_accepted_tokens"], llm._engine._runner.forwards[1].max_head_rows
+
+    monkeypatch.setattr(CostModel, "observe", lambda *_: None)
+    tokens, num_accepted, _ = run()
+    monkeypatch.setitem(LOGITS_PER_SLICE, "cpu", 2 * VOCAB_SIZE)
+    assert run() == (tokens, num_accepted, 2) and num_accepted
 
 
 def test_whole_steps_overlap_while_a_head_pauses_and_it_can_go_on_afterwards(tiny, eagle, drafts, monkeypatch):
