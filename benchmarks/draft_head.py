@@ -12,8 +12,8 @@ import argparse
 import json
 import random
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,11 +24,14 @@ from speculation import answer
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRotaryEmbedding
 
 from nybble import LLM, SamplingParams
 from nybble.app.quantize.prompts import LANGUAGES, TASKS, TOPICS
+from nybble.engine.engine import Engine
+from nybble.engine.options import EngineOptions
+from nybble.kernels.backend import Batch
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFT_VOCAB_SIZE, ANSWER_TOKENS, ANSWERS_PER_STEP, LEARNING_RATE = 6144, 192, 12, 4e-3
@@ -72,24 +75,38 @@ def write_answers(count: int, threads: int | None) -> list[Example]:
         )
         for _ in range(count)
     ]
-    llm = LLM(TARGET, quantization="int8", enable_prefix_caching=False, max_model_len=512, threads=threads)
-    runner, rows_of = llm._engine._runner, defaultdict[Any, dict[int, Tensor]](dict)
-    launch = runner.launch
+    options = {"enable_prefix_caching": False, "preemption_mode": "recompute", "enforce_eager": True}
+    engine = Engine(TARGET, EngineOptions(quantization="int8", max_model_len=512, threads=threads, **options))
+    runs, run_in = list[tuple[list[int], list[Tensor]]](), dict[int, int]()  # of tokens; and by their first block
 
-    def keep_hidden_states(plan: Any) -> Any:
-        launched = launch(plan)
-        for chunk, first in zip(plan.chunks, launched.first_rows, strict=True):
-            rows_of[chunk.sequence][chunk.start] = launched.hidden[first:][: chunk.end - chunk.start].bfloat16()
-        return launched
+    def keep_hidden_states(model: nn.Module, arguments: tuple[Batch, ...], hidden: Tensor) -> None:
+        batch, starts = arguments[0], arguments[0].chunk_starts.tolist()
+        blocks, token_ids, rows = (
+            batch.block_tables[batch.table_starts].tolist(),
+            batch.token_ids.tolist(),
+            hidden.bfloat16(),
+        )
+        for block, length, (start, end) in zip(blocks, batch.lengths.tolist(), pairwise(starts), strict=True):
+            if length == end - start:
+                run_in[block] = len(runs)
+                runs.append(([], []))
+            runs[run_in[block]][0].extend(token_ids[start:end])
+            runs[run_in[block]][1].append(rows[start:end])
 
-    runner.launch = keep_hidden_states
-    params = [SamplingParams(temperature=0.7, max_tokens=ANSWER_TOKENS, seed=seed) for seed in range(count)]
-    llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], params)
-    if llm.stats()["num_preemptions"]:
-        raise SystemExit("The KV cache is too small for a batch. Free some memory.")
+    engine.model.register_forward_hook(keep_hidden_states)
+    tokenizer, texts = AutoTokenizer.from_pretrained(TARGET), []
+    for seed, prompt in enumerate(prompts):
+        chat = [{"role": "user", "content": prompt}]
+        texts.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+        engine.add_request(seed, texts[-1], SamplingParams(temperature=0.7, max_tokens=ANSWER_TOKENS, seed=seed))
+    prompt_lengths = list(map(len, texts))
+    while engine.has_work:
+        for update in engine.step():
+            texts[update.request_id] += [choice.token_id for choice in update.choices]
+    features_of = {tuple(token_ids): torch.cat(rows) for token_ids, rows in runs}
     return [
-        Example(torch.tensor(sequence.token_ids), sequence.request.num_prompt_tokens, torch.cat([*rows.values()]))
-        for sequence, rows in rows_of.items()
+        Example(torch.tensor(token_ids), length, features_of[tuple(token_ids[:-1])])
+        for token_ids, length in zip(texts, prompt_lengths, strict=True)
     ]
 
 
