@@ -143,8 +143,11 @@ def test_huge_bodies_are_refused_while_others_are_served(small):
 
 @pytest.mark.long
 def test_a_reader_that_stalls_is_ended_and_its_blocks_are_freed(served_folder, monkeypatch):
+    async def no_neighbours(_):
+        return []
+
     async def stall(engine):
-        await engine.wait_until_ready(120, lambda: None)
+        await engine.wait_until_ready(no_neighbours, 120, lambda: None)
         turns = engine.generate([EngineRequest([5], SamplingParams(max_tokens=15000, ignore_eos=True))])
         await anext(turns)
         while engine.stats["num_used_blocks"]:
