@@ -144,7 +144,7 @@ def test_huge_bodies_are_refused_while_others_are_served(small):
 @pytest.mark.long
 def test_a_reader_that_stalls_is_ended_and_its_blocks_are_freed(served_folder, monkeypatch):
     async def no_neighbours(_):
-        return []
+        return engine_process.OtherModels([], [])
 
     async def stall(engine):
         await engine.wait_until_ready(no_neighbours, 120, lambda: None)
