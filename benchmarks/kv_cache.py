@@ -77,7 +77,8 @@ if __name__ == "__main__":
     torch.set_num_threads(arguments.threads)
     model, count = arguments.model, arguments.windows * arguments.length
     needed = max(count, arguments.depth + 1)
-    token_ids = transformers.AutoTokenizer.from_pretrained(model).encode(arguments.text.read_text()[: 20 * needed])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    token_ids = tokenizer.encode(arguments.text.read_text()[: 20 * needed], verbose=False)
     if len(token_ids) < needed:
         parser.error(f"{arguments.text} has {len(token_ids)} tokens, and these options need {needed}.")
     kls = divergences(model, torch.tensor(token_ids[:count]).view(arguments.windows, -1), arguments.threads)
