@@ -113,7 +113,8 @@ def attend(
     UNIT: tl.constexpr = FP8_UNIT if H.cache_dtype == "fp8" and not ISA.fp8 else 1.0
     # A value's scale goes onto its probability. The boost undoes most of that, which would underflow in float16.
     BOOST: tl.constexpr = 256.0 if H.cache_dtype == "fp8" else 64.0 if H.has_scales else 1.0
-    IN_RUNS: tl.constexpr = H.cache_dtype == "int4" and not H.rope_dim
+    IS_PACKED: tl.constexpr = H.cache_dtype == "int4" and not H.rope_dim
+    IN_RUNS: tl.constexpr = IS_PACKED and ISA.ptx  # AMD's operands go through shared memory
     keys, values, key_scales, value_scales = cache
     if IN_RUNS:
         query = into_runs(query, 4)
@@ -133,8 +134,8 @@ def attend(
         if H.rope_dim:
             score, value = _read_latents(query, rope_query, cache, slot, live, scale * UNIT, H, ISA)
         else:
-            if IN_RUNS:
-                key = tl.trans(load_keys(keys, slot, H.dim, H.padded_dim, True, ISA.ptx))
+            if IS_PACKED:
+                key = tl.trans(load_keys(keys, slot, H.dim, H.padded_dim, IN_RUNS, ISA.ptx))
             else:
                 key = decode_cached(_load_head(keys + slot[None, :] * H.dim + dims[:, None], dims[:, None], H), H, ISA)
             score = _score(query, key.to(query.dtype), ISA)
@@ -152,9 +153,9 @@ def attend(
         weight, shrink = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weight, 1)
 
-        if IN_RUNS:
+        if IS_PACKED:
             rows = values + (head_block * (H.dim // 2 * H.block_size) + within)
-            value = load_values(rows, H.block_size, H.dim, H.padded_dim, True, ISA.ptx)
+            value = load_values(rows, H.block_size, H.dim, H.padded_dim, IN_RUNS, ISA.ptx)
         elif H.has_scales and not H.rope_dim:
             offsets = (head_block * (H.dim * H.block_size) + within)[:, None] + dims[None, :] * H.block_size
             value = decode_cached(_load_head(values + offsets, dims[None, :], H), H, ISA)
@@ -167,6 +168,6 @@ def attend(
             weight *= tl.where(live, load_scales(value_scales, slot, False, H, ISA) * BOOST, 0.0)[None, :]
         acc = finish_dot(dot(weight.to(query.dtype), value.to(query.dtype), acc * shrink[:, None], ISA.ptx), ISA.ptx)
         peak = new_peak
-    if IN_RUNS:
-        acc = spread(out_of_runs(acc, 2), H.value_hadamard_size)
+    if IS_PACKED:
+        acc = spread(out_of_runs(acc, 2) if IN_RUNS else acc, H.value_hadamard_size)
     return acc * ((1.0 / total) * (UNIT / BOOST))[:, None], peak + tl.log2(total)
