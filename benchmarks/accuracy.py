@@ -23,7 +23,7 @@ CASES: dict[str, dict[str, Any]] = {
     **{f"{name}, as served": {"quantization": name} for name in ("int4", "nf4", "fp8", "int8")},
     **{f"{name}, weights alone": EXACT | {"quantization": name} for name in ROUND_INPUTS},
     **{f"{name}, rounded inputs": {"quantization": name, "kv_cache_dtype": "float32"} for name in ROUND_INPUTS},
-    **{f"{name} cache alone": EXACT | {"kv_cache_dtype": name} for name in ("fp8", "int8", "float16")},
+    "float16 cache alone": EXACT | {"kv_cache_dtype": "float16"},  # kv_cache.py has the quantized types
 }
 PEER_TYPES = ("Q4_0", "Q8_0")
 

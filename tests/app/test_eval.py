@@ -68,7 +68,7 @@ def test_the_figures_are_those_of_transformers(tiny, altered):
 @pytest.mark.long
 def test_the_cache_type_and_conversion_are_measured(tiny):
     exact = evaluate(tiny, tiny, *EXACT_FLAGS)
-    caches = [evaluate(tiny, tiny, "--dtype", "float32", "--kv-cache-dtype", kind) for kind in ("int8", "fp8")]
+    caches = [evaluate(tiny, tiny, "--dtype", "float32", "--kv-cache-dtype", kind) for kind in ("int8", "fp8", "int4")]
     converted = evaluate(tiny, tiny, "--quantization", "int4", *EXACT_FLAGS)
     kl = [report["divergence"]["kl"]["mean"] for report in (exact, *caches, converted)]
     assert kl[0] < 1e-9 and kl == sorted(set(kl)) and caches[1]["engine"]["kv_cache_dtype"] == "fp8"

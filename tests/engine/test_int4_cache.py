@@ -95,6 +95,12 @@ def test_a_draft_model_has_the_same_type_and_changes_no_answer(tiny, tmp_path):
     assert {tensor.dtype for tensor in llm._engine._runner.cache.tensors[0]} == {torch.int8, torch.bfloat16}
 
 
+def test_its_blocks_come_back_from_disk(tiny, tmp_path):
+    prompt, params = random_tokens(40), SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
+    first, again = (LLM(tiny, **ON_CPU, prefix_cache_dir=tmp_path).generate(prompt, params)[0] for _ in range(2))
+    assert again.outputs == first.outputs and again.num_cached_tokens == 32
+
+
 def test_a_head_that_it_cannot_pack_is_refused_before_loading(tmp_path):
     folder = write_tiny(tmp_path, head_dim=10, tokenizer=False)
     with pytest.raises(OptionError, match=r"--kv-cache-dtype int4 .* have 10\. Use int8 or fp8"):
