@@ -24,10 +24,12 @@ def _transform(heads: Tensor, norm_weight: Tensor | None, transform: HeadTransfo
 def _store(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
     """The keys are rotated already, since their queries are too."""
     at = slots // cache.block_size, slice(None), slots % cache.block_size
-    cache.keys[at], key_scales = encode(keys, cache.spec.dtype, are_keys=True)
-    cache.values[at], value_scales = encode(spread(values, cache.spec.value_hadamard_size), cache.spec.dtype, False)
-    if cache.key_scales is not None and cache.value_scales is not None:
-        cache.key_scales[at], cache.value_scales[at] = key_scales, value_scales
+    values = spread(values, cache.spec.value_hadamard_size)
+    for heads, are_keys in ((keys, True), (values, False)):
+        codes, scales = (cache.keys, cache.key_scales) if are_keys else (cache.values, cache.value_scales)
+        codes[at], new_scales = encode(heads, cache.spec.dtype, are_keys)
+        if scales is not None and new_scales is not None:
+            scales[at] = new_scales
 
 
 def _fetch(cache: LayerCache, table: Tensor, positions: Tensor, are_keys: bool) -> Tensor:
