@@ -94,7 +94,8 @@ class Sampler:
         device = self._backend.device
         # The last step's tokens, and after the most that there can be, a head's drafts for the next.
         max_rows = limits.max_num_seqs + limits.max_num_batched_tokens
-        self.sampled = torch.zeros(max_rows + limits.max_num_batched_tokens, dtype=torch.int32, device=device)
+        max_drafted = limits.max_num_seqs * limits.max_drafts  # all draft equally far, whatever the step has room for
+        self.sampled = torch.zeros(max_rows + max_drafted, dtype=torch.int32, device=device)
         num_list_entries = MAX_LIST_ENTRIES + limits.max_model_len + 6 * self._vocab_size
         size = sampling_metadata.count_integers(forward.max_head_rows, num_list_entries)
         self._integers = allocate((size,), torch.int32, device)

@@ -12,6 +12,7 @@ from nybble.engine import kv_cache
 from nybble.engine.plan import Move
 from nybble.engine.warm_up import prepare_kernels
 from tests.engine.test_overlap import SlowestStream, answers_with_aborts
+from tests.heads.published import write_mtp
 from tests.models.configs import write_family
 from tests.models.test_qwen4 import NGRAMS
 from tests.tiny import EXACT, copy_of, edit_tensors, oracle_greedy, random_tokens
@@ -126,6 +127,20 @@ def test_only_the_target_or_only_the_draft_model_may_be_recurrent(pairs, tiny):
         [expected] = oracle_greedy(target, [prompt], 8, eos_token_id=None)
         assert llm.generate(prompt, replace(GREEDY, max_tokens=8))[0].outputs[0].token_ids == expected
         assert llm.stats()["num_draft_tokens"] and llm.stats()["num_states"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_head_drafts_for_more_sequences_than_a_step_has_room_for(tmp_path, overlaps):
+    """Three get drafts of 4, 1 and 1 tokens, and the head writes 4 for each."""
+    write_mtp(tmp_path, "qwen3.5")
+    prompts, params = [[5], [6], [7]], [replace(GREEDY, max_tokens=count) for count in (20, 3, 3)]
+    llm = LLM(tmp_path / "model", **EXACT, max_num_batched_tokens=9, async_scheduling=overlaps)
+    for result, own, expected in zip(
+        llm.generate(prompts, params), params, expected_tokens(tmp_path / "model", prompts), strict=True
+    ):
+        assert result.outputs[0].token_ids == expected[: own.max_tokens]
+    assert llm.stats()["num_draft_tokens"]
 
 
 @pytest.mark.parametrize("drafts", [None, "ngram", "model"])
