@@ -17,7 +17,8 @@ from nybble.user_folders import expand_user
 
 MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory", "num_blocks")
 SIZE_OPTIONS = ("kv_cache_memory", "weights_cache_size", "prefix_cache_size")
-SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+SIZE_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 COUNT_OPTIONS = ("max_model_len", "max_num_batched_tokens")
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 JSON_OPTIONS = (
@@ -324,12 +325,12 @@ def _parse_folder(value: Any, flag_name: str) -> str:
 
 
 def parse_size(text: str, flag_name: str) -> int:
-    number = text.strip().rstrip("kKmMgGiIbB ")
+    number = text.strip().rstrip("kKmMgGtTiIbB ")
     unit = text.strip().removeprefix(number).strip().lower().removesuffix("b")
-    try:
-        return int(float(number) * SIZE_UNITS[unit])
-    except (ValueError, KeyError, OverflowError):
-        raise OptionError(f"{flag_name} must be bytes, or a size such as 512MB or 2GiB, not {text!r}.") from None
+    with suppress(ValueError, KeyError, OverflowError):
+        if not 0 < abs(num_bytes := float(number) * SIZE_UNITS[unit]) < 1:  # it would become 0, which may mean off
+            return int(num_bytes)
+    raise OptionError(f"{flag_name} must be bytes, or a size such as 512MB or 2GiB, not {text!r}.")
 
 
 def parse_count(text: str, flag_name: str) -> int:

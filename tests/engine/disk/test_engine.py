@@ -292,6 +292,14 @@ def test_a_pooling_model_says_that_it_keeps_nothing(tmp_path, cache, caplog):
     assert llm.embed("text " * 9) and not cache.exists() and "keeps nothing in --prefix-cache-dir" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("size", "num_bytes"),
+    [("1TB", 10**12), ("0.5 tib", 2**39), ("2T", 2 * 10**12), ("1.5GiB", 3 * 2**29), (2e9, 2 * 10**9), ("0GB", 0)],
+)
+def test_a_size_is_written_as_for_any_disk(cache, size, num_bytes):
+    assert EngineOptions(prefix_cache_dir=cache, prefix_cache_size=size).prefix_cache_size == num_bytes
+
+
 def test_a_relative_folder_stays_where_it_was_given(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -305,6 +313,8 @@ def test_a_relative_folder_stays_where_it_was_given(tmp_path, monkeypatch):
         ({"enable_prefix_caching": False}, "Leave one of them out"),
         ({"prefix_cache_size": 20}, "is 20 bytes, and this model's shortest prefix takes"),
         ({"prefix_cache_size": "much"}, "a size such as"),
+        ({"prefix_cache_size": 0.5}, "a size such as"),
+        ({"prefix_cache_size": "-0.5"}, "a size such as"),
         ({"prefix_cache_size": -1}, "at least 0"),
         ({"prefix_cache_dir": True}, "must be of type str"),
         ({"prefix_cache_dir": "a\0"}, "must be a folder's path"),
