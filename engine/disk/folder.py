@@ -16,6 +16,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -69,7 +70,9 @@ class BlockFolder:
 
     def create(self) -> None:
         """Raises OptionError for a folder that is not private, and OSError as the system does."""
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        missing = list(takewhile(lambda folder: not folder.is_dir(), self.path.parents))
+        for folder in reversed(missing):  # `parents=True` would leave their modes to the umask
+            folder.mkdir(0o700, exist_ok=True)
         self.check()
         with suppress(FileExistsError):
             self.path.mkdir(0o700)

@@ -54,10 +54,10 @@ def umask():
 
 
 def test_all_is_private_whatever_the_umask(tmp_path, umask):
-    fill(tmp_path / "new", [0, 1]).path.chmod(0o755)
-    fill(tmp_path / "new", [2])
+    fill(tmp_path / "in/a/new", [0, 1]).path.chmod(0o755)
+    fill(tmp_path / "in/a/new", [2])
     modes = [stat.filemode(path.stat().st_mode) for path in tmp_path.rglob("*")]
-    assert sorted(modes) == ["-rw-------"] * 4 + ["drwx------"] * 2
+    assert sorted(modes) == ["-rw-------"] * 4 + ["drwx------"] * 4
 
 
 def test_any_changed_byte_and_any_other_length_is_a_miss(tmp_path, caplog):
