@@ -2,7 +2,7 @@
 
 The folder is its own index, so a start reads none of it. A file's mtime is its last use. Readers take no lock. Whoever
 writes or deletes holds the lock file, which has the size of all the files, and is empty while that size is changing.
-The folder is scanned only to evict, or after a kill or somebody else's change.
+The folder is scanned only to evict, or after a kill, damage or somebody else's change.
 """
 
 import heapq
@@ -53,6 +53,7 @@ class BlockFolder:
         self.num_bytes = 0  # of every model and process, when this one last held the lock
         self._oldest: list[tuple[int, str]] = []  # mtimes and names, the oldest last
         self._damaged: deque[bytes] = deque()
+        self._must_scan = False
         self._lock_timeout_s = LOCK_TIMEOUT_S
         self._warnings: set[str] = set()
 
@@ -84,10 +85,7 @@ class BlockFolder:
                 raise OptionError(f"The file system of {self.path} cannot make it private. Change --prefix-cache-dir.")
 
     def has(self, name: bytes, data_bytes: int) -> bool:
-        try:
-            return _is_whole(os.lstat(self._path(name)), data_bytes)
-        except OSError:
-            return False
+        return self._find(name, data_bytes) is not None
 
     def read(self, file: BlockFile) -> bool:
         """False unless `file.data` now holds what was written under that name."""
@@ -96,7 +94,7 @@ class BlockFolder:
             descriptor = os.open(self._path(file.name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             try:
                 found = os.fstat(descriptor)
-                is_whole = _is_whole(found, len(file.data))
+                is_whole = _is_ours(found) and found.st_size == HEADER_BYTES + len(file.data)
                 is_whole = is_whole and os.readv(descriptor, [header, file.data]) == found.st_size
             finally:
                 os.close(descriptor)
@@ -108,17 +106,14 @@ class BlockFolder:
         if is_whole and header == _header(file):
             self._refresh(file.name, found, file.used_ns)
             return True
-        self.warn("has damaged files. They are removed, and their tokens computed again")
-        self._damaged.append(file.name)
+        self._reject(file.name)
         return False
 
-    def touch(self, name: bytes, used_ns: int) -> bool:
-        """Whether the file is there."""
-        try:
-            self._refresh(name, os.lstat(self._path(name)), used_ns)
-        except OSError:
-            return False
-        return True
+    def touch(self, name: bytes, data_bytes: int, used_ns: int) -> bool:
+        """As `has`, and marks the file as used."""
+        if found := self._find(name, data_bytes):
+            self._refresh(name, found, used_ns)
+        return found is not None
 
     def write(self, files: Sequence[BlockFile]) -> int:
         """Evicts what was used before them, as far as is needed. Returns how many were written."""
@@ -144,6 +139,19 @@ class BlockFolder:
         if problem not in self._warnings:
             self._warnings.add(problem)
             log.warning("The prefix cache in %s %s.", self.path, problem)
+
+    def _find(self, name: bytes, data_bytes: int) -> os.stat_result | None:
+        with suppress(OSError):
+            if _is_ours(found := os.lstat(self._path(name))):
+                if found.st_size == HEADER_BYTES + data_bytes:
+                    return found
+                self._reject(name)
+        return None
+
+    def _reject(self, name: bytes) -> None:
+        self.warn("has damaged files. They are removed, and their tokens computed again")
+        self._must_scan = True  # the lock file counts it at the size that it once had
+        self._damaged.append(name)
 
     def _write(self, file: BlockFile, max_bytes: int) -> bool:
         path, num_bytes = self._path(file.name), bytes_on_disk(len(file.data))
@@ -181,7 +189,7 @@ class BlockFolder:
         return True
 
     def _scan(self) -> None:
-        self.num_bytes = 0
+        self.num_bytes, self._must_scan = 0, False
         self._oldest = heapq.nsmallest(MAX_CANDIDATES, self._count_files())[::-1]
 
     def _count_files(self) -> Iterator[tuple[int, str]]:
@@ -204,8 +212,7 @@ class BlockFolder:
 
     def _remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            found = os.lstat(path)
-            if stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid():
+            if _is_ours(found := os.lstat(path)):
                 Path(path).unlink()
                 self.num_bytes = max(self.num_bytes - _in_pages(found.st_size), 0)
 
@@ -219,14 +226,18 @@ class BlockFolder:
         self.create()  # somebody may have cleared the cache
         with self._open_lock() as lock:
             lock.seek(0)
-            total, _, changed_ns = lock.read(64).partition(b" ")
+            total = (record := lock.read(64)).partition(b" ")[0]
             lock.truncate(0)
-            if total.isdigit() and changed_ns == b"%d" % self.path.stat().st_mtime_ns:
+            if total.isdigit() and record == self._record(int(total)) and not self._must_scan:
                 self.num_bytes = int(total)
             else:
                 self._scan()
             yield
-            lock.write(b"%d %d" % (self.num_bytes, self.path.stat().st_mtime_ns))
+            lock.write(self._record(self.num_bytes))
+
+    def _record(self, num_bytes: int) -> bytes:
+        """For the lock file. It no longer matches once it is damaged, or the folder has changed."""
+        return b"%d %d" % (num_bytes, zlib.crc32(b"%d %d" % (num_bytes, self.path.stat().st_mtime_ns)))
 
     def _open_lock(self) -> BinaryIO:
         path, deadline_s = self.path / LOCK_FILE, time.monotonic() + self._lock_timeout_s
@@ -263,9 +274,9 @@ def _in_pages(num_bytes: int) -> int:
     return -(-num_bytes // PAGE_BYTES) * PAGE_BYTES
 
 
-def _is_whole(found: os.stat_result, data_bytes: int) -> bool:
+def _is_ours(found: os.stat_result) -> bool:
     """A checksum proves nothing of a file that another user wrote."""
-    return stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid() and found.st_size == HEADER_BYTES + data_bytes
+    return stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid()
 
 
 def _how_exposed(folder: os.stat_result) -> str | None:

@@ -62,10 +62,10 @@ class DiskStore:
     def touch(self, entries: Sequence[Entry]) -> Future[list[Entry]]:
         """Marks them as used, and gives those that are not on disk."""
 
-        def missing() -> list[Entry]:
-            return [entry for entry in entries if not self.folder.touch(self._name(*entry[:2]), entry.used_ns)]
+        def is_missing(entry: Entry) -> bool:
+            return not self.folder.touch(self._name(*entry[:2]), len(self._buffers[entry.group][0]), entry.used_ns)
 
-        return self._submit(self._writer, missing)
+        return self._submit(self._writer, lambda: list(filter(is_missing, entries)))
 
     @property
     def is_stalled(self) -> bool:

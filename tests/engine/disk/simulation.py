@@ -27,7 +27,7 @@ class Folder:
             self.files.pop(file.name, None)
         return is_sound
 
-    def touch(self, name, used_ns):
+    def touch(self, name, data_bytes, used_ns):
         return name in self.files
 
     def write(self, files):

@@ -198,6 +198,7 @@ def test_salts_and_adapters_keep_their_blocks_apart(tiny, tmp_path, cache):
 DAMAGES = {
     "a bit": lambda data, _: data[:999] + bytes([data[999] ^ 64]) + data[1000:],
     "cut short": lambda data, _: data[:999],
+    "too long": lambda data, _: data + b"\n",
     "zeros after a power cut": lambda data, _: data[:999].ljust(len(data), b"\0"),
     "another block": lambda _, other: other,
 }
@@ -212,6 +213,15 @@ def test_damaged_files_are_a_miss_and_are_replaced(tiny, cache, expected, damage
     assert answer(llm) == (0, expected)
     llm._engine.clear()
     assert answer(llm) == (64, expected)
+
+
+def test_a_hit_in_memory_replaces_files_that_were_cut_short(tiny, cache):
+    llm = LLM(tiny, **CPU, prefix_cache_dir=cache)
+    _, tokens = answer(llm)
+    for path in blocks_in(cache):
+        os.truncate(path, 999)
+    answer(llm)
+    assert answer(LLM(tiny, **CPU, prefix_cache_dir=cache)) == (64, tokens)
 
 
 def test_a_prompt_that_is_larger_than_the_limit_keeps_its_start_until_another_comes(tiny, cache):

@@ -91,8 +91,8 @@ def test_only_a_plain_file_of_ours_is_read_or_evicted(tmp_path, kind):
 
 def test_the_least_recently_used_go_first_across_restarts(tmp_path):
     folder = fill(tmp_path, range(4), 4)
-    assert read(folder, 0, 20 * 10**9) and folder.touch(block(1).name, 21 * 10**9)
-    assert folder.touch(block(1).name, 1) and not folder.touch(block(9).name, 1)
+    assert read(folder, 0, 20 * 10**9) and folder.touch(block(1).name, SIZE, 21 * 10**9)
+    assert folder.touch(block(1).name, SIZE, 1) and not folder.touch(block(9).name, SIZE, 1)
     assert kept(fill(tmp_path, [4, 5], 4)) == [0, 1, 4, 5]
     assert kept(fill(tmp_path, [], 1)) == [1]
 
@@ -141,6 +141,24 @@ def test_a_start_scans_nothing_and_evicting_scans_once_for_many_files(tmp_path, 
     assert kept(folder) == list(range(40, 60)) and len(scans) == 2
 
 
+def test_no_damage_to_the_lock_file_lifts_the_limit(tmp_path):
+    folder = fill(tmp_path, range(4), 4)
+    for number, place in enumerate(range(7), 4):
+        record = bytearray((folder.path / "lock").read_bytes())
+        record[place] ^= 1
+        (folder.path / "lock").write_bytes(record)
+        assert kept(fill(tmp_path, [number], 4)) == list(range(number - 3, number + 1))
+
+
+@pytest.mark.parametrize("size", [0, 50 * PAGE])
+def test_a_file_of_another_length_is_reported_and_leaves_the_count_right(tmp_path, caplog, size):
+    folder = fill(tmp_path, range(4))
+    os.truncate(path_of(folder, 3), size)
+    assert not folder.has(block(3).name, SIZE) and "damaged" in caplog.text
+    folder.write([block(3)])
+    assert folder.num_bytes == 4 * PAGE and read(folder, 3)
+
+
 def test_files_that_somebody_copies_in_or_deletes_are_counted(tmp_path):
     folder = fill(tmp_path / "a", range(4, 8), 4)
     for path in fill(tmp_path / "b", range(3)).path.glob("*.kv"):
@@ -180,7 +198,7 @@ def test_a_disk_that_takes_no_writes_warns_once_still_reads_and_recovers(tmp_pat
     with monkeypatch.context() as patch:
         patch.setattr(os, "utime", refuse)
         assert folder.write([block(1), block(2)]) == folder.write([block(3)]) == 0
-        assert read(folder, 0, 20 * 10**9) and folder.touch(block(0).name, 21 * 10**9)
+        assert read(folder, 0, 20 * 10**9) and folder.touch(block(0).name, SIZE, 21 * 10**9)
     assert len(caplog.records) == 1 and os.strerror(code) in caplog.text
     assert folder.write([block(4)]) == 1 and len(list(folder.path.iterdir())) == 3
 
