@@ -1,5 +1,6 @@
 """One model's blocks in the folder, and the threads that fetch and keep them. No step waits for the disk."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -83,11 +84,15 @@ class DiskStore:
                 jobs[(len(jobs) - 1) // 2].result(timeout_s)
 
     def reclaim_buffers(self) -> None:
-        """Waits for every job, even one whose submission Ctrl-C cut short."""
-        if self._has_had_jobs:
-            self._readers.shutdown()
-            self._writer.shutdown()
-            self._readers, self._writer = self._new_executor(NUM_READERS), self._new_executor(1)
+        """Waits for every job, even one whose submission Ctrl-C cut short. If they hang, it stays stalled instead."""
+        if not self._has_had_jobs:
+            return
+        old, writer = (self._readers, self._writer), self._new_executor(1)
+        ending = writer.submit(lambda: [executor.shutdown() for executor in old])
+        self._writer, self._readers = writer, self._new_executor(NUM_READERS)
+        with suppress(TimeoutError):
+            ending.result(0 if self.is_stalled else PATIENCE_S)
+        self._jobs = deque([(ending, -math.inf)])
 
     def _submit(self, executor: Executor, work: Callable[[], T]) -> Future[T]:
         self._has_had_jobs = True

@@ -3,13 +3,15 @@
 import math
 import os
 import shutil
+import threading
 from dataclasses import fields
 
 import pytest
 
 from nybble import LLM, LoRARequest, OptionError, SamplingParams
 from nybble.engine import kv_cache
-from nybble.engine.disk import identity, startup
+from nybble.engine.disk import identity, startup, store
+from nybble.engine.disk.folder import BlockFolder
 from nybble.engine.engine import Engine
 from nybble.engine.options import EngineOptions
 from nybble.engine.startup import PendingModel
@@ -281,6 +283,27 @@ def test_a_passing_fault_that_gives_nan_does_not_outlive_the_engine(tiny, cache,
         errors += [update.error for update in engine.step()]
     assert len(errors) == 1 and "non-finite" in str(errors[0])
     assert answer(LLM(tiny, **CPU, prefix_cache_dir=cache)) == (0, first_run[1])
+
+
+def test_a_disk_that_hangs_does_not_hold_up_the_prompt_after_ctrl_c(tiny, cache, expected, monkeypatch):
+    def hanging_read(folder, file):
+        assert is_back.wait(60)
+        return read(folder, file)
+
+    llm, is_back, read = LLM(tiny, **CPU, prefix_cache_dir=cache), threading.Event(), BlockFolder.read
+    engine = llm._engine
+    monkeypatch.setattr(BlockFolder, "read", hanging_read)
+    engine.add_request(0, PROMPT, GREEDY)
+    while not engine.stats()["num_running"]:
+        engine.step()
+    engine.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "PATIENCE_S", 0)
+        assert answer(llm) == (0, expected) and engine._disk.is_stalled
+    is_back.set()
+    engine._disk.wait(60)
+    engine.clear()
+    assert answer(llm) == (64, expected)
 
 
 def test_neither_the_warm_up_nor_logits_are_kept(tiny, cache):

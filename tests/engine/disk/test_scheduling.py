@@ -227,6 +227,8 @@ def test_clearing_in_the_middle_of_transfers_mixes_no_buffers(num_steps):
         simulation.step()
     simulation.scheduler.clear()
     simulation.speeds = (0, 0, 1)
+    simulation.step()
+    simulation.threads[2].run(1)  # the job that waits for the old threads
     add(simulation, tokens(41, 2))
     add(simulation, tokens(41))
     simulation.drain()
