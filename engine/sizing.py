@@ -29,6 +29,8 @@ DEFAULT_BATCH = {"cpu": (64, 256), "cuda": (256, 2048)}  # sequences, tokens
 DEFAULT_GPU_SHARE = 0.9
 GPU_SLACK_BYTES = 3 * 2**27  # compiled kernels, their workspace, and the allocator's rounding
 MAX_DEFAULT_SWAP_BYTES = 4 * 2**30
+# On the way to disk, and again from it. These bound what one step copies, and so how long it holds up the streams.
+STAGING_BYTES, MAX_STAGED_BLOCKS = 2**25, 512
 LONG_PROMPT_TOKENS = 16384  # however small max_num_seqs is, a window's pool may keep this many for prefix hits
 
 
@@ -44,7 +46,7 @@ NO_TOWER_BYTES = TowerBytes()
 class MemoryPlan:
     limits: Limits
     weight_bytes: int
-    step_bytes: int  # the temporaries of the largest step, and the rope table
+    step_bytes: int  # the temporaries of the largest step, the rope table, and on a CPU the buffers for the disk
     cache_bytes: int  # with the recurrent states
     swap_bytes: int
     wanted_context: int
@@ -146,6 +148,8 @@ def plan_memory(
     weight_bytes += tower.weights
     block_bytes = sum(split.block_bytes)
     state_bytes = bytes_per_state(models, max_drafts)
+    staging = 2 * (staged_blocks(block_bytes) * block_bytes + state_bytes) if options.has_disk_cache else 0
+    step += staging if memory.is_host else 0
     spare = memory.free_bytes - weight_bytes - step
     check_fit(weight_bytes, step + block_bytes, memory)
     context_bytes = split.num_bytes(split.blocks(split.one_context, share=0)) + 2 * state_bytes
@@ -171,7 +175,7 @@ def plan_memory(
             "free beside the weights. Change --kv-cache-memory, --num-blocks or --gpu-memory-utilization."
         )
     max_model_len = context if blocks[0] >= split.one_context else blocks[0] * block_size
-    host_spare = spare - used_bytes if memory.is_host else host_memory().free_bytes
+    host_spare = spare - used_bytes if memory.is_host else max(host_memory().free_bytes - staging, 0)
     if target.backend.device.type == "cuda":
         host_spare //= 2  # torch may round pinned memory up to a power of two
     swappable_bytes = paged_bytes + num_seqs * state_bytes
@@ -200,6 +204,11 @@ def plan_memory(
 def bytes_per_state(models: Sequence[Model], max_drafts: int) -> int:
     """A state is the same index in every recurrent layer, a draft model's too."""
     return sum(replace(spec, max_drafts=max_drafts).num_bytes for model in models for spec in model.state_specs)
+
+
+def staged_blocks(block_bytes: int) -> int:
+    """Of each cache group, in each direction. `block_bytes` is of all groups together."""
+    return min(max(STAGING_BYTES // max(block_bytes, 1), 1), MAX_STAGED_BLOCKS)
 
 
 def _cache_bytes(options: EngineOptions, memory: Memory, spare: int, context_bytes: int, block_bytes: int) -> int:

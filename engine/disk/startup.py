@@ -15,15 +15,12 @@ from nybble.engine.kv_cache import KvCache
 from nybble.engine.limits import Limits
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import DEFAULT_PREFIX_CACHE_BYTES, EngineOptions
-from nybble.engine.sizing import bytes_per_state
+from nybble.engine.sizing import bytes_per_state, staged_blocks
 from nybble.engine.startup import PendingModel
 from nybble.engine.vision import PendingVision
 from nybble.errors import OptionError
 
 log = logging.getLogger(__name__)
-
-# Each way. These bound what one step copies, and so how long it holds up the streams.
-STAGING_BYTES, MAX_STAGED_BLOCKS = 2**25, 512
 
 
 class PendingStore:
@@ -63,8 +60,7 @@ class PendingStore:
         images = info and (info.processor_name, info.processor_settings, version("pillow"))
         identity = identity_of(self._models, options, limits, kv_cache, [digests, images])
         block_bytes = sum(map(kv_cache.block_bytes, range(len(limits.groups))))
-        num_staged = min(max(STAGING_BYTES // max(block_bytes, 1), 1), MAX_STAGED_BLOCKS)
-        counts = [num_staged] * len(limits.groups) + ([1] if limits.num_states else [])
+        counts = [staged_blocks(block_bytes)] * len(limits.groups) + ([1] if limits.num_states else [])
         buffers = [kv_cache.add_staging(group, 2 * count) for group, count in enumerate(counts)]
         store = DiskStore(folder, identity, buffers)
         store.tidy(notes)

@@ -9,8 +9,8 @@ from dataclasses import fields
 import pytest
 
 from nybble import LLM, LoRARequest, OptionError, SamplingParams
-from nybble.engine import kv_cache
-from nybble.engine.disk import identity, startup, store
+from nybble.engine import kv_cache, sizing
+from nybble.engine.disk import identity, store
 from nybble.engine.disk.folder import BlockFolder
 from nybble.engine.engine import Engine
 from nybble.engine.options import EngineOptions
@@ -263,7 +263,7 @@ def test_with_late_copies_overlap_and_preemption_no_answer_changes(tmp_path, cac
     folder, prompts = write_family(tmp_path / "model", name), [random_tokens(30 + seed, seed % 3) for seed in range(6)]
     expected = [result.outputs[0].logprobs for result in LLM(folder, **CPU).generate(prompts, GREEDY)]
     monkeypatch.setattr(kv_cache, "SideStream", LateStream)
-    monkeypatch.setattr(startup, "MAX_STAGED_BLOCKS", 3)
+    monkeypatch.setattr(sizing, "MAX_STAGED_BLOCKS", 3)
     options = {"block_size": 4, "num_blocks": 20, "async_scheduling": True, "max_num_batched_tokens": 16}
     for _ in range(2):
         llm = LLM(folder, **CPU, **options, prefix_cache_dir=cache)
@@ -304,6 +304,14 @@ def test_a_disk_that_hangs_does_not_hold_up_the_prompt_after_ctrl_c(tiny, cache,
     engine._disk.wait(60)
     engine.clear()
     assert answer(llm) == (64, expected)
+
+
+@pytest.mark.parametrize("name", ["gemma3", long("qwen3.5")])
+def test_the_memory_plan_counts_the_buffers(tmp_path, cache, name):
+    folder = write_family(tmp_path / "model", name)
+    without, engine = (LLM(folder, **CPU, num_blocks=9, prefix_cache_dir=given)._engine for given in (None, cache))
+    allocated = sum(len(buffer) for buffers in engine._disk._buffers for buffer in buffers)
+    assert engine.memory.device_bytes - without.memory.device_bytes == allocated > 0
 
 
 def test_neither_the_warm_up_nor_logits_are_kept(tiny, cache):
