@@ -38,7 +38,7 @@ LEFT_OUT = {
 }
 PIECE_BYTES, READ_BYTES = 2**26, 2**20
 SETTLED_NS = 2 * 10**9  # a file that changed more recently could change again, and keep its coarse times
-SOURCE_FOLDERS = ("engine", "quant", "models", "kernels")
+SOURCE_FOLDERS = ("app", "engine", "quant", "models", "kernels")  # `app` decodes images, whose keys cover only the file
 
 
 class FileState(NamedTuple):

@@ -18,10 +18,22 @@ from nybble.engine.startup import PendingModel
 from nybble.kernels.cpu.library import choose_isa
 from nybble.kernels.streams import SideStream
 from tests.adapters import write_lora
+from tests.heads.published import write_eagle3
+from tests.heads.test_heads import TAPS
 from tests.models.configs import write_family
 from tests.models.gguf import converting
 from tests.pooling import write_model
-from tests.tiny import EXACT, copy_of, edit_json, edit_tensors, oracle_greedy, random_tokens, tokens_of, write_tiny
+from tests.tiny import (
+    EXACT,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    load_oracle,
+    oracle_greedy,
+    random_tokens,
+    tokens_of,
+    write_tiny,
+)
 
 CPU = {"backend": "cpu", "threads": 1}
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logprobs=0)
@@ -131,6 +143,24 @@ def test_other_kernels_miss(tiny, cache, expected, monkeypatch):
     if choose_isa(None) != "portable":
         monkeypatch.setenv("NYBBLE_CPU_ISA", "portable")
         assert answer(LLM(tiny, **CPU, prefix_cache_dir=cache))[0] == 0
+
+
+def test_the_code_that_decodes_an_image_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr("nybble.__file__", str(tmp_path / "__init__.py"))
+    before = identity._source_digest.__wrapped__()
+    (tmp_path / "app/chat").mkdir(parents=True)
+    (tmp_path / "app/chat/images.py").write_text("BACKGROUND = 'black'")
+    assert identity._source_digest.__wrapped__() != before
+
+
+@pytest.mark.long
+def test_a_draft_head_counts_by_its_weights(tiny, tmp_path, cache):
+    write_eagle3(head := tmp_path / "head", load_oracle(tiny), [0, 1], **{TAPS: [0, 1]})
+    options = CPU | {"prefix_cache_dir": cache}
+    _, tokens = answer(LLM(tiny, **options, speculative_model=head))
+    assert answer(LLM(tiny, **options, speculative_model=copy_of(head, tmp_path / "copy"))) == (64, tokens)
+    edit_tensors(head, lambda tensors: tensors["fc.weight"].mul_(2))
+    assert answer(LLM(tiny, **options, speculative_model=head)) == (0, tokens)
 
 
 def test_a_copy_of_the_model_hits_whatever_the_sizes_and_the_scheduling(folder, cache, expected):
