@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from itertools import starmap
 from typing import Any, NamedTuple, TypeVar
@@ -87,8 +88,8 @@ class DiskStore:
         """Waits for every job, even one whose submission Ctrl-C cut short. If they hang, it stays stalled instead."""
         if not self._has_had_jobs:
             return
-        old, writer = (self._readers, self._writer), self._new_executor(1)
-        ending = writer.submit(lambda: [executor.shutdown() for executor in old])
+        writer = self._new_executor(1)
+        ending = writer.submit(partial(_shut_down, self._readers, self._writer))
         self._writer, self._readers = writer, self._new_executor(NUM_READERS)
         with suppress(TimeoutError):
             ending.result(0 if self.is_stalled else PATIENCE_S)
@@ -108,3 +109,8 @@ class DiskStore:
 
     def _name(self, group: int, key: bytes) -> bytes:
         return sha256(b"%s%s%d" % (self._identity, key, group)).digest()
+
+
+def _shut_down(*executors: Executor) -> None:
+    for executor in executors:
+        executor.shutdown()
