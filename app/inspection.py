@@ -68,20 +68,24 @@ def _generation_facts(name: str, target: PendingModel, options: EngineOptions) -
     memory = device_memory(backend.device)
     vision = PendingVision(target, partial(open_tokenizer, name, target.checkpoint.source, options, None), options)
     drafts = DraftChoice(target, vision, vision.with_room(options), memory, download_weights=False)
-    options, specs = drafts.options, [spec for pending in drafts.models for spec in pending.cache_specs]
+    specs = [spec for pending in drafts.models for spec in pending.cache_specs]
     weight_bytes = sum(pending.footprint.num_bytes for pending in drafts.models)
     try:
+        drafts.offload(memory)
         plan = vision.fit(partial(drafts.plan, memory))
-        announce_context(plan, options)
+        announce_context(plan, drafts.options)
         limits, problem = plan.limits, None
     except OptionError as error:
         limits, problem = None, str(error)
+    options, offload = drafts.options, target.offload
     return {
         "task": "generate",
         "takes_images": vision.info is not None,
         "speculative_model": options.speculative_model or "none",
         "weight_bytes": weight_bytes + vision.num_bytes.weights,
-        "memory_needed_bytes": weight_bytes + step_bytes(model, options) + sum(vision.num_bytes),
+        "offloaded_bytes": offload.num_bytes,
+        "offload": offload.describe() if offload else None,
+        "memory_needed_bytes": weight_bytes - offload.num_bytes + step_bytes(model, options) + sum(vision.num_bytes),
         "kv_cache_dtype": footprint.cache_dtype(options.kv_cache_dtype),
         "kv_cache_bytes_per_token": sum(spec.bytes_per_token for spec in specs),
         "free_bytes": memory.free_bytes,

@@ -1,13 +1,14 @@
 """From `--speculative-model` to a checked, empty draft model or draft head. By default, that is a model's own head."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from nybble.engine.machine import Memory, usable_cores
-from nybble.engine.neighbours import NoRoomError
+from nybble.engine.neighbours import Neighbour, NoRoomError
+from nybble.engine.offload.choice import SizedModel, choose_offload
 from nybble.engine.options import ONLINE_QUANTIZATIONS, EngineOptions
 from nybble.engine.sizing import MemoryPlan, TowerBytes, plan_memory
 from nybble.engine.startup import NGRAM, PendingModel, cache_specs, online_quantization
@@ -51,7 +52,7 @@ class DraftChoice:
         download_weights: bool = True,
     ) -> None:
         self.models, self.options = [target], replace(options, speculative_model=None, num_speculative_tokens=None)
-        self._vision, self._is_default, self._needed_context = vision, False, 0
+        self._vision, self.is_default, self._needed_context = vision, False, 0
         if options.speculative_model is None:
             self._add_own_head(memory)
         elif options.max_drafts:
@@ -59,6 +60,12 @@ class DraftChoice:
             is_own = any(draft.checkpoint is target.checkpoint for draft in self.models[1:])
             self.options = replace(options, speculative_model=MTP) if is_own else options
         self._could_see = vision.info is not None
+
+    def offload(self, memory: Memory, neighbours: Sequence[Neighbour] = (), step_bytes: int | None = None) -> None:
+        """Splits the target, if it does not fit or the options say so."""
+        sized = [SizedModel(pending.model, pending.footprint, pending.cache_specs) for pending in self.models]
+        offload = choose_offload(sized, self.options, memory, self._vision, neighbours, step_bytes)
+        self.models[0].offload, self.options = offload, offload.defaults(self.options)
 
     def plan(self, memory: Memory, tower: TowerBytes) -> MemoryPlan:
         """By formula."""
@@ -69,14 +76,14 @@ class DraftChoice:
         try:
             yield
         except (CheckpointError, OptionError) as error:
-            if self._is_default and not isinstance(error, NoRoomError):
+            if self.is_default and not isinstance(error, NoRoomError):
                 raise DefaultHeadError(f"Starting again without the model's MTP layer. {error}") from None
             raise
 
     def check(self, plan: MemoryPlan) -> None:
         """A profile run may leave less memory than the formula did."""
         is_blinded = self._could_see and self._vision.info is None
-        if self._is_default and (is_blinded or plan.limits.max_model_len < self._needed_context):
+        if self.is_default and (is_blinded or plan.limits.max_model_len < self._needed_context):
             raise OptionError("Too little memory is left beside it.")
 
     def _add_own_head(self, memory: Memory) -> None:
@@ -86,7 +93,9 @@ class DraftChoice:
             return
         try:
             alone = self._vision.fit(partial(self.plan, memory)).limits.max_model_len
-        except OptionError:  # loading will say so
+        except OptionError:  # it is offloaded, or loading will refuse it
+            if not memory.is_host:
+                log.info(f"{LEFT_OUT} The GPU has no room for all of the model. --speculative-model mtp uses it.")
             return
         needed = min(alone, options.max_model_len or MIN_CONTEXT)
         try:
@@ -98,13 +107,14 @@ class DraftChoice:
         if fitting < needed:
             log.info(f"{LEFT_OUT} It would shorten the context to {fitting:,} tokens. --speculative-model mtp uses it.")
             return
-        self.models, self.options, self._is_default, self._needed_context = models, options, True, needed
+        self.models, self.options, self.is_default, self._needed_context = models, options, True, needed
 
 
 def _plan(models: list[PendingModel], options: EngineOptions, memory: Memory, tower: TowerBytes) -> MemoryPlan:
     weight_bytes = sum(pending.footprint.num_bytes for pending in models)
     specs = [spec for pending in models for spec in pending.cache_specs]
-    return plan_memory([pending.model for pending in models], weight_bytes, specs, options, memory, None, tower)
+    trees = [pending.model for pending in models]
+    return plan_memory(trees, weight_bytes, specs, options, memory, None, tower, models[0].offload)
 
 
 def describe_draft(target: PendingModel, options: EngineOptions, download_weights: bool = True) -> PendingModel | None:

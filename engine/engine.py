@@ -29,8 +29,9 @@ from nybble.engine.loading import load
 from nybble.engine.lora_request import LoRARequest
 from nybble.engine.model_files import open_tokenizer
 from nybble.engine.neighbours import Neighbour, memory_alone
+from nybble.engine.offload.choice import LargerStepError
 from nybble.engine.options import EngineOptions
-from nybble.engine.outputs import Update
+from nybble.engine.outputs import ExpertStats, Update, expert_hit_rate
 from nybble.engine.proposer import HeadProposer, ModelProposer, NgramProposer, Proposer
 from nybble.engine.request import Request, Sequence
 from nybble.engine.runner import Launch
@@ -61,9 +62,10 @@ class Engine:
         chat_template: str | None = None,
         neighbours: abc.Sequence[Neighbour] = (),
     ) -> None:
+        step_bytes = None
         while True:
             try:
-                self._start(model, options, chat_template, neighbours)
+                self._start(model, options, chat_template, neighbours, step_bytes)
                 return
             except KernelError as error:
                 if options.backend != "auto" or options.deterministic or options.attention_backend != "triton":
@@ -73,6 +75,9 @@ class Engine:
             except DefaultHeadError as error:
                 log.warning("%s", error)
                 options = replace(options, speculative_model="none")
+            except LargerStepError as error:
+                log.warning("Starting again, with more of the weights in host memory. %s", error)
+                step_bytes = error.step_bytes
             vars(self).clear()
             gc.collect()  # the weights are loaded again
 
@@ -82,6 +87,7 @@ class Engine:
         options: EngineOptions,
         chat_template: str | None,
         neighbours: abc.Sequence[Neighbour],
+        step_bytes: int | None,
     ) -> None:
         target = describe_target(model, options)
         self.model = target.model
@@ -94,15 +100,21 @@ class Engine:
         overrides = options.override_generation_config or {}
         generation = with_generation_overrides(_generation_config(target, self.tokenizer, options), overrides)
         vision = PendingVision(target, lambda: self.tokenizer, options)
-        memory = memory_alone(neighbours, device_memory(self.backend.device))
-        drafts = DraftChoice(target, vision, vision.with_room(options), memory)
+        memory = device_memory(self.backend.device)
+        drafts = DraftChoice(target, vision, vision.with_room(options), memory_alone(neighbours, memory))
+        with drafts.loading():
+            drafts.offload(memory, neighbours, step_bytes)
         models, self._has_head = drafts.models, isinstance(drafts.models[-1], PendingHead)
         if len(models) > 1 and not self._has_head:
             check_same_tokens(target, self.tokenizer, models[1], options.trust_remote_code)
         self.options = replace(drafts.options, kv_cache_dtype=target.footprint.cache_dtype(options.kv_cache_dtype))
+        self.offload = target.offload
         disk = PendingStore(models, vision, self.options) if options.has_disk_cache else None
+        # A head that nobody asked for goes before any weight does, and so do the other models.
+        is_alone = not (drafts.is_default or any(other.is_loaded for other in neighbours))
+        may_offload = options.cpu_offload_gb is None and not memory.is_host and is_alone and step_bytes is None
         with drafts.loading():
-            self.memory, self._runner = load(models, self.options, vision, neighbours, drafts.check)
+            self.memory, self._runner = load(models, self.options, vision, neighbours, drafts.check, may_offload)
         self._disk = disk.open(self._runner.cache, self.memory.limits) if disk else None
         self.info = EngineInfo(
             limits=self.memory.limits,
@@ -116,7 +128,7 @@ class Engine:
             why_blind=vision.why_blind,
         )
         self._scheduler = self._new_scheduler(self._disk)
-        self._overlaps = options.overlaps_on(self.backend.device.type)
+        self._overlaps = self.options.overlaps_on(self.backend.device.type)
         self._ahead: Launch | None = None  # the next step, if it is already under way
         self._token_rules = generation.rules
         self._seeds = random.Random(options.seed)
@@ -247,6 +259,8 @@ class Engine:
         self._scheduler = self._new_scheduler(self._disk)  # first steps are slow, and would mislead its cost model
         forward = self._runner.forward
         forward.graphs.num_replays = forward.num_rows = forward.num_padded_rows = 0
+        if forward.offloader:
+            forward.offloader.stats.reset()
 
     def report_progress_to(self, callback: Callable[[], object]) -> None:
         """It is called again and again while a vision tower runs, which may take far longer than any other step."""
@@ -260,11 +274,13 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         scheduler, cache = self._scheduler, self._scheduler.cache
         limits, forward = self.info.limits, self._runner.forward
+        experts = asdict(forward.offloader.stats if forward.offloader else ExpertStats())
         return {
             "backend": self.backend.name,
             "model_impl": self.model.config.impl,
             "speculative_model": self.options.speculative_model or "none",
             "weight_bytes": self.memory.weight_bytes,
+            "offloaded_bytes": self.memory.offloaded_bytes,
             "kv_cache_dtype": self.options.kv_cache_dtype,
             "kv_cache_bytes": self.memory.cache_bytes,
             "max_model_len": limits.max_model_len,
@@ -282,6 +298,8 @@ class Engine:
             "num_running": len(scheduler.running),
             "num_waiting": len(scheduler.waiting),
             **asdict(scheduler.stats),
+            **experts,
+            "expert_hit_rate": expert_hit_rate(experts),
             "num_encoded_images": encoder.cache.num_misses if (encoder := self._runner.image_encoder) else 0,
             "num_replayed_steps": forward.graphs.num_replays,
             "num_adapter_loads": forward.adapters.num_loads,

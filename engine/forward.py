@@ -13,8 +13,9 @@ from torch import Tensor
 from nybble.engine.adapter_batch import AdapterBatch, NoAdapters
 from nybble.engine.adapters import Adapters
 from nybble.engine.batches import BatchShape, Buckets, count_integers, lay_out, view_batch
-from nybble.engine.graph_cache import GraphCache
+from nybble.engine.graph_cache import MAX_CAPTURED_TOKENS, GraphCache
 from nybble.engine.limits import Limits
+from nybble.engine.offload.offloader import Offloader
 from nybble.engine.options import EngineOptions
 from nybble.engine.plan import ChunkInput
 from nybble.engine.sizing import rows_per_slice
@@ -24,13 +25,13 @@ from nybble.models.protocol import Model
 
 log = logging.getLogger(__name__)
 
-# Where steps are not padded. In a larger step, Python's share is too small to matter.
-MAX_CAPTURED_TOKENS, MAX_GRAPHS = 64, 256
+MAX_GRAPHS = 256  # where steps are not padded
 RunModel = Callable[[Batch], Tensor]
 
 
 class Forward:
     only_decodes = False
+    offloader: Offloader | None = None  # of a model that is not all on the device
 
     def __init__(self, model: Model, limits: Limits, options: EngineOptions, adapters: Adapters | None = None) -> None:
         backend, config = model.backend, model.config
@@ -84,9 +85,14 @@ class Forward:
     def load(self, chunks: Sequence[ChunkInput], shape: BatchShape) -> None:
         integers = lay_out(chunks, shape, self._limits.block_size, len(self._limits.groups), self._marks_drafts)
         self._integers[: len(integers)].copy_(pinned(integers, self._device), non_blocking=True)
+        if self.offloader:
+            self.offloader.begin_step(chunks, shape, self._limits, self._marks_drafts)
+
+    def is_captured(self, shape: BatchShape) -> bool:
+        return bool(self.buckets and not self.offloader) or shape.num_tokens <= MAX_CAPTURED_TOKENS
 
     def run(self, shape: BatchShape) -> Tensor:
-        if self.buckets or shape.num_tokens <= MAX_CAPTURED_TOKENS:
+        if self.is_captured(shape):
             # A graph keeps its work, and a cycle would keep the model in memory after its last use.
             work = partial(type(self).run_eagerly, cast(Forward, weakref.proxy(self)), shape)
             return self.graphs.run((shape, self.adapters.is_active), work)

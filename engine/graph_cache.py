@@ -7,6 +7,9 @@ from typing import Any
 
 from nybble.kernels.backend import CaptureError, Graph, GraphCapturer
 
+# Where steps are not padded, or go to the host. In a larger one, Python's share is too small to matter.
+MAX_CAPTURED_TOKENS = 64
+
 
 class GraphCache:
     def __init__(self, capturer: GraphCapturer | None, max_graphs: int) -> None:

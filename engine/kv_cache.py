@@ -20,29 +20,31 @@ from nybble.kernels.streams import SideStream
 class KvCache:
     """A block is the same index in the tensors of every layer of its cache group, a draft model's too."""
 
-    def __init__(self, backend: Backend, limits: Limits) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, limits: Limits, host: Backend | None = None) -> None:
+        """`host` is the back end of any layers that run on the CPU, beside a GPU."""
+        self._backend, self._host_backend = backend, host
         self._limits = limits
         self._side = SideStream(backend.device)
         self.tensors: list[list[Tensor]] = [[] for _ in range(len(limits.groups) + 1)]  # by `Move.group`
+        self._of_host_layers: list[set[int]] = [set() for _ in self.tensors]  # as indexes into those
         self._num_on_host = [*(group.num_host_blocks for group in limits.groups), limits.num_host_states]
         self._host_tensors: dict[int, list[Tensor]] = {}
         self._staging: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # the device's tensors, and the host's
         self._leaving: set[tuple[int, int]] = set()  # groups and blocks that may still be on their way to the host
         weakref.finalize(self, self._side.finish).atexit = False  # torch does not know what a copy still reads
 
-    def add_layer(self, spec: CacheSpec, window: int | None, num_spare: int = 0) -> LayerCache:
+    def add_layer(self, spec: CacheSpec, window: int | None, num_spare: int = 0, on_host: bool = False) -> LayerCache:
         """Spare blocks follow the pool's, and only this layer has them."""
         group = self._limits.group_of(window)
         num_blocks = self._limits.groups[group].num_blocks + 1 + num_spare
-        layer = self._backend.new_cache(spec, num_blocks, self._limits.block_size)
-        self.tensors[group] += tensors_of(layer)
+        layer = self._backend_of(on_host).new_cache(spec, num_blocks, self._limits.block_size)
+        self._add(group, tensors_of(layer), on_host)
         return layer
 
-    def add_state(self, spec: StateSpec) -> LayerState:
+    def add_state(self, spec: StateSpec, on_host: bool = False) -> LayerState:
         spec = replace(spec, max_drafts=self._limits.max_drafts)
-        state = allocate_state(spec, self._limits.num_states + 1, self._backend.device)
-        self.tensors[-1] += state.tensors
+        state = allocate_state(spec, self._limits.num_states + 1, self._backend_of(on_host).device)
+        self._add(-1, state.tensors, on_host)
         return state
 
     def block_bytes(self, group: int) -> int:
@@ -71,13 +73,13 @@ class KvCache:
 
     def move(self, moves: Sequence[Move]) -> Callable[[], float | None]:
         """Steps go on while blocks are swapped out, and wait for any other move. Returns `SideStream.run`'s timer."""
-        ends = {(kind, group): self._ends(kind, group) for kind, group in {(move.kind, move.group) for move in moves}}
+        ends = {(kind, group): self._sides(kind, group) for kind, group in {(move.kind, move.group) for move in moves}}
 
         def copy() -> None:
             for run in _independent_runs(sorted(moves, key=lambda move: move.group)):
-                sources, targets = ends[run[0].kind, run[0].group]
-                if sources:
-                    self._backend.copy_blocks(sources, targets, [(move.source, move.target) for move in run])
+                pairs = [(move.source, move.target) for move in run]
+                for backend, sources, targets in ends[run[0].kind, run[0].group]:
+                    backend.copy_blocks(sources, targets, pairs)
 
         seconds = self._side.run(copy)
         if all(kind in ("swap out", "to disk") for kind, _ in ends):
@@ -97,6 +99,28 @@ class KvCache:
             states = ((len(self._limits.groups), chunk.state) for chunk in chunks)
             if self._side.is_idle or not self._leaving.isdisjoint(chain(written, states)):
                 self._join()
+
+    def _backend_of(self, on_host: bool) -> Backend:
+        backend = self._host_backend if on_host else self._backend
+        assert backend
+        return backend
+
+    def _add(self, group: int, tensors: list[Tensor], on_host: bool) -> None:
+        if on_host:
+            self._of_host_layers[group].update(range(len(self.tensors[group]), len(self.tensors[group]) + len(tensors)))
+        self.tensors[group] += tensors
+
+    def _sides(self, kind: str, group: int) -> list[tuple[Backend, list[Tensor], list[Tensor]]]:
+        """Each back end's sources and targets. Layers on the CPU run within `launch`, so theirs can go at once."""
+        sources, targets = self._ends(kind, group)
+        sides = []
+        for on_host in (False, True):
+            indexes = [index for index in range(len(sources)) if (index in self._of_host_layers[group]) == on_host]
+            if indexes:
+                sides.append(
+                    (self._backend_of(on_host), [sources[at] for at in indexes], [targets[at] for at in indexes])
+                )
+        return sides
 
     def _ends(self, kind: str, group: int) -> tuple[list[Tensor], list[Tensor]]:
         """The sources and the targets."""

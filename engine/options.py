@@ -128,6 +128,12 @@ class EngineOptions:
     )
     kv_cache_memory: int | str | None = option(None, "The size of the KV cache: bytes, or such as 512MB or 2GiB.")
     num_blocks: int | None = option(None, "The size of the KV cache, in blocks.", minimum=1)
+    cpu_offload_gb: float | None = option(
+        None,
+        "GiB of weights to keep off the GPU, in host memory: experts first, then whole layers. "
+        "Default: as much as is needed to fit. 0 refuses a model that does not.",
+        minimum=0,
+    )
     preemption_mode: str = option(
         "auto", "How a request that lost its blocks gets them back.", ("auto", "recompute", "swap")
     )

@@ -1,8 +1,8 @@
 """What comes out of the engine: updates step by step, the whole outputs that they add up to, and counters."""
 
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from nybble.engine.sampling_params import SamplingParams
@@ -121,6 +121,27 @@ class Collector:
         for rank, (token_id, logprob) in enumerate(choice.top, 1):
             logprobs.setdefault(token_id, Logprob(logprob, rank, self._decode(token_id)))
         return logprobs
+
+
+@dataclass(slots=True)
+class ExpertStats:
+    """The counters of `stats()` for experts in host memory. An expert counts once in a step, for all its tokens."""
+
+    num_expert_hits: int = 0
+    num_expert_misses: int = 0
+    num_cpu_experts: int = 0  # the misses that ran on the CPU. The others were copied
+    num_streamed_experts: int = 0  # of those others, the ones that a large step did not leave in the LRU
+    num_expert_evictions: int = 0
+
+    def reset(self) -> None:
+        for counter in fields(self):
+            setattr(self, counter.name, 0)
+
+
+def expert_hit_rate(stats: Mapping[str, Any]) -> float | None:
+    """None until an expert has been looked up."""
+    num_lookups = stats["num_expert_hits"] + stats["num_expert_misses"]
+    return stats["num_expert_hits"] / num_lookups if num_lookups else None
 
 
 @dataclass(slots=True)

@@ -1,12 +1,14 @@
 """Divides memory among the weights, a step's temporaries and the KV cache, before the cache is allocated."""
 
 import logging
+import math
 import warnings
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ import torch
 from nybble.display import format_bytes
 from nybble.engine.limits import CacheGroup, Limits, window_blocks
 from nybble.engine.machine import Memory, host_memory
+from nybble.engine.offload.split import NO_OFFLOAD, Offload
 from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend, CacheSpec, GraphBackend
@@ -50,10 +53,12 @@ class MemoryPlan:
     cache_bytes: int  # with the recurrent states
     swap_bytes: int
     wanted_context: int
+    offloaded_bytes: int = 0  # of the weights
+    host_cache_bytes: int = 0  # of the cache: that of layers on the CPU
 
     @property
     def device_bytes(self) -> int:
-        return self.weight_bytes + self.step_bytes + self.cache_bytes
+        return self.weight_bytes - self.offloaded_bytes + self.step_bytes + self.cache_bytes - self.host_cache_bytes
 
 
 def rows_per_slice(vocab_size: int, backend: Backend, max_rows: int) -> int:
@@ -113,12 +118,14 @@ def activation_bytes(model: Model, num_tokens: int) -> int:
     return num_tokens * per_token * model.backend.dtype.itemsize + slack
 
 
-def check_fit(weight_bytes: int, running_bytes: int, memory: Memory) -> None:
+def check_fit(weight_bytes: int, running_bytes: int, memory: Memory, options: EngineOptions | None = None) -> None:
     if weight_bytes + running_bytes > memory.free_bytes:
+        is_limited = options and options.cpu_offload_gb is not None and not memory.is_host
+        hint = " Without --cpu-offload-gb, as much as is needed goes to host memory." if is_limited else ""
         raise OptionError(
             f"The model needs {format_bytes(weight_bytes)} for its weights and {format_bytes(running_bytes)} to run, "
             f"and only {format_bytes(memory.free_bytes)} of memory is free. Use a smaller or more quantized model "
-            "(--quantization int4 quantizes one while loading), or free some memory."
+            f"(--quantization int4 quantizes one while loading), or free some memory.{hint}"
         )
 
 
@@ -130,6 +137,7 @@ def plan_memory(
     memory: Memory,
     measured_step_bytes: int | None = None,
     tower: TowerBytes = NO_TOWER_BYTES,
+    offload: Offload = NO_OFFLOAD,
 ) -> MemoryPlan:
     """`models` are the target and any draft model or head, not yet loaded, and `specs` all their layers'."""
     target, block_size = models[0], options.block_size
@@ -150,17 +158,21 @@ def plan_memory(
     state_bytes = bytes_per_state(models, max_drafts)
     staging = 2 * (staged_blocks(block_bytes) * block_bytes + state_bytes) if options.has_disk_cache else 0
     step += staging if memory.is_host else 0
-    spare = memory.free_bytes - weight_bytes - step
-    check_fit(weight_bytes, step + block_bytes, memory)
+    on_host = HostCache(offload, split, target, specs, state_bytes, max_drafts)
+    spare = memory.free_bytes - (weight_bytes - offload.num_bytes) - step
+    check_fit(weight_bytes - offload.num_bytes, step + block_bytes, memory, options)
     context_bytes = split.num_bytes(split.blocks(split.one_context, share=0)) + 2 * state_bytes
-    cache_bytes = _cache_bytes(options, memory, spare, context_bytes, block_bytes)
+    cache_bytes = _cache_bytes(options, memory, spare, on_host.device_part(context_bytes), block_bytes)
+    cache_bytes = cache_bytes if options.kv_cache_memory is not None else on_host.whole(cache_bytes)
+    spare = on_host.whole(spare)
     num_seqs, num_states = count_states(state_bytes, cache_bytes // 2, num_seqs, options.max_num_seqs is None)
     blocks = (
         [options.num_blocks] * len(split.windows)
         if options.num_blocks
         else split.fit(cache_bytes - num_states * state_bytes)
     )
-    if not specs or (memory.is_host and all(getattr(options, name) is None for name in MEMORY_OPTIONS)):
+    has_host_blocks = memory.is_host or bool(offload.cache_indexes)
+    if not specs or (has_host_blocks and all(getattr(options, name) is None for name in MEMORY_OPTIONS)):
         blocks = [min(count, num_seqs * split.whole_context) for count in blocks]
     paged_bytes = split.num_bytes(blocks)
     used_bytes = paged_bytes + num_states * state_bytes
@@ -176,6 +188,9 @@ def plan_memory(
         )
     max_model_len = context if blocks[0] >= split.one_context else blocks[0] * block_size
     host_spare = spare - used_bytes if memory.is_host else max(host_memory().free_bytes - staging, 0)
+    host_cache_bytes = on_host.num_bytes(blocks, num_states)
+    if offload:
+        host_spare = max(offload.host_spare_bytes - host_cache_bytes - staging, 0)
     if target.backend.device.type == "cuda":
         host_spare //= 2  # torch may round pinned memory up to a power of two
     swappable_bytes = paged_bytes + num_seqs * state_bytes
@@ -198,7 +213,7 @@ def plan_memory(
         context_note=target.config.context_note,
     )
     host_bytes = split.num_bytes(host_blocks) + host_states * state_bytes
-    return MemoryPlan(limits, weight_bytes, step, used_bytes, host_bytes, context)
+    return MemoryPlan(limits, weight_bytes, step, used_bytes, host_bytes, context, offload.num_bytes, host_cache_bytes)
 
 
 def bytes_per_state(models: Sequence[Model], max_drafts: int) -> int:
@@ -231,7 +246,7 @@ def announce_context(plan: MemoryPlan, options: EngineOptions) -> None:
         return
     message = f"The KV cache holds {fitting} tokens, so the context is lowered to that from {wanted}."
     if options.max_model_len:
-        warnings.warn(f"{message} Raise --kv-cache-memory for more.", stacklevel=2)
+        warnings.warn(f"{message} Raise --kv-cache-memory for more, or on a GPU --cpu-offload-gb.", stacklevel=2)
     else:
         log.info(message)
 
@@ -261,6 +276,7 @@ class KvCacheSplit:
         token_bytes = Counter[int | None]()
         for spec, window in zip(specs, windows, strict=True):
             token_bytes[window if window and window < context else None] += spec.bytes_per_token
+        self.block_size = block_size
         self.windows = sorted(token_bytes, key=lambda window: -(window or context)) or [None]
         # A model with only recurrent layers still counts its tokens in blocks.
         self.block_bytes = [block_size * max(token_bytes[window], 1) for window in self.windows]
@@ -295,6 +311,46 @@ class KvCacheSplit:
             return self.blocks(first)
         first = max_count(self.one_context, partial(self.blocks, share=0))
         return self.blocks(first, max_count(first // 2, partial(self.blocks, first)))
+
+
+class HostCache:
+    """The part of the cache that layers on the CPU keep. A block or a state has a part on each side."""
+
+    def __init__(
+        self,
+        offload: Offload,
+        split: KvCacheSplit,
+        target: Model,
+        specs: Sequence[CacheSpec],
+        state_bytes: int,
+        max_drafts: int,
+    ) -> None:
+        attention_specs, state_specs = target.attention_specs, target.state_specs
+        self._block_bytes = [0] * len(split.windows)
+        for index in offload.cache_indexes:
+            window = attention_specs[index].window
+            group = split.windows.index(window) if window in split.windows else 0
+            self._block_bytes[group] += split.block_size * specs[index].bytes_per_token
+        states = [state_specs[index] for index in offload.state_indexes]
+        self._state_bytes = sum(replace(spec, max_drafts=max_drafts).num_bytes for spec in states)
+        pairs = zip([*self._block_bytes, self._state_bytes], [*split.block_bytes, state_bytes], strict=True)
+        shares = [part / whole for part, whole in pairs if whole]
+        # The largest on each side, so that they hold however the cache is divided among its groups and states.
+        self._host_share, self._device_share = max(shares), 1 - min(shares)
+        self._max_bytes = offload.host_spare_bytes // 2
+
+    def device_part(self, cache_bytes: int) -> int:
+        return math.ceil(cache_bytes * self._device_share) if self._host_share else cache_bytes
+
+    def whole(self, device_bytes: int) -> int:
+        """The largest cache that takes this much of the device, and fits the host."""
+        if not self._host_share or device_bytes < 0:
+            return device_bytes
+        by_device = device_bytes / self._device_share if self._device_share else math.inf
+        return int(min(by_device, self._max_bytes / self._host_share))
+
+    def num_bytes(self, blocks: Sequence[int], num_states: int) -> int:
+        return sum(map(mul, blocks, self._block_bytes)) + num_states * self._state_bytes
 
 
 def count_states(state_bytes: int, max_bytes: int, num_seqs: int, may_lower: bool) -> tuple[int, int]:

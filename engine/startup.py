@@ -9,10 +9,11 @@ from nybble.display import format_bytes
 from nybble.engine.adapters import Adapters
 from nybble.engine.machine import usable_cores
 from nybble.engine.model_files import open_model
+from nybble.engine.offload.split import NO_OFFLOAD, Offload
 from nybble.engine.options import ONLINE_QUANTIZATIONS, EngineOptions
 from nybble.engine.sizing import MemoryPlan
 from nybble.errors import CheckpointError, OptionError
-from nybble.kernels.backend import CACHE_SCALES, Backend, CacheSpec
+from nybble.kernels.backend import CACHE_SCALES, Backend, CacheSpec, GraphBackend
 from nybble.kernels.select import select_backend
 from nybble.models.checkpoint.checkpoint import Checkpoint, lowercase, method_of
 from nybble.models.config import ModelConfig
@@ -45,6 +46,8 @@ class PoolingModelError(CheckpointError):
 
 class PendingModel(Loader):
     """Checked against its checkpoint and the options, and not yet loaded."""
+
+    offload: Offload = NO_OFFLOAD
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, backend: Backend, options: EngineOptions) -> None:
         quantization = online_quantization(checkpoint, options.quantization)
@@ -187,6 +190,14 @@ def describe_impl(config: ModelConfig) -> str:
     return f"{config.family}, as transformers' modules ({config.wrapped.class_name}), because {config.wrapped.why}"
 
 
+def _describe_offload(target: PendingModel, options: EngineOptions) -> str:
+    if not target.offload:
+        return ""
+    is_eager = options.enforce_eager or target.model.eager_reason
+    has_graphs = isinstance(target.model.backend, GraphBackend) and not is_eager
+    return f"Offloaded: {target.offload.describe()}. {target.offload.describe_steps(has_graphs)}".rstrip() + "\n"
+
+
 def summarize(models: Sequence[PendingModel], memory: MemoryPlan, options: EngineOptions) -> str:
     """That, and what fits."""
     limits = memory.limits
@@ -194,6 +205,7 @@ def summarize(models: Sequence[PendingModel], memory: MemoryPlan, options: Engin
     states = f" Recurrent states: {limits.num_states}, for {limits.max_num_seqs} sequences at once."
     return (
         f"{describe_weights(models, memory.step_bytes)}\n"
+        f"{_describe_offload(models[0], options)}"
         f"Context: {limits.max_model_len:,} tokens. KV cache: {options.kv_cache_dtype}, "
         f"{limits.num_blocks * limits.block_size:,} tokens in up to {format_bytes(memory.cache_bytes)}{swap}."
         f"{states if limits.num_states else ''}"

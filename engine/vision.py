@@ -54,9 +54,18 @@ class PendingVision:
         with self._or_blind():
             self._describe(get_tokenizer)
 
+    @property
+    def needs_whole_images(self) -> bool:
+        return bool(self.info and self.info.family.two_way_layers)
+
+    def make_room_for_weights(self) -> None:
+        """Where weights leave the GPU, the room for the largest images would slow every token down."""
+        if self.info and self._largest.num_tokens > SMALLER_IMAGES[0]:
+            self._limit_images(SMALLER_IMAGES[0], "For lack of memory", logging.WARNING)
+
     def with_room(self, options: EngineOptions) -> EngineOptions:
         """Two-way attention needs a whole run of an image in one step, beside a token of every other sequence."""
-        if not (self.info and self.info.family.two_way_layers):
+        if not self.needs_whole_images:
             return options
         num_seqs, num_tokens = batch_limits(options, self._tower.device)
         if num_tokens >= (needed := self._largest.longest_run + num_seqs):

@@ -5,7 +5,7 @@ Activations are flat [tokens, width] tensors with contiguous rows, in the back e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -228,6 +228,27 @@ class GraphBackend(GraphCapturer, Protocol):
 
     def prepare_kernels(self, steps: Callable[[], object], num_threads: int) -> None:
         """Compiles and checks every kernel that `steps` would launch. They run on garbage, perhaps several times."""
+
+
+@runtime_checkable
+class OffloadingBackend(Protocol):
+    """A back end whose device may hold only a part of a model. A stack is what `pack_experts` gives."""
+
+    def between_graphs(self, work: Callable[[], None]) -> None:
+        """Calls `work` at this point of the step, and of each replay, whose graph is cut in two here.
+
+        It may wait for the device. It must keep no tensor of the step, and what follows may not depend on whether it
+        has run: a capture only notes it.
+        """
+
+    def experts_layout(self, stack: Any) -> Hashable:
+        """Equal for stacks that can hold each other's experts."""
+
+    def new_experts(self, like: Any, count: int, on_host: bool) -> Any:
+        """An uninitialized stack, on the device or in pinned memory."""
+
+    def copy_experts(self, source: Any, target: Any, pairs: Sequence[tuple[int, int]]) -> None:
+        """Between places of two stacks, in order with the device's other work. The host does not wait."""
 
 
 class Backend(Protocol):

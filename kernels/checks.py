@@ -210,7 +210,12 @@ class OpChecker:
     def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Comparisons:
         gate_up = tuple(map(self._reference_weight, experts.gate_up))
         theirs = experts._replace(gate_up=gate_up, down=self._reference_weight(experts.down))
-        scores = self._fill(shares.new_empty(len(x), len(theirs.down)))
+        num_experts = len(theirs.down if experts.slots is None else experts.slots)
+        if experts.slots is not None:  # from all over the stacks, and every third has none
+            slots = torch.linspace(len(theirs.down) - 1, 0, num_experts, device=x.device).int()
+            slots[2::3] = -1
+            experts, theirs = experts._replace(slots=slots), theirs._replace(slots=slots)
+        scores = self._fill(shares.new_empty(len(x), num_experts))
         chosen, shares = self._reference.route(scores, Routing(chosen.shape[1]))
         expected = self._reference.moe(self._fill(x), chosen, shares, theirs)
         allowed = self._allowed(experts.gate_up[0]) + self._allowed(experts.down)

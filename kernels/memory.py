@@ -3,8 +3,11 @@
 import contextlib
 import math
 import mmap
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -83,6 +86,47 @@ def stack_parts(
 def pinned(host: Tensor, device: torch.device) -> Tensor:
     """A GPU copies from pageable memory only once it has caught up. torch keeps pinned memory until it is copied."""
     return host.pin_memory() if device.type == "cuda" else host
+
+
+def allocate_staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small buffer on the host, which the device copies to and from, in graphs too."""
+    return torch.zeros(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def allocate_pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For weights that the device copies from the host. torch's own pinned memory is rounded up to a power of two."""
+    num_bytes = math.prod(shape) * dtype.itemsize
+    if device.type != "cuda" or num_bytes < OWN_PAGES_BYTES:
+        return allocate_staging(shape, dtype, device)
+    region = map_huge_pages(num_bytes)
+    array = numpy.frombuffer(region, numpy.uint8)
+    if int(torch.cuda.cudart().cudaHostRegister(array.ctypes.data, num_bytes, 0)) == 0:
+        weakref.finalize(array, _unpin, array.ctypes.data, region, device).atexit = False
+    else:
+        with contextlib.suppress(RuntimeError):  # the next launch reports that error, and so clears it
+            torch.ones(1, device=device)
+        warnings.warn("The driver pins no more host memory, so some experts reach the GPU more slowly.", stacklevel=1)
+    return torch.from_numpy(array).view(dtype).view(shape)
+
+
+def _unpin(address: int, region: mmap.mmap, device: torch.device) -> None:
+    """`region` stays mapped until this returns."""
+    with contextlib.suppress(RuntimeError):  # after a fault, the GPU reads nothing more
+        torch.cuda.synchronize(device)
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def copy_rows(sources: Sequence[Tensor], targets: Sequence[Tensor], pairs: Sequence[tuple[int, int]]) -> None:
+    """By a GPU's copy engine, which takes none of its cores. Rows that are neighbours on both sides go together."""
+    runs: list[list[int]] = []
+    for row, to_row in pairs:
+        if runs and (row, to_row) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
+            runs[-1][2] += 1
+        else:
+            runs.append([row, to_row, 1])
+    for source, target in zip(sources, targets, strict=True):
+        for row, to_row, count in runs:
+            target[to_row : to_row + count].copy_(source[row : row + count], non_blocking=True)
 
 
 def upload(host: Tensor, device: torch.device) -> Tensor:

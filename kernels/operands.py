@@ -52,6 +52,12 @@ class PackedExperts(NamedTuple):
     down: Any
     activation: Activation
     is_gated: bool = True  # if not, `gate_up` is one projection, and all of it goes through the activation
+    # Only for an `OffloadingBackend`. [experts] int32: each one's place in the stacks. One at -1 adds nothing.
+    slots: Tensor | None = None
+
+    @property
+    def stacks(self) -> tuple[Any, ...]:
+        return *self.gate_up, self.down
 
 
 @dataclass(frozen=True)

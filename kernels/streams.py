@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 
+def wait_for_stream(device: torch.device) -> None:
+    """Until all that the current stream has queued is done. Side streams go on."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 class CopyToHost:
     """Tensors on their way to the host. Reading them waits for no work that was queued after them."""
 

@@ -79,6 +79,7 @@ class Loader:
         self._unwanted_biases: list[StoredModule] = []
         self.vectors: dict[tuple[nn.Module, str], PendingVector] = {}
         self.linears: dict[Linear, PendingLinear] = {}
+        self.host_backends: dict[nn.Module, Backend] = {}  # of the modules that are not on the model's device
         self._claim_embedding_and_head()
         for module in self.model.modules():
             self._claim(module)
@@ -124,12 +125,12 @@ class Loader:
             # Largest first: its temporaries then come while little else is in memory.
             order = sorted(sizes, key=sizes.__getitem__, reverse=True)
             for linear, runs in zip(order, self._read_ahead(order), strict=True):
-                self.linears[linear].load(model.backend, runs)
+                self.linears[linear].load(self.host_backends.get(linear, model.backend), runs)
                 runs.clear()  # or they would stay while the next are awaited
                 footprint.specs[linear] = self.linears[linear].specs
                 bar.update(sizes[linear])
-            for vector in self.vectors.values():
-                vector.load(model.backend)
+            for (module, _), vector in self.vectors.items():
+                vector.load(self.host_backends.get(module, model.backend))
         if self.is_tied:
             model.model.embed_tokens.weights = model.lm_head.weights
         link(model, dataflow)

@@ -133,6 +133,7 @@ def _task_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     needed, free = format_bytes(facts["memory_needed_bytes"]), format_bytes(facts["free_bytes"])
     if facts["task"] == "generate":
         return [
+            *([("Offloaded", facts["offload"])] if facts["offload"] else []),
             ("Memory needed", f"{needed} and the KV cache; {free} is free"),
             ("KV cache", f"{facts['kv_cache_dtype']}, {format_bytes(facts['kv_cache_bytes_per_token'])} per token"),
             *([("Takes", "text and images")] if facts["takes_images"] else []),

@@ -3,7 +3,12 @@
 ADVICE = {
     "-m -hf -hfr --hf-repo -hff --hf-file": "Give the model first, with no flag: FILE.gguf or owner/repo:Q4_K_M",
     "-c --ctx-size": "Use --max-model-len, which is for each request",
-    "-ngl --gpu-layers --n-gpu-layers": "Leave it out: with a GPU, all layers run there. --backend cpu runs none there",
+    "-ngl --gpu-layers --n-gpu-layers": (
+        "Leave it out: all layers that fit run on the GPU. --cpu-offload-gb keeps more off it, and --backend cpu all"
+    ),
+    "-cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor": (
+        "Leave it out: experts that do not fit go to host memory by themselves. --cpu-offload-gb sets how much does"
+    ),
     "--jinja -fa --flash-attn -cb --cont-batching --metrics --reasoning-format": "Leave it out: nybble needs none",
     "--mlock --no-mmap": "Leave it out: nybble reads the weights into its own memory",
     "-t": "Use --threads",

@@ -64,6 +64,8 @@ def examine_model(setup: Setup) -> Finding:
     if found["problem"]:
         return Finding(status, f"{name} does not fit.", found["problem"], facts)
     needs = format_bytes(found["memory_needed_bytes"])
+    if found.get("offloaded_bytes"):
+        needs += f" beside {format_bytes(found['offloaded_bytes'])} that are offloaded to host memory"
     return Finding(
         "ok", f"{name} needs {needs}, and fits with {found['max_model_len']:,} tokens of context.", None, facts
     )

@@ -94,7 +94,8 @@ class EngineProcess:
         self.stats = ready.stats
         self._ready = ready
         self._on_failure = on_failure
-        timeout_s = timeout_s or (GPU_TIMEOUT_S if ready.stats["backend"] == "triton" else CPU_TIMEOUT_S)
+        is_all_on_gpu = ready.stats["backend"] == "triton" and not ready.stats["offloaded_bytes"]
+        timeout_s = timeout_s or (GPU_TIMEOUT_S if is_all_on_gpu else CPU_TIMEOUT_S)
         self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._watch(timeout_s))]
         return ready
 

@@ -14,7 +14,7 @@ from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.engine_process import EngineProcess, MakeRoom, UnavailableError
 from nybble.app.hosting.fingerprint import Stamps, file_stamps
 from nybble.app.hosting.served import ServedModel, tokenizer_of
-from nybble.engine.outputs import EngineStats
+from nybble.engine.outputs import EngineStats, ExpertStats, expert_hit_rate
 from nybble.errors import CheckpointError
 from nybble.models.tokenization.tokenizer import Tokenizer
 
@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 STOPPING = "The server is shutting down."
 UNLOADED = "The model was unloaded."
 MAX_LOADS = 3  # of a model whose files keep changing
-COUNTERS = [field.name for field in fields(EngineStats) if field.name.startswith("num_")]
-GAUGES = ["weight_bytes", "kv_cache_bytes", "num_used_blocks", "num_cached_blocks", "num_running", "num_waiting"]
+COUNTERS = [field.name for field in (*fields(EngineStats), *fields(ExpertStats)) if field.name.startswith("num_")]
+GAUGES = ["weight_bytes", "offloaded_bytes", "kv_cache_bytes"]
+GAUGES += ["num_used_blocks", "num_cached_blocks", "num_running", "num_waiting"]
 
 PendingTokenizer = asyncio.Future[Tokenizer | None]
 
@@ -76,7 +77,8 @@ class HostedModel:
         """The engine's. The counters are of this model since the server started, whichever engine ran it."""
         live = self.engine.stats if self.engine and self.state == "ready" else {}
         counters = {name: self._past_counters[name] + live.get(name, 0) for name in COUNTERS}
-        own = {"model": self.entry.name, "state": self.state, "num_restarts": self.num_restarts}
+        own: dict[str, Any] = {"model": self.entry.name, "state": self.state, "num_restarts": self.num_restarts}
+        own["expert_hit_rate"] = expert_hit_rate(counters)
         return (live or self._last_stats | dict.fromkeys(GAUGES, 0)) | counters | own
 
     def start_process(self) -> None:

@@ -29,6 +29,7 @@ GAUGES = {
     "vllm:num_requests_waiting": ("num_waiting", "Requests that wait for blocks, or for room under max_num_seqs."),
     "vllm:kv_cache_usage_perc": ("used_share", "The share of KV blocks in use, from 0 to 1."),
     "nybble:weight_bytes": ("weight_bytes", "Memory that the weights take. 0 while the model is not loaded."),
+    "nybble:offloaded_bytes": ("offloaded_bytes", "Of the weights, those that are in host memory and not on the GPU."),
     "nybble:disk_cache_bytes": (
         "disk_cache_bytes",
         "The prefix cache on disk, of all models, at this one's last write.",
@@ -48,6 +49,9 @@ COUNTERS = {
     "nybble:disk_cache_failed_reads": ("num_disk_failed_reads", "Blocks on disk that were damaged, or had just gone."),
     "nybble:disk_cache_written_blocks": ("num_disk_written_blocks", "Blocks written to disk."),
     "nybble:disk_cache_dropped_blocks": ("num_disk_dropped_blocks", "Blocks that the disk had no room or time for."),
+    "nybble:expert_cache_hits": ("num_expert_hits", "Offloaded experts that a step found on the GPU."),
+    "nybble:expert_cache_misses": ("num_expert_misses", "Offloaded experts that a step did not find there."),
+    "nybble:expert_cache_cpu_runs": ("num_cpu_experts", "Of those misses, the ones that ran on the CPU."),
     "nybble:engine_restarts": ("num_restarts", "Times that the engine died or hung."),
 }
 

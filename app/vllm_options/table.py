@@ -85,8 +85,8 @@ LIMITS = {
     "a draft model runs as stored, or is quantized like its target. Give a folder that holds the version you want": """
         speculative_config.quantization speculative_config.revision speculative_config.subfolder
         speculative_config.kv_cache_dtype=auto speculative_model_quantization""",
-    "nybble keeps all weights on its device. Use a quantized checkpoint or --quantization int4 to make them fit": """
-        cpu_offload_gb=0 cpu_offload_params offload_backend=auto offload_group_size=0 offload_num_in_group=1
+    "nybble chooses what to offload, experts first. Leave the option out, and give an amount with --cpu-offload-gb": """
+        cpu_offload_params offload_backend=auto offload_group_size=0 offload_num_in_group=1
         offload_prefetch_step=1 offload_params""",
     "only preempted requests leave the KV cache for host memory. --swap-space sizes that, and --prefix-cache-dir keeps "
     "prompts on disk": """

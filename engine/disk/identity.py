@@ -35,6 +35,7 @@ LEFT_OUT = {
     # These count by what they led to.
     *("backend", "model_impl", "quantization", "hf_overrides", "speculative_model", "lora_modules", "revision"),
     *("download_dir", "mmproj", "mm_processor_kwargs", "limit_mm_per_prompt", "language_model_only"),
+    "cpu_offload_gb",
 }
 PIECE_BYTES, READ_BYTES = 2**26, 2**20
 SETTLED_NS = 2 * 10**9  # a file that changed more recently could change again, and keep its coarse times
@@ -94,7 +95,10 @@ def _describe_model(model: PendingModel) -> object:
     # Where shards have the same tensor, their index chooses. A GGUF file's name decides nothing.
     homes = {} if checkpoint.gguf else {name: tensor.file_name for name, tensor in checkpoint.store.tensors.items()}
     settings = checkpoint.config | {GGUF_ORIGIN: None}, checkpoint.quantization_config
-    return settings, sorted(homes.items()), model.model.config.impl, model.quantization, model.cache_specs
+    # Experts that are only copied change no bit. How many of them the CPU runs varies from step to step anyway.
+    offload = model.offload
+    on_cpu = offload.host and (_describe_arithmetic(offload.host), offload.layer_indexes, offload.runs_experts_on_cpu)
+    return settings, sorted(homes.items()), model.model.config.impl, model.quantization, model.cache_specs, on_cpu
 
 
 def _describe_arithmetic(backend: Backend) -> object:

@@ -13,7 +13,7 @@ from nybble.engine.limits import EngineInfo
 from nybble.engine.model_files import open_tokenizer
 from nybble.engine.neighbours import Neighbour, memory_beside
 from nybble.engine.options import EngineOptions
-from nybble.engine.outputs import EngineStats, Update
+from nybble.engine.outputs import EngineStats, ExpertStats, Update
 from nybble.engine.pooling.params import PoolingInfo, PoolingSettings
 from nybble.engine.pooling.runner import PoolingRunner
 from nybble.engine.pooling.scheduler import PoolingScheduler, Text
@@ -126,6 +126,7 @@ class PoolingEngine:
             "backend": self.backend.name,
             "model_impl": loaded.model.config.impl,
             "weight_bytes": loaded.footprint.num_bytes,
+            "offloaded_bytes": 0,
             "kv_cache_dtype": loaded.cache_dtype,
             "kv_cache_bytes": self.memory.cache_bytes + self._runner.num_long_tokens * loaded.bytes_per_token,
             "max_model_len": limits.max_model_len,
@@ -138,6 +139,8 @@ class PoolingEngine:
             "num_running": num_running,
             "num_waiting": len(scheduler.short) + len(scheduler.long) - num_running,
             **asdict(self._stats),
+            **asdict(ExpertStats()),
+            "expert_hit_rate": None,
             "num_rows": self._runner.num_rows,
             "num_padded_rows": self._runner.num_padded_rows,
         }

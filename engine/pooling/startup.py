@@ -1,5 +1,7 @@
 """From a checkpoint and the options to a checked, empty pooling model, and the memory that it will take."""
 
+import warnings
+
 from nybble.engine.limits import CacheGroup, Limits
 from nybble.engine.machine import Memory, usable_cores
 from nybble.engine.model_files import open_tokenizer
@@ -33,6 +35,8 @@ class PendingPoolingModel(PoolingLoader):
                 f"{name} makes embeddings or scores, and only a model that writes text runs adapters unmerged. "
                 "Serve the adapter's own folder, with an unquantized base: it is then merged."
             )
+        if options.cpu_offload_gb:
+            warnings.warn(f"--cpu-offload-gb is for models that write text, so {name} stays whole.", stacklevel=2)
         pooling = read_pooling_config(checkpoint.source, checkpoint.config, options.convert, options.pooler_config)
         config = backbone_config(checkpoint.config, name)
         quantization = online_quantization(checkpoint, options.quantization)

@@ -1,6 +1,6 @@
 """The reference back end. Ops compute in float32 and round their results to `dtype`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 
@@ -41,6 +41,10 @@ def _best_first(merits: Tensor) -> Tensor:
     return merits.argsort(dim=1, descending=True, stable=True)
 
 
+class ReferenceStack(list[ReferenceWeight]):
+    device: torch.device
+
+
 class ReferenceBackend:
     name = "reference"
     needs_float_cache = False
@@ -66,6 +70,23 @@ class ReferenceBackend:
         self, spec: WeightSpec, count: int, experts: Iterable[tuple[Weight, Tensor | None]]
     ) -> list[ReferenceWeight]:
         return [self.pack(*expert) for expert in experts]
+
+    def between_graphs(self, work: Callable[[], None]) -> None:
+        work()
+
+    def experts_layout(self, stack: list[ReferenceWeight]) -> Hashable:
+        return stack[0].spec
+
+    def new_experts(self, like: list[ReferenceWeight], count: int, on_host: bool) -> ReferenceStack:
+        stack = ReferenceStack([like[0]] * count)
+        stack.device = CPU if on_host else self.device
+        return stack
+
+    def copy_experts(
+        self, source: list[ReferenceWeight], target: ReferenceStack, pairs: Sequence[tuple[int, int]]
+    ) -> None:
+        for index, to_index in pairs:
+            target[to_index] = source[index].to(target.device)
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         return allocate_cache(spec, num_blocks, block_size, self.device)
@@ -135,10 +156,13 @@ class ReferenceBackend:
     def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
+            index = expert if experts.slots is None else int(experts.slots[expert])
+            if index < 0:
+                continue
             tokens, ranks = (chosen == expert).nonzero().unbind(1)
-            gate_up = torch.cat([linear.linear(x[tokens].float(), weights[expert]) for weights in experts.gate_up], 1)
+            gate_up = torch.cat([linear.linear(x[tokens].float(), weights[index]) for weights in experts.gate_up], 1)
             gate, up = gate_up.chunk(2, 1) if experts.is_gated else (gate_up, None)
-            out = linear.linear(activate(gate, up, experts.activation), experts.down[expert])
+            out = linear.linear(activate(gate, up, experts.activation), experts.down[index])
             total[tokens] += out * shares[tokens, ranks, None]
         return total.to(x.dtype)
 

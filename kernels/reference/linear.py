@@ -24,6 +24,12 @@ class ReferenceWeight:
         tensors: dict = {name: _unpack_groups(values, self.spec) for name, values in _group_tensors(part).items()}
         return replace(part, codes=unpack_fields(part.codes, part.bits, self.spec.in_features), **tensors).dequantize()
 
+    def to(self, device: torch.device) -> "ReferenceWeight":
+        moved: dict = {name: value.to(device) for name, value in vars(self.stored).items() if isinstance(value, Tensor)}
+        return ReferenceWeight(
+            self.spec, replace(self.stored, **moved), None if self.bias is None else self.bias.to(device)
+        )
+
 
 def _group_tensors(weight: Weight) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in weight.row_tensors.items() if name in ("scales", "offsets")}
@@ -68,8 +74,7 @@ def pack(weight: Weight, bias: Tensor | None, device: torch.device) -> Reference
         tensors["codes"] = pack_fields(weight.codes, weight.bits)
         tensors |= {name: _pack_groups(values, spec) for name, values in _group_tensors(weight).items()}
         tensors = {name: allocate(value.shape, value.dtype).copy_(value) for name, value in tensors.items()}
-    stored = replace(weight, **{name: value.to(device) for name, value in tensors.items()})
-    return ReferenceWeight(spec, stored, None if bias is None else bias.to(device))
+    return ReferenceWeight(spec, replace(weight, **tensors), bias).to(device)
 
 
 def linear(x: Tensor, weight: ReferenceWeight, out: Tensor | None = None) -> Tensor:

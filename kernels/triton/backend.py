@@ -1,7 +1,8 @@
 """The Triton back end. Ops accumulate in float32 in a fixed order, and never wait for the device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -19,6 +20,7 @@ from nybble.kernels.backend import (
     LatentTransform,
     LayerCache,
 )
+from nybble.kernels.memory import allocate, allocate_pinned, copy_rows
 from nybble.kernels.operands import Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.triton import (
     adjusting,
@@ -86,6 +88,7 @@ class TritonBackend:
         self.can_capture = not self._external_attention or self._external_attention.can_be_captured
         self.needs_float_cache = self._external_attention is not None
         self._is_dry = False
+        self._cuts: list[Callable[[Callable[[], None]], None]] = []  # during a capture, what cuts its graph
 
     def describe(self) -> str:
         where = "interpreter on the CPU, as" if self.is_interpreted else f"on {self.gpu.name},"
@@ -120,8 +123,14 @@ class TritonBackend:
         if self.is_interpreted:
             from nybble.kernels.triton.interpreter import LaunchList
 
-            return LaunchList(step)
-        return self._graphs.capture(step)
+            return LaunchList(step, self._cuts)
+        return self._graphs.capture(step, self._cuts)
+
+    def between_graphs(self, work: Callable[[], None]) -> None:
+        if self._cuts:
+            self._cuts[-1](work)
+        else:
+            work()
 
     @cached_property
     def _graphs(self) -> GpuGraphs:
@@ -160,6 +169,17 @@ class TritonBackend:
         self, spec: WeightSpec, count: int, experts: Iterable[tuple[Weight, Tensor | None]]
     ) -> TritonWeight:
         return packing.pack_experts(experts, count, self.dtype, self.gpu)
+
+    def experts_layout(self, stack: TritonWeight) -> Hashable:
+        return stack.layout, stack.words.dtype, stack.bias is None
+
+    def new_experts(self, like: TritonWeight, count: int, on_host: bool) -> TritonWeight:
+        empty = partial(allocate_pinned if on_host else allocate, device=self.device)
+        stacks: dict = {name: empty((count, *part.shape[1:]), part.dtype) for name, part in like.tensors.items()}
+        return replace(like, **stacks)
+
+    def copy_experts(self, source: TritonWeight, target: TritonWeight, pairs: Sequence[tuple[int, int]]) -> None:
+        copy_rows([*source.tensors.values()], [*target.tensors.values()], pairs)
 
     def new_cache(self, spec: CacheSpec, num_blocks: int, block_size: int) -> LayerCache:
         if self._external_attention:
@@ -256,7 +276,7 @@ class TritonBackend:
         return route(scores, routing, self._isa("route"))
 
     def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Tensor:
-        tokens_per_expert = self._tile_tokens(len(x)) * chosen.shape[1] / len(experts.down.words)
+        tokens_per_expert = self._tile_tokens(len(x)) * chosen.shape[1] / moe.count_experts(experts)
         tile_of = partial(experts_tile, tokens_per_expert=tokens_per_expert, input_bytes=x.itemsize, gpu=self.gpu)
         return moe.moe(x, chosen, shares, experts, tile_of, self._isa("moe"))
 

@@ -15,11 +15,15 @@ from nybble.kernels.backend import CaptureError
 @dataclass(eq=False)
 class GpuGraph:
     graph: torch.cuda.CUDAGraph
+    rest: list[tuple[Callable[[], None], torch.cuda.CUDAGraph]]  # for each cut: the host's work, and the next piece
     result: Tensor
     step: Callable[[], Tensor]  # keeps what the graph reads where it is
 
     def replay(self) -> Tensor:
         self.graph.replay()
+        for work, piece in self.rest:
+            work()
+            piece.replay()
         return self.result
 
 
@@ -30,9 +34,25 @@ class GpuGraphs:
         self._device, self.stream = device, torch.cuda.Stream(device)  # the default stream cannot be captured
         self._living: WeakSet[GpuGraph] = WeakSet()
 
-    def capture(self, step: Callable[[], Tensor]) -> GpuGraph:
-        """Its kernels must have run before: loading one is not allowed during a capture."""
-        graph = torch.cuda.CUDAGraph()
+    def capture(self, step: Callable[[], Tensor], cuts: list | None = None) -> GpuGraph:
+        """Its kernels must have run before: loading one is not allowed during a capture.
+
+        While `step` runs, `cuts` ends in the function that cuts its graph for some work of the host.
+        """
+        graph, cuts = torch.cuda.CUDAGraph(), [] if cuts is None else cuts
+        rest: list[tuple[Callable[[], None], torch.cuda.CUDAGraph]] = []
+        begun: list[torch.cuda.CUDAGraph] = []
+
+        def begin(piece: torch.cuda.CUDAGraph) -> None:
+            piece.capture_begin(pool=pool, capture_error_mode="thread_local")
+            begun.append(piece)
+
+        def cut(work: Callable[[], None]) -> None:
+            """Pieces share the pool and are replayed in order, so a tensor may live from one into the next."""
+            begun.pop().capture_end()
+            rest.append((work, torch.cuda.CUDAGraph()))
+            begin(rest[-1][1])
+
         sibling = next(iter(self._living), None)
         pool = sibling.graph.pool() if sibling else torch.cuda.graph_pool_handle()
         torch.cuda.empty_cache()  # nor is giving cached memory back
@@ -42,11 +62,14 @@ class GpuGraphs:
         try:
             with torch.cuda.stream(self.stream):
                 torch.cuda.current_blas_handle()  # nor is setting the vendor's GEMM up for this thread and stream
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                begin(graph)
+                cuts.append(cut)
                 try:
                     result = step()
                 finally:
-                    graph.capture_end()
+                    cuts.pop()
+                    if begun:
+                        begun.pop().capture_end()
         except RuntimeError as error:
             with suppress(RuntimeError, AttributeError):  # torch 2.11 leaves its allocator as if still capturing
                 torch._C._cuda_endAllocateToPool(self._device.index, pool)
@@ -55,7 +78,7 @@ class GpuGraphs:
             if was_collecting:
                 gc.enable()
         torch.cuda.current_stream().wait_stream(self.stream)
-        captured = GpuGraph(graph, result, step)
+        captured = GpuGraph(graph, rest, result, step)
         self._living.add(captured)
         captured.replay()  # capturing ran nothing
         return captured

@@ -29,9 +29,11 @@ RAW_FLOATS = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
 class LaunchList(TorchDispatchMode):
     """What a graph is to a GPU: a replay repeats each launch and op with its scalars and tensors, and nothing else."""
 
-    def __init__(self, step: Callable[[], Any]) -> None:
+    def __init__(self, step: Callable[[], Any], cuts: list | None = None) -> None:
+        """While `step` runs, `cuts` ends in the function that adds the host's own work to the list."""
         super().__init__()
         self._calls: list[Callable[[], object]] = []
+        cuts = [] if cuts is None else cuts
         launch = GridExecutor.__call__
 
         def listed_launch(*args: Any, **kwargs: Any) -> None:
@@ -39,8 +41,17 @@ class LaunchList(TorchDispatchMode):
             with _disable_current_modes():
                 self._calls[-1]()
 
-        with mock.patch.object(GridExecutor, "__call__", listed_launch), self:
-            self.result = step()
+        def cut(work: Callable[[], None]) -> None:
+            self._calls.append(work)
+            with _disable_current_modes():
+                work()
+
+        cuts.append(cut)
+        try:
+            with mock.patch.object(GridExecutor, "__call__", listed_launch), self:
+                self.result = step()
+        finally:
+            cuts.pop()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -40,13 +40,16 @@ def list_pairs_kernel(
 
 @triton.jit
 def reorder_pairs_kernel(
-    x: tl.tensor, chosen: tl.tensor, orders: tl.tensor, out: tl.tensor, stride: int, PAIRS_PER_ROW: tl.constexpr,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
+    x: tl.tensor, chosen: tl.tensor, slots: tl.tensor, orders: tl.tensor, out: tl.tensor, stride: int,
+    PAIRS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each pair's inputs, in the column order of its expert."""
     await_inputs(ISA)
     pair, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    sources, inside = source_columns(orders + tl.load(chosen + pair) * WIDTH, columns, WIDTH)
+    index = tl.load(chosen + pair)
+    if slots is not None:
+        index = tl.maximum(tl.load(slots + index), 0)
+    sources, inside = source_columns(orders + index * WIDTH, columns, WIDTH)
     values = tl.load(x + pair // PAIRS_PER_ROW * stride + sources, inside, other=0.0)
     tl.store(out + pair * WIDTH + columns, values, columns < WIDTH)
 
@@ -54,21 +57,25 @@ def reorder_pairs_kernel(
 @triton.jit(do_not_specialize=["num_tokens"])
 def experts_kernel(
     x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, bias: tl.tensor,
-    lists: tl.tensor, counts: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int,
-    PAIRS_PER_ROW: tl.constexpr, W: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, ISA: tl.constexpr,
+    slots: tl.tensor, lists: tl.tensor, counts: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int,
+    out_stride: int, PAIRS_PER_ROW: tl.constexpr, W: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
+    ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some outputs of one expert, for all of its pairs. `out` is [pairs, outputs]."""
     await_inputs(ISA)
     if x_scales is not None and W.kind == "fp8":
         x, words = x.to(tl.pointer_type(tl.float8e4nv)), words.to(tl.pointer_type(tl.float8e4nv))
     outputs, expert = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1).to(tl.int64)
-    count = tl.load(counts + expert)
+    count, index = tl.load(counts + expert), expert
+    if slots is not None:
+        index = tl.load(slots + expert).to(tl.int64)
+        count = tl.where(index < 0, 0, count)
     for first in range(0, count, TOKENS):
         places = first + tl.arange(0, TOKENS)
         pair = tl.load(lists + expert * num_tokens + tl.minimum(places, count - 1)).to(tl.int64)
         source = pair // PAIRS_PER_ROW
         result = multiply_stacked(
-            x, x_scales, source, x_stride, words, groups, factors, bias, expert, outputs, W, OUTPUTS
+            x, x_scales, source, x_stride, words, groups, factors, bias, index, outputs, W, OUTPUTS
         )
         inside = (places[None, :] < count) & (outputs[:, None] < W.num_rows)
         tl.store(out + pair[None, :] * out_stride + outputs[:, None], result, inside)
@@ -76,16 +83,23 @@ def experts_kernel(
 
 @triton.jit
 def sum_pairs_kernel(
-    results: tl.tensor, shares: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr, WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr, ISA: tl.constexpr,
+    results: tl.tensor, chosen: tl.tensor, slots: tl.tensor, shares: tl.tensor, out: tl.tensor, TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = token * TOP_K + rank
-        total += tl.load(results + pair * WIDTH + columns, columns < WIDTH, other=0.0) * tl.load(shares + pair)
+        result = tl.load(results + pair * WIDTH + columns, columns < WIDTH, other=0.0)
+        if slots is not None:  # nothing has written the results of an expert that has no slot
+            result = tl.where(tl.load(slots + tl.load(chosen + pair)) < 0, 0.0, result.to(tl.float32))
+        total += result * tl.load(shares + pair)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def count_experts(experts: PackedExperts) -> int:
+    return len(experts.down.words if experts.slots is None else experts.slots)
 
 
 def moe(
@@ -93,7 +107,7 @@ def moe(
     isa: Isa,
 ) -> Tensor:  # fmt: skip
     (num_tokens, top_k), num_pairs = chosen.shape, chosen.numel()
-    num_experts, down = len(experts.down.words), experts.down.layout
+    num_experts, down, slots = count_experts(experts), experts.down.layout, experts.slots
     small = chained_options(isa)
     counts, lists = chosen.new_empty(num_experts), chosen.new_empty(num_experts, num_tokens)
     list_pairs_kernel[(num_experts,)](chosen, lists, counts, num_tokens, top_k, PAIRS_PER_SCAN, **small)
@@ -103,15 +117,15 @@ def moe(
         if weight.column_order is not None:
             reordered = inputs.new_empty(num_pairs, layout.width)
             reorder_pairs_kernel[num_pairs, -(-layout.width // PROGRAM_COLUMNS)](
-                inputs, chosen, weight.column_order, reordered, inputs.stride(0), pairs_per_row, layout.width,
+                inputs, chosen, slots, weight.column_order, reordered, inputs.stride(0), pairs_per_row, layout.width,
                 PROGRAM_COLUMNS, **small,
             )  # fmt: skip
             inputs, pairs_per_row = reordered, 1
         elif layout.eight_bit_inputs and tile.tokens > 16:  # with fewer, reading the weights takes all the time
             inputs, scales = prepare_input(inputs, input_format_of(weight))
         experts_kernel[-(-layout.num_rows // tile.outputs), num_experts](
-            inputs, scales, weight.words, weight.groups, weight.factors, weight.bias, lists, counts, out, num_tokens,
-            inputs.stride(0), out.stride(0), pairs_per_row, layout, tile.tokens, tile.outputs,
+            inputs, scales, weight.words, weight.groups, weight.factors, weight.bias, slots, lists, counts, out,
+            num_tokens, inputs.stride(0), out.stride(0), pairs_per_row, layout, tile.tokens, tile.outputs,
             **chained_options(isa, tile.warps, tile.stages),
         )  # fmt: skip
         return out
@@ -125,6 +139,6 @@ def moe(
     results = multiply(hidden, 1, experts.down, x.new_empty(num_pairs, down.num_rows))
     out = x.new_empty(num_tokens, down.num_rows)
     sum_pairs_kernel[num_tokens, -(-down.num_rows // PROGRAM_COLUMNS)](
-        results, shares, out, top_k, down.num_rows, PROGRAM_COLUMNS, **small
+        results, chosen, slots, shares, out, top_k, down.num_rows, PROGRAM_COLUMNS, **small
     )
     return out

@@ -66,6 +66,10 @@ class TritonWeight:
     factors: Tensor | None = None  # [N] float32: multiplies all the scales of a row
     column_order: Tensor | None = None  # [width] int32: the input that each column takes, or -1 for padding
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
 
 def _choose_tile_k(spec: WeightSpec) -> int:
     """Narrower K-tiles keep a small weight from being mostly padding, and a dense tile within shared memory."""
@@ -253,7 +257,7 @@ def pack_experts(
         for weight, bias in experts:
             packed = pack(weight, bias, dtype, gpu)
             layouts.add(packed.layout)
-            yield {name: value for name, value in vars(packed).items() if isinstance(value, Tensor)}
+            yield packed.tensors
 
     stacks = stack_parts(tensors(), count, partial(allocate, device=gpu.device))
     [layout] = layouts

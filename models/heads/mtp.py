@@ -63,7 +63,7 @@ class Mtp(DraftHead):
         group_of: Callable[[int | None], int] = lambda window: 0,
     ) -> None:
         """After the target, whose rope table also gets the rows for an image's positions."""
-        tables = [attn.rope_table for attn in self.target.find(PagedAttention)]
+        tables = [attn.rope_table for attn in self.target.find(PagedAttention) if attn.backend is self.backend]
         super().attach(caches, states, 1 if tables else max_model_len, group_of)
         if tables:
             self.find(PagedAttention)[0].rope_table = tables[0]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from nybble.kernels.backend import Backend, Batch, LayerCache
@@ -162,20 +163,20 @@ class CausalLM(nn.Module):
         group_of: Callable[[int | None], int] = lambda window: 0,
     ) -> None:
         @cache
-        def table_of(rope: Rope) -> Tensor:
-            return rope.table(max_model_len).to(self.backend.device)
+        def table_of(rope: Rope, device: torch.device) -> Tensor:
+            return rope.table(max_model_len).to(device)
 
         @cache
-        def scales_of(scaling: QueryScaling, rope: Rope) -> Tensor:
-            return scaling.table(rope, max_model_len).to(self.backend.device)
+        def scales_of(scaling: QueryScaling, rope: Rope, device: torch.device) -> Tensor:
+            return scaling.table(rope, max_model_len).to(device)
 
         attentions = self.find(PagedAttention)
         owners = [attn.index for attn in attentions if attn.kv_layer == attn.index]
         cache_of = dict(zip(owners, caches, strict=True))
         for attn in attentions:
             attn.cache, attn.cache_group = cache_of[attn.kv_layer], group_of(attn.spec.window)
-            attn.rope_table = table_of(attn.rope) if attn.rope else None
+            attn.rope_table = table_of(attn.rope, attn.backend.device) if attn.rope else None
             if attn.query_scaling and attn.rope:
-                attn.query_scales = scales_of(attn.query_scaling, attn.rope)
+                attn.query_scales = scales_of(attn.query_scaling, attn.rope, attn.backend.device)
         for recurrence, state in zip(self.find(Recurrence), states, strict=True):
             recurrence.state = state

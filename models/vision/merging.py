@@ -64,7 +64,7 @@ class ImageMerger:
             return self.run_two_way(images.visible_ends, batch, embedded)
 
     def run_two_way(self, visible_ends: Tensor, batch: Batch, embedded: Tensor | None = None) -> Tensor:
-        hook = partial(_replace_batch, _with_visible_ends(batch, visible_ends))
+        hook = partial(_add_visible_ends, _padded_ends(batch, visible_ends))
         with ExitStack() as hooks:
             for attention in self._two_way:
                 hooks.enter_context(attention.register_forward_pre_hook(hook))
@@ -76,7 +76,7 @@ class ImageMerger:
         tables = {id(attn.rope_table): attn.rope_table for attn in self._attentions if attn.rope_table is not None}
         for table in tables.values():
             first = len(table) - len(positions)
-            table[first:] = table.gather(0, positions[:, self._axes.to(table.device)])
+            table[first:] = table.gather(0, positions.to(table.device)[:, self._axes.to(table.device)])
             batch.positions[: len(positions)] = torch.arange(first, len(table), dtype=torch.int32, device=table.device)
 
 
@@ -95,16 +95,21 @@ def _rope_axes(family: VisionFamily, stated: Sequence[int] | None, num_frequenci
 
 
 def _add_features(rows: Tensor, features: Tensor, layer: nn.Module, arguments: Any, stream: Residual) -> None:
-    assert stream.total is not None and stream.scale == 1
-    stream.total[rows] += features
+    assert stream.scale == 1
+    total = stream.update if stream.total is None else stream.total  # a layer on the CPU has made its last sum
+    total[rows] += features
 
 
-def _with_visible_ends(batch: Batch, visible_ends: Tensor) -> Batch:
+def _padded_ends(batch: Batch, visible_ends: Tensor) -> Tensor:
     num_padded = len(batch.token_ids) - len(visible_ends)
-    ends = torch.cat([visible_ends, torch.arange(1, num_padded + 1, dtype=torch.int32, device=visible_ends.device)])
+    return torch.cat([visible_ends, torch.arange(1, num_padded + 1, dtype=torch.int32, device=visible_ends.device)])
+
+
+def _with_visible_ends(batch: Batch, ends: Tensor) -> Batch:
+    ends = ends[: len(batch.token_ids)].to(batch.token_ids.device)  # a layer on the CPU has a batch with no padding
     groups = tuple(replace(group, visible_ends=ends) for group in batch.other_groups)
     return replace(batch, visible_ends=ends, other_groups=groups)
 
 
-def _replace_batch(batch: Batch, attention: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(batch if isinstance(argument, Batch) else argument for argument in arguments)
+def _add_visible_ends(ends: Tensor, attention: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_with_visible_ends(value, ends) if isinstance(value, Batch) else value for value in arguments)

@@ -54,10 +54,10 @@ def moody_tokenizer(tmp_path_factory):
 def test_llm_takes_vllms_keywords(tiny, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("nybble"), "propagate", True)
     caplog.set_level(logging.INFO, "nybble")
-    keywords = {"tensor_parallel_size": 1, "enable_lora": False, "cpu_offload_gb": 0.0, "enforce_eager": None}
+    keywords = {"tensor_parallel_size": 1, "enable_lora": False, "offload_group_size": 0, "enforce_eager": None}
     drafts = {"method": "ngram", "num_speculative_tokens": 3}
     llm = LLM(model=tiny, **EXACT | {"dtype": torch.float32}, **keywords, max_model_len=-1, speculative_config=drafts)
-    assert "anyway: --tensor-parallel-size 1, --cpu-offload-gb 0.0." in caplog.text
+    assert "anyway: --tensor-parallel-size 1, --offload-group-size 0." in caplog.text
     assert llm._engine.options == EngineOptions(**EXACT, speculative_model="ngram", num_speculative_tokens=3)
 
 

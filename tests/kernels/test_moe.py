@@ -79,6 +79,30 @@ def test_w8a8_experts_round_the_inputs_of_a_prompt_and_not_of_a_decode(backend, 
     assert worst_row_error(decode, wanted[:2]) < 2 * ROUNDING[backend.dtype] and worst_row_error(prompt, wanted) < 0.1
 
 
+@pytest.mark.parametrize("name", ["int4-act-order", "codebook"])
+@pytest.mark.parametrize("backend", ["triton-bfloat16"], indirect=True)
+def test_experts_are_read_from_their_slots_and_one_with_none_adds_nothing(backend, name):
+    shapes = (2 * SIZE, WIDTH), (WIDTH, SIZE)
+    (gate_up, firsts), (down, seconds) = (random_stack(backend, *shape, WEIGHTS[name]) for shape in shapes)
+
+    def in_slots(stack):
+        pinned, slots = backend.new_experts(stack, 3, on_host=True), backend.new_experts(stack, 5, on_host=False)
+        backend.copy_experts(stack, pinned, [(0, 0), (1, 1), (2, 2)])
+        backend.copy_experts(pinned, slots, [(0, 4), (2, 0)])
+        return slots
+
+    slots, chosen = (torch.tensor(values).int().to(backend.device) for values in ([4, -1, 0], [[0, 1], [2, 0]]))
+    x, experts = activations(backend, 2, WIDTH), PackedExperts((in_slots(gate_up),), in_slots(down), Activation())
+    got = backend.moe(x, chosen, torch.ones(2, 2, device=backend.device), experts._replace(slots=slots))
+
+    def through(expert, token):
+        gate, up = (firsts[expert][0] @ x[token].double().cpu() + firsts[expert][1]).chunk(2)
+        return seconds[expert][0] @ (gate * gate.sigmoid() * up) + seconds[expert][1]
+
+    wanted = torch.stack([through(0, 0), through(2, 1) + through(0, 1)])
+    assert worst_row_error(got, wanted) < 2 * ROUNDING[backend.dtype] + 1e-3
+
+
 def test_scores_that_are_nan_spoil_only_their_own_token(backend):
     run, expected = make_experts(backend, WEIGHTS["dense"], normalizes=True)
     x, scores = activations(backend, 2, WIDTH), torch.tensor([[torch.nan] * 3, [0.0, 1, 2]])

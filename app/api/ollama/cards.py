@@ -54,7 +54,7 @@ def running_card(card: Json, hosted: HostedModel) -> Json:
     left = timedelta(seconds=min(hosted.seconds_until_unload, FOREVER.total_seconds()))
     return {key: value for key, value in card.items() if key != "modified_at"} | {
         "size": size,
-        "size_vram": size if stats["backend"] == "triton" else 0,
+        "size_vram": size - stats["offloaded_bytes"] if stats["backend"] == "triton" else 0,
         "expires_at": timestamp(datetime.now(UTC) + left),
         "context_length": stats["max_model_len"],
     }

@@ -17,7 +17,7 @@ from torch import Tensor
 from nybble.kernels.examples import GROUP, INT4, INT8, random_scales, sized
 from nybble.kernels.weights import WeightSpec
 
-UNQUANTIZED = ("embed_tokens", "gate", "in_proj_a", "in_proj_b")  # as published checkpoints leave them
+UNQUANTIZED = ("embed_tokens", "gate", "in_proj_a", "in_proj_b", "shared_expert_gate")  # as they are published
 GPTQ = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": GROUP, "sym": False}
 
 

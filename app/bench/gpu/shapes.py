@@ -27,6 +27,14 @@ QWEN35: Named = (
     | {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288}
     | {"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
 )
+QWEN35_MOE: Named = (
+    "Qwen3.5-35B-A3B",
+    UNTIED
+    | {"model_type": "qwen3_5_moe_text", "vocab_size": 248320, "hidden_size": 2048, "max_position_embeddings": 32768}
+    | {"num_hidden_layers": 40, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+    | {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+    | {"shared_expert_intermediate_size": 512},
+)
 TINY_SIZES = {"vocab_size": 256, "hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 TINY_EXPERTS = {"num_hidden_layers": 1, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
 TINY_DELTA_NET = {
@@ -37,6 +45,10 @@ TINY_DELTA_NET = {
 }
 TINY_MOE: Named = "a tiny Qwen3", QWEN3_MOE[1] | TINY_SIZES | TINY_EXPERTS
 TINY_HYBRID: Named = "a tiny Qwen3.5", QWEN35[1] | TINY_SIZES | TINY_DELTA_NET | {"intermediate_size": 128}
+TINY_OFFLOADED: Named = (
+    "a tiny Qwen3.5 MoE",
+    QWEN35_MOE[1] | TINY_SIZES | TINY_EXPERTS | TINY_DELTA_NET | {"shared_expert_intermediate_size": 128},
+)
 
 # Cut to one layer of each kind, for compiling. By the name on the command line.
 OTHER_SHAPES: dict[str, Named] = {
@@ -180,6 +192,7 @@ class Scale:
     longest: int = 1024  # of their prompts, and of their answers
     moe: Named = QWEN3_MOE
     hybrid: Named = QWEN35
+    offloaded: Named = QWEN35_MOE
     ops: OpSizes = REAL_OPS
     unquantized: ModelShape = LLAMA_1B
     options: dict[str, Any] = field(default_factory=dict)  # of the engine
@@ -230,6 +243,7 @@ SMOKE = Scale(
     longest=2,
     moe=TINY_MOE,
     hybrid=TINY_HYBRID,
+    offloaded=TINY_OFFLOADED,
     ops=TINY_OPS,
     unquantized=TINY,
     options={"max_model_len": 32, "max_num_seqs": 2, "num_blocks": 8, "async_scheduling": True},

@@ -45,6 +45,7 @@ CHECKS = {
     "kernels": "Kernels against the reference",
     "families": "Kernels of other families against the reference",
 }
+SMALL_GPU_GB = 12
 TIMINGS = {
     "streams": "Streams of {model}'s shape in INT4, {depth:,} tokens deep",
     "prompts": "Time to the first token",
@@ -56,6 +57,7 @@ TIMINGS = {
     "startup": "From a new process to the first answer",
     "moe": "An MoE of {moe}'s shape in INT4",
     "hybrid": "A hybrid of {hybrid}'s shape in INT4",
+    "offload": f"An MoE of {{offloaded}}'s shape in INT4, in {SMALL_GPU_GB} GB of the GPU",
     "quantize": "Quantizing {unquantized}'s shape",
 }
 INT4_BYTES = 0.6  # for each parameter, with scales and a 16-bit embedding
@@ -65,6 +67,7 @@ def run_suite(scale: Scale, dtype: str, names: Collection[str], out: Path) -> No
     if scale.is_timed:
         _require_gpu()
     models = {"model": scale.model.name, "moe": scale.moe[0], "hybrid": scale.hybrid[0]}
+    models["offloaded"] = scale.offloaded[0]
     words = models | {"unquantized": scale.unquantized.name, "depth": scale.depth}
     titles = {name: title.format(**words) for name, title in (CHECKS | TIMINGS).items() if name in names}
     report = BenchReport(out, ["Machine", *titles.values()])
@@ -182,6 +185,20 @@ class Suite:
 
     def hybrid(self) -> Iterator[Row]:
         return self._other_family("hybrid", self._scale.hybrid[1])
+
+    def offload(self) -> Iterator[Row]:
+        """The rest of a larger GPU is taken up, so the engine meets what it would on a small one, with no option."""
+        self._free_gpu()
+        device, folder = self._backend.device, self._checkpoint("offloaded", self._scale.offloaded[1])
+        free_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        ballast = torch.empty(max(free_bytes - SMALL_GPU_GB * 10**9, 0), dtype=torch.uint8, device=device)
+        try:
+            engine = Engine(folder, self._options)
+        except OptionError as error:  # the host has too little memory
+            yield {"skipped": str(error)}
+        else:
+            yield from workloads.offloaded(engine, self._scale)
+        del ballast
 
     def quantize(self) -> Iterator[Row]:
         self._free_gpu()

@@ -14,6 +14,7 @@ from nybble.app.bench.report import Row
 from nybble.app.bench.speed import checked_step
 from nybble.app.bench.traces import Lengths
 from nybble.engine.engine import Engine
+from nybble.engine.outputs import expert_hit_rate
 from nybble.engine.sampling_params import SamplingParams
 
 NUM_WARM_STEPS, NUM_PROMPTS = 3, 5
@@ -103,6 +104,30 @@ def streams(engine: Engine, scale: Scale, bandwidth: float | None) -> Iterator[R
         share = step_bytes * scale.num_steps / seconds / bandwidth if bandwidth and is_dense else None
         figures = {"tokens_per_s": num_tokens / seconds, "step_us": 1e6 * seconds / scale.num_steps}
         yield {"streams": size, **_timed(engine, figures), "bandwidth_percent": share and 100 * share}
+
+
+def offloaded(engine: Engine, scale: Scale) -> Iterator[Row]:
+    """One stream, after as many steps again for the slots to settle. Random routers have no topic to keep to, so the
+    hit rate stands beside the one that uniform routing would give: the share of the experts that the GPU holds."""
+    add_request(engine, 0, scale.depth, 2 * scale.num_steps + 2)
+    start_s = time.perf_counter()
+    while not checked_step(engine):
+        pass
+    first_token_s = time.perf_counter() - start_s
+    for _ in range(scale.num_steps):
+        checked_step(engine)
+    before, start_s = engine.stats(), time.perf_counter()
+    num_tokens = sum(len(checked_step(engine)) for _ in range(scale.num_steps))
+    seconds, stats = time.perf_counter() - start_s, engine.stats()
+    counts = {name: stats[name] - value for name, value in before.items() if name.startswith("num_")}
+    hit_rate, num_misses = expert_hit_rate(counts), counts["num_expert_misses"]
+    yield {
+        "offloaded_gb": stats["offloaded_bytes"] / 1e9,
+        **_timed(engine, {"tokens_per_s": num_tokens / seconds, "prompt_tokens_per_s": scale.depth / first_token_s}),
+        "hit_percent": None if hit_rate is None else 100 * hit_rate,
+        "uniform_hit_percent": None if hit_rate is None else 100 * engine.offload.cached_share,
+        "misses_on_cpu_percent": 100 * counts["num_cpu_experts"] / num_misses if num_misses else None,
+    }
 
 
 def first_tokens(engine: Engine, scale: Scale) -> Iterator[Row]:

@@ -30,6 +30,7 @@ class Fit:
     weight_bytes: int
     context: int  # 0 if it does not fit
     problem: str | None = None  # other than its size
+    offloaded_bytes: int = 0  # of the weights
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,24 @@ class SizeEstimate:
     def is_roomy(self, precision: str) -> bool:
         return precision in self.fits and self.fits[precision].context >= min(USEFUL_CONTEXT, self.context)
 
+    def is_whole(self, precision: str) -> bool:
+        """It has a useful context with all of its weights on the device."""
+        return self.is_roomy(precision) and not self.fits[precision].offloaded_bytes
+
     def precision_for(self, wanted: str) -> str:
-        """Automatic is 8 bits, which lose next to nothing and run faster, unless only 4 bits leave a useful context."""
+        """Automatic is 8 bits, which lose next to nothing and run faster, unless only 4 bits leave a useful context.
+
+        Of those that must be offloaded, it is the smallest.
+        """
         if wanted != AUTOMATIC:
             return wanted if wanted in self.fits else STORED
         ranked = [precision for precision in ("int8", "int4", STORED) if precision in self.fits]
         roomiest = max(
             ranked, key=lambda precision: (self.fits[precision].context, precision == "int4"), default=STORED
         )
-        return next(filter(self.is_roomy, ranked), roomiest)
+        roomy = list(filter(self.is_roomy, ranked))
+        smallest = min(roomy, key=lambda precision: self.fits[precision].offloaded_bytes, default=roomiest)
+        return next(filter(self.is_whole, ranked), smallest)
 
 
 class SizeEstimator:
@@ -110,7 +120,7 @@ def _held_by(stats: dict[str, Any]) -> int:
     # The host's memory is taken only as blocks are first written.
     touched = (stats["num_used_blocks"] + stats["num_cached_blocks"]) / (stats["num_blocks"] or 1)
     share = 1 if stats["backend"] == "triton" else touched
-    return stats["weight_bytes"] + int(share * stats["kv_cache_bytes"])
+    return stats["weight_bytes"] - stats["offloaded_bytes"] + int(share * stats["kv_cache_bytes"])
 
 
 def _key(model: ListedModel) -> Hashable:

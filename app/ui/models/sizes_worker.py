@@ -12,6 +12,7 @@ from nybble.app.ui.models.sizes import Fit, SizeEstimate, SizeQuery
 from nybble.engine.draft_choice import describe_draft
 from nybble.engine.machine import Memory
 from nybble.engine.model_files import open_tokenizer
+from nybble.engine.offload.choice import SizedModel, choose_offload
 from nybble.engine.options import EngineOptions
 from nybble.engine.sizing import device_memory, plan_memory, step_bytes
 from nybble.engine.startup import PendingModel, backend_for, cache_specs, open_checkpoint
@@ -23,8 +24,8 @@ from nybble.models.checkpoint.ollama import Modelfile
 from nybble.models.checkpoint.source import Source
 from nybble.models.config import ModelConfig
 from nybble.models.families import build_model, config_of
+from nybble.models.layers.decoder import CausalLM
 from nybble.models.link import bind
-from nybble.models.protocol import Model
 from nybble.models.tokenization.files import PROCESSOR_FILES
 from nybble.models.tokenization.gguf.build import TEMPLATE_KEY
 from nybble.models.tokenization.ollama.modelfile import choose_template
@@ -33,7 +34,7 @@ from nybble.quant.formats import WeightReader
 
 
 class Sized(NamedTuple):
-    model: Model
+    model: CausalLM
     footprint: Footprint
     cache_specs: list[CacheSpec]
     vision: PendingVision | None  # of a model that is on disk, as is the next
@@ -116,15 +117,19 @@ def _fit(size: Callable[[EngineOptions], Sized], options: EngineOptions, memory:
     except NybbleError as error:
         return Fit(0, 0, str(error))
     models, weight_bytes = [model], footprint.num_bytes
+    sized = [SizedModel(model, footprint, list(specs))]
     if draft:
+        sized.append(SizedModel(draft.model, draft.footprint, draft.cache_specs))
         models.append(draft.model)
         specs += draft.cache_specs
         weight_bytes += draft.footprint.num_bytes
     options = vision.with_room(options) if vision else options
-    plan_with = partial(plan_memory, models, weight_bytes, specs, options, memory, None)
     try:
+        offload = choose_offload(sized, options, memory, vision)
+        options = offload.defaults(options)
+        plan_with = partial(plan_memory, models, weight_bytes, specs, options, memory, None, offload=offload)
         plan = vision.fit(plan_with) if vision else plan_with()
     except OptionError as error:
         is_too_large = weight_bytes + step_bytes(model, options) >= memory.free_bytes
         return Fit(weight_bytes, 0, None if is_too_large else str(error))
-    return Fit(plan.weight_bytes, plan.limits.max_model_len)
+    return Fit(plan.weight_bytes, plan.limits.max_model_len, offloaded_bytes=plan.offloaded_bytes)

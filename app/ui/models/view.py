@@ -58,11 +58,11 @@ def suggested_row(suggestion: Suggestion, estimate: SizeEstimate | None, wanted:
 
 
 def best_of(estimated: Sequence[tuple[str, SizeEstimate | None]]) -> str | None:
-    """The last of these that has a useful context and, on a CPU, keeps up with a reader."""
+    """The last of these that has a useful context with nothing offloaded and, on a CPU, keeps up with a reader."""
 
     def suits(estimate: SizeEstimate) -> bool:
         precision = estimate.precision_for(AUTOMATIC)
-        if not estimate.is_roomy(precision):
+        if not estimate.is_whole(precision):
             return False
         return estimate.is_on_gpu or estimate.fits[precision].weight_bytes <= MAX_BYTES_FOR_A_CPU
 
@@ -107,8 +107,11 @@ def _verdict(estimate: SizeEstimate, precision: str) -> Html:
         return tag("div.ny-fit.bad", f"Too large {how}: its weights take {format_bytes(fit.weight_bytes)}")
     share = "its full context" if fit.context == estimate.context and not estimate.context_note else "a context"
     text = f"Fits {how} in {format_bytes(fit.weight_bytes)}, with {share} of {fit.context:,} tokens"
-    if estimate.context_note:
-        return tag("div.ny-fit.warn", f"{text}. {estimate.context_note}")
+    notes = [estimate.context_note] if estimate.context_note else []
+    if fit.offloaded_bytes:
+        notes.insert(0, f"{format_bytes(fit.offloaded_bytes)} of that is offloaded to host memory, which is slower.")
+    if notes:
+        return tag("div.ny-fit.warn", f"{text}. {' '.join(notes)}")
     return tag("div.ny-fit." + ("good" if estimate.is_roomy(precision) else "warn"), text)
 
 

@@ -139,7 +139,7 @@ REFUSED = {
     "org/model --enable-lora --lora-target-modules o_proj": "--lora-target-modules: .*the whole of a LoRA adapter",
     "org/model --lora-modules ./adapter": "--lora-modules takes NAME=PATH",
     "org/model --lora-modules org/model=./adapter": "adapter called 'org/model', as a model is",
-    "org/model --cpu-offload-gb 10 --worker-cls my.Worker": "(?s)--cpu-offload-gb 10: .*--worker-cls my.Worker",
+    "org/model --offload-group-size 8 --worker-cls my.Worker": "(?s)--offload-group-size 8: .*--worker-cls my.Worker",
     "google/gemma-4-E4B-it --limit-mm-per-prompt.image many": "must give a count",
     "google/gemma-4-12B-it --chat-template examples/tool_chat_template_gemma4.jinja": "comes with vLLM's source",
     "openai/gpt-oss-20b --tool-server demo": "runs no tools",
@@ -269,6 +269,7 @@ def test_a_mistake_in_a_yaml_file_is_named(serve, tmp_path, content, message):
         ("serve -hf org/model:Q4_K_M", "Give the model first"),
         ("serve a.gguf -c 8192", "Use --max-model-len"),
         ("serve a.gguf -ngl 99", "all layers"),
+        ("serve a.gguf --n-cpu-moe 20", "--cpu-offload-gb"),
         ("serve a.gguf --jinja", "Leave it out"),
     ],
 )

@@ -15,7 +15,7 @@ from nybble.app.bench.gpu.stand_in import stand_in_engine
 from nybble.app.bench.gpu.workloads import serve, sharegpt_lengths
 from nybble.engine.startup import cache_specs
 from nybble.kernels.backend import CacheSpec, HeadTransform, Sampling
-from nybble.kernels.operands import Activation, Norm
+from nybble.kernels.operands import Activation, Norm, PackedExperts
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.device import GPUS
 from nybble.kernels.triton.offline import META, blank_weight, compile_for
@@ -142,4 +142,21 @@ def moe(target, dtype, spec, num_tokens):
     forward = blank_runner(backend, QWEN3_MOE[1] | {"num_hidden_layers": 1}, spec).forward
     with compile_for(backend.gpu) as launches:
         forward.model.model.layers[0].mlp(torch.empty(num_tokens, 2048, dtype=dtype, device=META))
+    return launches
+
+
+def moe_in_slots(target, dtype, spec, num_tokens):
+    """Qwen3.5-35B-A3B's experts, in so many slots that their offsets pass 32 bits."""
+    backend = meta_backend(target, dtype)
+
+    def in_slots(num_rows, width):
+        one = blank_weight(replace(spec, out_features=num_rows, in_features=width), backend)
+        return backend.new_experts(
+            replace(one, **{name: part[None] for name, part in one.tensors.items()}), 5000, False
+        )
+
+    slots, chosen = (torch.empty(shape, dtype=torch.int32, device=META) for shape in (256, (num_tokens, 8)))
+    experts = PackedExperts((in_slots(1024, 2048),), in_slots(2048, 512), Activation(), slots=slots)
+    with compile_for(backend.gpu) as launches:
+        backend.moe(torch.empty(num_tokens, 2048, dtype=dtype, device=META), chosen, chosen.float(), experts)
     return launches

@@ -149,6 +149,16 @@ def test_w8a8_experts_multiply_a_prompt_in_eight_bits(compile_on, spec, opcodes)
         assert len(gemms) == 2 and all(gemm.count(opcode) == gemm.count(TENSOR_CORES) > 0 for gemm in gemms)
 
 
+@pytest.mark.parametrize(("num_tokens", "reordered"), [(1, False), (2048, True)])
+def test_experts_in_slots_compile(compile_on, num_tokens, reordered):
+    spec = WeightSpec("integer", 1, 1, 4, 128, reordered=reordered)
+    for target, compiled in compile_on(
+        ("sm_86", "gfx942"), launches.moe_in_slots, torch.bfloat16, spec, num_tokens
+    ).items():
+        assert_sound(compiled, GPUS[target])
+        assert [launch.kernel for launch in compiled].count("experts_kernel") == 2
+
+
 def test_a_long_chunk_takes_far_fewer_instructions_than_paged_attention(compile_on):
     for compiled in compile_on(AMPERE_AND_HOPPER, launches.attention, torch.float16, [1, 512]).values():
         staged, paged = named(compiled, "long_chunk_kernel"), named(compiled, "prefill_kernel")

@@ -235,3 +235,9 @@ def test_graphs_share_a_pool_while_one_lives_and_a_capture_always_ends(monkeypat
     with pytest.raises(CaptureError, match=r"^operation not permitted$"):
         graphs.capture(fail)
     assert events == ["begin", "end", "replay"] * 3 + ["begin", "end"] and gc.isenabled()
+
+    events.clear()
+    cuts = []
+    cut = graphs.capture(lambda: cuts[-1](lambda: events.append("host")), cuts)
+    assert events == ["begin", "end"] * 2 + ["replay", "host", "replay"] and not cuts
+    assert cut.rest[0][1].pool() is cut.graph.pool()
