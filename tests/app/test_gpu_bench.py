@@ -36,7 +36,7 @@ def test_the_smoke_run_checks_everything_and_gives_no_speed(tmp_path):
     [machine], engine, kernels, others, *timings = report_of(tmp_path, "--smoke")
     assert "interpreter" in machine["kernels"] and len(kernels) > 30 and len(engine) == 4 and len(others) > 15
     rows = [row for section in timings for row in section]
-    assert len(timings) == 11 and not any(row.get("fault") or row.get("skipped") for row in rows)
+    assert len(timings) == 12 and not any(row.get("fault") or row.get("skipped") for row in rows)
     speeds = {value for row in rows for key, value in row.items() if key.endswith(("_us", "_ms", "_per_s", "seconds"))}
     assert speeds == {None}
     assert {"a whole layer in int4", "a whole layer in q4_k"} < {row.get("weight") for row in rows}

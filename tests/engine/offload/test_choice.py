@@ -2,21 +2,29 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 
 from nybble import LLM, OptionError
 from nybble.app.bench.gpu import workloads
-from nybble.app.bench.gpu.shapes import SMOKE
+from nybble.app.bench.gpu.shapes import QWEN35_MOE, SMOKE
 from nybble.app.hosting.library import STORED
 from nybble.app.inspection import inspect_model
 from nybble.app.ui.models import sizes_worker, view
 from nybble.app.ui.models.sizes import SizeQuery
+from nybble.display import format_bytes
 from nybble.engine import loading
 from nybble.engine.engine import Engine
 from nybble.engine.machine import Memory
 from nybble.engine.neighbours import Neighbour, NoRoomError
+from nybble.engine.offload.choice import SizedModel, choose_offload
 from nybble.engine.options import EngineOptions
+from nybble.engine.startup import cache_specs
+from nybble.models.families import build_model, config_of
+from nybble.models.link import bind
+from nybble.quant.footprint import footprint_of_config
 from tests.engine.offload.conftest import EXPERT_BYTES, GIB, offload_of, offloaded
 from tests.engine.offload.test_experts import HALF, assert_decodes_as_transformers
 from tests.tiny import EXACT, random_tokens
@@ -135,3 +143,17 @@ def test_the_web_ui_prefers_a_precision_that_needs_no_offloading(moe, set_memory
 def test_the_gpu_benchmark_reports_the_hit_rate_beside_that_of_uniform_routing(moe):
     [row] = workloads.offloaded(offloaded(moe, HALF)._engine, replace(SMOKE, num_steps=8))
     assert row["uniform_hit_percent"] == 50 and 0 < row["hit_percent"] < 100 and row["offloaded_gb"] == HALF / 1e9
+
+
+@pytest.mark.long
+def test_the_plans_in_the_docs_are_those_of_a_real_shape(set_memory):
+    backend = pytest.importorskip("tests.kernels.triton.launches").meta_backend("sm_86", torch.bfloat16)
+    backend.device = torch.device("cuda")  # nothing is allocated
+    bind(model := build_model(config_of(QWEN35_MOE[1] | {"max_position_embeddings": 2**18}, "model")), backend)
+    sized = SizedModel(model, footprint_of_config(model, backend, "int4"), cache_specs(model, "fp8"))
+    page = (Path(__file__).parents[3] / "docs/hardware.md").read_text()
+    for gpu_gb, host_gb in [(12, 60), (12, 30), (8, 30)]:
+        set_memory(0, host_gb * 10**9)
+        offload = choose_offload([sized], EngineOptions(threads=1), Memory(gpu_gb * 10**9, gpu_gb * 10**9, False))
+        sizes = f"{format_bytes(offload.num_bytes)} | {format_bytes(offload.host_bytes)}"
+        assert f"| {gpu_gb} GB, {host_gb} GB | {sizes} | {offload.pools[0].num_slots:,} |" in page
