@@ -85,6 +85,7 @@ def _respell(settings: dict[str, Any]) -> dict[str, Any]:
 
 GGUF_NAMES = {
     "norm": "attn_norm",
+    "post_attention_layernorm": "post_attention_norm",  # only in the MTP layer's block
     "mixer.in_proj": "ssm_in",
     "mixer.conv1d": "ssm_conv1d",
     "mixer.A_log": "ssm_a",

@@ -76,8 +76,8 @@ def find_mtp(target: CausalLM, checkpoint: Checkpoint) -> Mtp | None:
     index, tensors = target.config.num_layers, checkpoint.store.tensors
     following = f"model.layers.{index}"
     if checkpoint.gguf:
-        names = _named(f"{following}.nextn", f"{following}.nextn.shared_head_norm", [following])
-        return Mtp(target, names) if f"blk.{index}.nextn.hnorm.weight" in tensors and num_layers == 1 else None
+        is_there = f"blk.{index}.nextn.hnorm.weight" in tensors and num_layers <= 2
+        return _in_one_block(target, following, num_layers) if is_there else None
     layouts = [_named(following, f"{following}.shared_head.norm", [following] * num_layers)]  # DeepSeek's and GLM's
     for root in ("mtp", "model.mtp"):
         layers = [f"{root}.layers.{at}" for at in range(num_layers)]
@@ -85,6 +85,14 @@ def find_mtp(target: CausalLM, checkpoint: Checkpoint) -> Mtp | None:
         layouts.append(MtpNames(*norms, f"{root}.fc", f"{root}.norm", layers))  # Qwen's
         layouts.append(_named(layers[0], f"{layers[-1]}.final_layernorm", layers))  # Nemotron's
     return next((Mtp(target, names) for names in layouts if f"{names.hnorm}.weight" in tensors), None)
+
+
+def _in_one_block(target: CausalLM, block: str, num_layers: int) -> Mtp:
+    """A GGUF file has Nemotron's two layers, attention and an MoE, as the halves of one."""
+    head = Mtp(target, _named(f"{block}.nextn", f"{block}.nextn.shared_head_norm", [block] * num_layers))
+    for second in head.model.layers[1:]:
+        vars(second.norm)["path"] = f"{block}.post_attention_layernorm"
+    return head
 
 
 def _named(parent: str, norm: str, layers: Sequence[str]) -> MtpNames:
