@@ -18,8 +18,7 @@ from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.source import open_source
 from nybble.models.families import config_of
 from nybble.models.heads.head import DraftHead
-from nybble.models.heads.mtp import find_mtp
-from nybble.quant.load_head import HeadLoader, open_draft_checkpoint, open_head
+from nybble.quant.load_head import HeadLoader, open_draft_checkpoint, open_head, open_own_mtp
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class DefaultHeadError(Exception):
 class PendingHead(HeadLoader, PendingModel):
     def __init__(self, checkpoint: Checkpoint, head: DraftHead, target: PendingModel, options: EngineOptions) -> None:
         quantization = online_quantization(checkpoint, options.quantization)
-        super().__init__(checkpoint, head, target.model.backend, quantization, options.threads or usable_cores())
+        super().__init__(checkpoint, head, target, quantization, options.threads or usable_cores())
         self.adapters = None
         self.cache_specs = cache_specs(head, target.footprint.cache_dtype(options.kv_cache_dtype))
 
@@ -89,25 +88,28 @@ class DraftChoice:
     def _add_own_head(self, memory: Memory) -> None:
         """Only beside all that fits without it. Whether a step then drafts is for the cost model."""
         [target], options = self.models, replace(self.options, speculative_model=MTP)
-        if not (head := find_mtp(target.model, target.checkpoint)):
-            return
         try:
-            alone = self._vision.fit(partial(self.plan, memory)).limits.max_model_len
-        except OptionError:  # it is offloaded, or loading will refuse it
-            if not memory.is_host:
-                log.info(f"{LEFT_OUT} The GPU has no room for all of the model. --speculative-model mtp uses it.")
-            return
-        needed = min(alone, options.max_model_len or MIN_CONTEXT)
-        try:
+            if not (head := open_own_mtp(target)) or not (alone := self._context_alone(memory)):
+                return
             models = [target, PendingHead(target.checkpoint, head, target, options)]
             fitting = _plan(models, options, memory, self._vision.num_bytes).limits.max_model_len
         except (CheckpointError, OptionError) as error:
             log.warning("%s %s", LEFT_OUT, error)
+            target.checkpoint.store.unclaimed.clear()  # or the next model of this checkpoint would find leftovers
             return
+        needed = min(alone, options.max_model_len or MIN_CONTEXT)
         if fitting < needed:
             log.info(f"{LEFT_OUT} It would shorten the context to {fitting:,} tokens. --speculative-model mtp uses it.")
             return
         self.models, self.options, self.is_default, self._needed_context = models, options, True, needed
+
+    def _context_alone(self, memory: Memory) -> int:
+        try:
+            return self._vision.fit(partial(self.plan, memory)).limits.max_model_len
+        except OptionError:  # it is offloaded, or loading will refuse it
+            if not memory.is_host:
+                log.info(f"{LEFT_OUT} The GPU has no room for all of the model. --speculative-model mtp uses it.")
+            return 0
 
 
 def _plan(models: list[PendingModel], options: EngineOptions, memory: Memory, tower: TowerBytes) -> MemoryPlan:
@@ -118,13 +120,13 @@ def _plan(models: list[PendingModel], options: EngineOptions, memory: Memory, to
 
 
 def describe_draft(target: PendingModel, options: EngineOptions, download_weights: bool = True) -> PendingModel | None:
-    """The one that was asked for. If unquantized it is quantized like its target, and otherwise it runs as stored."""
+    """The one that was asked for. If unquantized, it gets its target's `--quantization`."""
     if options.speculative_model is None or options.speculative_model in (NGRAM, "none"):
         return None
     if options.speculative_model == MTP:
         return _describe_mtp(target, options)
     source = open_source(options.speculative_model, download_weights, download_dir=options.download_dir)
-    if source.name == target.checkpoint.source.name and find_mtp(target.model, target.checkpoint):
+    if source.name == target.checkpoint.source.name and open_own_mtp(target):
         return _describe_mtp(target, options)  # as vLLM may be told to use it
     checkpoint = open_draft_checkpoint(source)
     is_online = options.quantization in (*ONLINE_QUANTIZATIONS, "bitsandbytes")
@@ -137,7 +139,7 @@ def describe_draft(target: PendingModel, options: EngineOptions, download_weight
 
 
 def _describe_mtp(target: PendingModel, options: EngineOptions) -> PendingHead:
-    if head := find_mtp(target.model, target.checkpoint):
+    if head := open_own_mtp(target):
         return PendingHead(target.checkpoint, head, target, options)
     name, config = target.checkpoint.source.name, target.model.config
     why = f"{name} has no MTP layer that nybble reads"

@@ -75,7 +75,7 @@ class Loader:
             self.conversion.rename(checkpoint.store)
         self.names = StoredNames(self.model, checkpoint.store)
         self.quantization, self._threads = quantization, min(threads, MAX_ROUNDING_THREADS)
-        self._methods = online_methods(self.model, quantization)
+        self._methods = self._choose_methods()
         self._unwanted_biases: list[StoredModule] = []
         self.vectors: dict[tuple[nn.Module, str], PendingVector] = {}
         self.linears: dict[Linear, PendingLinear] = {}
@@ -140,6 +140,9 @@ class Loader:
 
     def _build(self, config: ModelConfig) -> CausalLM:
         return build_model(config)
+
+    def _choose_methods(self) -> dict[Linear, str | None]:
+        return online_methods(self.model, self.quantization)
 
     def _read_ahead(self, order: list[Linear]) -> Iterator[list[Weight]]:
         """The next few layers are read and decoded while one is packed."""

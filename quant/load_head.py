@@ -1,30 +1,36 @@
 """Finds and loads a draft head: in its target's checkpoint, or in one of its own."""
 
 from nybble.errors import UnsupportedError
-from nybble.kernels.backend import Backend
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.gguf.store import GgufStore
 from nybble.models.checkpoint.source import Source
-from nybble.models.checkpoint.tensor_files import StoredTensor
+from nybble.models.checkpoint.tensor_files import StoredTensor, open_tensor_file
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import ModelConfig
 from nybble.models.heads.eagle3 import is_eagle3, open_eagle3
 from nybble.models.heads.gemma4_assistant import is_gemma4_assistant, open_gemma4_assistant
 from nybble.models.heads.head import DraftHead, misfit
-from nybble.models.heads.mtp import find_mtp
+from nybble.models.heads.mtp import Mtp, find_mtp
+from nybble.models.layers.linear import Linear
+from nybble.quant.formats.base import StoredModule, StoredWeight
 from nybble.quant.load import Loader
+from nybble.quant.online import OnlineWeight, online_methods
 
 OTHER_HEADS = ("eagle", "medusa", "dflash", "dspark", "speculator", "mlp_speculator")  # as their configs name them
+# llm-compressor's, AutoRound's, and what people call it. Beside one model.safetensors, no index is read.
+MTP_FILES = ("model_mtp.safetensors", "model_extra_tensors.safetensors", "mtp.safetensors")
 
 
 class HeadLoader(Loader):
     model: DraftHead
 
     def __init__(
-        self, checkpoint: Checkpoint, head: DraftHead, backend: Backend, quantization: str | None, threads: int
+        self, checkpoint: Checkpoint, head: DraftHead, target: Loader, quantization: str | None, threads: int
     ) -> None:
         self.model = head
-        Loader.__init__(self, checkpoint, head.config, backend, quantization, threads)
+        # Most quantizers pass over the MTP layer, which with experts is gigabytes. Rounding it changes no answer.
+        self._rounds_the_rest = isinstance(head, Mtp) and bool(target.reader.format) and not quantization
+        Loader.__init__(self, checkpoint, head.config, target.model.backend, quantization, threads)
 
     @property
     def is_tied(self) -> bool:
@@ -32,6 +38,14 @@ class HeadLoader(Loader):
 
     def _build(self, config: ModelConfig) -> DraftHead:
         return self.model
+
+    def _choose_methods(self) -> dict[Linear, str | None]:
+        return online_methods(self.model, "int8" if self._rounds_the_rest else self.quantization)
+
+    def _open(self, module: StoredModule, method: str | None) -> StoredWeight | OnlineWeight:
+        if self._rounds_the_rest and (stored := self.reader.open(module)).spec.kind != "dense":
+            return stored
+        return super()._open(module, method)
 
     def _claim_embedding_and_head(self) -> None:
         for linear in filter(None, (self.model.model.embed_tokens, self.model.lm_head)):
@@ -46,6 +60,16 @@ class MtpFile(Checkpoint):
         self.source, self.gguf, self.config, self.adapter, self.runs_adapter = source, store, {}, None, False
         self.quantization_config = {"quant_method": "gguf"} if is_quantized else None
         store.unclaimed.clear()
+
+
+def open_own_mtp(target: Loader) -> Mtp | None:
+    """Among the model's tensors, or in a file beside them, which then counts as one of the model's."""
+    model, checkpoint = target.model, target.checkpoint
+    if (head := find_mtp(model, checkpoint)) or not model.make_mtp_layers():
+        return head
+    for file_name in filter(checkpoint.source.listing().__contains__, MTP_FILES):
+        checkpoint.store.tensors = open_tensor_file(checkpoint.source, file_name) | checkpoint.store.tensors
+    return find_mtp(model, checkpoint)
 
 
 def open_draft_checkpoint(source: Source) -> Checkpoint:

@@ -90,6 +90,7 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     from nybble.models.tokenization.tokenizer import load_tokenizer
     from nybble.quant.folded_scales import FOLDING_FILES
     from nybble.quant.load import Loader
+    from nybble.quant.load_head import open_own_mtp
     from nybble.quant.load_pooling import PoolingLoader
 
     if source.is_only_adapter():
@@ -104,7 +105,9 @@ def _checked_weights(source: HubSource, trust_remote_code: bool) -> set[str]:
     config = config_of(checkpoint.config, source.name)
     load_tokenizer(source, trust_remote_code)
     source.read_json("generation_config.json")
-    Loader(checkpoint, config, ReferenceBackend())
+    target = Loader(checkpoint, config, ReferenceBackend())
+    with suppress(CheckpointError):  # it may have a file of its own, without which the model still runs
+        open_own_mtp(target)
     files = checkpoint.weight_files
     if checkpoint.quantization_config:
         files |= set(filter(source.has, FOLDING_FILES))  # for adapters

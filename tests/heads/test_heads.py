@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from nybble import LLM, CheckpointError, OptionError, SamplingParams
+from nybble.app.inspection import inspect_model
+from nybble.engine.options import EngineOptions
 from tests.heads.published import DONORS, write_assistant, write_eagle3, write_mtp
 from tests.models.configs import CONFIGS, write_family
 from tests.models.gguf.cases import write_case
@@ -55,21 +57,25 @@ def test_an_mtp_layer(with_mtp, drafts, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3", "nemotron-h"])
 def test_an_mtp_layer_in_a_gguf_file_or_beside_one(tiny, tmp_path, drafts, name):
     oracle = write_mtp(tmp_path, name, write_case)
     target, donor = convert(write_case(tmp_path / "bare", name))[0], convert(tmp_path / "donor")[0]
-    tensors = {key.replace("blk.0.", "blk.2."): value for key, value in donor.tensors.items() if "blk." in key}
-    tensors["blk.2.nextn.shared_head_norm.weight"] = donor.tensors["output_norm.weight"]
-    tensors |= {f"blk.2.nextn.{part}.weight": getattr(oracle, part).numpy() for part in ("enorm", "hnorm", "eh_proj")}
-    settings = {"block_count": 3, "nextn_predict_layers": 1}
-    if "attention.recurrent_layers" in target.settings:
-        settings["attention.recurrent_layers"] = [True, False, False]
+    count = target.settings["block_count"]
+    block = f"blk.{count}"
+    layers = {key.replace("1.attn_norm", "1.post_attention_norm"): value for key, value in donor.tensors.items()}
+    tensors = {re.sub(r"blk\.\d", block, key): value for key, value in layers.items() if "blk." in key}
+    tensors[f"{block}.nextn.shared_head_norm.weight"] = donor.tensors["output_norm.weight"]
+    tensors |= {f"{block}.nextn.{part}.weight": getattr(oracle, part).numpy() for part in ("enorm", "hnorm", "eh_proj")}
+    settings = {"block_count": count + 1, "nextn_predict_layers": 1}
+    for key in ("attention.recurrent_layers", "attention.head_count_kv", "feed_forward_length"):
+        if isinstance(by_layer := target.settings.get(key), list):
+            settings[key] = [*by_layer, False if "recurrent" in key else max(by_layer)]
     whole = target.changed(settings, tensors)
     check(LLM(whole.write(tmp_path / "model.gguf"), **CPU, speculative_model="mtp"), drafts, oracle)
     drafts.clear()
     blocks = random_blocks("Q8_0", oracle.eh_proj.shape, seed=0)
-    changes = {key: None for key in target.tensors if "blk." in key} | {"blk.2.nextn.eh_proj.weight": blocks}
+    changes = {key: None for key in target.tensors if "blk." in key} | {f"{block}.nextn.eh_proj.weight": blocks}
     alone, oracle.eh_proj = (
         whole.changed(tensors=changes).write(tmp_path / "mtp-model.gguf"),
         torch.tensor(decode(blocks)),
@@ -94,17 +100,38 @@ def test_an_mtp_layer_is_quantized_with_its_model(with_mtp, drafts, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["qwen3.5", "glm4-moe-lite"])
-def test_nybble_quantize_keeps_the_mtp_layer(with_mtp, tmp_path, drafts, name):
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "glm4-moe-lite"])
+def test_nybble_quantize_keeps_the_mtp_layer_which_then_runs_in_8_bits(with_mtp, tmp_path, drafts, name):
     folder, oracle = with_mtp(name)
     run(folder, tmp_path / "out", method="rtn", bits=8, samples=1)
     assert json.loads((tmp_path / "out/config.json").read_text()).get("num_nextn_predict_layers", 1) == 1
     llm, oracle = LLM(tmp_path / "out", **EXACT), copy.copy(oracle)
+    plain, with_head, small = (
+        inspect_model(str(path), EngineOptions(**EXACT, speculative_model=drafted))["weight_bytes"]
+        for path, drafted in ((folder, "none"), (folder, "mtp"), (tmp_path / "out", "none"))
+    )
+    assert llm.stats()["weight_bytes"] - small < 0.5 * (with_head - plain)
     edit_tensors(
         tmp_path / "out", lambda tensors: [tensors.pop(key) for key in [*tensors] if re.search("mtp|layers.2", key)]
     )
     oracle.target = unpacked(tmp_path / "out", tmp_path / "plain")
-    check(llm, drafts, oracle)
+    llm.generate(PROMPTS, HOT)
+    assert 1e-3 < drafts.errors(lambda request: oracle).median() < 0.05
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("saved_as", ["gptq", "awq", "compressed-tensors"])
+def test_an_unquantized_mtp_layer_need_not_be_listed_as_such(with_mtp, tmp_path, saved_as):
+    run(with_mtp("qwen3.5-moe")[0], folder := tmp_path / "out", method="rtn", samples=1, format=saved_as)
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    unlisted = {key: value for key, value in settings.items() if "mtp" not in str(value)}
+    assert unlisted != settings
+    edit_json(folder / "config.json", quantization_config=unlisted)
+    llm, plain = (
+        LLM(folder, **EXACT | {"backend": "cpu"}),
+        LLM(folder, **EXACT | {"backend": "cpu"}, speculative_model="none"),
+    )
+    assert llm.generate(PROMPTS, HOT) == plain.generate(PROMPTS, HOT) and llm.stats()["num_accepted_tokens"]
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nybble.app.hosting.library import QUANTIZATIONS, STORED
 from nybble.app.ui.models.sizes import Fit, SizeEstimate, SizeQuery
-from nybble.engine.draft_choice import describe_draft
+from nybble.engine.draft_choice import DraftChoice
 from nybble.engine.machine import Memory
 from nybble.engine.model_files import open_tokenizer
 from nybble.engine.offload.choice import SizedModel, choose_offload
@@ -37,8 +37,7 @@ class Sized(NamedTuple):
     model: CausalLM
     footprint: Footprint
     cache_specs: list[CacheSpec]
-    vision: PendingVision | None  # of a model that is on disk, as is the next
-    draft: PendingModel | None
+    on_disk: tuple[PendingModel, PendingVision] | None
 
 
 def run(queries: Sequence[SizeQuery], held_bytes: int, on_progress: Callable[[SizeEstimate], None]) -> None:
@@ -102,28 +101,30 @@ def _size(
     if checkpoint:
         pending = PendingModel(checkpoint, config, backend, options)
         vision = PendingVision(pending, get_tokenizer, options)
-        return Sized(
-            pending.model, pending.footprint, pending.cache_specs, vision, describe_draft(pending, options, False)
-        )
+        return Sized(pending.model, pending.footprint, pending.cache_specs, (pending, vision))
     model = build_model(config)
     bind(model, backend)
     footprint = footprint_of_config(model, backend, options.quantization)
-    return Sized(model, footprint, cache_specs(model, footprint.cache_dtype(options.kv_cache_dtype)), None, None)
+    return Sized(model, footprint, cache_specs(model, footprint.cache_dtype(options.kv_cache_dtype)), None)
 
 
 def _fit(size: Callable[[EngineOptions], Sized], options: EngineOptions, memory: Memory) -> Fit:
+    vision, drafts = None, []
     try:
-        model, footprint, specs, vision, draft = size(options)
+        model, footprint, specs, on_disk = size(options)
+        if on_disk:
+            target, vision = on_disk
+            choice = DraftChoice(target, vision, vision.with_room(options), memory, download_weights=False)
+            options, drafts = choice.options, choice.models[1:]
     except NybbleError as error:
         return Fit(0, 0, str(error))
     models, weight_bytes = [model], footprint.num_bytes
     sized = [SizedModel(model, footprint, list(specs))]
-    if draft:
+    for draft in drafts:
         sized.append(SizedModel(draft.model, draft.footprint, draft.cache_specs))
         models.append(draft.model)
         specs += draft.cache_specs
         weight_bytes += draft.footprint.num_bytes
-    options = vision.with_room(options) if vision else options
     try:
         offload = choose_offload(sized, options, memory, vision)
         options = offload.defaults(options)
