@@ -55,10 +55,6 @@ class PackedExperts(NamedTuple):
     # Only for an `OffloadingBackend`. [experts] int32: each one's place in the stacks. One at -1 adds nothing.
     slots: Tensor | None = None
 
-    @property
-    def stacks(self) -> tuple[Any, ...]:
-        return *self.gate_up, self.down
-
 
 @dataclass(frozen=True)
 class StateSpec:

@@ -19,7 +19,7 @@ from nybble.engine.offload.slots import NONE, Integers
 from nybble.engine.outputs import ExpertStats
 from nybble.kernels.backend import Backend, OffloadingBackend
 from nybble.kernels.memory import allocate_staging
-from nybble.kernels.operands import PackedExperts
+from nybble.kernels.operands import PackedExperts, Routing
 from nybble.kernels.streams import wait_for_stream
 
 MAX_CPU_TOKENS = 256  # in a larger step, an expert has so many tokens that its copy is the cheaper way
@@ -50,10 +50,12 @@ class CachedExperts:
         self, gpu: Backend, pool: SlotPool, layer: int, cpu: CpuExperts | None, border: Border, stats: ExpertStats
     ) -> None:
         self.device, self.dtype, self._gpu = gpu.device, gpu.dtype, gpu
-        self.route = gpu.route
         self._pool, self._layer, self._cpu, self._border, self._stats = pool, layer, cpu, border, stats
         self._slots = allocate_staging(pool.table.slots.shape[1:], torch.int32, gpu.device)
         self._share: CpuShare | None = None
+
+    def route(self, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return self._gpu.route(scores, routing)
 
     def moe(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: PackedExperts) -> Tensor:
         """`experts` has the pool's stacks."""

@@ -10,6 +10,7 @@ import torch
 from nybble import LoRARequest, SamplingParams
 from nybble.engine.offload.costs import MissCosts
 from nybble.engine.offload.slots import SlotTable
+from nybble.kernels.checks import OpChecker
 from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.layers.moe import Experts
 from tests.adapters import logits_by, write_lora
@@ -139,11 +140,15 @@ def test_a_gguf_file_whose_layers_differ_in_type_has_slots_for_each(tmp_path):
 
 
 @pytest.mark.long
-def test_the_start_up_check_passes_and_leaves_the_slots_alone(tmp_path):
+def test_the_start_up_check_passes_and_leaves_the_slots_alone(tmp_path, monkeypatch):
+    checked, check = set(), OpChecker.check
+    monkeypatch.setattr(OpChecker, "check", lambda self, op, *a, **k: checked.add(op) or check(self, op, *a, **k))
+    monkeypatch.setattr("nybble.kernels.triton.verification.read_record", lambda *_: None)
     folder = write_tiny(tmp_path, "qwen3_moe", **MOE | {"num_hidden_layers": 2, "num_experts": 4})
     limits = {"max_num_batched_tokens": 2, "max_num_seqs": 1, "max_model_len": 16}
     llm = offloaded(folder, 2 * EXPERT_BYTES, backend="triton", **limits)
     llm._engine.prepare_steps()
+    assert {"route", "moe", "add"} <= checked
     assert not llm._engine.backend.fallbacks.in_use and llm.stats()["expert_hit_rate"] is None
     assert_decodes_as_transformers(llm, folder, random_tokens(2), 3)
 
