@@ -5,6 +5,7 @@ import pytest
 from nybble import LLM
 from nybble.engine.machine import Memory
 from nybble.engine.offload.costs import MissCosts
+from nybble.engine.sizing import device_memory
 from tests.tiny import EXACT, write_tiny
 
 GIB = 2**30
@@ -14,12 +15,15 @@ EXPERT_BYTES = 3 * 32 * 64 * 4
 
 @pytest.fixture(autouse=True)
 def set_memory(monkeypatch):
-    """The device's free bytes, and the host's."""
+    """The device's free bytes, and the host's. A real GPU keeps its own."""
 
     def set_memory(device_bytes, host_bytes=8 * GIB):
+        def memory_of(device):
+            made_up = Memory(max(device_bytes, GIB), device_bytes, is_host=False)
+            return device_memory(device) if device.type == "cuda" else made_up
+
         for module in ("engine.engine", "engine.loading", "app.inspection", "app.ui.models.sizes_worker"):
-            memory = Memory(max(device_bytes, GIB), device_bytes, is_host=False)
-            monkeypatch.setattr(f"nybble.{module}.device_memory", lambda device, memory=memory: memory)
+            monkeypatch.setattr(f"nybble.{module}.device_memory", memory_of)
         monkeypatch.setattr("nybble.engine.offload.choice.host_memory", lambda: Memory(host_bytes, host_bytes))
 
     set_memory(GIB // 16)

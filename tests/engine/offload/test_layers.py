@@ -61,6 +61,15 @@ def test_on_triton_in_16_bits_with_quantized_weights_and_cache(tmp_path):
     assert relative_error(logits, offloaded(folder, 0, **options).logits(prompt)) < 5e-2
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["opt-350m", "qwen4-exp"])
+def test_on_triton_in_16_bits_where_no_norm_reads_the_stream_first(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(placement.Placement, "_experts_on_gpu", lambda *_: [])
+    folder, prompt = write_family(tmp_path, name), random_tokens(4)
+    logits = offloaded(folder, 1, backend="triton", dtype="float16").logits(prompt)
+    assert relative_error(logits, oracle_logits(folder, prompt)) < 2e-2
+
+
 @pytest.mark.parametrize("mode", ["swap", long("recompute")])
 def test_blocks_and_states_of_both_sides_are_swapped_forked_and_reused(hybrid, mode):
     llm = offloaded(hybrid, 300_000, num_blocks=7, preemption_mode=mode, async_scheduling=True)
