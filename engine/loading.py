@@ -1,5 +1,6 @@
 """Loads the models and gives them their cache. On a GPU, a profile run first shows how much memory is left for it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 
 import torch
 
+from nybble.display import format_bytes
 from nybble.engine.draft_choice import PendingHead
 from nybble.engine.drafter import ModelDrafter
 from nybble.engine.forward import Forward
@@ -18,7 +20,7 @@ from nybble.engine.machine import Memory
 from nybble.engine.neighbours import Neighbour, memory_alone, memory_beside
 from nybble.engine.offload.choice import MIN_CONTEXT, LargerStepError
 from nybble.engine.offload.offloader import Offloader
-from nybble.engine.options import EngineOptions
+from nybble.engine.options import MEMORY_OPTIONS, EngineOptions
 from nybble.engine.runner import Runner
 from nybble.engine.sizing import MemoryPlan, announce_context, batch_limits, device_memory, plan_memory, spare_blocks
 from nybble.engine.startup import PendingModel
@@ -26,6 +28,8 @@ from nybble.engine.vision import PendingVision
 from nybble.engine.warm_up import prepare_kernels, run_largest_steps
 from nybble.errors import OptionError
 from nybble.models.heads.head import DraftHead
+
+log = logging.getLogger(__name__)
 
 MIB = 2**20
 # What a profile run cannot show. These are allowances, and none has been measured on a GPU.
@@ -58,6 +62,12 @@ def load(
 
     fit = partial(plan_in, memory_beside(neighbours, free, context_in, bool(options.max_model_len)))
     plan = fit(None, vision.num_bytes)  # by formula, so that what cannot fit is refused before any weight is read
+    if offload and options.cpu_offload_gb is None:
+        share = " within --gpu-memory-utilization" if options.gpu_memory_utilization else ""
+        log.warning(
+            f"The model does not fit in the GPU's {format_bytes(free.free_bytes)} of free memory{share}, so "
+            f"{format_bytes(offload.num_bytes)} of its weights go to host memory, which is slower."
+        )
     must_profile = is_profiled(backend.device)
     if must_profile:
         empty = tuple(group._replace(num_blocks=0) for group in plan.limits.groups)
@@ -66,7 +76,7 @@ def load(
         with offloader.idle() if offloader else nullcontext():
             step_bytes = _profile(attach, limits, weight_bytes - offload.num_bytes, backend.device)
         profiled = partial(fit, step_bytes + unseen)
-        if may_offload_more and _context_of(profiled) < min(plan.limits.max_model_len, MIN_CONTEXT):
+        if may_offload_more and _context_of(profiled) < _least_context(plan, options):
             raise LargerStepError(step_bytes + unseen)
         plan = vision.fit(profiled)
         check(plan)
@@ -77,6 +87,13 @@ def load(
         with backend.stepping():
             runner.cache.prepare_moves()
     return plan, runner
+
+
+def _least_context(plan: MemoryPlan, options: EngineOptions) -> int:
+    """With less, `choose_offload` would take more weights off the GPU."""
+    if plan.offloaded_bytes or all(getattr(options, name) is None for name in MEMORY_OPTIONS):
+        return min(plan.limits.max_model_len, MIN_CONTEXT)
+    return 1 if options.gpu_memory_utilization else 0
 
 
 def _context_of(plan: Callable[[], MemoryPlan]) -> int:

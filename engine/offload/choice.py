@@ -24,6 +24,7 @@ USEFUL_CONTEXT = 2**15  # what offloading makes room for, unless --max-model-len
 # For what the profile run will add to the formula's step: kernels, graphs and rounding. See `loading.py`.
 UNSEEN_BYTES, UNSEEN_BYTES_PER_LAYER = 2**27, 2**23  # for a layer on the GPU, and again for its KV cache
 NUM_AMOUNTS = 1024  # between none of the experts and all that can go
+UNLIMITED = Memory(UNLIMITED_BYTES, UNLIMITED_BYTES, is_host=False)
 
 
 class LargerStepError(Exception):
@@ -69,22 +70,27 @@ def choose_offload(
     choice = OffloadChoice(models, options, vision, step_bytes)
     if options.cpu_offload_gb:
         return choice.of_size(int(options.cpu_offload_gb * 2**30))
-    best = choice.context(NO_OFFLOAD, Memory(UNLIMITED_BYTES, UNLIMITED_BYTES, is_host=False))
-    alone = choice.context(NO_OFFLOAD, memory_alone(neighbours, memory))
-    if alone >= min(best, MIN_CONTEXT):  # also where no memory would help, which loading will say
+    whole_gpu = memory_alone(neighbours, memory)
+    if choice.fits_whole(whole_gpu, options):  # also where no memory would help, which loading will say
+        return NO_OFFLOAD
+    alone = choice.context(NO_OFFLOAD, whole_gpu)
+    unsized = replace(options, gpu_memory_utilization=None, kv_cache_memory=None, num_blocks=None)
+    is_option_at_fault = choice.fits_whole(whole_gpu, unsized)
+    # Weights make no room for a larger cache unasked. They do for a share of the GPU that they would not start in.
+    if is_option_at_fault and (alone or not options.gpu_memory_utilization):
         return NO_OFFLOAD
     if any(other.generates and other.is_loaded for other in neighbours):
         raise NoRoomError("The model needs the whole GPU, and others are loaded.")
     # Those that embed or rerank are used together with this one, so they keep their room.
     beside = replace(memory, free_bytes=memory.free_bytes - sum(other.untouched_bytes for other in neighbours))
     try:
-        return choice.least(beside, best)
+        return choice.least(beside)
     except OptionError:
         if any(other.is_loaded for other in neighbours):
             raise NoRoomError("The model does not fit beside the others that are loaded.") from None
         if neighbours:  # they are only expected
             return choose_offload(models, options, memory, vision, (), step_bytes)
-        if alone:
+        if alone or is_option_at_fault:
             return NO_OFFLOAD
         raise
 
@@ -111,6 +117,10 @@ class OffloadChoice:
             return 0
         return plan.limits.max_model_len
 
+    def fits_whole(self, memory: Memory, options: EngineOptions) -> bool:
+        best = self.context(NO_OFFLOAD, UNLIMITED, options=options)
+        return self.context(NO_OFFLOAD, memory, options=options) >= min(best, MIN_CONTEXT)
+
     def of_size(self, num_bytes: int) -> Offload:
         """That much, up to the next expert or layer, or all that can go."""
         placement = Placement(self._models, self._footprint, self._options)
@@ -125,13 +135,13 @@ class OffloadChoice:
         except OptionError as error:
             raise OptionError(f"{error} Lower --cpu-offload-gb, or leave it out.") from None
 
-    def least(self, memory: Memory, best_context: int) -> Offload:
+    def least(self, memory: Memory) -> Offload:
         """With a useful context and the vision tower if the host can take enough for those, and else with less."""
         placement, tower = Placement(self._models, self._footprint, self._options), NO_TOWER_BYTES
         if self._vision:
             self._vision.make_room_for_weights()
             tower = self._vision.num_bytes
-        useful = min(best_context, self._options.max_model_len or USEFUL_CONTEXT)
+        useful = min(self.context(NO_OFFLOAD, UNLIMITED), self._options.max_model_len or USEFUL_CONTEXT)
         halved = [useful >> shift for shift in range(useful.bit_length()) if useful >> shift > MIN_CONTEXT]
         least = min(useful, MIN_CONTEXT)
         aims = [Aim(context, tower) for context in (*halved, least)]

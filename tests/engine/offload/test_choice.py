@@ -22,6 +22,9 @@ from nybble.engine.neighbours import Neighbour, NoRoomError
 from nybble.engine.offload.choice import SizedModel, choose_offload
 from nybble.engine.options import EngineOptions
 from nybble.engine.startup import cache_specs
+from nybble.kernels import select
+from nybble.kernels.memory import CPU
+from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.families import build_model, config_of
 from nybble.models.link import bind
 from nybble.quant.footprint import footprint_of_config
@@ -31,6 +34,12 @@ from tests.tiny import EXACT, random_tokens
 
 SMALL = EXACT | {"max_num_batched_tokens": 4, "max_model_len": 64}
 OPTIONS = EngineOptions(**SMALL)
+
+
+@pytest.fixture(autouse=True)
+def reference_on_the_cpu(monkeypatch):
+    """These budgets are far less than a real GPU needs for any step."""
+    monkeypatch.setattr(select, "ReferenceBackend", lambda dtype, _, threads: ReferenceBackend(dtype, CPU, threads))
 
 
 def whole_bytes(folder):
@@ -45,6 +54,23 @@ def test_a_model_that_fits_is_left_alone(moe, set_memory):
     assert engine._runner.forward.offloader is None and engine.stats()["offloaded_bytes"] == 0
 
 
+@pytest.mark.parametrize("option", [{"kv_cache_memory": 200_000}, {"num_blocks": 12}, {"gpu_memory_utilization": 1e-6}])
+def test_a_memory_option_that_cannot_be_met_is_refused_and_offloads_nothing(moe, set_memory, option):
+    set_memory(whole_bytes(moe) + 100_000)
+    with pytest.raises(OptionError, match="These options leave the KV cache"):
+        Engine(moe, replace(OPTIONS, **option))
+
+
+@pytest.mark.filterwarnings("ignore:The KV cache holds")
+def test_a_share_of_the_gpu_offloads_only_what_could_not_start_in_it(moe):
+    needed = whole_bytes(moe)
+    short, over = (replace(OPTIONS, gpu_memory_utilization=(needed + spare) / GIB) for spare in (20_000, -100_000))
+    plan = Engine(moe, short).memory
+    assert plan == Engine(moe, replace(short, cpu_offload_gb=0)).memory and plan.limits.max_model_len < 64
+    plan = Engine(moe, over).memory
+    assert plan.device_bytes <= needed - 100_000 and plan.limits.max_model_len == 64
+
+
 @pytest.mark.parametrize("model", ["moe", "dense"])
 def test_with_no_flag_a_larger_model_runs_within_the_budget_with_its_context(request, set_memory, caplog, model):
     folder = request.getfixturevalue(model)
@@ -56,6 +82,7 @@ def test_with_no_flag_a_larger_model_runs_within_the_budget_with_its_context(req
     assert stats["max_model_len"] == facts["max_model_len"] == 64 and llm._engine.memory.device_bytes <= 0.9 * budget
     assert stats["offloaded_bytes"] == facts["offloaded_bytes"] > 100_000
     assert f"Offloaded: {facts['offload']}." in caplog.text
+    assert any(record.levelname == "WARNING" and "go to host memory" in record.message for record in caplog.records)
     assert bool(offload_of(llm).layers) == (model == "dense")
     with pytest.raises(OptionError, match="Without --cpu-offload-gb"):
         LLM(folder, **SMALL, cpu_offload_gb=0)
@@ -122,12 +149,15 @@ def test_a_step_that_is_larger_than_planned_leads_to_a_second_start(moe, set_mem
     llm = LLM(moe, **SMALL)
     assert llm.stats()["offloaded_bytes"] > 0 and llm.stats()["max_model_len"] == 64
     assert_decodes_as_transformers(llm, moe, random_tokens(9), 4)
+    with pytest.raises(OptionError):
+        LLM(moe, **SMALL, num_blocks=4)
 
 
-def test_on_a_cpu_the_flag_is_said_to_have_no_effect(moe, monkeypatch):
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_on_a_cpu_the_flag_is_said_to_have_no_effect(moe, monkeypatch, backend):
     monkeypatch.setattr("nybble.engine.engine.device_memory", lambda device: Memory(GIB, GIB))
     with pytest.warns(UserWarning, match="--cpu-offload-gb has no effect"):
-        assert LLM(moe, backend="cpu", threads=1, cpu_offload_gb=4).stats()["offloaded_bytes"] == 0
+        assert LLM(moe, backend=backend, threads=1, cpu_offload_gb=4).stats()["offloaded_bytes"] == 0
 
 
 def test_the_web_ui_prefers_a_precision_that_needs_no_offloading(moe, set_memory):
