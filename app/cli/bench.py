@@ -107,7 +107,8 @@ def paging(
     from nybble.app.bench.plots import draw_experiment
 
     results = {}
-    for experiment in run_suite(model, _from_scratch(options), only or [], trace, num_requests):
+    options = _from_scratch(options) if model else options
+    for experiment in run_suite(model, options, only or [], trace, num_requests):
         results[experiment.name] = {"title": experiment.title, "how": experiment.how, "rows": experiment.rows}
         if not as_json:
             print_table(*table(experiment.rows), f"{experiment.title} ({experiment.how})")

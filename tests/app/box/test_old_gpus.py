@@ -22,6 +22,7 @@ def install(monkeypatch):
         gpu = SimpleNamespace(
             name=name, major=major, minor=minor, multi_processor_count=40, shared_memory_per_block_optin=65536
         )
+        pytest.importorskip("nybble.kernels.triton.backend")  # a kernel keeps the mode in which it was defined
         monkeypatch.setattr(triton.knobs, "runtime", SimpleNamespace(interpret=False))
         monkeypatch.setattr(torch.version, "hip", None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
