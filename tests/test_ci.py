@@ -40,6 +40,7 @@ def checkout(tmp_path):
         ("rm -rf .git", False),
     ],
 )
+@pytest.mark.long
 def test_the_kernel_checks_run_unless_nothing_of_theirs_changed(checkout, change, is_skipped):
     shell(change, checkout)
     output = shell(f".ci/kernel-inputs {sys.executable} | diff {RECORD} - && echo skipped || echo needed", checkout)

@@ -34,6 +34,7 @@ def test_a_missing_model(tmp_path):
     assert "There is no folder" in one_error("serve", tmp_path / "nowhere", "--port", "0", "--no-ui")
 
 
+@pytest.mark.long
 def test_an_unknown_architecture(folder):
     edit_json(folder / "config.json", model_type="mamba", architectures=["MambaForCausalLM"])
     assert "MambaForCausalLM" in one_error("chat", folder)

@@ -40,6 +40,7 @@ def test_the_cpu_back_end(tmp_path, family, quantization, cache):
         assert llm.stats()["num_cached_tokens"] and bool(llm.stats()["num_preemptions"]) == ("num_blocks" in way)
 
 
+@pytest.mark.long
 def test_triton_when_deterministic(tmp_path):
     pytest.importorskip("triton")
     folder = write_tiny(tmp_path, "qwen3", head_dim=16, num_hidden_layers=1, tokenizer=False)

@@ -73,6 +73,7 @@ def test_beams_equal_transformers(tiny, llm, width, settings):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("proposer", ["ngram", "model"])
+@pytest.mark.long
 def test_a_mixed_batch_in_a_tiny_cache_gives_each_request_what_it_gets_alone(
     tiny, draft, always_draft, proposer, backend
 ):

@@ -148,6 +148,7 @@ def test_bad_options_are_refused(tiny, options, message):
         LLM(tiny, **EXACT | options)
 
 
+@pytest.mark.long
 def test_scoring_long_prompts_stays_within_the_planned_memory(tmp_path):
     """Whole, the logits of these four prompts would take 400 MB each."""
     folder = write_tiny(tmp_path, vocab_size=49152, max_position_embeddings=2048, num_hidden_layers=1, tokenizer=False)

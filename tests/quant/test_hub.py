@@ -156,6 +156,7 @@ def test_a_half_cached_model_is_completed_or_refused(hub, folder, monkeypatch, n
 
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("download_weights", [False, True])
+@pytest.mark.long
 def test_every_request_may_be_turned_away_twice(hub, tiny, status, download_weights):
     def interfere(method, name):
         is_retried = status == 429 or method == "HEAD" or name == "listing"
@@ -209,6 +210,7 @@ def test_a_mirror_that_lists_nothing_is_asked_by_name_once(hub, tiny):
         ("model.safetensors", lambda data: bytes(len(data))),
     ],
 )
+@pytest.mark.long
 def test_a_damaged_file_in_the_cache_is_fetched_again(hub, folder, name, damage):
     cache_by_name(folder)
     path = Path(hf_hub_download("org/tiny", name))

@@ -54,6 +54,7 @@ def sound_machine(monkeypatch):
     return probes
 
 
+@pytest.mark.long
 def test_the_whole_command(tiny):
     command = [sys.executable, "-m", "nybble", "doctor", tiny, "--json", "--no-ui", "--backend", "cpu"]
     variables = {"HF_HUB_OFFLINE": "1", "NYBBLE_MAX_MODEL_LEN": "100"}

@@ -72,6 +72,7 @@ def is_allowed(engine, guide, text):
     return bool(guide.allowed_after([])[0] >> tokenizer.inner.eos_token_id & 1)
 
 
+@pytest.mark.long
 def test_calls_come_back_equal_and_the_grammar_allows_them(chosen):
     engine, model = chosen
     num_checked = 0

@@ -40,6 +40,7 @@ def test_a_required_call_is_valid(engine, models, brief, name):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.long
 def test_a_named_call_at_each_length_is_the_same_streamed(engine, models, brief, name):
     body = FORCED | brief | {"n": 1, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     whole = generated(engine, models[name], body)

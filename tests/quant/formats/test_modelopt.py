@@ -46,6 +46,7 @@ def test_either_layout_in_the_config(tiny, tmp_path, settings):
     assert inspect_model(str(quantized), EngineOptions(**EXACT))["format"] == "ModelOpt (NVFP4)"
 
 
+@pytest.mark.long
 def test_the_settings_file_comes_from_the_hub_and_is_then_cached(tiny, tmp_path, hub):  # noqa: F811
     hub.folder, _ = write_with_own_file(tiny, tmp_path)
     expected = answer(hub.folder)
