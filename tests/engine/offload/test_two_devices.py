@@ -15,6 +15,7 @@ from nybble.engine.offload.border import Border
 from nybble.engine.plan import ChunkInput
 from nybble.kernels.checks import OPS
 from nybble.kernels.cpu.backend import CpuBackend
+from nybble.kernels.triton.interpreter import repair_interpreter
 from tests.engine.offload.conftest import offload_of, offloaded
 from tests.engine.offload.test_experts import TWO_MOE_LAYERS
 from tests.kernels.triton.launches import meta_backend
@@ -45,6 +46,7 @@ def sides(monkeypatch):
 
     for name in set(OPS) - {"copy_blocks", "adjust"}:
         monkeypatch.setattr(CpuBackend, name, watched(name, getattr(CpuBackend, name)))
+    repair_interpreter()  # it runs once, so undoing the next line must not undo it
     monkeypatch.setattr(GridExecutor, "__call__", lambda self, *args, **_: note("meta", self.fn.__name__, args))
     monkeypatch.setattr("nybble.engine.startup.backend_for", lambda *_: meta_backend("sm_90", torch.bfloat16))
     monkeypatch.setattr(Border, "to_host", lambda self, name, x: self.buffer(name, tuple(x.shape), x.dtype))
