@@ -63,9 +63,7 @@ def _calibrate_experts(method: Method, task: Task, moe: MoE) -> None:
 
 
 def _task_of(task: Task, moe: MoE, index: int) -> Task:
-    expert = moe.expert(index)
-    specs = {group.name: task.specs[moe.name] for group in expert.groups}
-    return Task(expert, specs, task.generator, task.num_tuning_steps)
+    return Task(moe.expert(index), task.specs, task.generator, task.num_tuning_steps)
 
 
 def _fall_back_to_rtn(method: Method, task: Task) -> None:

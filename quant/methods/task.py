@@ -19,7 +19,7 @@ class Task:
     """A method commits every projection, and finishes each sublayer in `exact` before it changes its weights."""
 
     layer: Layer
-    specs: Mapping[str, GridSpec]  # by group
+    specs: Mapping[str, GridSpec]  # by projection
     generator: torch.Generator
     num_tuning_steps: int
     sublayers: Sequence[Sublayer] = ()  # those that are to be quantized now
@@ -37,7 +37,8 @@ class Task:
         return [group for sublayer in self.sublayers for group in sublayer.groups]
 
     def spec(self, group: LinearGroup) -> GridSpec:
-        return self.specs[group.name]
+        """Where the format gives all of its projections the same."""
+        return self.specs[next(iter(group.linears))]
 
     def commit(self, name: str, weight: QuantizedWeight) -> None:
         """From here on the layer computes with the rounded weight."""

@@ -1,6 +1,7 @@
-"""`--target-size`: bits and a group size for each unit, by the KL divergence that each choice would add."""
+"""`--target-size`: a spec for each unit, by the KL divergence that each choice would add."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,20 +16,20 @@ from nybble.quant.calibration.sensitivity import Sensitivity, pass_back
 from nybble.quant.methods.best import EQUALIZING_EXPONENT, INPUT_DAMPING, OUTPUT_DAMPING
 from nybble.quant.methods.catalog import METHODS, Method
 from nybble.quant.methods.folding import centred
-from nybble.quant.methods.grid import GridSpec, full_grid
 from nybble.quant.methods.hessian import damped, feedback, second_moment
-from nybble.quant.pipeline.contents import module_entries, output_bytes
-from nybble.quant.pipeline.plan import QuantizePlan
+from nybble.quant.pipeline.output import Output
+from nybble.quant.pipeline.plan import QuantizePlan, Specs
 
 # Mixed bits must be predicted to beat the best uniform file by this much, since the prediction is rough.
 MIXING_MARGIN = 0.95
 Losses = Mapping[str, Sequence[float]]  # by unit, for each of the plan's choices
+Noises = Callable[[str, Tensor], list[Tensor]]  # the same of a projection's weight, as `QuantizePlan.noise` has it
 
 
-def check_target(plan: QuantizePlan, target_bytes: int) -> None:
-    smallest = output_bytes(plan, plan.uniform(plan.choices()[0]))
+def check_target(plan: QuantizePlan, output: Output, target_bytes: int) -> None:
+    smallest = output.num_bytes(plan.choices()[0])
     if target_bytes < smallest:
-        head = "" if plan.head_name else ", or add --head-bits 8"
+        head = "" if plan.table_specs else ", or add --head-bits 8"
         raise OptionError(
             f"--target-size is {target_bytes:,} bytes, and this model takes {smallest:,} with the fewest bits. "
             f"Give a larger size, such as {-(-smallest * 3 // 2 // 10**6)}MB{head}."
@@ -36,11 +37,27 @@ def check_target(plan: QuantizePlan, target_bytes: int) -> None:
 
 
 def predict_losses(
-    method: Method, choices: Sequence[GridSpec], layer: Layer, inputs: Stream[State], sensitivity: Sensitivity
+    plan: QuantizePlan, layer: Layer, inputs: Stream[State], sensitivity: Sensitivity
 ) -> dict[str, Tensor]:
-    """To second order, with each rounding error as noise of a twelfth of a step squared."""
+    """By unit, to second order, with each rounding error as independent noise."""
+    choices = plan.choices()
+    unit_of = {name: unit for unit, shapes in plan.units.items() for name in shapes}
 
-    def predict(group: LinearGroup, batches: Stream[Tensor]) -> Tensor:
+    def noises(name: str, weight: Tensor) -> list[Tensor]:
+        specs = [choice[unit_of[name]] for choice in choices]
+        by_spec = {spec: plan.noise(weight, spec) for spec in set(specs)}
+        return [by_spec[spec] for spec in specs]
+
+    losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(choices), device=inputs.device))
+    for name, loss in _predict_projections(plan.method, noises, layer, inputs, sensitivity).items():
+        losses[unit_of[name]] += loss
+    return dict(losses)
+
+
+def _predict_projections(
+    method: Method, noises: Noises, layer: Layer, inputs: Stream[State], sensitivity: Sensitivity
+) -> dict[str, Tensor]:
+    def predict(group: LinearGroup, batches: Stream[Tensor]) -> dict[str, Tensor]:
         effects = torch.stack([sensitivity.token_weights[name] for name in group.linears]).sum(0)
         roots = (effects / effects.sum().clamp_min(1e-30)).sqrt().split(batches.batch_tokens)
         weighted = (x.flatten(0, 1) * root[:, None] for x, root in zip(batches, roots, strict=True))
@@ -49,38 +66,42 @@ def predict_losses(
         if method.equalizes and group.smoothing:
             factors = centred((columns / (rows @ weight.square())) ** EQUALIZING_EXPONENT)
             weight, columns = weight * factors, columns / factors.square()
-        return torch.stack([*map(partial(_loss, weight, rows, columns), choices)])
+        return {
+            name: torch.stack([_loss(noise, rows[own], columns) for noise in noises(name, weight[own])])
+            for name, own in group.rows().items()
+        }
 
     def row_costs(name: str) -> Tensor:
         costs = _costs(sensitivity.covariances[name], OUTPUT_DAMPING, method.feedback_sides == 2)
         return costs.flatten() * sensitivity.token_weights[name].mean() / sum(inputs.batch_tokens)
 
-    losses = {}
+    losses: dict[str, Tensor] = {}
     for part in layer.parts:
         if isinstance(part, MoE):
-            losses[part.name] = _predict_experts(method, choices, layer, part, inputs, sensitivity)
+            losses |= _predict_experts(method, noises, layer, part, inputs, sensitivity)
             layer.finish(part, inputs)
             continue
         for group in part.groups:
             batches = inputs.map(layer.input_of(group.first))
-            losses[group.name] = predict(group, batches)
+            losses |= predict(group, batches)
         layer.finish(part, inputs, map(part.last, batches))
     return losses
 
 
 def _predict_experts(
-    method: Method, choices: Sequence[GridSpec], layer: Layer, moe: MoE, inputs: Stream[State], sensitivity: Sensitivity
-) -> Tensor:
+    method: Method, noises: Noises, layer: Layer, moe: MoE, inputs: Stream[State], sensitivity: Sensitivity
+) -> dict[str, Tensor]:
     """Each expert counts by its share of the tokens."""
     rows, routed = moe.route(layer, inputs)
-    total = torch.zeros(len(choices), device=inputs.device)
+    losses = {}
     for index, share in enumerate(routed):
         if count := len(share.tokens):
             expert, own = moe.expert(index), share.of(rows)
             of_expert = pass_back(expert, own, share.gradients(sensitivity.gradients[moe.name]))
             used = method if count >= moe.min_tokens else METHODS["rtn"]
-            total += sum(predict_losses(used, choices, expert, own, of_expert).values()) * count / len(rows)
-    return total
+            for name, loss in _predict_projections(used, noises, expert, own, of_expert).items():
+                losses[name] = loss * count / len(rows)
+    return losses
 
 
 def _costs(hessians: Tensor, damping: float, has_feedback: bool) -> Tensor:
@@ -91,36 +112,31 @@ def _costs(hessians: Tensor, damping: float, has_feedback: bool) -> Tensor:
     return hessians.diagonal(0, -2, -1)
 
 
-def _loss(weight: Tensor, rows: Tensor, columns: Tensor, spec: GridSpec) -> Tensor:
-    return rows @ full_grid(weight, spec).scales[..., 0].square() @ spec.groups(columns).sum(1) / 24
+def _loss(noise: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return rows @ noise @ columns.view(noise.shape[1], -1).sum(1) / 2
 
 
-def allocate_bits(plan: QuantizePlan, losses: Losses, target_bytes: int) -> dict[str, GridSpec]:
+def allocate_bits(plan: QuantizePlan, output: Output, losses: Losses, target_bytes: int) -> Specs:
     choices = plan.choices()
-    sizes = {unit: [_unit_bytes(plan, unit, spec) for spec in choices] for unit in plan.units}
+    sizes = {unit: [output.unit_bytes(unit, choice[unit]) for choice in choices] for unit in plan.units}
 
-    def specs(picks: Mapping[str, int]) -> dict[str, GridSpec]:
-        return {name: choices[pick] for name, pick in picks.items()}
+    def specs(picks: Mapping[str, int]) -> Specs:
+        return {name: choices[pick][name] for name, pick in picks.items()}
 
     def total(table: Losses, picks: Mapping[str, int]) -> float:
         return sum(table[name][pick] for name, pick in picks.items())
 
     uniforms = [dict.fromkeys(sizes, pick) for pick in range(len(choices))]
-    fitting = [picks for picks in uniforms if output_bytes(plan, specs(picks)) <= target_bytes]
+    fitting = [picks for picks in uniforms if output.num_bytes(specs(picks)) <= target_bytes]
     uniform = min(fitting, key=partial(total, losses))
-    budget = target_bytes - (output_bytes(plan, specs(uniform)) - total(sizes, uniform))
+    budget = target_bytes - (output.num_bytes(specs(uniform)) - total(sizes, uniform))
     mixed = _spend(sizes, losses, budget)
     while total(losses, mixed) < MIXING_MARGIN * total(losses, uniform):
-        excess = output_bytes(plan, specs(mixed)) - target_bytes
+        excess = output.num_bytes(specs(mixed)) - target_bytes
         if excess <= 0:
             return specs(mixed)
         mixed = _spend(sizes, losses, total(sizes, mixed) - excess)  # the files' headers grew
     return specs(uniform)
-
-
-def _unit_bytes(plan: QuantizePlan, unit: str, spec: GridSpec) -> int:
-    storages = plan.unit_storages(unit, spec)
-    return sum(entry.num_bytes for name, storage in storages for entry in module_entries(plan, name, storage))
 
 
 def _spend(sizes: Losses, losses: Losses, budget: float) -> dict[str, int]:

@@ -12,9 +12,10 @@ from nybble.models.checkpoint.source import Source
 from nybble.models.layers.linear import Linear
 from nybble.models.layers.moe import Experts, ExpertsLinear
 from nybble.quant.calibration.mapping import HEAD
+from nybble.quant.pipeline.checkpoint_plan import CheckpointPlan
 from nybble.quant.pipeline.contents import quantization_config
 from nybble.quant.pipeline.options import REPORT_FILE
-from nybble.quant.pipeline.plan import QuantizePlan, Specs
+from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.report import QuantizationReport
 from nybble.quant.writers.shards import write_durably, write_json
 
@@ -51,7 +52,7 @@ def carry_over(checkpoint: Checkpoint, folder: Path) -> None:
         write_durably(folder / name, [source.read_text(name).encode() if is_text else source.path(name).read_bytes()])
 
 
-def write_config(plan: QuantizePlan, specs: Specs, folder: Path) -> None:
+def write_config(plan: CheckpointPlan, specs: Specs, folder: Path) -> None:
     settings = quantization_config(plan, specs)
     tying = {"tie_word_embeddings": plan.is_tied}
     config = {**plan.model.source.checkpoint.config, **tying, "quantization_config": settings}
@@ -106,7 +107,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (headers, ["---"] * len(headers), *rows))
 
 
-def caveats(plan: QuantizePlan, specs: Specs) -> Iterator[str]:
+def caveats(plan: CheckpointPlan, specs: Specs) -> Iterator[str]:
     """What someone who takes the result to another engine should know."""
     if plan.head_name not in (None, HEAD):
         yield (
@@ -126,7 +127,7 @@ def caveats(plan: QuantizePlan, specs: Specs) -> Iterator[str]:
     yield from _expert_caveats(plan, specs)
 
 
-def _expert_caveats(plan: QuantizePlan, specs: Specs) -> Iterator[str]:
+def _expert_caveats(plan: CheckpointPlan, specs: Specs) -> Iterator[str]:
     mapping = plan.model.mapping
     grids = {specs[mapping.names[experts]] for experts in mapping.native.find(Experts)}
     if not grids:

@@ -27,11 +27,11 @@ from nybble.quant.divergence import Comparison
 from nybble.quant.folded_scales import FOLDING_METHODS, write_scales
 from nybble.quant.formats.fp4 import Mxfp4
 from nybble.quant.methods.experts import quantize_layer
-from nybble.quant.methods.rtn import round_to_nearest
 from nybble.quant.methods.task import Task
 from nybble.quant.pipeline.allocation import allocate_bits, check_target, predict_losses
-from nybble.quant.pipeline.contents import disk_bytes, encoded, output_shards
-from nybble.quant.pipeline.model_card import carry_over, caveats, source_name, write_card, write_config
+from nybble.quant.pipeline.disk import disk_bytes
+from nybble.quant.pipeline.formats import open_format
+from nybble.quant.pipeline.model_card import source_name
 from nybble.quant.pipeline.options import (
     BUNDLED_KEYWORD,
     DEFAULT_SAMPLES,
@@ -39,12 +39,12 @@ from nybble.quant.pipeline.options import (
     REPORT_FILE,
     QuantizeOptions,
 )
-from nybble.quant.pipeline.plan import QuantizePlan, Specs
+from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.progress import OnProgress
 from nybble.quant.pipeline.report import ExpertTokens, QuantizationReport, fallback_notes
 from nybble.quant.pipeline.steps import Step, run_steps
 from nybble.quant.pipeline.workspace import Destination, Workspace
-from nybble.quant.writers.shards import Entry, write_json, write_shards
+from nybble.quant.writers.shards import write_json
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Quantizer:
         self.source = source = SourceModel(options.model)
         _refuse_if_quantized(source, options.model)
         self.model = LayerwiseModel(source, self.device, matmul_dtype(self.device))
-        self.plan = QuantizePlan(options, self.model)
+        self.plan, self.output = open_format(options, self.model)
         tokenizer = load_tokenizer(source.files, options.trust_remote_code)
         length = source.window_length(options.seq_len, DEFAULT_SEQ_LEN)
         self.chunker = Chunker(tokenizer, self.model.config.vocab_size, length, restarts=True)
@@ -86,15 +86,15 @@ class Quantizer:
         self.plan.is_tied = source.loader.is_tied
         source.loader.check_dropped_biases()
         if options.target_size:
-            check_target(self.plan, options.target_size)
-        for caveat in caveats(self.plan, self.plan.uniform()):  # now, while another choice costs nothing
+            check_target(self.plan, self.output, options.target_size)
+        for caveat in self.output.caveats(self.plan.default_specs()):  # now, while another choice costs nothing
             log.warning(caveat)
 
     def run(self) -> QuantizationReport:
         with self.destination.workspace(self._inputs()) as self.workspace:
             num_tokens = self._given_text.used.num_tokens if self._given_text else self.budget.used
-            self.workspace.check_room(disk_bytes(self.plan, num_tokens))
-            carry_over(self.source.checkpoint, self.workspace.output)
+            self.workspace.check_room(disk_bytes(self.plan, self.output, num_tokens))
+            self.output.start(self.workspace.output)
             self.text = self._given_text or self._self_written_text()
             if self.plan.needs_text:
                 announce(self.text.used, max(self.plan.widths))
@@ -121,7 +121,7 @@ class Quantizer:
         for i in self._layers:
             spent = [f"{name}-{i}" for name in (*method.streams, "sensitivity", "gradient")]
             yield Step("layer", f"Quantizing layer {i + 1} of {count}", layer_cost, partial(self._quantize, i), spent)
-        if self.plan.head_name:
+        if self.plan.table_specs:
             yield Step("head", "Quantizing the head", ROUNDING_COST * head_in_layers, self._quantize_head)
         spent = ["head", *(f"layer-{i}" for i in self._layers), *(f"{name}-{count}" for name in method.streams)]
         yield Step("write", "Writing the weights", WRITING_COST * (count + head_in_layers), self._write, spent)
@@ -149,12 +149,13 @@ class Quantizer:
         if self.plan.method.needs_sensitivity:
             self.workspace.save(f"sensitivity-{index}", sensitivity.tensors())
         if self.options.target_size:
-            losses = predict_losses(self.plan.method, self.plan.choices(), layer, inputs, sensitivity)
+            losses = predict_losses(self.plan, layer, inputs, sensitivity)
             self.workspace.save(f"losses-{index}", _finite(losses))
 
     def _quantize(self, index: int) -> None:
         method = self.plan.method
-        task = Task(self.model.layer(index), self._specs, self._generator(index), self.plan.tuning_steps)
+        specs = self.plan.by_projection(self._specs)
+        task = Task(self.model.layer(index), specs, self._generator(index), self.plan.tuning_steps)
         for name in method.streams:
             setattr(task, name, self._load_stream(name, index))
         if method.needs_sensitivity:
@@ -174,19 +175,16 @@ class Quantizer:
         weights: dict[str, QuantizedWeight] = {}
         for name, spec in self.plan.table_specs.items():
             slices = self.model.table_slices(name)
-            weight = stack([round_to_nearest(values.cpu(), spec) for _, values in slices])
+            weight = stack([self.plan.round_table(values.cpu(), spec) for _, values in slices])
             assert isinstance(weight, QuantizedWeight)
             weights[name] = weight
         self._save_weights("head", weights, {})
 
     def _write(self) -> None:
         names = [f"layer-{index}" for index in self._layers]
-        if self.plan.head_name:
+        if self.plan.table_specs:
             names.append("head")
-        made = {key: Entry.copying(key, stored) for name in names for key, stored in self.workspace.open(name).items()}
-        shards = output_shards(self.plan, self._specs)
-        filled = {file: [made.get(entry.name, entry) for entry in entries] for file, entries in shards.items()}
-        write_shards(self.workspace.output, filled)
+        self.output.write(ChainMap(*map(self.workspace.open, names)), self._specs, self.workspace.output)
         saved = [f"scales-{index}" for index in self._layers]
         if all(map(self.workspace.has, saved)):  # nybble 0.1 kept none for the layers that it did
             write_scales(ChainMap(*map(self.workspace.load, saved)), self.workspace.output)
@@ -194,8 +192,7 @@ class Quantizer:
     def _measure(self) -> None:
         """Measures the files as they were written, and adds those that describe them."""
         plan, text, folder = self.plan, self.text, self.workspace.output
-        write_config(plan, self._specs, folder)
-        result = SourceModel(folder)
+        result = self.output.result(self._specs, folder)
         base, model = (LayerwiseModel(source, self.device, torch.float32) for source in (self.source, result))
         comparison = Comparison(base, model, text.held_back.windows)
         fallbacks = self._noted("notes")
@@ -208,15 +205,12 @@ class Quantizer:
             text=f"{text.held_back.origin}, held back" if plan.needs_text else text.held_back.origin,
             layers=comparison.layer_errors,
             divergence=comparison.divergence(),
-            notes=[*caveats(plan, self._specs), *fallback_notes(fallbacks, experts)],
+            notes=[*self.output.caveats(self._specs), *fallback_notes(fallbacks, experts)],
             nybble_version=version("nybble"),
             method=self.options.method,
             format=plan.format,
             recipe=self.options.recipe(),
-            grids={
-                name: {"bits": spec.bits, "group_size": spec.group_size, "symmetric": spec.symmetric}
-                for name, spec in {**self._specs, **plan.table_specs}.items()
-            },
+            grids={name: plan.describe(spec) for name, spec in {**self._specs, **plan.table_specs}.items()},
             calibration=text.used.summary() if plan.needs_text else None,
             fallbacks=fallbacks,
             experts=experts,
@@ -224,7 +218,7 @@ class Quantizer:
         if plan.needs_text:
             SeenText.of(text.used.windows).write(folder)
         write_json(folder / REPORT_FILE, self.report.as_json())
-        write_card(self.report, self.source.files, self.options.command(self.report.base), folder)
+        self.output.describe(self.report, folder)
 
     def _budget(self) -> Budget:
         options, length = self.options, self.chunker.length
@@ -273,22 +267,18 @@ class Quantizer:
     def _specs(self) -> Specs:
         """With a target size, known once the backward pass is done."""
         if not self.options.target_size:
-            return self.plan.uniform()
+            return self.plan.default_specs()
         saved = (self.workspace.load(f"losses-{index}") for index in self._layers)
         losses = {name: values.tolist() for layer in saved for name, values in layer.items()}
-        return allocate_bits(self.plan, losses, self.options.target_size)
+        return allocate_bits(self.plan, self.output, losses, self.options.target_size)
 
     def _noted(self, kind: str) -> dict[str, Any]:
         saved = (self.workspace.read_json(f"notes-{index}") or {} for index in self._layers)
         return {name: note for layer in saved for name, note in layer.get(kind, {}).items()}
 
     def _save_weights(self, name: str, weights: dict[str, QuantizedWeight], unquantized: dict[str, Tensor]) -> None:
-        storages = self.plan.storages(self._specs)
-        tensors = {self.model.published_name(key): tensor for key, tensor in _finite(unquantized).items()}
         _finite({module: weight.scales for module, weight in weights.items()})
-        for module, weight in weights.items():
-            tensors |= encoded(self.plan, module, weight, storages[module])
-        self.workspace.save(name, tensors)
+        self.workspace.save(name, self.output.encode(weights, _finite(unquantized), self._specs))
 
     @cached_property
     def _batches(self) -> list[Tensor]:

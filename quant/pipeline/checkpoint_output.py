@@ -1,0 +1,56 @@
+"""The output as a folder of safetensors files, with a config and a model card."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from nybble.kernels.weights import QuantizedWeight
+from nybble.models.checkpoint.tensor_files import StoredTensor
+from nybble.quant.calibration.source_model import SourceModel
+from nybble.quant.pipeline import contents, model_card
+from nybble.quant.pipeline.checkpoint_plan import CheckpointPlan
+from nybble.quant.pipeline.plan import Specs
+from nybble.quant.pipeline.report import QuantizationReport
+from nybble.quant.writers.shards import Entry, file_bytes, write_shards
+
+
+class CheckpointOutput:
+    def __init__(self, plan: CheckpointPlan) -> None:
+        self._plan, self._source = plan, plan.model.source
+
+    def unit_bytes(self, unit: str, spec: Any) -> int:
+        storages = self._plan.unit_storages(unit, spec)
+        return sum(entry.num_bytes for pair in storages for entry in contents.module_entries(self._plan, *pair))
+
+    def num_bytes(self, specs: Specs) -> int:
+        return sum(map(file_bytes, contents.output_shards(self._plan, specs).values()))
+
+    def caveats(self, specs: Specs) -> list[str]:
+        return list(model_card.caveats(self._plan, specs))
+
+    def start(self, folder: Path) -> None:
+        model_card.carry_over(self._source.checkpoint, folder)
+
+    def encode(
+        self, weights: Mapping[str, QuantizedWeight], unquantized: Mapping[str, Tensor], specs: Specs
+    ) -> dict[str, Tensor]:
+        storages = self._plan.storages(specs)
+        tensors = {self._plan.model.published_name(name): tensor for name, tensor in unquantized.items()}
+        for module, weight in weights.items():
+            tensors |= contents.encoded(self._plan, module, weight, storages[module])
+        return tensors
+
+    def write(self, encoded: Mapping[str, StoredTensor], specs: Specs, folder: Path) -> None:
+        made = {name: Entry.copying(name, stored) for name, stored in encoded.items()}
+        shards = contents.output_shards(self._plan, specs)
+        filled = {file: [made.get(entry.name, entry) for entry in entries] for file, entries in shards.items()}
+        write_shards(folder, filled)
+
+    def result(self, specs: Specs, folder: Path) -> SourceModel:
+        model_card.write_config(self._plan, specs, folder)
+        return SourceModel(folder)
+
+    def describe(self, report: QuantizationReport, folder: Path) -> None:
+        model_card.write_card(report, self._source.files, self._plan.options.command(report.base), folder)
