@@ -38,14 +38,14 @@ STATES = {
 def mount_web_ui(app: FastAPI, manager: ModelManager, may_manage: bool) -> None:
     """Without `may_manage`, visitors can chat and watch, and whatever would change the models is refused."""
     services = Services(manager, may_manage)
-    scripts = [Path(__file__).with_name(name).read_text("utf-8") for name in ("web_ui.js", "attachments.js")]
+    scripts = [_sources(pattern) for pattern in ("web_ui.js", "attachments.js", "*/*.js")]
     app.add_route("/attach", services.attachments.upload, methods=["POST"])
     gr.mount_gradio_app(
         app,
         _build(services),
         "/",
         theme=_theme(),
-        css=Path(__file__).with_suffix(".css").read_text("utf-8"),
+        css=_sources("web_ui.css") + _sources("*/*.css"),
         head=f"{ICON}{PROBE}<script>{''.join(scripts)}</script>",
         app_kwargs={"middleware": [Middleware(RouteFilter)]},
         footer_links=[],
@@ -55,6 +55,10 @@ def mount_web_ui(app: FastAPI, manager: ModelManager, may_manage: bool) -> None:
         run_history=False,
         enable_monitoring=False,
     )
+
+
+def _sources(pattern: str) -> str:
+    return "".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob(pattern)))
 
 
 def _theme() -> gr.themes.Base:

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.app.serving import is_gone, running_server, wait_for
-from tests.app.ui.browsing import Person, chromium
+from tests.app.ui.browsing import Person
 
 pytestmark = pytest.mark.slow
 
@@ -17,12 +17,6 @@ MODEL, RESULT = "HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M-Instruct-4b
 STORY = "Write a very long story about a dragon."
 COUNTING = ", ".join(map(str, range(1, 40))) + ","  # the first must still be at it when the last sends
 LONG_MS = 900_000
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
 
 
 def serving(home, *flags):
