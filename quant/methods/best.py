@@ -1,4 +1,4 @@
-"""`best`: aims at the least KL divergence in an ordinary integer file. For each linear group in turn:
+"""`best`: aims at the least KL divergence that a weight type allows. For each linear group in turn:
 
 1. Refit it, so that the quantized model's input gives the original's output. Tokens count by their effect on the
    predictions (the idea of Kim et al., GuidedQuant, 2025).
@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from nybble.quant.calibration.layer import LinearGroup, Sublayer
+from nybble.quant.methods.curvature import Columns, Curvature
 from nybble.quant.methods.folding import centred, fold, shared_by_heads
-from nybble.quant.methods.grid import Grid, feedback_grid, float16_scales
-from nybble.quant.methods.hessian import conditioned, damped, feedback, group_errors, pivoted_order, product
-from nybble.quant.methods.rtn import round_group
+from nybble.quant.methods.hessian import conditioned, damped, product
+from nybble.quant.methods.rounding import has_group_scales, round_group, round_calibrated
 from nybble.quant.methods.task import Task
-from nybble.quant.methods.two_sided import round_two_sided
 
 # Chosen on SmolLM2-135M with WikiText-2's validation text. Each leans towards caution: the error on the calibration
 # text is about half of that on other text.
@@ -26,7 +25,6 @@ INPUT_DAMPING = 0.1
 OUTPUT_DAMPING = 0.2
 TOKEN_EXPONENT = 0.5
 EQUALIZING_EXPONENT = 0.2  # a quarter would be best if a group's range followed its mean square
-SCALE_ITERATIONS = 3
 
 
 class Refit:
@@ -100,67 +98,27 @@ def _token_weights(task: Task, group: LinearGroup) -> Tensor:
 
 def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool) -> Tensor:
     """Returns the factors that the group's inputs are divided by from now on."""
-    spec, weight = task.spec(group), group.weight()
+    specs, weight = task.specs_of(group), group.weight()
+    factors, columns = torch.ones_like(weight[0]), None
     hessian = conditioned(task, group, refit.hessian, INPUT_DAMPING)
     if hessian is None:
         round_group(task, group)
-        return torch.ones_like(weight[0])
+        return factors
     # The last group's miss is in its output, and another's in its input.
     change = refit.solve(hessian) if is_last else weight @ refit.solve(hessian)
-    weight += (spec.groups(change) * spec.groups(weight).any(2, keepdim=True)).flatten(1)
+    for name, rows in group.rows().items():
+        groups = weight[rows].unflatten(1, (-1, specs[name].group_size or group.width))
+        groups += change[rows].view(groups.shape) * groups.any(2, keepdim=True)  # what was pruned stays zero
     group.set_weight(weight)
 
-    row_effects = torch.cat([task.sensitivity.row_effects(name) for name in group.linears])
-    column_sizes = row_effects @ weight.square()
-    order = pivoted_order(hessian, column_sizes)
-    along, pivots = feedback(hessian[order][:, order])
-    pivots = pivots[order.argsort()]
-    ratios = shared_by_heads(group, pivots) / shared_by_heads(group, column_sizes)
-    factors = fold(task, group, centred(ratios**EQUALIZING_EXPONENT))
-    hessian, along = hessian / torch.outer(factors, factors), along * factors[order, None] / factors[order]
+    if any(map(has_group_scales, specs.values())):
+        column_sizes = torch.cat([task.sensitivity.row_effects(name) for name in group.linears]) @ weight.square()
+        columns = Columns.pivoted(hessian, column_sizes)
+        ratios = shared_by_heads(group, columns.pivots) / shared_by_heads(group, column_sizes)
+        factors = fold(task, group, centred(ratios**EQUALIZING_EXPONENT))
+        hessian, columns = hessian / torch.outer(factors, factors), columns.scaled(factors)
     for name, linear in group.linears.items():
         outputs = damped(task.sensitivity.covariances[name], OUTPUT_DAMPING)
-        grid = feedback_grid(linear.weight, spec, pivots / factors.square())
-        levels = _round(linear.weight, grid, order, along, outputs)
-        grid = solve_scales(linear.weight, grid, levels, hessian, outputs, linear.matmul_dtype)
-        task.commit(name, grid.encode(levels))
+        curvature = Curvature(hessian, outputs, linear.matmul_dtype, columns)
+        task.commit(name, round_calibrated(linear.weight, specs[name], curvature))
     return factors
-
-
-def _round(weight: Tensor, grid: Grid, columns: Tensor, along: Tensor, outputs: Tensor) -> Tensor:
-    """Rows and columns are taken in a good order but keep their groups, so the file needs no g_idx."""
-    (num_blocks, height, _), width = outputs.shape, weight.shape[1]
-    noise = grid.scales.square().mean((1, 2)).view(num_blocks, height)
-    orders = [pivoted_order(*block) for block in zip(outputs, noise, strict=True)]
-    down, _ = feedback(torch.stack([block[order][:, order] for block, order in zip(outputs, orders, strict=True)]))
-    rows = torch.cat([order + index * height for index, order in enumerate(orders)])
-    fields = grid.per_group()[:, rows].index_select(2, columns // (grid.spec.group_size or width))
-    blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
-    levels = round_two_sided(blocks, fields.view(4, *blocks.shape), along, down).flatten(0, 1)
-    return levels[rows.argsort()].index_select(1, columns.argsort())
-
-
-def solve_scales(
-    weight: Tensor, grid: Grid, levels: Tensor, inputs: Tensor, outputs: Tensor, dtype: torch.dtype
-) -> Grid:
-    """Conjugate gradients on trace(E^T outputs E inputs), which is quadratic in the scales.
-
-    inputs: [K, K]. outputs: [blocks, N / blocks, N / blocks].
-    """
-    spec, grouped = grid.spec, grid.spec.groups(levels)
-    diagonal = (group_errors(grouped, inputs) * outputs.diagonal(0, 1, 2).reshape(-1, 1, 1)).clamp_min(1e-30)
-    inputs, outputs = inputs.to(dtype), outputs.to(dtype)
-
-    def by_scale(error: Tensor) -> Tensor:
-        weighted = (outputs @ error.to(dtype).view(*outputs.shape[:2], -1)).flatten(0, 1) @ inputs
-        return (spec.groups(weighted) * grouped).sum(2, keepdim=True)
-
-    scales, residual = grid.scales, by_scale(weight - grid.values(levels))
-    direction, previous = torch.zeros_like(scales), torch.ones(())
-    for _ in range(SCALE_ITERATIONS):
-        remaining = (residual.square() / diagonal).sum()
-        direction, previous = residual / diagonal + remaining / previous * direction, remaining.clamp_min(1e-30)
-        curved = by_scale(grouped * direction)
-        step = remaining / (direction * curved).sum().clamp_min(1e-30)
-        scales, residual = scales + step * direction, residual - step * curved
-    return Grid(spec, float16_scales(scales.clamp(grid.scales / 2, grid.scales * 2)), grid.zeros)

@@ -8,7 +8,8 @@ from nybble.quant.methods.autoround import quantize_autoround
 from nybble.quant.methods.awq import quantize_awq
 from nybble.quant.methods.best import quantize_best
 from nybble.quant.methods.gptq import quantize_gptq
-from nybble.quant.methods.rtn import quantize_fp8, quantize_nf4, quantize_rtn
+from nybble.quant.methods.rounding import quantize_rtn
+from nybble.quant.methods.rtn import quantize_fp8, quantize_nf4
 from nybble.quant.methods.smoothquant import quantize_w8a8
 from nybble.quant.methods.task import Task
 

@@ -9,7 +9,7 @@ from nybble.quant.calibration.layer import Sublayer
 from nybble.quant.calibration.moe import MoE
 from nybble.quant.calibration.sensitivity import pass_back
 from nybble.quant.methods.catalog import Method
-from nybble.quant.methods.rtn import round_to_nearest
+from nybble.quant.methods.rounding import round_plainly
 from nybble.quant.methods.task import Task
 from nybble.quant.pipeline.report import ExpertTokens
 
@@ -68,7 +68,7 @@ def _task_of(task: Task, moe: MoE, index: int) -> Task:
 
 def _fall_back_to_rtn(method: Method, task: Task) -> None:
     task.exact.advance(task.layer)
-    for group in task.layer.groups:
-        weight = round_to_nearest(group.weight(), task.spec(group))
-        task.commit_group(group, replace(weight, eight_bit_inputs=method.eight_bit_inputs))
+    for name, linear in task.layer.linears.items():
+        weight = round_plainly(linear.weight, task.specs[name])
+        task.commit(name, replace(weight, eight_bit_inputs=method.eight_bit_inputs))
     task.rough.advance(task.layer)

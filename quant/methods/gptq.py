@@ -11,7 +11,7 @@ from torch import Tensor
 from nybble.quant.calibration.layer import LinearGroup
 from nybble.quant.methods.grid import Grid, feedback_grid
 from nybble.quant.methods.hessian import conditioned, feedback, second_moment
-from nybble.quant.methods.rtn import round_group
+from nybble.quant.methods.rounding import round_group
 from nybble.quant.methods.task import Task
 
 DAMPING = 0.02

@@ -11,7 +11,6 @@ from nybble.kernels.weights import CodebookWeight, Fp8Weight, IntegerWeight
 from nybble.quant.methods.grid import GridSpec, full_grid
 
 if TYPE_CHECKING:  # the engine's loader imports this file, and needs none of the pipeline
-    from nybble.quant.calibration.layer import LinearGroup
     from nybble.quant.methods.task import Task
 
 LARGEST_E4M3 = 448.0
@@ -72,17 +71,6 @@ def round_to_nearest(values: Tensor, spec: GridSpec) -> IntegerWeight:
     """On a grid that a file can hold: float16 scales, and the format's own zero points."""
     grid = full_grid(values, spec)
     return grid.encode(grid.levels(values))
-
-
-def round_group(task: "Task", group: "LinearGroup") -> None:
-    for name, linear in group.linears.items():
-        task.commit(name, round_to_nearest(linear.weight, task.spec(group)))
-
-
-def quantize_rtn(task: "Task") -> None:
-    """Also `int8`, which is this with 8 bits and one symmetric scale per row."""
-    for group in task.groups:
-        round_group(task, group)
 
 
 def quantize_fp8(task: "Task") -> None:

@@ -13,13 +13,15 @@ from nybble.quant.calibration.sensitivity import Sensitivity
 from nybble.quant.methods.grid import GridSpec
 from nybble.quant.pipeline.report import ExpertTokens
 
+Spec = GridSpec  # what a projection is rounded to: see `rounding.py`
+
 
 @dataclass
 class Task:
     """A method commits every projection, and finishes each sublayer in `exact` before it changes its weights."""
 
     layer: Layer
-    specs: Mapping[str, GridSpec]  # by projection
+    specs: Mapping[str, Spec]  # by projection
     generator: torch.Generator
     num_tuning_steps: int
     sublayers: Sequence[Sublayer] = ()  # those that are to be quantized now
@@ -36,9 +38,14 @@ class Task:
     def groups(self) -> list[LinearGroup]:
         return [group for sublayer in self.sublayers for group in sublayer.groups]
 
+    def specs_of(self, group: LinearGroup) -> dict[str, Spec]:
+        return {name: self.specs[name] for name in group.linears}
+
     def spec(self, group: LinearGroup) -> GridSpec:
-        """Where the format gives all of its projections the same."""
-        return self.specs[next(iter(group.linears))]
+        """For the methods that know only integer grids, and give a group just one."""
+        [spec] = set(self.specs_of(group).values())
+        assert isinstance(spec, GridSpec)
+        return spec
 
     def commit(self, name: str, weight: QuantizedWeight) -> None:
         """From here on the layer computes with the rounded weight."""

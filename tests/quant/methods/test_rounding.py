@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from nybble.quant.methods.autoround import Tuning
-from nybble.quant.methods.best import Refit, solve_scales
+from nybble.quant.methods.best import Refit
+from nybble.quant.methods.curvature import Curvature
 from nybble.quant.methods.gptq import round_with_feedback
 from nybble.quant.methods.grid import GridSpec, feedback_grid, full_grid
 from nybble.quant.methods.hessian import feedback, pivoted_order
@@ -86,10 +87,11 @@ def test_solved_scales_come_near_the_least_squares_optimum():
     levels, root = grid.levels(weight), torch.linalg.cholesky(torch.kron(outputs, inputs)).T
     basis = torch.block_diag(*levels.view(18, 8, 1))
     optimum = torch.linalg.lstsq(root @ basis, root @ weight.view(-1, 1)).solution
-    solved = solve_scales(weight, grid, levels, inputs, outputs[None], torch.float32)
+    curvature = Curvature(inputs, outputs[None], torch.float32)
+    solved = grid.scales + curvature.scale_changes(weight - grid.values(levels), SPEC.groups(levels))
     before, after, least = (
         (root @ (weight.flatten() - basis @ scales.flatten())).square().sum()
-        for scales in (grid.scales, solved.scales, optimum)
+        for scales in (grid.scales, solved, optimum)
     )
     assert after - least < 0.15 * (before - least)
 

@@ -1,0 +1,85 @@
+"""What a projection's rounding error E costs, trace(E^T outputs E inputs), and the steps that keep that low."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nybble.quant.methods.hessian import feedback, group_errors, pivoted_order
+from nybble.quant.methods.two_sided import round_two_sided
+
+SCALE_ITERATIONS = 3
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The order in which a linear group's columns are rounded, and their error feedback."""
+
+    order: Tensor  # [K]
+    along: Tensor  # [K, K], in that order
+    pivots: Tensor  # [K], in the weight's order
+
+    @classmethod
+    def pivoted(cls, hessian: Tensor, noise: Tensor) -> Self:
+        order = pivoted_order(hessian, noise)
+        along, pivots = feedback(hessian[order][:, order])
+        return cls(order, along, pivots[order.argsort()])
+
+    def scaled(self, factors: Tensor) -> "Columns":
+        """For the weight's columns times `factors`."""
+        ordered = factors[self.order]
+        return Columns(self.order, self.along * ordered[:, None] / ordered, self.pivots / factors.square())
+
+
+@dataclass(frozen=True)
+class Curvature:
+    inputs: Tensor  # [K, K], damped
+    outputs: Tensor  # [blocks, N / blocks, N / blocks], damped
+    dtype: torch.dtype  # of matmuls that need little precision
+    columns: Columns | None = None  # for the types that have a scale for each group
+
+    @property
+    def pivots(self) -> Tensor:
+        assert self.columns
+        return self.columns.pivots
+
+    def levels(self, weight: Tensor, grid: Tensor) -> Tensor:
+        """Rows and columns are taken in a good order but keep their groups, so the file needs no g_idx.
+
+        grid: [4, N, groups]: the scale, its reciprocal, and the lowest and the highest level.
+        """
+        assert self.columns
+        (num_blocks, height, _), width, columns = self.outputs.shape, weight.shape[1], self.columns.order
+        noise = grid[0].square().mean(1).view(num_blocks, height)
+        orders = [pivoted_order(*block) for block in zip(self.outputs, noise, strict=True)]
+        ordered = [block[order][:, order] for block, order in zip(self.outputs, orders, strict=True)]
+        down, _ = feedback(torch.stack(ordered))
+        rows = torch.cat([order + index * height for index, order in enumerate(orders)])
+        fields = grid[:, rows].index_select(2, columns // (width // grid.shape[2]))
+        blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
+        levels = round_two_sided(blocks, fields.view(4, *blocks.shape), self.columns.along, down).flatten(0, 1)
+        return levels[rows.argsort()].index_select(1, columns.argsort())
+
+    def scale_changes(self, error: Tensor, levels: Tensor) -> Tensor:
+        """What to add to each scale, by conjugate gradients: the cost is quadratic in the scales.
+
+        error: [N, K], the weight less its rounded values. levels: [N, groups, size]. Returns [N, groups, 1].
+        """
+        diagonal = group_errors(levels, self.inputs) * self.outputs.diagonal(0, 1, 2).reshape(-1, 1, 1)
+        diagonal.clamp_min_(1e-30)
+        inputs, outputs = self.inputs.to(self.dtype), self.outputs.to(self.dtype)
+
+        def by_scale(error: Tensor) -> Tensor:
+            weighted = (outputs @ error.to(self.dtype).view(*outputs.shape[:2], -1)).flatten(0, 1) @ inputs
+            return (weighted.view(levels.shape) * levels).sum(2, keepdim=True)
+
+        residual, previous = by_scale(error), torch.ones(())
+        changes = direction = torch.zeros_like(diagonal)
+        for _ in range(SCALE_ITERATIONS):
+            remaining = (residual.square() / diagonal).sum()
+            direction, previous = residual / diagonal + remaining / previous * direction, remaining.clamp_min(1e-30)
+            curved = by_scale(levels * direction)
+            step = remaining / (direction * curved).sum().clamp_min(1e-30)
+            changes, residual = changes + step * direction, residual - step * curved
+        return changes
