@@ -51,7 +51,7 @@ def linear_kernel(
     x += token[None, :] * x_stride + first * W.tile_k + columns
     rows = words + (first.to(tl.int64) * W.num_rows + row) * W.num_words
     if W.kind != "dense":
-        groups += first * GROUP_STEP + row
+        groups += first.to(tl.int64) * GROUP_STEP + row
 
     acc = tl.zeros((OUTPUTS, TOKENS), tl.int32 if DTYPE.is_int8() and W.scale_per_row else tl.float32)
     for k_tile in range(K_TILES if W.num_k_tiles % SPLITS == 0 else tl.minimum(K_TILES, W.num_k_tiles - first)):

@@ -239,7 +239,7 @@ def unpack_k_tile(
     ODD: tl.constexpr = 64 if EVEN == 1024 else EVEN
     if W.num_super_blocks > 0:  # their words follow those of the last K-tile
         super_word = (W.num_k_tiles - k_tile) * W.num_group_words + k_tile // (SUPER_BLOCK_COLUMNS // W.tile_k)
-        groups = groups, groups + super_word * W.num_rows
+        groups = groups, groups + tl.cast(super_word, tl.int64) * W.num_rows
     elif W.kind != "dense":
         groups = (groups,)
     if W.kind == "dense":
@@ -283,7 +283,7 @@ def dequantize_k_tile(
     """The weights themselves, for a kernel that multiplies nothing and so cannot apply a row's factor afterwards."""
     rows = words + (k_tile.to(tl.int64) * W.num_rows + row) * W.num_words
     if W.kind != "dense":
-        groups += k_tile * (0 if W.scale_per_row else W.num_group_words * W.num_rows) + row
+        groups += k_tile.to(tl.int64) * (0 if W.scale_per_row else W.num_group_words * W.num_rows) + row
     values = unpack_k_tile(rows, groups, k_tile, W, DTYPE, True)
     if factors is not None:
         values = values.to(tl.float32) * tl.load(factors + row)[:, None]

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import triton
 
-from nybble.kernels.triton.packing import TritonWeight, allocate_tensors, choose_layout
+from nybble.kernels.triton.packing import TritonWeight
 from nybble.kernels.triton.tiles import linear_tile
-from nybble.kernels.weights import SLICE_ELEMENTS, WeightSpec
-from tests.kernels.inputs import ROUNDING, activations, random_weight, tensor_bytes, worst_row_error
+from nybble.kernels.weights import SLICE_ELEMENTS
+from tests.kernels.inputs import ROUNDING, activations, gguf_weight, random_weight, tensor_bytes, worst_row_error
 
 
 def tile_of(backend, packed, num_tokens):
@@ -102,16 +103,20 @@ def test_narrow_weights_are_not_mostly_padding(backend_as, bits, group, width):
     assert 8 * tensor_bytes(backend_as("sm_80").pack(weight)) <= 1.6 * stored_bits
 
 
-def test_offsets_pass_32_bits(backend_as):
-    """Only the last row's words are touched, and on a CPU untouched memory is free."""
-    torch.use_deterministic_algorithms(False)
-    backend, num_rows = backend_as("sm_80"), 2**24 + 1
-    layout = choose_layout(WeightSpec("fp8", num_rows, 256, 8, 256), backend.dtype, backend.gpu)
-    large = TritonWeight(layout, None, **allocate_tensors(layout, backend.device))
-    weight, matrix = random_weight("fp8", 1, 256)
-    small = backend.pack(weight)
-    large.words[:, -1:], large.groups[:, -1:], large.factors[-1:] = small.words, small.groups, small.factors
-    got = backend.embed(torch.full((16,), num_rows - 1, dtype=torch.int32, device=backend.device), large)
+@pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="no GPU holds a weight of 100 GB")
+def test_offsets_of_codes_scales_and_super_blocks_pass_32_bits(backend_as, tmp_path):
+    """Only the last row is touched, and the rest of a sparse file is free."""
+    backend, num_rows = backend_as("sm_80"), 2**27
+    weight, matrix = gguf_weight("q2_k", 1, 2048)
+    small, tensors = backend.pack(weight), {}
+    for name, part in small.tensors.items():
+        axis = min(part.ndim - 1, 1)
+        sparse = torch.from_file(str(tmp_path / name), shared=True, size=part.numel() * num_rows, dtype=part.dtype)
+        (tmp_path / name).unlink()
+        tensors[name] = sparse.view(*part.shape[:axis], num_rows, *part.shape[axis + 1 :])
+        tensors[name].narrow(axis, -1, 1).copy_(part)
+    large = TritonWeight(small.layout._replace(num_rows=num_rows), None, **tensors)
+    got = backend.embed(torch.full((16,), num_rows - 1, dtype=torch.int32), large)
     assert worst_row_error(got, matrix.expand(16, -1)) < ROUNDING[backend.dtype]
 
 
