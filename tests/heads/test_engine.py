@@ -6,7 +6,6 @@ from itertools import cycle
 import pytest
 import torch
 import triton
-from triton.runtime.interpreter import GridExecutor
 
 from nybble import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from nybble.engine import warm_up
@@ -18,6 +17,7 @@ from tests.adapters import PROJECTIONS, write_lora
 from tests.engine.test_proposer import chunk_of, costs_of
 from tests.heads.published import add_mtp, write_eagle3
 from tests.heads.test_heads import CPU, HOT, PROMPTS, TAPS, long
+from tests.kernels.triton.launches import replace_launches
 from tests.models.configs import write_family
 from tests.tiny import EOS, EXACT, VOCAB_SIZE, copy_of, load_oracle, random_tokens, tokens_of
 from tests.vision import tiny as vision
@@ -209,7 +209,7 @@ def test_starting_launches_and_captures_all_that_drafting_needs(tiny, eagle, mon
     options = {"backend": "triton", "num_blocks": 8, "max_num_seqs": 2, "max_num_batched_tokens": 16}
     llm, launched = LLM(tiny, **EXACT | options, speculative_model=eagle[0], max_model_len=32), set()
     runner = llm._engine._runner
-    monkeypatch.setattr(GridExecutor, "__call__", lambda launch, *_, **__: launched.add(launch.fn.__name__))
+    replace_launches(monkeypatch, lambda launch, *_, **__: launched.add(launch.fn.__name__))
     monkeypatch.setattr(type(llm._engine.backend), "sample", lambda _, logits, __: torch.full((len(logits),), 5))
     monkeypatch.setattr(type(llm._engine.backend), "log_sum_exp", lambda _, logits: logits.zero_()[:, 0])
     with torch.no_grad():

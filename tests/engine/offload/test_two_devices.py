@@ -7,7 +7,6 @@ import pytest
 import torch
 import triton
 from torch.utils._pytree import tree_leaves
-from triton.runtime.interpreter import GridExecutor
 
 from nybble.engine import engine, sizing
 from nybble.engine.offload import placement
@@ -15,10 +14,9 @@ from nybble.engine.offload.border import Border
 from nybble.engine.plan import ChunkInput
 from nybble.kernels.checks import OPS
 from nybble.kernels.cpu.backend import CpuBackend
-from nybble.kernels.triton.interpreter import repair_interpreter
 from tests.engine.offload.conftest import offload_of, offloaded
 from tests.engine.offload.test_experts import TWO_MOE_LAYERS
-from tests.kernels.triton.launches import meta_backend
+from tests.kernels.triton.launches import meta_backend, replace_launches
 from tests.models.configs import CONFIGS, write_family
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="watches launches")]
@@ -46,8 +44,7 @@ def sides(monkeypatch):
 
     for name in set(OPS) - {"copy_blocks", "adjust"}:
         monkeypatch.setattr(CpuBackend, name, watched(name, getattr(CpuBackend, name)))
-    repair_interpreter()  # it runs once, so undoing the next line must not undo it
-    monkeypatch.setattr(GridExecutor, "__call__", lambda self, *args, **_: note("meta", self.fn.__name__, args))
+    replace_launches(monkeypatch, lambda self, *args, **_: note("meta", self.fn.__name__, args))
     monkeypatch.setattr("nybble.engine.startup.backend_for", lambda *_: meta_backend("sm_90", torch.bfloat16))
     monkeypatch.setattr(Border, "to_host", lambda self, name, x: self.buffer(name, tuple(x.shape), x.dtype))
     monkeypatch.setattr("nybble.kernels.triton.backend.copy_rows", lambda *_: None)  # meta has no values to give

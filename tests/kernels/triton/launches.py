@@ -6,6 +6,7 @@ The tensors are on the meta device: they take no memory, and raise if an op read
 from dataclasses import replace
 
 import torch
+from triton.runtime.interpreter import GridExecutor
 
 from nybble import SamplingParams, StructuredOutputsParams
 from nybble.app.bench.gpu.compile_only import blank_runner
@@ -18,6 +19,7 @@ from nybble.kernels.backend import CacheSpec, HeadTransform, Sampling
 from nybble.kernels.operands import Activation, Norm, PackedExperts
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.device import GPUS
+from nybble.kernels.triton.interpreter import repair_interpreter
 from nybble.kernels.triton.offline import META, blank_weight, compile_for
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.source import open_source
@@ -28,6 +30,12 @@ from tests.kernels.inputs import make_batch
 
 def meta_backend(target, dtype):
     return TritonBackend(dtype, replace(GPUS[target], device=META))
+
+
+def replace_launches(monkeypatch, launch):
+    """The repair wraps the same method, and only once. Made under the patch, it would be undone with it."""
+    repair_interpreter()
+    monkeypatch.setattr(GridExecutor, "__call__", launch)
 
 
 def assert_sound(launches, gpu):

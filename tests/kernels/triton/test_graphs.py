@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
-from triton.runtime.interpreter import GridExecutor
 
 from nybble import LLM, SamplingParams, StructuredOutputsParams
 from nybble.app.bench.gpu.checkpoints import write_checkpoint
@@ -25,7 +24,7 @@ from nybble.kernels.triton.graphs import GpuGraphs
 from tests.engine.simulation import limits_of
 from tests.engine.test_sampler import rows_of
 from tests.kernels.triton import launches
-from tests.kernels.triton.launches import meta_backend
+from tests.kernels.triton.launches import meta_backend, replace_launches
 from tests.models.configs import write_family
 from tests.tiny import EXACT, oracle_greedy, oracle_logits, random_tokens, relative_error, tokens_of, write_tiny
 
@@ -45,7 +44,7 @@ def launches_of(monkeypatch):
     def watch(work):
         seen = []
         with monkeypatch.context() as patch:
-            patch.setattr(GridExecutor, "__call__", lambda self, *args, **kwargs: seen.append((self, args, kwargs)))
+            replace_launches(patch, lambda self, *args, **kwargs: seen.append((self, args, kwargs)))
             work()
         return [(launch.fn.__name__, launch.grid, describe(args), kwargs) for launch, args, kwargs in seen]
 
