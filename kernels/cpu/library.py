@@ -47,6 +47,14 @@ def load_library() -> ctypes.CDLL:
     return open_library(next((path for path in paths if path.exists()), paths[-1]))
 
 
+def is_built() -> bool:
+    try:
+        load_library()
+    except OptionError:
+        return False
+    return True
+
+
 def supported_isas() -> tuple[str, ...]:
     """The instruction sets that this CPU can run, slowest first."""
     return tuple(name for name in ISAS if load_library().nybble_find_isa(name.encode()))

@@ -8,65 +8,75 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-TILE = 16  # a tile's work grows with the fourth power of this, and the number of steps does not depend on it
+from nybble.kernels.cpu import rounding
+from nybble.kernels.cpu.library import is_built
+
+TORCH_TILE = 16  # a tile's work grows with the fourth power of this, and the number of steps does not depend on it
 
 
-def round_two_sided(weight: Tensor, grid: Tensor, along: Tensor, down: Tensor) -> Tensor:
+def round_two_sided(weight: Tensor, grid: Tensor, along: Tensor, down: Tensor, table: Tensor | None = None) -> Tensor:
     """The levels of `weight` [blocks, M, K], whose blocks of rows pass no error to each other.
 
     grid: [4, blocks, M, K], `Grid.per_group` for each entry.
     along: [K, K], down: [blocks, M, M], strictly lower triangular.
+    table: the levels in rising order, where they are not the whole numbers within the grid's bounds.
     """
+    in_c = weight.is_cpu and is_built()
+    size, round_tiles = (rounding.TILE, rounding.round_tiles) if in_c else (TORCH_TILE, _round_tiles)
     num_blocks, num_rows, width = weight.shape
-    weight, grid, along, down = map(_whole_tiles, (weight, grid, along, down))
-    tall, wide = weight.shape[1] // TILE, weight.shape[2] // TILE
-    tiles = torch.cat([weight[None], grid]).view(5, num_blocks, tall, TILE, wide, TILE)
-    levels = weight.new_empty(num_blocks, tall, TILE, wide, TILE)
+    weight, grid, along, down = (_whole_tiles(matrices, size) for matrices in (weight, grid, along, down))
+    tall, wide = weight.shape[1] // size, weight.shape[2] // size
+    tiles = [field.view(num_blocks, tall, size, wide, size) for field in (weight, *grid)]
+    levels = weight.new_empty(num_blocks, tall, size, wide, size)
     # As tile rows rise along an anti-diagonal, tile columns fall. Listing columns last to first makes both slices.
-    along_own, down_own = _diagonal_tiles(along).flip(0), _diagonal_tiles(down).transpose(0, 1)
-    along = along.view(wide, TILE, -1).flip(0)
-    down = down.view(num_blocks, tall, TILE, -1).transpose(0, 1).contiguous()
-    errors = weight.new_zeros(tall, num_blocks * TILE, wide, TILE)  # E
-    carried = weight.new_zeros(wide, num_blocks, tall, TILE, TILE)  # E (I + along)^T
+    along_own, down_own = _diagonal_tiles(along, size).flip(0), _diagonal_tiles(down, size).transpose(0, 1)
+    along = along.view(wide, size, -1).flip(0)
+    down = down.view(num_blocks, tall, size, -1).transpose(0, 1).contiguous()
+    errors = weight.new_zeros(tall, num_blocks * size, wide, size)  # E
+    carried = weight.new_zeros(wide, num_blocks, tall, size, size)  # E (I + along)^T
     for diagonal in range(tall + wide - 1):
         first, stop = max(0, diagonal - wide + 1), min(tall, diagonal + 1)
         rows, flipped = slice(first, stop), slice(wide - 1 - diagonal + first, wide - 1 - diagonal + stop)
         i = torch.arange(first, stop, device=weight.device)
-        j, done = diagonal - i, (diagonal - first) * TILE
+        j, done = diagonal - i, (diagonal - first) * size
         from_left = errors[rows].flatten(2)[..., :done] @ along[flipped, :, :done].mT
-        from_left = from_left.view(-1, num_blocks, TILE, TILE)
-        from_above = down[rows, ..., : stop * TILE] @ carried[flipped, :, :stop].flatten(2, 3)
-        own = tiles[:, :, i, :, j].transpose(0, 1)  # [5, tiles, blocks, TILE, TILE]
+        from_left = from_left.view(-1, num_blocks, size, size)
+        from_above = down[rows, ..., : stop * size] @ carried[flipped, :, :stop].flatten(2, 3)
+        own = torch.stack([field[:, i, :, j] for field in tiles])  # [5, tiles, blocks, size, size]
         left, right = down_own[rows], along_own[flipped, None].expand(-1, num_blocks, -1, -1)
-        chosen = _round_tiles(own, own[0] + from_above + left @ from_left, left, right)
+        chosen = round_tiles(own, own[0] + from_above + left @ from_left, left, right, table)
         error = own[0] - chosen * own[1]
         levels[:, i, :, j], errors[i, :, j] = chosen, error.flatten(1, 2)
         carried[wide - 1 - j, :, i] = from_left + error @ right.mT
     return levels.view(weight.shape)[:, :num_rows, :width]
 
 
-def _round_tiles(own: Tensor, wanted: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def _round_tiles(own: Tensor, wanted: Tensor, left: Tensor, right: Tensor, table: Tensor | None) -> Tensor:
     """Within each tile, error E adds left @ E @ right^T to what is wanted of the entries that come later."""
     shape = wanted.shape
     # Mirrored left to right, an anti-diagonal is a diagonal, which torch can view.
     own, wanted = own.flatten(1, 2).flip(3), wanted.flatten(0, 1).flip(2)
     left, right = left.flatten(0, 1), right.flatten(0, 1).flip(1, 2).mT.contiguous()
     levels = torch.empty_like(wanted)
-    for offset in range(TILE - 1, -TILE, -1):
+    for offset in range(TORCH_TILE - 1, -TORCH_TILE, -1):
         weight, scale, inverse, lowest, highest = own.diagonal(offset, 2, 3)
-        level = (wanted.diagonal(offset, 1, 2) * inverse).round_()
-        level = torch.clamp(level, lowest, highest, out=levels.diagonal(offset, 1, 2))
-        error, count = torch.addcmul(weight, level, scale, value=-1), TILE - abs(offset)
+        exact, level = wanted.diagonal(offset, 1, 2) * inverse, levels.diagonal(offset, 1, 2)
+        if table is None:
+            torch.clamp(exact.round_(), lowest, highest, out=level)
+        else:
+            level.copy_(table[torch.bucketize(exact.contiguous(), (table[:-1] + table[1:]) / 2)])
+        error, count = torch.addcmul(weight, level, scale, value=-1), TORCH_TILE - abs(offset)
         passed = right.narrow(1, max(offset, 0), count) * error[..., None]
         wanted.baddbmm_(left.narrow(2, max(-offset, 0), count), passed)
     return levels.flip(2).view(shape)
 
 
-def _whole_tiles(matrices: Tensor) -> Tensor:
-    return functional.pad(matrices, (0, -matrices.shape[-1] % TILE, 0, -matrices.shape[-2] % TILE)).contiguous()
+def _whole_tiles(matrices: Tensor, size: int) -> Tensor:
+    padding = (0, -matrices.shape[-1] % size, 0, -matrices.shape[-2] % size)
+    return (functional.pad(matrices, padding) if any(padding) else matrices).contiguous()
 
 
-def _diagonal_tiles(feedback: Tensor) -> Tensor:
-    """[..., n, n] to [..., n / TILE, TILE, TILE], plus the identity."""
-    tiles = feedback.unflatten(-1, (-1, TILE)).unflatten(-3, (-1, TILE)).diagonal(0, -4, -2).movedim(-1, -3)
-    return (tiles + torch.eye(TILE, device=feedback.device)).contiguous()
+def _diagonal_tiles(feedback: Tensor, size: int) -> Tensor:
+    """[..., n, n] to [..., n / size, size, size], plus the identity."""
+    tiles = feedback.unflatten(-1, (-1, size)).unflatten(-3, (-1, size)).diagonal(0, -4, -2).movedim(-1, -3)
+    return (tiles + torch.eye(size, device=feedback.device)).contiguous()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nybble.quant.methods import two_sided
 from nybble.quant.methods.autoround import Tuning
 from nybble.quant.methods.best import Refit
 from nybble.quant.methods.curvature import Curvature
@@ -66,8 +67,12 @@ def test_gptq_is_optimal_brain_quantization_in_a_fixed_order():
     torch.testing.assert_close(grid.values(levels), expected.float(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("num_blocks", "height", "width"), [(1, 1, 8), (2, 18, 24), (1, 35, 16)])
-def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height, width):
+@pytest.mark.parametrize("in_c", [False, True])
+@pytest.mark.parametrize("table", [None, torch.tensor([-9.0, -5, -2, 0.5, 1, 3, 8])], ids=["whole", "table"])
+@pytest.mark.parametrize(("num_blocks", "height", "width"), [(1, 1, 8), (2, 18, 24), (1, 67, 8), (1, 5, 72)])
+def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height, width, table, in_c, monkeypatch):
+    if not in_c:
+        monkeypatch.setattr(two_sided, "is_built", lambda: False)
     weight, inputs = torch.randn(num_blocks, height, width), covariance(width)
     outputs = torch.stack([covariance(height) for _ in range(num_blocks)])
     grid = full_grid(weight.flatten(0, 1), SPEC)
@@ -75,9 +80,15 @@ def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height,
     for block, flat in enumerate(expected):
         upper = torch.linalg.cholesky(torch.kron(outputs[block].double(), inputs.double()).inverse(), upper=True)
         for k in range(height * width):
-            flat -= (flat[k] - nearest(flat[k], grid, block * height + k // width, k % width)) * upper[k] / upper[k, k]
+            row, column = block * height + k // width, k % width
+            if table is None:
+                rounded = nearest(flat[k], grid, row, column)
+            else:
+                values = table * grid.scales[row, column // 8]
+                rounded = values[(values - flat[k]).abs().argmin()]
+            flat -= (flat[k] - rounded) * upper[k] / upper[k, k]
     fields = grid.per_group().repeat_interleave(8, 2).view(4, *weight.shape)
-    levels = round_two_sided(weight, fields, feedback(inputs)[0], feedback(outputs)[0])
+    levels = round_two_sided(weight, fields, feedback(inputs)[0], feedback(outputs)[0], table)
     torch.testing.assert_close(grid.values(levels.flatten(0, 1)), expected.view(-1, width).float(), atol=1e-4, rtol=0)
 
 
