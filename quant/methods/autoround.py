@@ -17,7 +17,7 @@ class Tuning:
     def __init__(self, linear: nn.Linear, spec: GridSpec) -> None:
         self.linear, self.spec = linear, spec
         self.weight = spec.groups(linear.weight.clone())
-        self.ends = torch.stack(extremes(linear.weight, spec))  # [2, N, groups, 1]: the lowest and highest weights
+        self.ends = torch.stack(extremes(spec.groups(linear.weight)))  # [2, N, groups, 1]: lowest and highest
         self.clips = torch.ones_like(self.ends)  # the share of each end that the grid reaches
         self.offsets = torch.zeros_like(self.weight)  # within half a level, added before rounding
 

@@ -90,7 +90,7 @@ def _relative_size(weight: Tensor, spec: GridSpec) -> Tensor:
 def _clip_and_round(task: Task, group: LinearGroup, hessian: Tensor) -> None:
     """Each group of weights takes the clipping that changes its own share of the output least."""
     weight, spec = group.weight(), task.spec(group)
-    low, high = extremes(weight, spec)
+    low, high = extremes(spec.groups(weight))
     grids = (Grid.spanning(spec, low * shrink, high * shrink) for shrink in shrinks_for(spec.bits))
     grid = least_error((grid, group_errors(spec.groups(grid.round(weight) - weight), hessian)) for grid in grids)
     task.commit_group(group, grid.encode(grid.levels(weight)))

@@ -16,7 +16,7 @@ from nybble.quant.calibration.layer import LinearGroup, Sublayer
 from nybble.quant.methods.curvature import Columns, Curvature
 from nybble.quant.methods.folding import centred, fold, shared_by_heads
 from nybble.quant.methods.hessian import conditioned, damped, product
-from nybble.quant.methods.rounding import has_group_scales, round_group, round_calibrated
+from nybble.quant.methods.rounding import has_group_scales, round_calibrated, round_group
 from nybble.quant.methods.task import Task
 
 # Chosen on SmolLM2-135M with WikiText-2's validation text. Each leans towards caution: the error on the calibration

@@ -1,6 +1,6 @@
 """What a projection's rounding error E costs, trace(E^T outputs E inputs), and the steps that keep that low."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -44,10 +44,23 @@ class Curvature:
         assert self.columns
         return self.columns.pivots
 
-    def levels(self, weight: Tensor, grid: Tensor) -> Tensor:
+    @property
+    def feedback_variances(self) -> Tensor:
+        """[K]: how much of the earlier columns' errors each column takes on, if those are alike."""
+        assert self.columns
+        return torch.linalg.vector_norm(self.columns.along, dim=1).square()[self.columns.order.argsort()]
+
+    def reordered(self, order: Tensor) -> Self:
+        """For `weight[:, order]`."""
+        assert self.columns
+        columns = Columns(order.argsort()[self.columns.order], self.columns.along, self.columns.pivots[order])
+        return replace(self, inputs=self.inputs[order][:, order], columns=columns)
+
+    def levels(self, weight: Tensor, grid: Tensor, table: Tensor | None = None) -> Tensor:
         """Rows and columns are taken in a good order but keep their groups, so the file needs no g_idx.
 
         grid: [4, N, groups]: the scale, its reciprocal, and the lowest and the highest level.
+        table: the levels, where they are not all the whole numbers between those.
         """
         assert self.columns
         (num_blocks, height, _), width, columns = self.outputs.shape, weight.shape[1], self.columns.order
@@ -58,7 +71,8 @@ class Curvature:
         rows = torch.cat([order + index * height for index, order in enumerate(orders)])
         fields = grid[:, rows].index_select(2, columns // (width // grid.shape[2]))
         blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
-        levels = round_two_sided(blocks, fields.view(4, *blocks.shape), self.columns.along, down).flatten(0, 1)
+        extra = [] if table is None else [table]
+        levels = round_two_sided(blocks, fields.view(4, *blocks.shape), self.columns.along, down, *extra).flatten(0, 1)
         return levels[rows.argsort()].index_select(1, columns.argsort())
 
     def scale_changes(self, error: Tensor, levels: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nybble.quant.calibration.layer import Layer, LinearGroup, SmoothedNorm, SmoothedRows
-from nybble.quant.methods.grid import SMALLEST_FLOAT16, float16_scales
+from nybble.quant.methods.grid import float16_scales
 from nybble.quant.methods.task import Task
 
 MAX_FACTOR = 32.0  # beyond it, float16 activations in another engine could overflow
@@ -73,6 +73,9 @@ def _fold_into_rows(task: Task, smoothing: SmoothedRows, factors: Tensor) -> Non
     if linear.bias is not None:
         linear.bias[rows] = task.layer.as_stored(linear.bias, linear.bias[rows] / by_row)
     if name in task.weights:  # already rounded: its codes stay, and its scales take the factors
-        scales = task.weights[name].scales.clone()
-        scales[rows] = float16_scales(scales[rows] / by_row[:, None]).clamp_min(SMALLEST_FLOAT16)
-        task.commit(name, replace(task.weights[name], scales=scales))
+        weight = task.weights[name]
+        fields = ("super_scales", "super_offsets") if weight.scale_bits else ("scales", "offsets")
+        floats: dict = {field: tensor.clone() for field, tensor in weight.row_tensors.items() if field in fields}
+        for tensor in floats.values():
+            tensor[rows] = float16_scales(tensor[rows] / by_row[:, None])
+        task.commit(name, replace(weight, **floats))

@@ -77,20 +77,19 @@ class Grid:
 
 def float16_scales(scales: Tensor) -> Tensor:
     """As the file will hold them. Only a scale that was 0 becomes 0."""
-    return scales.clamp_min(SMALLEST_FLOAT16).half().float() * (scales != 0)
+    return scales.abs().clamp_min(SMALLEST_FLOAT16).half() * scales.sign()
 
 
 def reciprocal(scales: Tensor) -> Tensor:
-    return scales.clamp_min(SMALLEST_FLOAT16).reciprocal() * (scales != 0)
+    return scales.sign() / scales.abs().clamp_min(SMALLEST_FLOAT16)
 
 
-def extremes(values: Tensor, spec: GridSpec) -> tuple[Tensor, Tensor]:
-    groups = spec.groups(values)
+def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(2, keepdim=True).clamp_max(0), groups.amax(2, keepdim=True).clamp_min(0)
 
 
 def full_grid(values: Tensor, spec: GridSpec) -> Grid:
-    return Grid.spanning(spec, *extremes(values, spec))
+    return Grid.spanning(spec, *extremes(spec.groups(values)))
 
 
 def shrinks_for(bits: int) -> Sequence[float]:
@@ -117,7 +116,7 @@ def feedback_grid(values: Tensor, spec: GridSpec, pivots: Tensor) -> Grid:
     shares = spec.groups(pivots) / spec.groups(pivots).sum(1, keepdim=True)
 
     def trials(part: Tensor) -> Iterator[tuple[Grid, Tensor]]:
-        low, high = extremes(part, spec)
+        low, high = extremes(spec.groups(part))
         for shrink in shrinks_for(spec.bits):
             grid = Grid.spanning(spec, low * shrink, high * shrink)
             codes = torch.addcmul(grid.zeros, spec.groups(part), reciprocal(grid.scales))

@@ -5,6 +5,8 @@ from torch import Tensor
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
 from nybble.quant.calibration.layer import LinearGroup
 from nybble.quant.methods.curvature import Curvature
+from nybble.quant.methods.ggml_grid import GgmlSpec
+from nybble.quant.methods.ggml_rounding import round_to_blocks
 from nybble.quant.methods.grid import Grid, GridSpec, feedback_grid, float16_scales
 from nybble.quant.methods.rtn import round_to_nearest
 from nybble.quant.methods.task import Spec, Task
@@ -12,14 +14,18 @@ from nybble.quant.methods.task import Spec, Task
 
 def has_group_scales(spec: Spec) -> bool:
     """Such a type gains from equalized columns, and is rounded in a pivoted order."""
-    return isinstance(spec, GridSpec)
+    return isinstance(spec, GridSpec | GgmlSpec)
 
 
 def round_plainly(weight: Tensor, spec: Spec) -> QuantizedWeight:
+    if isinstance(spec, GgmlSpec):
+        return round_to_blocks(weight, spec)
     return round_to_nearest(weight, spec)
 
 
 def round_calibrated(weight: Tensor, spec: Spec, curvature: Curvature) -> QuantizedWeight:
+    if isinstance(spec, GgmlSpec):
+        return round_to_blocks(weight, spec, curvature)
     return _round_to_integers(weight, spec, curvature)
 
 

@@ -10,10 +10,11 @@ from nybble.kernels.weights import QuantizedWeight
 from nybble.quant.calibration.activations import State, Stream
 from nybble.quant.calibration.layer import Layer, LinearGroup, Sublayer
 from nybble.quant.calibration.sensitivity import Sensitivity
+from nybble.quant.methods.ggml_grid import GgmlSpec
 from nybble.quant.methods.grid import GridSpec
 from nybble.quant.pipeline.report import ExpertTokens
 
-Spec = GridSpec  # what a projection is rounded to: see `rounding.py`
+Spec = GridSpec | GgmlSpec  # what a projection is rounded to: see `rounding.py`
 
 
 @dataclass
