@@ -71,8 +71,7 @@ class Curvature:
         rows = torch.cat([order + index * height for index, order in enumerate(orders)])
         fields = grid[:, rows].index_select(2, columns // (width // grid.shape[2]))
         blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
-        extra = [] if table is None else [table]
-        levels = round_two_sided(blocks, fields.view(4, *blocks.shape), self.columns.along, down, *extra).flatten(0, 1)
+        levels = round_two_sided(blocks, fields.view(4, *blocks.shape), self.columns.along, down, table).flatten(0, 1)
         return levels[rows.argsort()].index_select(1, columns.argsort())
 
     def scale_changes(self, error: Tensor, levels: Tensor) -> Tensor:
