@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from nybble.kernels.backend import Batch, Drafts
+from nybble.kernels.trellis import level_table
 from nybble.kernels.weights import (
     SUPER_BLOCK,
     CodebookWeight,
     DenseWeight,
     Fp8Weight,
     IntegerWeight,
+    TrellisWeight,
     Weight,
     WeightSpec,
 )
@@ -52,7 +54,8 @@ GGUF_TYPES = {
     "iq2_s": WeightSpec("codebook", 0, 0, 3, 16, scale_bits=6),
     "nvfp4": WeightSpec("codebook", 0, 0, 4, 16),
 }
-ALL_TYPES = WEIGHT_TYPES | GGUF_TYPES
+TRELLIS_TYPES = {f"trellis{bits}": WeightSpec("trellis", 0, 0, bits, PER_ROW) for bits in (2, 3, 4)}
+ALL_TYPES = WEIGHT_TYPES | GGUF_TYPES | TRELLIS_TYPES
 
 
 def sized(spec: WeightSpec, out_features: int, in_features: int) -> WeightSpec:
@@ -69,6 +72,8 @@ def random_weight(spec: WeightSpec) -> Weight:
     if spec.kind == "dense":
         return DenseWeight(torch.randn(shape, dtype=torch.float16) * spec.in_features**-0.5)
     codes = torch.randint(2**spec.bits, shape, dtype=torch.uint8)
+    if spec.kind == "trellis":
+        return _random_trellis(codes, spec.bits)
     common: dict[str, Any] = {
         "scale_bits": spec.scale_bits,
         "group_size": spec.group_size,
@@ -89,6 +94,13 @@ def random_weight(spec: WeightSpec) -> Weight:
     lowest_zero = middle if spec.eight_bit_inputs else middle - 1
     zeros = torch.randint(lowest_zero, middle + 1, groups, dtype=torch.uint8)
     return IntegerWeight(codes=codes, zeros=zeros, bits=spec.bits, **common)
+
+
+def _random_trellis(codes: Tensor, bits: int) -> TrellisWeight:
+    num_rows, width = codes.shape
+    scales, outputs, inputs = ((torch.rand(size) + 0.5) * torch.randn(size).sign() for size in (num_rows, *codes.shape))
+    scales /= level_table(bits).std() * width**0.5
+    return TrellisWeight(codes=codes, bits=bits, scales=scales[:, None], output_scales=outputs, input_scales=inputs)
 
 
 def _random_group_values(spec: WeightSpec, factor: int) -> tuple[Tensor, Tensor | None]:

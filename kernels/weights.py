@@ -1,4 +1,4 @@
-"""The four weight types: what a format reader hands to a back end, one layer at a time.
+"""The five weight types: what a format reader hands to a back end, one layer at a time.
 
 A weight is [N, K], outputs by inputs. Codes take a byte each here, and only until a back end has packed them.
 """
@@ -12,12 +12,15 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-Kind = Literal["dense", "integer", "fp8", "codebook"]
+from nybble.kernels import trellis
+
+Kind = Literal["dense", "integer", "fp8", "codebook", "trellis"]
 # As the files of the weights cache and of tuned tiles spell them.
-STORED_KINDS = {"dense": "dense", "integer": "integer", "fp8": "fp8", "codebook": "table"}
+STORED_KINDS = {"dense": "dense", "integer": "integer", "fp8": "fp8", "codebook": "table", "trellis": "trellis"}
 # What an integer code is measured from: a whole number for each group, the middle code, or a float for each group.
 ZeroPoint = Literal["stored", "middle", "offset"]
 SUPER_BLOCK = 256  # the columns whose two-level scales share a float
+SHARED_FIELDS = ("column_order", "codebook", "input_scales")  # the tensors that all rows of a weight have in common
 
 # Row-by-row work goes in slices of this many weights, so that its temporaries stay in the L2 cache.
 SLICE_ELEMENTS = 2**18
@@ -47,6 +50,11 @@ class WeightSpec:
         return -(-self.in_features // self.group_size)
 
     @property
+    def row_multiple(self) -> int:
+        """The outputs that cannot be taken apart."""
+        return trellis.BLOCK if self.kind == "trellis" else 1
+
+    @property
     def num_super_blocks(self) -> int:
         return self.in_features // SUPER_BLOCK if self.scale_bits else 0
 
@@ -59,6 +67,8 @@ class WeightSpec:
     def __str__(self) -> str:
         if self.kind == "dense":
             return f"dense {self.bits}-bit"
+        if self.kind == "trellis":
+            return f"{self.bits}-bit trellis"
         name = {"integer": f"INT{self.bits}", "fp8": "FP8", "codebook": f"{self.bits}-bit codebook"}[self.kind]
         groups = "per row" if self.num_groups == 1 else f"groups of {self.group_size}"
         offsets = ", offsets" if self.zero_point == "offset" else ""
@@ -86,6 +96,9 @@ class DenseWeight:
 
     def dequantize(self) -> Tensor:
         return self.values.float()
+
+    def dequantize_rows(self, index: slice | Tensor) -> Tensor:
+        return self.rows(index).dequantize()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +154,10 @@ class QuantizedWeight:
         if self.column_order is None:
             return values
         return torch.empty_like(values).index_copy_(1, self.column_order, values)
+
+    def dequantize_rows(self, index: slice | Tensor) -> Tensor:
+        """Any rows of the float32 matrix, even those that `rows` cannot take apart."""
+        return self.rows(index).dequantize()
 
     def _values(self) -> Tensor:
         return self._levels().mul_(self._per_column(self.float_scales()))
@@ -215,13 +232,67 @@ class CodebookWeight(QuantizedWeight):
         return self.codebook[self.codes.int()]
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrellisWeight(QuantizedWeight):
+    """W = diag(output_scales) @ H @ diag(scales) @ levels @ H @ diag(input_scales), with one of `scales` for each row.
+
+    The codes are symbols of 2, 3 or 4 bits. trellis.py says which levels they stand for, and H is its rotation.
+    """
+
+    output_scales: Tensor  # [N] float32
+    input_scales: Tensor  # [K] float32
+    group_size: int = 2**30  # a whole row
+
+    KIND = "trellis"
+    ROW_FIELDS = ("codes", "scales", "output_scales")
+
+    def __post_init__(self) -> None:
+        shape = len(self.output_scales), len(self.input_scales)
+        if self.bits not in trellis.MAGNITUDES:
+            raise ValueError(f"A trellis weight has 2, 3 or 4 bits, not {self.bits}.")
+        if not trellis.fits_trellis(*shape):
+            raise ValueError(f"A trellis weight's sides are multiples of {trellis.BLOCK}, and this one is {shape}.")
+
+    def rows(self, index: slice | Tensor) -> Self:
+        """Only whole blocks: the rotation mixes the rows of each."""
+        chosen = self._row_numbers(index)
+        if not torch.equal(chosen, _whole_blocks(chosen[:: trellis.BLOCK] // trellis.BLOCK)):
+            raise ValueError(f"A trellis weight's rows can be taken or reordered only in blocks of {trellis.BLOCK}.")
+        return super().rows(index)
+
+    def dequantize_rows(self, index: slice | Tensor) -> Tensor:
+        chosen = self._row_numbers(index)
+        blocks, places = (chosen // trellis.BLOCK).unique(return_inverse=True)
+        return self.rows(_whole_blocks(blocks)).dequantize()[places * trellis.BLOCK + chosen % trellis.BLOCK]
+
+    def _row_numbers(self, index: slice | Tensor) -> Tensor:
+        return torch.arange(len(self.codes), device=index.device if isinstance(index, Tensor) else "cpu")[index]
+
+    def _values(self) -> Tensor:
+        rotated_inputs = trellis.rotate(super()._values()).mul_(self.input_scales)
+        return trellis.rotate(rotated_inputs.T).T.mul_(self.output_scales[:, None]).contiguous()
+
+    def _levels(self) -> Tensor:
+        return trellis.level_table(self.bits).to(self.codes.device)[trellis.level_indices(self.codes)]
+
+
+def _whole_blocks(blocks: Tensor) -> Tensor:
+    """The numbers of their rows."""
+    return (blocks[:, None] * trellis.BLOCK + torch.arange(trellis.BLOCK, device=blocks.device)).flatten()
+
+
 def _multiplied_out(per_group: Tensor, per_super_block: Tensor | None) -> Tensor:
     if per_super_block is None:
         return per_group
     return (per_group.unflatten(1, (per_super_block.shape[1], -1)) * per_super_block.float()[:, :, None]).flatten(1)
 
 
-Weight = DenseWeight | IntegerWeight | Fp8Weight | CodebookWeight
+Weight = DenseWeight | IntegerWeight | Fp8Weight | CodebookWeight | TrellisWeight
+
+
+def check_embedding(kind: Kind) -> None:
+    if kind == "trellis":
+        raise ValueError("A trellis weight cannot be an embedding: its rows are decoded only in whole blocks.")
 
 
 def can_stack(first: Weight, second: Weight) -> bool:
@@ -230,7 +301,7 @@ def can_stack(first: Weight, second: Weight) -> bool:
         return False
     if isinstance(first, DenseWeight) and isinstance(second, DenseWeight):
         return first.values.dtype == second.values.dtype
-    shared = [name for name in ("column_order", "codebook") if getattr(first, name, None) is not None]
+    shared = [name for name in SHARED_FIELDS if getattr(first, name, None) is not None]
     return all(torch.equal(getattr(first, name), getattr(second, name)) for name in shared)
 
 

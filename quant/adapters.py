@@ -152,7 +152,7 @@ class AdapterFitter:
             for rows in row_slices(*shape):
                 values = saved.read(rows).float()
                 lengths.append(values.norm(dim=1))
-                errors.append((values - weight.rows(rows).dequantize()).norm(dim=1))
+                errors.append((values - weight.dequantize_rows(rows)).norm(dim=1))
             allowed = MAX_TABLE_ERROR["dense" if weight.spec.kind == "dense" else "quantized"]
             length = torch.cat(lengths)
             if not (torch.cat(errors) <= allowed * length.clamp_min(length.mean())).all():

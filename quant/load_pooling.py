@@ -167,7 +167,7 @@ class PoolingLoader(Loader):
         head = self.reader.open(stored)
 
         def read() -> Tensor:
-            *against, wanted = head.read().rows(torch.tensor(rows)).dequantize().float()
+            *against, wanted = head.read().dequantize_rows(torch.tensor(rows)).float()
             return (wanted - sum(against))[None]
 
         linear = nn.Linear(self.output_size, 1, bias=False, device="meta")

@@ -14,7 +14,7 @@ from nybble.kernels.operands import Activation, Lora, Norm, PackedExperts, Routi
 from nybble.kernels.reference import attention, linear, recurrent, sampling
 from nybble.kernels.reference.linear import ReferenceWeight
 from nybble.kernels.threads import torch_threads
-from nybble.kernels.weights import Weight, WeightSpec
+from nybble.kernels.weights import Weight, WeightSpec, check_embedding
 
 
 def activate(gate: Tensor, up: Tensor | None, activation: Activation) -> Tensor:
@@ -94,6 +94,7 @@ class ReferenceBackend:
     copy_blocks = staticmethod(copy_blocks)
 
     def embed(self, token_ids: Tensor, weight: ReferenceWeight) -> Tensor:
+        check_embedding(weight.spec.kind)
         return weight.rows(token_ids).to(self.dtype)
 
     linear = project = staticmethod(linear.linear)

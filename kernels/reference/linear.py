@@ -60,6 +60,8 @@ def count_bytes(spec: WeightSpec) -> int:
     scale_bits = spec.scale_bits or (16 if _has_16_bit_scales(spec) else 32)
     scale_bytes = packed_bytes(spec.num_groups, scale_bits) + 2 * spec.num_super_blocks
     row_bytes = packed_bytes(spec.in_features, spec.bits) + scale_bytes
+    if spec.kind == "trellis":
+        return spec.out_features * (row_bytes + 4) + 4 * spec.in_features
     if spec.kind == "integer":
         row_bytes += {"stored": spec.num_groups, "middle": 0, "offset": scale_bytes}[spec.zero_point]
     order_bytes = 8 * spec.in_features if spec.reordered else 0
@@ -80,7 +82,7 @@ def pack(weight: Weight, bias: Tensor | None, device: torch.device) -> Reference
 def linear(x: Tensor, weight: ReferenceWeight, out: Tensor | None = None) -> Tensor:
     out = x.new_empty(len(x), weight.spec.out_features) if out is None else out
     x = x.float()
-    for rows in row_slices(weight.spec.out_features, weight.spec.in_features):
+    for rows in row_slices(weight.spec.out_features, weight.spec.in_features, weight.spec.row_multiple):
         bias = None if weight.bias is None else weight.bias[rows]
         out[:, rows] = torch.nn.functional.linear(x, weight.rows(rows), bias)
     return out

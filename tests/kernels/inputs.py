@@ -7,10 +7,16 @@ import torch
 from nybble.kernels.backend import Batch
 from nybble.kernels.examples import GGUF_TYPES
 from nybble.kernels.operands import Lora
-from nybble.kernels.weights import CodebookWeight, DenseWeight, Fp8Weight, IntegerWeight
+from nybble.kernels.weights import CodebookWeight, DenseWeight, Fp8Weight, IntegerWeight, TrellisWeight
 
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 IQ4_LEVELS = torch.tensor([-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+# Stored files depend on these, so they are spelled out again here.
+TRELLIS_LEVELS = {
+    2: [3, 8, 13, 20, 26, 34, 43, 63],
+    3: [1, 3, 6, 8, 10, 12, 15, 17, 20, 23, 26, 30, 34, 40, 48, 63],
+    4: [*range(1, 18, 2), 20, 22, 24, 26, 28, 31, 33, 36, 38, 41, 44, 47, 50, 53, 57, 61, 65, 70, 75, 82, 91, 104, 127],
+}
 
 
 def worst_row_error(got, expected):
@@ -27,6 +33,8 @@ def random_weight(kind, n, k, bits=4, group=None, reordered=False, w8a8=False, d
     if kind == "dense":
         values = (torch.randn(n, k) / k**0.5).to(dtype)
         return DenseWeight(values), values.double()
+    if kind == "trellis":
+        return trellis_weight(n, k, bits, size)
     group = group or k
     shape, group_of = (n, -(-k // group)), torch.arange(k) // group
     scales = ((torch.rand(shape) + 0.5) * torch.randn(shape).sign()).half().float() * size / 64
@@ -46,6 +54,32 @@ def random_weight(kind, n, k, bits=4, group=None, reordered=False, w8a8=False, d
         weight, levels = CodebookWeight(codes=codes, codebook=codebook, **common), codebook.double()[codes.long()]
     matrix = levels * scales[:, group_of]
     return weight, matrix if order is None else matrix[:, order.argsort()]
+
+
+def trellis_levels(symbols, bits):
+    """Of one row, in Python's own integers."""
+    table = [-level for level in reversed(TRELLIS_LEVELS[bits])] + TRELLIS_LEVELS[bits]
+    levels, carry = [], 0
+    for first in range(0, len(symbols), 16):
+        product = 0
+        for place, symbol in enumerate(symbols[first : first + 16]):
+            levels.append(table[4 * symbol + (product + carry) // 4**place % 4])
+            product += symbol % 4 * 4**place * 0x796229B8
+        carry = product // 2**32
+    return levels
+
+
+def trellis_weight(n, k, bits, size=1.0):
+    codes = torch.randint(2**bits, (n, k), dtype=torch.uint8)
+    scales, outputs, inputs = ((torch.rand(count) + 0.5) * torch.randn(count).sign() for count in (n, n, k))
+    scales *= size / 32 / k**0.5
+    hadamard = torch.ones(1, 1, dtype=torch.float64)
+    for _ in range(6):
+        hadamard = torch.cat([torch.cat([hadamard, hadamard], 1), torch.cat([hadamard, -hadamard], 1)]) / 2**0.5
+    left, right = (torch.block_diag(*[hadamard] * (count // 64)) for count in (n, k))
+    levels = torch.tensor([trellis_levels(row, bits) for row in codes.tolist()], dtype=torch.float64)
+    weight = TrellisWeight(codes=codes, bits=bits, scales=scales[:, None], output_scales=outputs, input_scales=inputs)
+    return weight, outputs[:, None] * (left @ (scales[:, None] * levels) @ right) * inputs
 
 
 def gguf_weight(name, n, k, **changes):
