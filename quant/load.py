@@ -15,7 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from nybble.display import progress_bar
+from nybble.display import load_reporter, progress_bar
 from nybble.errors import OptionError
 from nybble.kernels.backend import Backend
 from nybble.kernels.threads import torch_threads
@@ -115,6 +115,7 @@ class Loader:
         dataflow = Dataflow(model)
         sizes = {linear: footprint.bytes_of([linear]) for linear in self.linears}
         bar = progress_bar(sum(sizes.values()), "B", desc="Loading", delay=1)
+        report = load_reporter("Loading the weights", sum(sizes.values()))
         # On thousands of small ops torch's threads mostly wait for each other, and on a busy machine for very long.
         with bar, torch_threads(1):
             if self.quantization:
@@ -129,6 +130,7 @@ class Loader:
                 runs.clear()  # or they would stay while the next are awaited
                 footprint.specs[linear] = self.linears[linear].specs
                 bar.update(sizes[linear])
+                report(bar.n)
             for (module, _), vector in self.vectors.items():
                 vector.load(self.host_backends.get(module, model.backend))
         if self.is_tied:

@@ -1,11 +1,14 @@
 """Every error, in the error shape of the API that was called."""
 
+import html
 import json
 import logging
 import traceback
 from typing import Any, NamedTuple
 
-from starlette.responses import Response
+from starlette.datastructures import Headers
+from starlette.responses import HTMLResponse, Response
+from starlette.types import Scope
 
 from nybble.app.hosting.engine_process import UnavailableError
 from nybble.errors import NybbleError, RequestError
@@ -29,6 +32,13 @@ ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+PAGE = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
+    '<meta name="viewport" content="width=device-width"><title>nybble</title>'
+    '<main style="max-width: 32em; margin: 20vh auto; padding: 0 1em; font: 16px/1.5 system-ui">'
+    '<h1>nybble</h1><p>{message}</p><p><a href="{href}">{action}</a></p></main></html>'
+)
+SIGN_IN = "This server needs its API key. Give it as the password, with any user name."
 
 
 class ApiError(NamedTuple):
@@ -73,3 +83,12 @@ class ApiError(NamedTuple):
         headers = {"Retry-After": str(RETRY_AFTER_S[self.status])} if self.status in RETRY_AFTER_S else {}
         # Escaped to ASCII, since a message may quote text that is not valid Unicode.
         return Response(json.dumps(self.body(path)), self.status, headers, "application/json")
+
+    def response_for(self, scope: Scope) -> Response:
+        """A page, where a person has opened the address in a browser."""
+        if scope.get("method") != "GET" or not Headers(scope=scope).get("accept", "").startswith("text/html"):
+            return self.response(scope["path"])
+        if self.status == 401:
+            return HTMLResponse(PAGE.format(message=SIGN_IN, href="", action="Sign in"), self.status)
+        href, action = ("/", "Open the web UI") if self.status == 404 else ("", "Try again")
+        return HTMLResponse(PAGE.format(message=html.escape(self.message), href=href, action=action), self.status)

@@ -30,7 +30,7 @@ class CheckMiddleware:
             return await self.app(scope, receive, send)
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
-        response = error.response(scope["path"])
+        response = error.response_for(scope)
         if error.status == 401:
             response.headers["WWW-Authenticate"] = 'Basic realm="nybble", charset="UTF-8"'
         return await response(scope, receive, send)

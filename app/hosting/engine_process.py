@@ -13,6 +13,7 @@ import psutil
 from nybble.app.hosting.requests import EngineRequest
 from nybble.app.hosting.worker import AbortRequest, AddRequest, Finish, OtherModels, Ready, ShowBlocks
 from nybble.child_process import Child
+from nybble.display import LoadProgress
 from nybble.engine.limits import Limits
 from nybble.engine.neighbours import Neighbour
 from nybble.engine.options import EngineOptions
@@ -73,6 +74,7 @@ class EngineProcess:
             raise UnavailableError(str(error)) from None
         self._has_disk_cache = options.has_disk_cache
         self.stats: dict[str, Any] = {}
+        self.progress = LoadProgress("Starting the engine")
         self.failure: str | None = None
         self._request_ids = count()
         self._inboxes: dict[int, Inbox] = {}  # by request id
@@ -88,7 +90,10 @@ class EngineProcess:
         try:
             self._child.send(await make_room(False))
             while not isinstance(ready := await self._child.receive_async(), Ready):
-                self._child.send(await make_room(True))
+                if isinstance(ready, LoadProgress):
+                    self.note_progress(ready)
+                else:
+                    self._child.send(await make_room(True))
         except (CrashError, EOFError) as error:
             raise UnavailableError(self.failure or str(error)) from None
         self.stats = ready.stats
@@ -98,6 +103,9 @@ class EngineProcess:
         timeout_s = timeout_s or (GPU_TIMEOUT_S if is_all_on_gpu else CPU_TIMEOUT_S)
         self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._watch(timeout_s))]
         return ready
+
+    def note_progress(self, progress: LoadProgress) -> None:
+        self.progress = progress
 
     def as_neighbour(self) -> Neighbour:
         planned_bytes, untouched_bytes = self._ready.planned_bytes, 0

@@ -14,6 +14,7 @@ from nybble.app.hosting.catalog import ModelEntry
 from nybble.app.hosting.engine_process import EngineProcess, MakeRoom, UnavailableError
 from nybble.app.hosting.fingerprint import Stamps, file_stamps
 from nybble.app.hosting.served import ServedModel, tokenizer_of
+from nybble.display import LoadProgress
 from nybble.engine.outputs import EngineStats, ExpertStats, expert_hit_rate
 from nybble.errors import CheckpointError
 from nybble.models.tokenization.tokenizer import Tokenizer
@@ -54,6 +55,10 @@ class HostedModel:
     def serves(self, entry: ModelEntry) -> bool:
         """Whether a request can start now."""
         return self.state == "ready" and self.entry == entry and not self._is_leaving
+
+    @property
+    def loading(self) -> LoadProgress | None:
+        return self.engine.progress if self.engine and self.state in ("loading", "restarting") else None
 
     @property
     def seconds_until_unload(self) -> float:

@@ -42,6 +42,7 @@ class ModelManager:
         self.catalog = catalog
         self.metrics = Metrics()
         self.num_failed_restarts = 0
+        self.is_paused = False  # while `vacated` keeps every model out
         self._timeout_s = engine_timeout_s
         self._idle_unload_s = math.inf if idle_unload_s is None else idle_unload_s
         self._max_loaded = max_loaded_models or math.inf
@@ -112,6 +113,9 @@ class ModelManager:
     def is_loading(self) -> bool:
         return any(hosted.state == "loading" for hosted in self._hosted.values())
 
+    def being_loaded(self) -> HostedModel | None:
+        return next((hosted for hosted in self._hosted.values() if hosted.loading), None)
+
     def all_stats(self) -> list[dict[str, Any]]:
         """Of the current model, and then of each other that has run."""
         others = [hosted for hosted in self._hosted.values() if hosted is not self.current and hosted.last_used_s]
@@ -169,7 +173,11 @@ class ModelManager:
         async with self._my_turn():
             leaving = [hosted for name, hosted in self._hosted.items() if names is None or name in names]
             await self._make(self._unload(*leaving))
-            yield
+            self.is_paused = names is None
+            try:
+                yield
+            finally:
+                self.is_paused = False
 
     @asynccontextmanager
     async def withdrawing(self, entries: Collection[ModelEntry]) -> AsyncIterator[None]:

@@ -17,6 +17,7 @@ from nybble.app.console import set_up_console
 from nybble.app.hosting.requests import EngineRequest, share_settings, submit
 from nybble.app.imports import import_transformers_for_one_device, quick_imports
 from nybble.child_process import Channel
+from nybble.display import LoadProgress, watching_load
 from nybble.engine.grammar import GrammarMatcher
 from nybble.engine.limits import EngineInfo
 from nybble.engine.neighbours import PROCESS_BYTES, Neighbour, NoRoomError
@@ -171,7 +172,7 @@ class Worker:
 
 
 def main(parent: Channel, model: str, options: EngineOptions) -> None:
-    """Receives OtherModels. Sends Ready, and from then on a WorkerReport after each step."""
+    """Receives OtherModels. Sends LoadProgress, then Ready, and from then on a WorkerReport after each step."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it may reach the whole group, and the parent decides
     set_up_console()
     threading.stack_size(STACK_BYTES)
@@ -187,12 +188,13 @@ def main(parent: Channel, model: str, options: EngineOptions) -> None:
     while True:
         loaded, expected = parent.receive()
         try:
-            engine = start_engine(
-                model, options, neighbours=[*loaded, *filter(None, starmap(expected_neighbour, expected))]
-            )
+            neighbours = [*loaded, *filter(None, starmap(expected_neighbour, expected))]
+            with watching_load(parent.send):
+                engine = start_engine(model, options, neighbours=neighbours)
             break
         except NoRoomError:
             parent.send(NeedsRoom())
+    parent.send(LoadProgress("Warming up"))
     engine.warm_up()
     control_tokens = {}
     if isinstance(engine, Engine):

@@ -1,4 +1,4 @@
-"""Holds the web UI's place while Gradio is imported, so that the API need not wait for it."""
+"""Holds the web UI's place while Gradio is imported, so that the API and the page need not wait for it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -38,5 +38,5 @@ class LazyMount:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._is_settled.wait()
-        answer = self._web_ui or ApiError(503, "The web UI did not start.").response(scope["path"])
+        answer = self._web_ui or ApiError(503, "The web UI did not start.").response_for(scope)
         await answer(scope, receive, send)

@@ -46,12 +46,12 @@ def note(text: Content, tone: str = "") -> Html:
     return tag(f"div.ny-note.{tone}", text, role="alert" if tone == "bad" else None)
 
 
-def progress_bar(fraction: float | None) -> Html:
+def progress_bar(fraction: float | None, label: str = "Progress") -> Html:
     """None where nobody knows how long it will take."""
     if fraction is None:
-        return tag("div.ny-bar.endless", tag("div"), role="progressbar")
+        return tag("div.ny-bar.endless", tag("div"), role="progressbar", aria_label=label)
     filled = tag("div", style=f"width: {fraction:.1%}")
-    return tag("div.ny-bar", filled, role="progressbar", aria_valuenow=round(100 * fraction))
+    return tag("div.ny-bar", filled, role="progressbar", aria_label=label, aria_valuenow=round(100 * fraction))
 
 
 def tiles(rows: Iterable[tuple[str, str, str]]) -> Html:

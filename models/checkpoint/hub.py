@@ -25,9 +25,10 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import tqdm as hub_tqdm
 from tqdm import tqdm
 
-from nybble.display import format_bytes, progress_bar
+from nybble.display import format_bytes, load_reporter, progress_bar
 from nybble.errors import CheckpointError
 from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
@@ -408,7 +409,11 @@ class HubSource(Source):
             else:
                 if again:  # a forced download would not wait out a rate limit
                     hub.get_hf_file_metadata(self._url(file_name), retry_on_errors=True)
-                bar = None if is_shown else _reporting_bar(file_name, num_bytes, self._on_download)
+                bar = (
+                    _shown_bar(file_name, num_bytes)
+                    if is_shown
+                    else _reporting_bar(file_name, num_bytes, self._on_download)
+                )
                 path = self._library_download(file_name, again, bar)
         except Exception as error:
             raise self._failure(file_name, error) from None
@@ -418,10 +423,12 @@ class HubSource(Source):
         return path
 
     def _fetch_resumably(self, file_name: str, num_bytes: int, is_shown: bool) -> None:
+        report_load = load_reporter(f"Downloading {file_name}", num_bytes)
         with progress_bar(num_bytes, "B", disable=not is_shown) as bar:
 
             def report(num_arrived: int) -> None:
                 bar.update(num_arrived - bar.n)
+                report_load(num_arrived)
                 if self._on_download:
                     self._on_download(file_name, num_arrived, num_bytes)
 
@@ -491,6 +498,21 @@ def _was_edited(path: Path) -> bool:
         if path.suffix == ".jinja":
             return bool(jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(path.read_text("utf-8")).body)
     return False
+
+
+def _shown_bar(file_name: str, size: int) -> Any:
+    """The library's own progress bar, which counts nothing where it is not drawn."""
+    report = load_reporter(f"Downloading {file_name}", size)
+
+    class Shown(hub_tqdm):
+        num_arrived = 0.0
+
+        def update(self, n: float | None = 1) -> bool | None:
+            self.num_arrived += n or 0
+            report(self.num_arrived)
+            return super().update(n)
+
+    return Shown
 
 
 def _reporting_bar(file_name: str, size: int, on_download: OnDownload | None) -> Any:

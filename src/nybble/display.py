@@ -1,14 +1,48 @@
 """Sizes, counts and progress, as people read them."""
 
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
 LOG_INTERVAL_S = 5
 MAX_NAMES = 40
+
+
+class LoadProgress(NamedTuple):
+    activity: str
+    fraction: float | None = None  # None where nobody knows how long it takes
+
+
+_on_load_progress = ContextVar[Callable[[LoadProgress], object]]("on_load_progress", default=lambda _: None)
+
+
+@contextmanager
+def watching_load(on_progress: Callable[[LoadProgress], object]) -> Iterator[None]:
+    """For one who cannot see the terminal's bars. As with logging, the code in between need not pass it on."""
+    token = _on_load_progress.set(on_progress)
+    try:
+        yield
+    finally:
+        _on_load_progress.reset(token)
+
+
+def load_reporter(activity: str, total: float) -> Callable[[float], None]:
+    """It takes how much is done, from any thread, and tells whoever is `watching_load` of each further percent."""
+    on_progress, told = _on_load_progress.get(), -1
+
+    def report(done: float) -> None:
+        nonlocal told
+        if (percent := min(int(100 * done / max(total, 1)), 100)) > told:
+            told = percent
+            on_progress(LoadProgress(activity, percent / 100))
+
+    report(0)
+    return report
 
 
 def format_bytes(num_bytes: float) -> str:
