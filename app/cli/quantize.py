@@ -10,6 +10,7 @@ import nybble
 from nybble.app.cli.options import AsJson, Model, for_base_model, with_options
 from nybble.app.cli.report import print_table
 from nybble.engine.options import EngineOptions
+from nybble.quant.pipeline.engines import ENGINES
 from nybble.quant.pipeline.options import (
     BUNDLED_KEYWORD,
     DEFAULT_SAMPLES,
@@ -30,6 +31,10 @@ def _option(panel: str, help: str, *names: str) -> Any:
 def quantize(
     model: Model,
     out: Annotated[str, typer.Argument(help="A new or empty folder.", show_default=False)],
+    for_engine: Annotated[
+        str | None,
+        _option("Output", f"Write the best format that this engine loads: {', '.join(ENGINES)}.", "--for"),
+    ] = None,
     method: Annotated[str, _option("Weights", f"One of {', '.join(METHOD_NAMES)}.")] = "best",
     bits: Annotated[int | None, _option("Weights", "2, 3, 4 or 8. Default: 4.")] = None,
     group_size: Annotated[

@@ -5,6 +5,7 @@ from typing import Any
 
 from nybble.engine.machine import usable_cores
 from nybble.engine.options import flag, from_keywords, parse_size
+from nybble.quant.pipeline.format_choice import ANY, choose_defaults
 from nybble.quant.pipeline.options import QuantizeOptions
 from nybble.quant.pipeline.progress import OnProgress
 from nybble.quant.pipeline.report import QuantizationReport
@@ -20,10 +21,10 @@ def quantize(
     """Write a quantized copy of `model` to the new or empty folder `out`, and return the report.
 
     The options are those of `nybble quantize`, such as method="gptq", bits=4, sym=True or target_size="4.5GB".
+    `--for` is for_engine.
     An exception from `on_progress` stops the run as Ctrl-C does. The same call then continues it.
     """
-    keywords = {name: _normalized(name, value) for name, value in {"model": model, "out": out, **options}.items()}
-    checked = from_keywords(QuantizeOptions, keywords)
+    checked = checked_options(model, out, **options)
     # These import torch, which takes seconds: a mistyped option is refused first.
     from nybble.app.quantize.self_written import generate_text
     from nybble.kernels.threads import torch_threads
@@ -33,9 +34,19 @@ def quantize(
         return Quantizer(checked, generate_text, on_progress).run()
 
 
+def checked_options(model: str | os.PathLike[str], out: str | os.PathLike[str], **options: Any) -> QuantizeOptions:
+    """Raises OptionError for what is impossible with any model. It opens nothing, and does not import torch."""
+    if "for" in options:  # from a dictionary of the command's options
+        options["for_engine"] = options.pop("for")
+    keywords = {name: _normalized(name, value) for name, value in {"model": model, "out": out, **options}.items()}
+    checked = from_keywords(QuantizeOptions, keywords)
+    choose_defaults(checked, ANY)
+    return checked
+
+
 def _normalized(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if name in ("target_size", "max_shard_size") and isinstance(value, str | float):
         return parse_size(str(value), flag(name))
-    return value.lower() if name in ("method", "format") and isinstance(value, str) else value
+    return value.lower() if name in ("method", "format", "for_engine") and isinstance(value, str) else value

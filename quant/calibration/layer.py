@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from nybble.kernels.weights import Kind
 from nybble.quant.calibration import hooks
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, to_device
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:  # each of its experts is a `Layer`
 class Projection(nn.Linear):
     """A linear layer that is to be quantized. Its weight is float32, and its matmul runs in `matmul_dtype`."""
 
-    rounds_inputs = False  # to INT8 with a scale per token, as a W8A8 kernel does
+    input_kind: Kind = "dense"  # else they are rounded to 8 bits with a scale per token, as a W8A8 kernel does
 
     def __init__(self, in_features: int, out_features: int, bias: bool, matmul_dtype: torch.dtype) -> None:
         super().__init__(in_features, out_features, bias, device="meta")
@@ -37,9 +38,10 @@ class Projection(nn.Linear):
         """Drawing numbers takes time even on the meta device, and a model may have 100,000 of these."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.rounds_inputs:
-            scales = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-            x = (x / scales).round() * scales
+        if self.input_kind != "dense":
+            is_fp8 = self.input_kind == "fp8"
+            scales = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / (448 if is_fp8 else 127)
+            x = ((x / scales).to(torch.float8_e4m3fn).to(x.dtype) if is_fp8 else (x / scales).round()) * scales
         bias = None if self.bias is None else self.bias.to(self.matmul_dtype)
         return functional.linear(x.to(self.matmul_dtype), self.weight.to(self.matmul_dtype), bias)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from nybble.errors import CheckpointError
-from nybble.kernels.weights import DenseWeight, IntegerWeight, Weight
+from nybble.kernels.weights import DenseWeight, Weight
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.layers.linear import Linear
@@ -274,9 +274,8 @@ class LayerwiseModel:
         for matrix, target in zip(matrices, targets, strict=True):
             target.weight = self._parameter(f"{matrix.name}.weight", whole[matrix.rows])
             if isinstance(target, Projection):
-                target.rounds_inputs = all(
-                    isinstance(part, IntegerWeight) and part.eight_bit_inputs for part in values.weights
-                )
+                rounds_inputs = all(part.spec.eight_bit_inputs for part in values.weights)
+                target.input_kind = values.weights[0].spec.kind if rounds_inputs else "dense"
             else:
                 unquantized[f"{matrix.name}.weight"] = target.weight
             if values.bias is not None:

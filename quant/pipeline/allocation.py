@@ -1,7 +1,7 @@
 """`--target-size`: a spec for each unit, by the KL divergence that each choice would add."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -118,10 +118,13 @@ def _loss(noise: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 def allocate_bits(plan: QuantizePlan, output: Output, losses: Losses, target_bytes: int) -> Specs:
     choices = plan.choices()
-    sizes = {unit: [output.unit_bytes(unit, choice[unit]) for choice in choices] for unit in plan.units}
+    firsts: dict[Hashable, str] = {}
+    leaders = {unit: firsts.setdefault(plan.tie(unit), unit) for unit in plan.units}  # whose spec each unit takes
+    sizes = _summed({unit: [output.unit_bytes(unit, choice[unit]) for choice in choices] for unit in leaders}, leaders)
+    losses = _summed(losses, leaders)
 
     def specs(picks: Mapping[str, int]) -> Specs:
-        return {name: choices[pick][name] for name, pick in picks.items()}
+        return {unit: choices[picks[leader]][unit] for unit, leader in leaders.items()}
 
     def total(table: Losses, picks: Mapping[str, int]) -> float:
         return sum(table[name][pick] for name, pick in picks.items())
@@ -137,6 +140,13 @@ def allocate_bits(plan: QuantizePlan, output: Output, losses: Losses, target_byt
             return specs(mixed)
         mixed = _spend(sizes, losses, total(sizes, mixed) - excess)  # the files' headers grew
     return specs(uniform)
+
+
+def _summed(table: Losses, leaders: Mapping[str, str]) -> Losses:
+    rows = defaultdict(list)
+    for unit, leader in leaders.items():
+        rows[leader].append(table[unit])
+    return {leader: [sum(column) for column in zip(*tied, strict=True)] for leader, tied in rows.items()}
 
 
 def _spend(sizes: Losses, losses: Losses, budget: float) -> dict[str, int]:

@@ -1,7 +1,8 @@
 """The plan for a safetensors checkpoint: a grid for each unit, and the format that holds them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,26 +13,33 @@ from nybble.quant.calibration.mapping import HEAD
 from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.methods.grid import GridSpec, full_grid
 from nybble.quant.methods.rtn import round_to_nearest
-from nybble.quant.pipeline.options import BIT_WIDTHS, FIXED_BITS, PER_ROW, QuantizeOptions
+from nybble.quant.pipeline import format_choice
+from nybble.quant.pipeline.engines import ENGINES, Stored
+from nybble.quant.pipeline.format_choice import Defaults, Grid
+from nybble.quant.pipeline.options import PER_ROW, QuantizeOptions
+from nybble.quant.pipeline.outline import outline_of
 from nybble.quant.pipeline.plan import QuantizePlan, Specs
+from nybble.quant.pipeline.workspace import Workspace
 from nybble.quant.writers import WRITERS
 from nybble.quant.writers.base import Storage
 
 log = logging.getLogger(__name__)
 
-GROUP_SIZES = (128, 64, 32)
-
 
 class CheckpointPlan(QuantizePlan[GridSpec]):
     def __init__(self, options: QuantizeOptions, model: LayerwiseModel) -> None:
         super().__init__(options, model)
-        bits = options.bits or FIXED_BITS.get(options.method, 4)
-        self.format = options.format or _default_format(options, bits)
-        self.writer = WRITERS[self.format]
-        # Engines run 8-bit weights on symmetric grids, which lose next to nothing there.
-        symmetric = (bits == 8 or options.method == "nf4") if options.sym is None else options.sym
-        self.spec = GridSpec(bits, self._group_size(), symmetric, self.writer.lowest_zero)
+        self.outline = outline_of(model)
+        self._grid = Grid(format_choice.bits_of(options), self._group_size())
+        self._adopt(format_choice.choose_defaults(options, self.outline))
         self._refuse_what_the_format_cannot_hold()
+
+    def resume(self, workspace: Workspace) -> None:
+        if saved := workspace.read_json("defaults"):
+            self._adopt(Defaults(**saved["defaults"]))
+        elif workspace.read_json("state"):
+            self._adopt(format_choice.defaults_of_first_release(self.options))
+        workspace.write_json("defaults", {"defaults": asdict(self.defaults)})
 
     @property
     def head_name(self) -> str | None:
@@ -47,11 +55,7 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
             return {}
         tables = self.model.mapping.tables
         names = [name for name in tables if name != HEAD] if self.is_tied else [HEAD]
-        widths = {name: tables[name].in_features for name in names}
-        return {
-            name: GridSpec(8, next((size for size in GROUP_SIZES if width % size == 0), None), True)
-            for name, width in widths.items()
-        }
+        return {name: GridSpec(8, format_choice.head_group_size(tables[name].in_features), True) for name in names}
 
     def round_table(self, values: Tensor, spec: GridSpec) -> QuantizedWeight:
         return round_to_nearest(values, spec)
@@ -63,23 +67,30 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
         return {"bits": spec.bits, "group_size": spec.group_size, "symmetric": spec.symmetric}
 
     def default_specs(self) -> dict[str, GridSpec]:
-        return dict.fromkeys(self.units, self.spec)
+        return dict.fromkeys(self.units, self._spec(self._grid))
 
     def choices(self) -> list[dict[str, GridSpec]]:
-        dividing = [size for size in GROUP_SIZES if self._divides(size)]
-        sizes = [self.spec.group_size] if self.options.group_size or not dividing else dividing
-        sym = self.options.sym
-        specs = (
-            GridSpec(bits, size, bits == 8 if sym is None else sym, self.spec.lowest_zero)
-            for bits in BIT_WIDTHS
-            for size in sizes
-        )
+        specs = map(self._spec, format_choice.grids(self.options, self.defaults, self.outline))
         shapes = {shape for shapes in self.units.values() for shape in shapes.values()}
         return [
             dict.fromkeys(self.units, spec)
             for spec in specs
             if not any(self.writer.objection(self._storage(*shape, spec), is_head=False) for shape in shapes)
         ]
+
+    def tie(self, unit: str) -> Hashable:
+        tie = ENGINES[self.options.for_engine or "nybble"].ties.get(self.format)
+        module = next(module for module in self.outline.modules if module.unit == unit)
+        key = tie and tie.key(format_choice.stored(self.options, self.defaults, self.outline, module, self._grid))
+        return unit if key is None else key
+
+    def stored(self, specs: Specs) -> Iterator[Stored]:
+        options, outline = self.options, self.outline
+        for module in outline.modules:
+            spec = specs[module.unit]
+            yield format_choice.stored(options, self.defaults, outline, module, Grid(spec.bits, spec.group_size))
+        for head in format_choice.stored_head(options, outline):
+            yield head if self.is_tied else replace(head, role="head")
 
     def unit_storages(self, unit: str, spec: GridSpec) -> Iterator[tuple[str, Storage]]:
         alike = {shape: self._storage(*shape, spec) for shape in set(self.units[unit].values())}
@@ -96,30 +107,31 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
             storages[name] = Storage(shape, True, spec.group_size)
         return storages
 
+    def _adopt(self, defaults: Defaults) -> None:
+        self.defaults, self.format, self.writer = defaults, defaults.format, WRITERS[defaults.format]
+
+    def _spec(self, grid: Grid) -> GridSpec:
+        symmetric = format_choice.is_symmetric(self.options, self.defaults, grid.bits)
+        return GridSpec(*grid, symmetric, self.writer.lowest_zero)
+
     def _storage(self, height: int, width: int, spec: GridSpec) -> Storage:
-        kind, rounds_inputs = self.method.kind, self.method.eight_bit_inputs
+        kind, rounds_inputs = self.method.kind, self.method.eight_bit_inputs or self.defaults.rounds_to_fp8
         shape = WeightSpec(kind, height, width, spec.bits, spec.group_size or width, eight_bit_inputs=rounds_inputs)
         return Storage(shape, spec.symmetric, spec.group_size)
 
-    def _divides(self, size: int) -> bool:
-        return all(width % size == 0 for width in self.widths)
-
     def _group_size(self) -> int | None:
-        asked, method = self.options.group_size, self.options.method
-        if asked == PER_ROW or (asked is None and FIXED_BITS.get(method) == 8):
-            return None
-        usual = GROUP_SIZES[1:] if method == "nf4" else GROUP_SIZES  # NF4's own is 64
-        fitting = next((size for size in (*usual, 16) if self._divides(size)), None)
-        widths = " and ".join(map(str, self.widths))
-        if asked and not self._divides(asked):
+        options, widths = self.options, " and ".join(map(str, self.widths))
+        size, usual = (format_choice.group_size_of(options, outline) for outline in (self.outline, format_choice.ANY))
+        if not self.outline.divides(size or 1):
+            fitting = format_choice.fitting_group_size(options, self.outline)
             raise OptionError(
-                f"--group-size {asked} does not divide this model's widths, {widths}, and other engines cannot run a "
+                f"--group-size {size} does not divide this model's widths, {widths}, and other engines cannot run a "
                 f"short last group. Use --group-size {fitting or PER_ROW}, or leave it out."
             )
-        if asked is None and fitting != usual[0] and not self.options.target_size:
-            chosen = f"groups of {fitting}" if fitting else "one scale per row"
-            log.info("Using %s: %d does not divide this model's widths, %s.", chosen, usual[0], widths)
-        return asked or fitting
+        if size != usual and not options.target_size:
+            chosen = f"groups of {size}" if size else "one scale per row"
+            log.info("Using %s: %d does not divide this model's widths, %s.", chosen, usual, widths)
+        return size
 
     def _objection(self, format_name: str, storages: Mapping[str, Storage]) -> str | None:
         writer, tables = WRITERS[format_name], self.table_specs
@@ -136,12 +148,3 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
                 f"Use --format {' or '.join(able)}." if able else "No format holds these options together: change one."
             )
             raise OptionError(f"The {self.format} format {objection}. {fix}")
-
-
-def _default_format(options: QuantizeOptions, bits: int) -> str:
-    if options.method == "nf4":
-        return "bitsandbytes"
-    if options.method == "awq" and bits == 4 and not options.target_size and options.head_bits != 8:
-        return "awq"
-    # Readers of 2 and 3 bits expect GPTQ.
-    return "gptq" if options.method in ("gptq", "autoround") or bits < 4 else "compressed-tensors"

@@ -9,9 +9,6 @@ from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.file_names import is_tokenizer_file
 from nybble.models.checkpoint.hub import HubSource
 from nybble.models.checkpoint.source import Source
-from nybble.models.layers.linear import Linear
-from nybble.models.layers.moe import Experts, ExpertsLinear
-from nybble.quant.calibration.mapping import HEAD
 from nybble.quant.pipeline.checkpoint_plan import CheckpointPlan
 from nybble.quant.pipeline.contents import quantization_config
 from nybble.quant.pipeline.options import REPORT_FILE
@@ -93,6 +90,8 @@ def write_card(report: QuantizationReport, source: Source, command: str, folder:
         f"```sh\n{command}\n```",
         _table(("", ""), report.rows()),
         *report.notes,
+        "Which engines load it follows from their loaders' rules, for vLLM and SGLang on NVIDIA GPUs, and holds where "
+        "the engine runs the original model.",
         "The figures compare with the original in float32, with ± one standard error. "
         f"`{REPORT_FILE}` has them as JSON.",
         "## Error per layer",
@@ -108,36 +107,8 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def caveats(plan: CheckpointPlan, specs: Specs) -> Iterator[str]:
-    """What someone who takes the result to another engine should know."""
-    if plan.head_name not in (None, HEAD):
-        yield (
-            "Only nybble loads this checkpoint: --head-bits 8 stores the head and its tied embedding as one "
-            "quantized matrix. Leave the option out for other engines."
-        )
-    if any(spec.bits < 4 for spec in specs.values()):
-        yield "Some weights have 2 or 3 bits, for which many other engines have slow kernels or none."
-    if plan.format == "gptq" and not all(spec.symmetric for spec in specs.values()):
-        yield "vLLM's Marlin kernel runs only symmetric GPTQ. For vLLM, use --sym or --format compressed-tensors."
+    """Beside those of the table of engines."""
     if plan.format == "gptq" and (len(set(specs.values())) > 1 or plan.head_name):
         yield "The settings differ by module, so a GPTQ reader must follow `dynamic`, which auto-gptq lacks."
-    linears = plan.model.mapping.native.find(Linear)
-    has_conv1d = any(linear.is_transposed and not isinstance(linear, ExpertsLinear) for linear in linears)
-    if plan.format == "compressed-tensors" and has_conv1d:
-        yield "transformers does not load GPT-2 from compressed-tensors, which knows no Conv1D. It loads --method nf4."
-    yield from _expert_caveats(plan, specs)
-
-
-def _expert_caveats(plan: CheckpointPlan, specs: Specs) -> Iterator[str]:
-    mapping = plan.model.mapping
-    grids = {specs[mapping.names[experts]] for experts in mapping.native.find(Experts)}
-    if not grids:
-        return
-    if not mapping.native.transformers_stacks_experts:
-        yield "transformers does not read this family's experts one by one, and would run with random ones."
-    elif plan.format == "bitsandbytes":
-        yield "transformers does not load experts from bitsandbytes. For it, use --method rtn --sym, or --method fp8."
-    elif plan.format == "compressed-tensors" and len(grids) > 1:
-        yield "The experts' settings differ by layer, and transformers takes one for all of them."
-    has_zero_points = plan.method.kind == "integer" and not all(spec.symmetric for spec in grids)
-    if plan.format == "compressed-tensors" and has_zero_points:
-        yield "transformers and older versions of vLLM load experts only without zero points. For them, add --sym."
+    if plan.defaults.rounds_to_fp8:
+        yield "Activations are rounded to FP8 too, since vLLM and SGLang run FP8 experts in no other way."

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nybble.errors import OptionError
+from nybble.quant.pipeline.engines import ENGINES
 
 INTEGER_METHODS = ("best", "rtn", "gptq", "awq", "autoround")
 FIXED_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "nf4": 4}
@@ -13,7 +14,14 @@ METHOD_NAMES = (*INTEGER_METHODS, *FIXED_BITS)
 FORMAT_NAMES = ("compressed-tensors", "gptq", "awq", "bitsandbytes")
 BIT_WIDTHS = (2, 3, 4, 8)
 DEVICES = ("auto", "cpu", "cuda")
-CHOICES = {"method": METHOD_NAMES, "format": FORMAT_NAMES, "bits": BIT_WIDTHS, "head_bits": (8, 16), "device": DEVICES}
+CHOICES = {
+    "method": METHOD_NAMES,
+    "format": FORMAT_NAMES,
+    "for_engine": tuple(ENGINES),
+    "bits": BIT_WIDTHS,
+    "head_bits": (8, 16),
+    "device": DEVICES,
+}
 PER_ROW = -1  # as a group size
 BUNDLED_KEYWORD = "bundled"  # as --calibration
 DEFAULT_SAMPLES = {"cpu": 64, "cuda": 256}
@@ -31,6 +39,7 @@ class QuantizeOptions:
     group_size: int | None = None
     sym: bool | None = None
     format: str | None = None
+    for_engine: str | None = None  # --for
     target_size: int | None = None  # in bytes, as is the shard size
     head_bits: int | None = None
     tuning_steps: int | None = None
@@ -71,13 +80,14 @@ class QuantizeOptions:
         """The options about the weights, as the report and the key of a saved run spell them."""
         same = ("method", "bits", "group_size", "format", "head_bits", "tuning_steps", "seed")
         renamed = {"symmetric": self.sym, "target_bytes": self.target_size, "max_shard_bytes": self.max_shard_size}
-        return {name: getattr(self, name) for name in same} | renamed
+        later = {"for_engine": self.for_engine} if self.for_engine else {}  # unset, it leaves 0.1's keys as they were
+        return {name: getattr(self, name) for name in same} | renamed | later
 
     def command(self, model_name: str) -> str:
         """For the model card: the options that shape the result, and no paths."""
         words = ["nybble", "quantize", model_name, "OUT"]
         of_weights = ("method", "bits", "group_size", "format", "target_size", "head_bits", "tuning_steps")
-        for name in (*of_weights, "calibration", "samples", "seq_len", "seed"):
+        for name in ("for_engine", *of_weights, "calibration", "samples", "seq_len", "seed"):
             if value := getattr(self, name):
                 words += [_flag(name), Path(value).name if name == "calibration" else str(value)]
         if self.sym is not None:
@@ -101,4 +111,4 @@ def _check_field(name: str, value: Any, kind: Any) -> None:
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_engine").replace("_", "-")

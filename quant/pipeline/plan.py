@@ -4,7 +4,7 @@ Whatever cannot be written is refused when a plan is made, before any work.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -13,7 +13,9 @@ from nybble.kernels.weights import QuantizedWeight
 from nybble.quant.calibration.mapping import Shapes
 from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.methods.catalog import METHODS
+from nybble.quant.pipeline.engines import ENGINES, Stored
 from nybble.quant.pipeline.options import QuantizeOptions
+from nybble.quant.pipeline.workspace import Workspace
 
 DEFAULT_TUNING_STEPS = {"cpu": 50, "cuda": 200}
 SpecT = TypeVar("SpecT")
@@ -54,6 +56,21 @@ class QuantizePlan(ABC, Generic[SpecT]):
     @abstractmethod
     def describe(self, spec: SpecT) -> dict[str, Any]:
         """For the report's `grids`."""
+
+    def resume(self, workspace: Workspace) -> None:
+        """Takes up what an earlier run chose, or saves what this one did."""
+
+    def tie(self, unit: str) -> Hashable:
+        """With --target-size, units that have the same key get the same spec."""
+        return unit
+
+    def stored(self, specs: Mapping[str, SpecT]) -> Iterable[Stored]:
+        """For the formats of which engines load only some kinds."""
+        return ()
+
+    def objections(self, specs: Mapping[str, SpecT]) -> dict[str, str | None]:
+        """By engine: why it does not load the result, or None."""
+        return {name: engine.objection(self.format, self.stored(specs)) for name, engine in ENGINES.items()}
 
     @property
     def needs_text(self) -> bool:

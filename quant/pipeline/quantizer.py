@@ -41,7 +41,7 @@ from nybble.quant.pipeline.options import (
 )
 from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.progress import OnProgress
-from nybble.quant.pipeline.report import ExpertTokens, QuantizationReport, fallback_notes
+from nybble.quant.pipeline.report import ExpertTokens, QuantizationReport, engine_notes, fallback_notes
 from nybble.quant.pipeline.steps import Step, run_steps
 from nybble.quant.pipeline.workspace import Destination, Workspace
 from nybble.quant.writers.shards import write_json
@@ -87,19 +87,27 @@ class Quantizer:
         source.loader.check_dropped_biases()
         if options.target_size:
             check_target(self.plan, self.output, options.target_size)
-        for caveat in self.output.caveats(self.plan.default_specs()):  # now, while another choice costs nothing
-            log.warning(caveat)
 
     def run(self) -> QuantizationReport:
         with self.destination.workspace(self._inputs()) as self.workspace:
             num_tokens = self._given_text.used.num_tokens if self._given_text else self.budget.used
             self.workspace.check_room(disk_bytes(self.plan, self.output, num_tokens))
+            self.plan.resume(self.workspace)
+            self._warn()
             self.output.start(self.workspace.output)
             self.text = self._given_text or self._self_written_text()
             if self.plan.needs_text:
                 announce(self.text.used, max(self.plan.widths))
             run_steps(list(self._steps()), self.workspace, self.on_progress)
         return self.report
+
+    def _warn(self) -> None:
+        """Now, while another choice costs nothing."""
+        plan, specs = self.plan, self.plan.default_specs()
+        for caveat in self.output.caveats(specs):
+            log.warning(caveat)
+        if not self.options.for_engine and (notes := engine_notes(plan.objections(specs), plan.format)):
+            log.warning("%s --for ENGINE writes what that engine loads.", " ".join(notes))
 
     def _steps(self) -> Iterator[Step]:
         """A saved run knows only how many of these it has done, so their order is part of the stored state."""
@@ -197,6 +205,8 @@ class Quantizer:
         comparison = Comparison(base, model, text.held_back.windows)
         fallbacks = self._noted("notes")
         experts = {name: ExpertTokens(**tokens) for name, tokens in self._noted("experts").items()}
+        objections = plan.objections(self._specs)
+        notes = [*engine_notes(objections, plan.format), *self.output.caveats(self._specs)]
         self.report = QuantizationReport(
             model=self.destination.path.name,
             base=source_name(self.source.files),
@@ -205,7 +215,7 @@ class Quantizer:
             text=f"{text.held_back.origin}, held back" if plan.needs_text else text.held_back.origin,
             layers=comparison.layer_errors,
             divergence=comparison.divergence(),
-            notes=[*self.output.caveats(self._specs), *fallback_notes(fallbacks, experts)],
+            notes=[*notes, *fallback_notes(fallbacks, experts)],
             nybble_version=version("nybble"),
             method=self.options.method,
             format=plan.format,
@@ -214,6 +224,7 @@ class Quantizer:
             calibration=text.used.summary() if plan.needs_text else None,
             fallbacks=fallbacks,
             experts=experts,
+            engines=objections,
         )
         if plan.needs_text:
             SeenText.of(text.used.windows).write(folder)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nybble.display import format_bytes
+from nybble.quant.pipeline.engines import ENGINES, titles
 from nybble.quant.pipeline.options import REPORT_FILE, REPORT_VERSION
 
 LAYER_HEADERS = ("Layer", "Own error", "Accumulated")
@@ -105,9 +106,12 @@ class QuantizationReport(AccuracyReport):
     calibration: dict[str, Any] | None
     fallbacks: dict[str, str]  # by linear group or expert
     experts: dict[str, ExpertTokens] = field(default_factory=dict)  # by MoE, where the method calibrates
+    engines: dict[str, str | None] = field(default_factory=dict)  # why each does not load the result, or None
 
     def rows(self) -> list[tuple[str, str]]:
         made = [("Method", f"{self.method}, in the {self.format} format"), ("Weights", self._weights())]
+        if self.engines:
+            made.append(("Loads in", titles(name for name, objection in self.engines.items() if not objection)))
         if self.calibration:
             made.append(
                 ("Calibration", "{num_tokens:,} tokens in {num_windows} windows of {text}".format(**self.calibration))
@@ -145,6 +149,15 @@ class QuantizationReport(AccuracyReport):
             return f"a mix of {' and '.join(map(str, widths))} bits{head}"
         groups = f"groups of {grids[0]['group_size']}" if grids[0]["group_size"] else "one scale per row"
         return f"{grids[0]['bits']} bits, {groups}, {'symmetric' if grids[0]['symmetric'] else 'asymmetric'}{head}"
+
+
+def engine_notes(objections: Mapping[str, str | None], format_name: str) -> list[str]:
+    """On the engines that load other files of the same kind, a folder or GGUF, and not this one."""
+    is_gguf = format_name == "gguf"
+    alike = [name for name, engine in ENGINES.items() if name != "nybble" and ("gguf" in engine.formats) == is_gguf]
+    labels = {ENGINES[name].label: objections[name] for name in alike}
+    notes = [f"Not for {label}, which{why.removeprefix(label)}." for label, why in labels.items() if why]
+    return [f"Only nybble loads this checkpoint. {' '.join(notes)}"] if len(notes) == len(alike) else notes
 
 
 def fallback_notes(fallbacks: Mapping[str, str], experts: Mapping[str, ExpertTokens]) -> list[str]:

@@ -12,7 +12,18 @@ from torch import Tensor
 from nybble.kernels.bits import pack_fields
 from nybble.kernels.weights import QuantizedWeight, WeightSpec
 
-RENAMED_ROOT = "backbone"  # Nemotron-H's, which is `model` once transformers or vLLM has loaded it
+# What engines call a part of a module's name. They look a fused module up under its own, and so under its first part's.
+OTHER_NAMES = {
+    "q_proj": ("qkv_proj",),
+    "q_a_proj": ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"),
+    "in_proj_qkv": ("in_proj_qkvz",),
+    "gate_proj": ("gate_up_proj", "output_gate_proj"),
+    "w1": ("w13", "gate_up_proj"),
+    "w2": ("down_proj",),
+    "out_proj": ("o_proj",),
+    "conv": ("short_conv",),
+    "backbone": ("model",),
+}
 
 
 @dataclass(frozen=True)
@@ -42,13 +53,16 @@ class Skipped:
         if self.towers:
             name = re.sub(r"^(model\.|language_model\.)+", "", name)
         layer, is_expert, _ = name.partition(".experts.")
-        body = re.escape(layer) + r"\.(moe\.)?experts(\..*)?" if is_expert else re.escape(name)
-        body = re.sub(f"^{RENAMED_ROOT}", f"({RENAMED_ROOT}|model)", body)
+        body = r"\.".join(map(_spellings, layer.split("."))) + (r"\.(moe\.)?experts(\..*)?" if is_expert else "")
         return rf"(.*\.)?{body}" if self.towers else body
 
     def needs_pattern(self, name: str) -> bool:
         """Whether engines differ on what they call the module."""
-        return bool(self.towers) or ".experts." in name or name.startswith(RENAMED_ROOT)
+        return bool(self.towers) or ".experts." in name or not OTHER_NAMES.keys().isdisjoint(name.split("."))
+
+
+def _spellings(part: str) -> str:
+    return f"({'|'.join([part, *OTHER_NAMES[part]])})" if part in OTHER_NAMES else re.escape(part)
 
 
 class Writer(Protocol):
@@ -73,8 +87,13 @@ def pack_words(fields: Tensor, bits: int) -> Tensor:
 
 
 def group_alike(modules: Mapping[str, Storage]) -> list[list[str]]:
-    """The names of modules that differ in shape at most. The largest set comes first."""
+    """The names of modules that differ in shape at most. The experts come first, and else the largest set.
+
+    transformers and SGLang take the experts' settings from the first.
+    """
     names = defaultdict(list)
     for name, storage in modules.items():
         names[replace(storage, spec=replace(storage.spec, out_features=0, in_features=0, group_size=0))].append(name)
-    return sorted(names.values(), key=len, reverse=True)
+    return sorted(
+        names.values(), key=lambda alike: (any(".experts." in name for name in alike), len(alike)), reverse=True
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
 from nybble.quant.writers.base import Skipped, Storage, group_alike, pack_words
 
-ROUNDED_INPUTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
+ROUNDED_INPUTS = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
 
 
 class CompressedTensorsWriter:
@@ -41,8 +41,8 @@ class CompressedTensorsWriter:
             _group(modules[names[0]], _targets(names, skipped) if len(alike) > 1 else ["Linear"]) for names in alike
         ]
         if len(alike) == 1:
-            embeddings = [name for name in modules if not re.search(r"\.\d+\.|lm_head", name)]
-            groups[0]["targets"] += _targets(embeddings, skipped)
+            # An embedding is no `Linear`, and in vLLM and SGLang neither is the head.
+            groups[0]["targets"] += _targets([name for name in modules if not re.search(r"\.\d+\.", name)], skipped)
         # An engine may keep the head of a model with a tower under either name.
         head = ["lm_head", "re:.*lm_head$"] if skipped.towers else ["lm_head"]
         if any("lm_head" in name for name in modules):
@@ -69,16 +69,17 @@ def _targets(names: Sequence[str], skipped: Skipped) -> list[str]:
 
 def _group(storage: Storage, targets: list[str]) -> dict[str, Any]:
     is_float, rounds_inputs = storage.spec.kind == "fp8", storage.spec.eight_bit_inputs
+    number_type = "float" if is_float else "int"
     return {
         "targets": targets,
         "format": "float-quantized" if is_float else "int-quantized" if rounds_inputs else "pack-quantized",
         "weights": {
             "num_bits": storage.spec.bits,
-            "type": "float" if is_float else "int",
+            "type": number_type,
             "symmetric": storage.symmetric,
             "strategy": "group" if storage.group_size else "channel",
             "group_size": storage.group_size,
             "dynamic": False,
         },
-        "input_activations": ROUNDED_INPUTS if rounds_inputs else None,
+        "input_activations": {"type": number_type, **ROUNDED_INPUTS} if rounds_inputs else None,
     }

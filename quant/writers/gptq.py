@@ -1,5 +1,6 @@
 """GPTQ v1, which every GPTQ reader takes. Modules that differ from the rest get a rule in `dynamic`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,7 @@ from torch import Tensor
 from nybble.kernels.weights import IntegerWeight, QuantizedWeight
 from nybble.quant.writers.base import Skipped, Storage, group_alike, pack_words
 
-FUSED_IN_VLLM = {  # by the first of the projections
-    "q_proj": "qkv_proj",
-    "gate_proj": "gate_up_proj",
-    "in_proj_qkv": "in_proj_qkvz",
-    "q_a_proj": "fused_qkv_a_proj",
-}
+IN_LAYER = re.compile(r".*?\.\d+\.")
 
 
 class GptqWriter:
@@ -48,7 +44,8 @@ class GptqWriter:
         # The first rule that matches counts.
         left = [*skipped.tower_patterns(), *(f"{skipped.pattern(name)}$" for name in skipped.modules)]
         dynamic: dict[str, Any] = {f"-:{pattern}": {} for pattern in left}
-        dynamic |= {_pattern(name, skipped): rule(modules[name]) for names in others for name in names}
+        dynamic |= {f"+:{skipped.pattern(name)}$": rule(modules[name]) for names in others for name in names}
+        in_block = _in_block(modules, skipped)
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq",
@@ -56,13 +53,17 @@ class GptqWriter:
             "desc_act": False,
             "lm_head": any(name.endswith("lm_head") for name in modules),
             **({"dynamic": dynamic} if dynamic else {}),
+            **({"modules_in_block_to_quantize": [in_block]} if in_block else {}),
         }
 
 
-def _pattern(name: str, skipped: Skipped) -> str:
-    """vLLM looks a rule up under the name of the fused projection, so the pattern matches that too."""
-    if ".experts." in name:
-        return f"+:{skipped.pattern(name)}$"
-    last = name.rpartition(".")[2]
-    fused = f"|{FUSED_IN_VLLM[last]}" if last in FUSED_IN_VLLM else ""
-    return f"+:{skipped.pattern(name).removesuffix(last)}({last}{fused})$"
+def _in_block(modules: Mapping[str, Storage], skipped: Skipped) -> list[str] | None:
+    """The quantized modules, by their names within a layer, where a reader would guess them wrongly.
+
+    transformers takes all linear layers. vLLM goes by the tensors, and wants a v_proj beside each k_proj.
+    """
+    values = [name.replace("k_proj", "v_proj") for name in modules if name.endswith(".k_proj")]
+    if all(name in modules for name in values) and not any(map(IN_LAYER.match, skipped.modules)):
+        return None
+    names = (IN_LAYER.sub("", name, count=1) for name in (*modules, *values) if ".experts." not in name)
+    return list(dict.fromkeys(names))

@@ -57,10 +57,10 @@ def assert_same_logits(folder, theirs, tolerance):
 @pytest.mark.parametrize(
     "recipe",
     [
-        {"method": "best", "format": "gptq"},
-        {"method": "gptq", "sym": True, "group_size": 32},
-        {"method": "rtn", "bits": 2},
-        {"method": "autoround", "bits": 3},
+        {"method": "best", "format": "gptq", "sym": False},
+        {"method": "gptq", "group_size": 32},
+        {"method": "rtn", "bits": 2, "format": "gptq"},
+        {"method": "autoround", "bits": 3, "format": "gptq"},
         {"method": "awq", "bits": 8, "format": "gptq", "sym": False},
         {"method": "int8", "format": "gptq"},
     ],

@@ -186,7 +186,7 @@ def test_each_expert_is_calibrated_on_the_tokens_routed_to_it(sources, tokens, t
     monkeypatch.setattr("nybble.quant.pipeline.quantizer.matmul_dtype", lambda device: torch.float32)
     (text := tmp_path / "text.jsonl").write_text(json.dumps({"input_ids": tokens}))
     with pytest.warns(UserWarning, match="thin"):
-        run(sources("mixtral"), out := tmp_path / "out", text, samples=1, method="gptq")
+        run(sources("mixtral"), out := tmp_path / "out", text, samples=1, method="gptq", sym=False)
     model, routed = unpacked(out, tmp_path / "plain"), []
     model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, inputs: routed.extend(inputs))
     logits_of(model, tokens[:128])
@@ -335,8 +335,8 @@ def test_every_family_that_the_engine_serves_has_a_case():
 @pytest.mark.parametrize(
     ("name", "recipe", "warning"),
     [
-        ("mixtral", {}, "add --sym"),
-        ("mixtral", {"method": "nf4"}, "experts from bitsandbytes"),
+        ("mixtral", {"sym": False}, "only without zero points"),
+        ("mixtral", {"method": "nf4"}, "experts only from compressed-tensors"),
         ("gpt-oss", {"sym": True}, "one by one"),
         ("gpt2", {}, "Conv1D"),
     ],

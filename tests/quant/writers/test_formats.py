@@ -25,10 +25,10 @@ def settings_of(folder):
 @pytest.mark.parametrize(
     ("recipe", "formats"),
     [
-        ({"method": "rtn"}, ["gptq", "awq"]),
+        ({"method": "rtn", "sym": False}, ["gptq", "awq"]),
         ({"method": "rtn", "sym": True, "group_size": -1}, ["gptq", "awq"]),
         ({"method": "rtn", "bits": 3, "group_size": 32, "sym": True}, ["gptq"]),
-        ({"method": "rtn", "head_bits": 8, "max_shard_size": 50_000}, ["gptq"]),
+        ({"method": "rtn", "head_bits": 8, "max_shard_size": 50_000, "sym": True}, ["gptq"]),
         ({"method": "int8"}, ["gptq", "bitsandbytes"]),
     ],
     ids=str,
@@ -45,7 +45,7 @@ def test_formats_hold_the_same_weights(source, tmp_path, recipe, formats):
 def test_gptq_never_needs_a_zero_point_of_0(folder, tmp_path, recwarn):
     name = "model.layers.0.mlp.up_proj"
     edit_tensors(folder, lambda tensors: tensors[f"{name}.weight"].abs_())
-    run(folder, out := tmp_path / "out", method="rtn", format="gptq")
+    run(folder, out := tmp_path / "out", method="rtn", format="gptq", sym=False)
     assert relative_error(weight_of(out, name, (96, 64)).dequantize(), tensors_of(folder)[f"{name}.weight"]) < 0.1
     assert not [warning for warning in recwarn if "zero points" in str(warning.message)]
 
