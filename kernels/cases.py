@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nybble.kernels.backend import Backend, Batch, CacheSpec, Drafts, HeadTransform, LatentTransform, Sampling
 from nybble.kernels.checks import OpChecker, Verdict
-from nybble.kernels.examples import GGUF_TYPES, WEIGHT_TYPES, example_batch, random_weight, sized
+from nybble.kernels.examples import GGUF_TYPES, TRELLIS_TYPES, WEIGHT_TYPES, example_batch, random_weight, sized
 from nybble.kernels.layout import round_up
 from nybble.kernels.memory import allocate_state
 from nybble.kernels.operands import (
@@ -27,7 +27,8 @@ from nybble.kernels.operands import (
     Routing,
     StateSpec,
 )
-from nybble.kernels.weights import SUPER_BLOCK, WeightSpec
+from nybble.kernels.trellis import BLOCK
+from nybble.kernels.weights import SUPER_BLOCK, Weight, WeightSpec
 
 NUM_EXPERTS, TOP_K = 4, 2
 NUM_ADAPTERS, LORA_RANK = 3, 16
@@ -62,11 +63,15 @@ def llama_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
     one_of_each_type += [
         sized(GGUF_TYPES[name], sizes.mlp, round_up(sizes.hidden, SUPER_BLOCK)) for name in sizes.gguf_types
     ]
+    one_of_each_type += [
+        sized(kind, round_up(sizes.mlp, BLOCK), round_up(sizes.hidden, BLOCK)) for kind in TRELLIS_TYPES.values()
+    ]
     for spec in dict.fromkeys([*sizes.weights, *one_of_each_type]):
         name, weight = f"{spec}, {spec.out_features} x {spec.in_features}", checker.pack(random_weight(spec))
         for count in sizes.token_counts:
             yield f"{name}: {count} tokens", "linear", (_empty(backend, count, spec.in_features), weight)
-        yield f"{name}: embedding", "embed", (torch.empty(5), weight)
+        if spec.kind != "trellis":
+            yield f"{name}: embedding", "embed", (torch.empty(5), weight)
 
     caches = {"fp8": None, "int8": sizes.depth // 3, "int4": None, "float16": None}  # each with a window, or none
     if backend.needs_float_cache:
@@ -184,19 +189,22 @@ def _moe_cases(checker: OpChecker, sizes: CaseSizes) -> Cases:
     yield "sigmoid router", "route", (scores, Routing(3, False, is_sigmoid=True))
     yield "sigmoid router, with a bias and groups", "route", (scores, Routing(5, True, bias + 1, True, bias, 4, 2))
 
-    kinds = [*(WEIGHT_TYPES[name] for name in EXPERT_TYPES), GGUF_TYPES[sizes.gguf_types[0]]]
+    kinds = [*(WEIGHT_TYPES[name] for name in EXPERT_TYPES), GGUF_TYPES[sizes.gguf_types[0]], TRELLIS_TYPES["trellis3"]]
     for kind, is_gated in [*((kind, True) for kind in kinds), (kinds[0], False)]:
-        width = round_up(sizes.expert_width, SUPER_BLOCK) if kind.scale_bits else sizes.expert_width
+        width = round_up(sizes.expert_width, SUPER_BLOCK if kind.scale_bits else kind.row_multiple)
         gate_up, down = (random_weight(sized(kind, rows, width)) for rows in (2 * width if is_gated else width, width))
-        stacks = [
-            checker.pack_experts([weight.rows(torch.randperm(weight.spec.out_features)) for _ in range(NUM_EXPERTS)])
-            for weight in (gate_up, down)
-        ]
+        stacks = [checker.pack_experts([_another(weight) for _ in range(NUM_EXPERTS)]) for weight in (gate_up, down)]
         experts = PackedExperts((stacks[0],), stacks[1], Activation("silu" if is_gated else "relu2"), is_gated)
         name = f"{'experts' if is_gated else 'ungated experts'} of {down.spec}"
         for count in dict.fromkeys((sizes.token_counts[0], sizes.token_counts[-1])):
             shares = torch.empty(count, TOP_K, device=device)
             yield f"{name}: {count} tokens", "moe", (_empty(backend, count, width), shares.int(), shares, experts)
+
+
+def _another(weight: Weight) -> Weight:
+    """An expert that can share a stack with it."""
+    spec = weight.spec
+    return random_weight(spec) if spec.kind == "trellis" else weight.rows(torch.randperm(spec.out_features))
 
 
 def _recurrent_cases(backend: Backend, sizes: CaseSizes) -> Cases:

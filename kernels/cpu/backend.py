@@ -19,7 +19,7 @@ from nybble.kernels.memory import CPU, allocate_cache, copy_blocks
 from nybble.kernels.operands import L2_EPS, Activation, DeltaRule, LayerState, Lora, Mamba, Norm, PackedExperts, Routing
 from nybble.kernels.reference.sampling import adjust
 from nybble.kernels.threads import torch_threads
-from nybble.kernels.weights import Weight, WeightSpec
+from nybble.kernels.weights import Weight, WeightSpec, check_embedding
 
 
 class CpuBackend:
@@ -70,6 +70,7 @@ class CpuBackend:
     copy_blocks = staticmethod(copy_blocks)
 
     def embed(self, token_ids: Tensor, weight: CpuWeight) -> Tensor:
+        check_embedding(weight.kind)
         ids = token_ids.int().contiguous()
         count = ids.shape[0]
         out = torch.empty(count, weight.in_features, dtype=torch.float32, device=CPU)

@@ -13,10 +13,10 @@ from nybble.kernels.backend import LayerCache
 from nybble.kernels.cpu.library import load_library
 from nybble.kernels.operands import ACTIVATIONS, Activation
 
-KINDS = {"dense": 0, "integer": 1, "fp8": 2, "codebook": 3}
+KINDS = {"dense": 0, "integer": 1, "fp8": 2, "codebook": 3, "trellis": 4}
 ELEMENTS = {"fp8": 0, "int8": 1, "float16": 2, "bfloat16": 3, "float32": 4, "int4": 5}
 ZERO_POINTS = {"stored": 0, "middle": 1, "offset": 2}
-WEIGHT_PARTS = "codes scales zeros offsets records factors codebook column_order bias"
+WEIGHT_PARTS = "codes scales zeros offsets records factors codebook column_order bias input_scales output_scales"
 
 
 def _struct(

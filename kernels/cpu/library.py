@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nybble.errors import OptionError
 
-INTERFACE_VERSION = 12  # as in csrc/calls.h
+INTERFACE_VERSION = 13  # as in csrc/calls.h
 ISAS = {"portable": "portable C", "neon": "NEON", "avx2": "AVX2", "avx512": "AVX-512 VNNI"}  # slowest first
 ISA_VARIABLE = "NYBBLE_CPU_ISA"
 LIBRARY_VARIABLE = "NYBBLE_CPU_LIBRARY"

@@ -1,6 +1,6 @@
 """Repacks weights into panels: runs of outputs that lie side by side in vector lanes.
 
-csrc/panels.h has the layout of the codes, and csrc/scales.h that of the scales.
+csrc/panels.h has the layout of the codes, and csrc/scales.h that of the scales. csrc/trellis.h has a trellis weight's.
 """
 
 import ctypes
@@ -18,13 +18,16 @@ from nybble.kernels.cpu.arena import Arena
 from nybble.kernels.cpu.calls import Native
 from nybble.kernels.layout import round_up, split_scales, widen_groups, widened
 from nybble.kernels.memory import allocate, allocate_to_fill, stack_parts
+from nybble.kernels.trellis import level_table
 from nybble.kernels.weights import (
     SUPER_BLOCK,
     CodebookWeight,
     DenseWeight,
     Fp8Weight,
     IntegerWeight,
+    Kind,
     QuantizedWeight,
+    TrellisWeight,
     Weight,
     WeightSpec,
     ZeroPoint,
@@ -41,6 +44,7 @@ FP8_GROUP = 64  # FP8 values that share a step when they are held as int8
 class CpuWeight:
     out_features: int
     in_features: int
+    kind: Kind
     tensors: tuple[Tensor, ...]  # keeps alive what the descriptor points at
     descriptor: ctypes.Structure  # a `struct weight`, or for experts a `struct stack`
 
@@ -75,7 +79,11 @@ class CpuLayout:
             "codes": ((num_panels, outputs * row_bytes), torch.uint8)
         }
         per_group = num_panels, spec.num_groups, outputs
-        if spec.scale_bits:
+        if spec.kind == "trellis":
+            sizes = {"factors": spec.out_features, "output_scales": spec.out_features, "input_scales": spec.in_features}
+            sizes["codebook"] = len(level_table(spec.bits))
+            parts |= {name: ((size,), torch.float32) for name, size in sizes.items()}
+        elif spec.scale_bits:
             parts["records"] = (num_panels, spec.num_super_blocks, outputs * _record_bytes(spec)), torch.uint8
         else:
             parts["scales"] = per_group, torch.float16
@@ -112,7 +120,7 @@ def _record_bytes(spec: WeightSpec) -> int:
 
 def pack(weight: Weight, bias: Tensor | None, layout: CpuLayout, arena: Arena) -> CpuWeight:
     parts, spec = _parts(weight, bias, layout, arena.allocate), layout.spec
-    return CpuWeight(spec.out_features, spec.in_features, tuple(parts.values()), _describe(parts, layout))
+    return CpuWeight(spec.out_features, spec.in_features, spec.kind, tuple(parts.values()), _describe(parts, layout))
 
 
 def pack_experts(
@@ -122,7 +130,8 @@ def pack_experts(
     strides = {name: part.stride(0) for name, part in parts.items()}
     strides["codes"] *= parts["codes"].itemsize
     descriptor = calls.StackStruct(first=_describe(parts, layout), **strides)
-    return CpuWeight(layout.spec.out_features, layout.spec.in_features, tuple(parts.values()), descriptor)
+    spec = layout.spec
+    return CpuWeight(spec.out_features, spec.in_features, spec.kind, tuple(parts.values()), descriptor)
 
 
 def _parts(weight: Weight, bias: Tensor | None, layout: CpuLayout, empty: Callable[..., Tensor]) -> dict[str, Tensor]:
@@ -130,8 +139,11 @@ def _parts(weight: Weight, bias: Tensor | None, layout: CpuLayout, empty: Callab
         parts = {"codes": weight.values.contiguous()}
     else:
         parts = {name: empty(shape, dtype) for name, (shape, dtype) in layout.parts().items()}
-        is_converted = isinstance(weight, Fp8Weight) and layout.rounds_inputs
-        _fill(parts, _fp8_as_int8(weight, layout) if is_converted else weight, layout)
+        if isinstance(weight, TrellisWeight):
+            _fill_trellis(parts, weight, layout)
+        else:
+            is_converted = isinstance(weight, Fp8Weight) and layout.rounds_inputs
+            _fill(parts, _fp8_as_int8(weight, layout) if is_converted else weight, layout)
     if bias is not None:
         parts["bias"] = empty((layout.spec.out_features,), torch.float32).copy_(bias)
     return parts
@@ -184,6 +196,14 @@ def _fill(parts: dict[str, Tensor], weight: QuantizedWeight, layout: CpuLayout) 
         parts["codebook"].copy_(torch.cat([levels, _int8_multiplier(levels)]))
     if piece.column_order is not None:
         parts["column_order"].copy_(piece.column_order)
+
+
+def _fill_trellis(parts: dict[str, Tensor], weight: TrellisWeight, layout: CpuLayout) -> None:
+    _pack_rows(parts, weight, 0, layout)
+    parts["factors"].copy_(weight.scales[:, 0])
+    parts["output_scales"].copy_(weight.output_scales)
+    parts["input_scales"].copy_(weight.input_scales)
+    parts["codebook"].copy_(level_table(weight.bits))
 
 
 def _pack_rows(parts: dict[str, Tensor], piece: QuantizedWeight, first_panel: int, layout: CpuLayout) -> None:

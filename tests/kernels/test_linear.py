@@ -33,6 +33,9 @@ WEIGHTS = {
     "codebook-g64": ("codebook", 70, 576, {"group": 64}),
     "codebook-g16": ("codebook", 40, 208, {"group": 16}),
     "codebook-g4": ("codebook", 17, 100, {"group": 4}),
+    "trellis2": ("trellis", 64, 64, {"bits": 2}),
+    "trellis3": ("trellis", 192, 576, {"bits": 3}),
+    "trellis4": ("trellis", 128, 192, {"bits": 4}),
 }
 
 
@@ -65,6 +68,10 @@ def test_linear_matches_the_matrix(backend, case):
 def test_embed_returns_rows(backend, case):
     weight, matrix = case
     ids = torch.tensor([len(matrix) - 1, 0, 9, 9], dtype=torch.int32)
+    if weight.spec.kind == "trellis":
+        with pytest.raises(ValueError, match="cannot be an embedding"):
+            backend.embed(ids.to(backend.device), backend.pack(weight))
+        return
     got = backend.embed(ids.to(backend.device), backend.pack(weight))
     # Where the cpu back end rounds inputs, it holds FP8 as int8. Its own tests bound the error of each value.
     is_int8 = weight.spec.kind == "fp8" and getattr(backend, "round_inputs", False)
@@ -82,18 +89,18 @@ def test_weights_stay_packed(backend, bits):
     assert tensor_bytes(backend.pack(weight)) * 8 / (256 * 1024) < bits + 0.4
 
 
-@pytest.mark.parametrize("kind", ["dense", "integer", "fp8", "codebook"])
+@pytest.mark.parametrize("kind", ["dense", "integer", "fp8", "codebook", "trellis"])
 def test_out_may_be_some_float32_columns(backend, kind):
-    weight, matrix = random_weight(kind, 37, 128, group=64)
-    x, wide = activations(backend, 3, 128), torch.full((3, 50), 7.0, device=backend.device)
-    backend.linear(x, backend.pack(weight), wide[:, 5:42])
-    assert worst_row_error(wide[:, 5:42], x.double().cpu() @ matrix.T) < error_bound(backend, weight.spec)
-    assert (wide[:, :5] == 7).all() and (wide[:, 42:] == 7).all()
+    weight, matrix = random_weight(kind, 64 if kind == "trellis" else 37, 128, group=64)
+    x, wide = activations(backend, 3, 128), torch.full((3, len(matrix) + 13), 7.0, device=backend.device)
+    backend.linear(x, backend.pack(weight), wide[:, 5:-8])
+    assert worst_row_error(wide[:, 5:-8], x.double().cpu() @ matrix.T) < error_bound(backend, weight.spec)
+    assert (wide[:, :5] == 7).all() and (wide[:, -8:] == 7).all()
 
 
-@pytest.mark.parametrize("kind", ["dense", "integer", "fp8", "codebook"])
+@pytest.mark.parametrize("kind", ["dense", "integer", "fp8", "codebook", "trellis"])
 def test_a_non_finite_row_stays_non_finite_and_alone(backend, kind):
-    weight, _ = random_weight(kind, 32, 128, group=64)
+    weight, _ = random_weight(kind, 64 if kind == "trellis" else 32, 128, group=64)
     x = activations(backend, 4, 128)
     x[1, 5], x[2, 70], x[3] = torch.nan, torch.inf, 0
     finite = backend.linear(x, backend.pack(weight)).isfinite()

@@ -14,6 +14,7 @@ WEIGHTS = {
     "int8-w8a8": {"kind": "integer", "bits": 8, "w8a8": True, "size": 0.1},
     "fp8-block-w8a8": {"kind": "fp8", "group": 32, "w8a8": True, "size": 0.05},
     "codebook": {"kind": "codebook", "group": 32, "size": 8},
+    "trellis": {"kind": "trellis", "bits": 3},
 }
 
 
@@ -32,10 +33,11 @@ def random_stack(backend, n, k, options):
 
 def make_experts(backend, options, normalizes, is_gated=True):
     """A function that runs them on the back end, and one that works out a token in float64."""
-    sizes = [SIZE] if not is_gated else [SIZE] * 2 if options.get("reordered") else [2 * SIZE]
+    size = 128 if options["kind"] == "trellis" else SIZE
+    sizes = [size] if not is_gated else [size] * 2 if options.get("reordered") else [2 * size]
     stacks, down = (
         [random_stack(backend, n, WIDTH, options) for n in sizes],
-        random_stack(backend, WIDTH, SIZE, options),
+        random_stack(backend, WIDTH, size, options),
     )
     scales = torch.rand(NUM_EXPERTS) + 0.5
 
@@ -57,7 +59,14 @@ def make_experts(backend, options, normalizes, is_gated=True):
 
 @pytest.mark.parametrize(
     ("name", "num_tokens", "is_gated"),
-    [("dense", 17, True), ("int4-act-order", 3, True), ("fp8", 1, True), ("codebook", 2, True), ("dense", 3, False)],
+    [
+        ("dense", 17, True),
+        ("int4-act-order", 3, True),
+        ("fp8", 1, True),
+        ("codebook", 2, True),
+        ("dense", 3, False),
+        ("trellis", 3, True),
+    ],
 )
 def test_each_token_goes_through_its_own_experts(backend, name, num_tokens, is_gated):
     run, expected = make_experts(backend, WEIGHTS[name], name != "dense", is_gated)

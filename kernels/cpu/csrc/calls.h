@@ -5,7 +5,7 @@
 
 #include <stdint.h>
 
-enum { INTERFACE_VERSION = 12 };  // raise it here and in library.py when this file or a layout changes
+enum { INTERFACE_VERSION = 13 };  // raise it here and in library.py when this file or a layout changes
 
 enum op {
     OP_PACK, OP_EMBED, OP_LINEAR, OP_ADD_NORM, OP_ROPE_WRITE, OP_ATTENTION, OP_ACTIVATE, OP_LOG_SUM_EXP, OP_SAMPLE,
@@ -13,7 +13,7 @@ enum op {
     OP_LATENT_WRITE, OP_LINEAR_HEADS, NUM_OPS
 };
 enum status { DONE, OUT_OF_MEMORY, OUT_OF_RANGE, NO_THREADS };
-enum kind { DENSE, INTEGER, FLOAT8, CODEBOOK };
+enum kind { DENSE, INTEGER, FLOAT8, CODEBOOK, TRELLIS };
 enum zero_point { STORED, MIDDLE, OFFSET };  // all but integer weights count as MIDDLE
 enum element { FP8, INT8, FLOAT16, BFLOAT16, FLOAT32, INT4 };  // INT4 is only for caches: see int4_codes.h
 enum function { SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFT_CAP, CLAMPED_SILU, RELU2, IDENTITY };
@@ -22,7 +22,7 @@ struct weight {
     int64_t kind, bits, zero_point;
     int64_t scale_bits;    // of two-level scales, or 0
     int64_t element;       // of a dense weight
-    int64_t round_inputs;  // to int8, for an integer or codebook weight. COARSELY: see linear_rounded.h
+    int64_t round_inputs;  // to int8, for a quantized weight. COARSELY: see linear_rounded.h
     int64_t out_features, in_features;
     int64_t num_columns;  // as stored: more than in_features where groups were widened
     int64_t group_size, num_groups;
@@ -35,6 +35,8 @@ struct weight {
     const float *codebook;        // [17]: the levels, then a multiplier that brings them close to int8 values
     const int32_t *column_order;  // [num_columns] or NULL: the input that each column takes, or -1 for none
     const float *bias;            // [out_features] or NULL
+    // A trellis weight has these, `factors` as its rows' scales, and its levels as `codebook`. See trellis.h.
+    const float *input_scales, *output_scales;
 };
 
 struct cache {
@@ -146,7 +148,7 @@ struct activate_call {
 struct stack {
     struct weight first;
     // From one weight's to the next's.
-    int64_t codes, scales, zeros, offsets, records, factors, codebook, column_order, bias;
+    int64_t codes, scales, zeros, offsets, records, factors, codebook, column_order, bias, input_scales, output_scales;
 };
 
 struct linear_heads_call {

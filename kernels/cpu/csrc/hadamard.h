@@ -1,4 +1,4 @@
-// The rotation of integer caches. See `CacheSpec.hadamard_size`.
+// The rotation of integer caches (see `CacheSpec.hadamard_size`) and of trellis weights.
 #pragma once
 
 #include "vector.h"

@@ -97,6 +97,24 @@ INLINE words look_up_bytes(words codebook, words quad) {
     return (words)_mm256_shuffle_epi8((__m256i)codebook, (__m256i)quad);
 }
 
+INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes) {
+    __m256i found[4];
+    UNROLLED for (int i = 0; i < 1 << num_planes; i++) {
+        __m256i part = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(table + 16 * i)));
+        found[i] = _mm256_shuffle_epi8(part, (__m256i)quad);
+    }
+    UNROLLED for (int plane = 0; plane < num_planes; plane++)
+        UNROLLED for (int i = 0; i < num_planes - plane; i++)
+            found[i] = _mm256_blendv_epi8(found[2 * i], found[2 * i + 1], (__m256i)(planes[plane] << (7 - bit)));
+    return (words)found[0];
+}
+
+INLINE words high_products(words v, uint32_t by) {
+    __m256i even = _mm256_mul_epu32((__m256i)v, (__m256i)splat_word(by));
+    __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64((__m256i)v, 32), (__m256i)splat_word(by));
+    return (words)_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA);
+}
+
 INLINE halves byte_products(words codes, words inputs) {
     return (halves)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }

@@ -57,6 +57,26 @@ INLINE words look_up_bytes(words codebook, words quad) {
     return (words)_mm512_shuffle_epi8((__m512i)codebook, (__m512i)quad);
 }
 
+INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes) {
+    __m512i found[4];
+    UNROLLED for (int i = 0; i < 1 << num_planes; i++) {
+        __m512i part = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)(table + 16 * i)));
+        found[i] = _mm512_shuffle_epi8(part, (__m512i)quad);
+    }
+    UNROLLED for (int plane = 0; plane < num_planes; plane++) {
+        uint64_t is_set = _mm512_test_epi8_mask((__m512i)planes[plane], (__m512i)splat_word(0x01010101u << bit));
+        UNROLLED for (int i = 0; i < num_planes - plane; i++)
+            found[i] = _mm512_mask_mov_epi8(found[2 * i], is_set, found[2 * i + 1]);
+    }
+    return (words)found[0];
+}
+
+INLINE words high_products(words v, uint32_t by) {
+    __m512i even = _mm512_mul_epu32((__m512i)v, (__m512i)splat_word(by));
+    __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64((__m512i)v, 32), (__m512i)splat_word(by));
+    return (words)_mm512_mask_mov_epi32(_mm512_srli_epi64(even, 32), 0xAAAA, odd);
+}
+
 INLINE words dot_add(words sum, words quad, words inputs, const int bits) {
     (void)bits;
     return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)quad, (__m512i)inputs);

@@ -71,6 +71,16 @@ INLINE words look_up_bytes(words codebook, words quad) {
     return (words)vqtbl1q_u8((uint8x16_t)codebook, (uint8x16_t)quad);
 }
 
+INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes) {
+    uint8x16_t indices = (uint8x16_t)with_planes(quad, planes, bit, num_planes);
+    if (num_planes == 0) return (words)vqtbl1q_u8(vld1q_u8(table), indices);
+    return (words)(num_planes == 1 ? vqtbl2q_u8(vld1q_u8_x2(table), indices) : vqtbl4q_u8(vld1q_u8_x4(table), indices));
+}
+
+INLINE words high_products(words v, uint32_t by) {
+    return vuzp2q_u32((words)vmull_n_u32(vget_low_u32(v), by), (words)vmull_high_n_u32(v, by));
+}
+
 INLINE words dot_add(words sum, words quad, words inputs, const int bits) {
     return (words)vdotq_s32((ints)sum, (int8x16_t)(bits == 8 ? quad ^ 0x80808080 : quad), (int8x16_t)inputs);
 }

@@ -77,9 +77,8 @@ INLINE void look_up(const lookup *codebook, words quad, floats columns[4]) {
 }
 
 // Inlined into every kernel, this would take most of the time that the library takes to compile.
-static NOINLINE words look_up_each_byte(words codebook, words quad) {
-    uint8_t levels[sizeof codebook], codes[sizeof quad];
-    memcpy(levels, &codebook, sizeof levels);
+static NOINLINE words look_up_each_byte(const uint8_t *levels, words quad) {
+    uint8_t codes[sizeof quad];
     memcpy(codes, &quad, sizeof codes);
     // Whole words, since a vector that is written byte by byte goes through memory each time.
     uint32_t found[LANES] = {0};
@@ -87,7 +86,16 @@ static NOINLINE words look_up_each_byte(words codebook, words quad) {
     return (words){found[0], found[1], found[2], found[3]};
 }
 
-INLINE words look_up_bytes(words codebook, words quad) { return look_up_each_byte(codebook, quad); }
+INLINE words look_up_bytes(words codebook, words quad) { return look_up_each_byte((const uint8_t *)&codebook, quad); }
+
+INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes) {
+    return look_up_each_byte(table, with_planes(quad, planes, bit, num_planes));
+}
+
+INLINE words high_products(words v, uint32_t by) {
+    UNROLLED for (int lane = 0; lane < LANES; lane++) v[lane] = (uint32_t)((uint64_t)v[lane] * by >> 32);
+    return v;
+}
 
 INLINE halves byte_products(words codes, words inputs) {
     halves even = (halves)((signed_halves)((halves)inputs << 8) >> 8), odd = (halves)((signed_halves)inputs >> 8);

@@ -4,27 +4,20 @@
 #pragma once
 
 #include "linear_dense.h"
-#include "linear_float.h"
-#include "linear_rounded.h"
-
-enum { TILE_TOKENS = 64 };    // a tile's totals stay in the L1 cache, and its inputs in L2
-enum { PREPARE_TOKENS = 8 };  // whole cache lines of either kind of chunk, so that no two tasks write to one
+#include "linear_trellis.h"
+#include "tiles.h"
 
 struct linear_job {
     const struct linear_call *call;
     int64_t num_chunks, num_runs, num_panels, num_pairs;
     int64_t inputs_bytes, num_sums, scratch_bytes;
-    uint8_t *inputs;  // [tiles][chunks][tokens of the tile] of rounded_chunk or float_chunk
+    uint8_t *inputs;  // see tiles.h
     float *sums;      // [tokens / PREPARE_TOKENS][runs][PREPARE_TOKENS] of the inputs
     float *units;     // [tokens]: what the inputs and their sums are short of
     struct scale_reader scales;
     struct codes_as codes;  // for rounded inputs
     lookup codebook;        // for float inputs
 };
-
-INLINE int64_t input_bytes(const struct weight *weight) {
-    return weight->round_inputs ? sizeof(struct rounded_chunk) : sizeof(struct float_chunk);
-}
 
 // The inputs of one chunk: in place if they lie in order, else gathered into `spare`.
 INLINE const float *chunk_inputs(const struct weight *weight, const float *x, int64_t first, float spare[CHUNK]) {
@@ -45,7 +38,6 @@ INLINE void prepare_inputs_as(const struct linear_job *job, int64_t first, const
     const struct linear_call *call = job->call;
     const struct weight *weight = &call->weight;
     int64_t count = min(PREPARE_TOKENS, call->num_tokens - first), shift = job->scales.run_shift;
-    int64_t tile_start = first / TILE_TOKENS * TILE_TOKENS, tile_size = min(TILE_TOKENS, call->num_tokens - tile_start);
     const float *rows = call->x + first * call->x_stride;
     float inverse_units[PREPARE_TOKENS], *all_sums = sums_of(job, first, 0);
     for (int64_t t = 0; t < count; t++) {
@@ -58,7 +50,7 @@ INLINE void prepare_inputs_as(const struct linear_job *job, int64_t first, const
         for (int64_t t = 0; t < count; t++) {
             float spare[CHUNK], sums[2];
             const float *x = chunk_inputs(weight, rows + t * call->x_stride, chunk * CHUNK, spare);
-            int64_t place = tile_start * job->num_chunks + chunk * tile_size + first + t - tile_start;
+            int64_t place = place_of_chunk(call, job->num_chunks, first, chunk) + t;
             if (weight->round_inputs)
                 round_chunk(x, inverse_units[t], (struct rounded_chunk *)job->inputs + place, sums, job->codes.dot_bits,
                             num_parts);
@@ -177,20 +169,29 @@ static struct linear_job plan_linear(const struct linear_call *call) {
     return job;
 }
 
-static void run_linear(struct pool *pool, struct linear_job *job, void *scratch) {
-    job->inputs = scratch;
-    job->sums = (float *)(job->inputs + job->inputs_bytes);
-    job->units = job->sums + job->num_sums;
-    pool_run(pool, prepare_inputs, job, divide_up(job->call->num_tokens, PREPARE_TOKENS));
-    pool_run(pool, multiply_panels, job, divide_up(job->call->num_tokens, TILE_TOKENS) * job->num_pairs);
+static void run_panels(struct pool *pool, const struct linear_call *call, void *scratch) {
+    struct linear_job job = plan_linear(call);
+    job.inputs = scratch;
+    job.sums = (float *)(job.inputs + job.inputs_bytes);
+    job.units = job.sums + job.num_sums;
+    pool_run(pool, prepare_inputs, &job, divide_up(call->num_tokens, PREPARE_TOKENS));
+    pool_run(pool, multiply_panels, &job, divide_up(call->num_tokens, TILE_TOKENS) * job.num_pairs);
+}
+
+static int64_t scratch_bytes_of(const struct linear_call *call) {
+    return call->weight.kind == TRELLIS ? trellis_scratch_bytes(call) : plan_linear(call).scratch_bytes;
+}
+
+static void run_quantized(struct pool *pool, const struct linear_call *call, void *scratch) {
+    if (call->weight.kind == TRELLIS) run_trellis(pool, call, scratch);
+    else run_panels(pool, call, scratch);
 }
 
 static enum status linear(struct pool *pool, const void *arguments) {
     const struct linear_call *call = arguments;
     if (call->weight.kind == DENSE) return dense_linear(pool, call);
-    struct linear_job job = plan_linear(call);
-    void *scratch = pool_shared_scratch(pool, job.scratch_bytes);
+    void *scratch = pool_shared_scratch(pool, scratch_bytes_of(call));
     if (!scratch) return OUT_OF_MEMORY;
-    run_linear(pool, &job, scratch);
+    run_quantized(pool, call, scratch);
     return DONE;
 }

@@ -108,6 +108,16 @@ INLINE void add_chunk(const struct decoded_chunk *decoded, const struct float_ch
     }
 }
 
+static void add_decoded(const struct decoded_chunk *decoded, const struct float_chunk *x, floats (*totals)[2],
+                        int64_t num_tokens) {
+    enum { MAX_TOKENS = TILE_ROWS >= 4 ? 8 : 6 };
+    int64_t t = 0;
+    for (; t + MAX_TOKENS <= num_tokens; t += MAX_TOKENS) add_chunk(decoded, x + t, totals + t, MAX_TOKENS);
+    for (; t + 4 <= num_tokens; t += 4) add_chunk(decoded, x + t, totals + t, 4);
+    for (; t + 2 <= num_tokens; t += 2) add_chunk(decoded, x + t, totals + t, 2);
+    if (t < num_tokens) add_chunk(decoded, x + t, totals + t, 1);
+}
+
 static void multiply_floats(const struct weight *weight, const struct panel_task *task, const struct super_block *block,
                             const lookup *codebook) {
     int64_t num_tokens = task->num_tokens;
@@ -115,18 +125,12 @@ static void multiply_floats(const struct weight *weight, const struct panel_task
         WITH_KIND_AND_BITS(weight, multiply_one_token_as, task, block, *codebook);
         return;
     }
-    enum { MAX_TOKENS = TILE_ROWS >= 4 ? 8 : 6 };
     const struct float_chunk *x = task->inputs;
-    floats (*totals)[2] = block->totals;
     for (int64_t chunk = 0; chunk < task->num_chunks; chunk++, x += num_tokens) {
         struct decoded_chunk decoded;
         decode_chunk(weight, block->chunks + chunk * chunk_bytes(weight->bits), codebook, decoded.levels);
         for (int half = 0; half < 2; half++)
             decoded.scales[half] = block->by.scales[(chunk * CHUNK + half * HALF_CHUNK) >> task->run_shift];
-        int64_t t = 0;
-        for (; t + MAX_TOKENS <= num_tokens; t += MAX_TOKENS) add_chunk(&decoded, x + t, totals + t, MAX_TOKENS);
-        for (; t + 4 <= num_tokens; t += 4) add_chunk(&decoded, x + t, totals + t, 4);
-        for (; t + 2 <= num_tokens; t += 2) add_chunk(&decoded, x + t, totals + t, 2);
-        if (t < num_tokens) add_chunk(&decoded, x + t, totals + t, 1);
+        add_decoded(&decoded, x, block->totals, num_tokens);
     }
 }

@@ -23,13 +23,18 @@ struct codes_as {
 // Where a dot product is summed in 16-bit lanes, one with 8-bit codes must be widened after every quad. With inputs
 // that are rounded COARSELY, so that the magnitudes of a lane's sixteen add up to at most 255, it fits as it is. That
 // takes half the multiplications, and about one bit from inputs that are all of a size. Such codes have these dot_bits.
-enum { COARSELY = 2, COARSE_DOT_BITS = 7 };
-enum { COARSE_SUM = 255 - HALF_CHUNK / 2 };  // before each input is rounded, perhaps up
-enum { COARSE_HEADROOM = 9 };                // such a chunk's multiplier is up to this much more than its peak needs
+enum { COARSELY = 2, COARSE_DOT_BITS = 9 };
+
+// What the magnitudes of a lane's sixteen inputs may add up to, before each is rounded, perhaps up. 0 for no limit.
+// Codes of 7 bits, which lie within 63 of the middle, need one too, and lose a third of a bit from normal inputs.
+INLINE int lane_sum_limit(int dot_bits) {
+    if (!BYTE_CODES_LIMIT_PAIRS || (dot_bits != 7 && dot_bits != COARSE_DOT_BITS)) return 0;
+    return INT16_MAX / (dot_bits == 7 ? 63 : 128) - HALF_CHUNK / 2;
+}
 
 // Sums of such codes fit in 16 bits only when they are measured from the middle one. So a dot product starts from
 // the negated product of that code with the inputs.
-INLINE bool is_centred(int dot_bits) { return dot_bits >= 5 && dot_bits <= COARSE_DOT_BITS; }
+INLINE bool is_centred(int dot_bits) { return dot_bits >= 5 && dot_bits != 8; }
 
 INLINE struct origin rounded_origin(int dot_bits) {
     int middle = dot_bits == COARSE_DOT_BITS ? 128 : 1 << (dot_bits - 1);
@@ -57,12 +62,17 @@ INLINE struct codes_as codes_of(const struct weight *weight) {
 
 // The chunk with the largest input gets the largest multiplier. An infinite or NaN input makes the unit so too, and
 // reaches every output.
+INLINE float unit_of_peak(float peak, int dot_bits) {
+    int limit = lane_sum_limit(dot_bits);
+    if (limit) peak *= (float)divide_up(127 * HALF_CHUNK, limit);  // a chunk may need that much more than its peak does
+    return (peak < 1e-30f ? 1e-30f : peak) / (127.0f * (MAX_MULTIPLIER - 1));
+}
+
 INLINE float unit_of_row(const float *x, int64_t width, int dot_bits) {
     ints magnitudes = {0};
     for (int64_t i = 0; i < width; i += LANES)
         magnitudes = larger_ints(magnitudes, magnitude_bits(load_first(x + i, width - i)));
-    float peak = peak_of_lanes(magnitudes) * (dot_bits == COARSE_DOT_BITS ? COARSE_HEADROOM : 1);
-    return (peak < 1e-30f ? 1e-30f : peak) / (127.0f * (MAX_MULTIPLIER - 1));
+    return unit_of_peak(peak_of_lanes(magnitudes), dot_bits);
 }
 
 // The larger of two sums of magnitudes: of each quad's first two inputs, and of its last two.
@@ -81,11 +91,11 @@ INLINE float peak_of_chunk(const float *x, int dot_bits) {
     UNROLLED for (int i = 0; i < CHUNK; i += LANES) {
         floats v = load(x + i);
         magnitudes = larger_ints(magnitudes, magnitude_bits(v));
-        if (BYTE_CODES_LIMIT_PAIRS && dot_bits >= COARSE_DOT_BITS)
+        if (BYTE_CODES_LIMIT_PAIRS && dot_bits >= 8)
             magnitudes = larger_ints(magnitudes, magnitude_bits(v + (floats)((pairs)v >> 32)));
     }
     float peak = peak_of_lanes(magnitudes);
-    float by_sum = dot_bits == COARSE_DOT_BITS ? lane_sum_of_chunk(x) * (127.0f / COARSE_SUM) : 0;
+    float by_sum = lane_sum_limit(dot_bits) ? lane_sum_of_chunk(x) * (127.0f / lane_sum_limit(dot_bits)) : 0;
     return by_sum > peak ? by_sum : peak;
 }
 
@@ -149,11 +159,19 @@ INLINE void add_unpacked(const struct unpacked *codes, const struct rounded_chun
         }
 }
 
+INLINE void add_to_tokens(const struct unpacked *codes, const struct rounded_chunk *x, floats (*restrict totals)[2],
+                          int64_t num_tokens, const int num_vectors, const struct codes_as as) {
+    const int tile = (int)max(DOT_TOKENS * DOT_VECTORS / num_vectors, 1);
+    int64_t t = 0;
+    for (; t + tile <= num_tokens; t += tile) add_unpacked(codes, x + t, totals + t, tile, as);
+    if (tile > 2 && t + 2 <= num_tokens) add_unpacked(codes, x + t, totals + t, 2, as), t += 2;
+    if (tile > 1 && t < num_tokens) add_unpacked(codes, x + t, totals + t, 1, as);
+}
+
 // Codes are unpacked once, and stay in registers while all the tokens pass.
 INLINE void add_many_tokens(const uint8_t *chunk, const floats *const scales[2], const struct rounded_chunk *x,
                             floats (*restrict totals)[2], int64_t num_tokens, const struct codes_as as) {
     const int num_quads = QUADS / as.num_parts, num_vectors = as.num_parts == 2 ? 2 : DOT_VECTORS;
-    const int tile = (int)max(DOT_TOKENS * DOT_VECTORS / num_vectors, 1);
     UNROLLED for (int part = 0; part < as.num_parts; part++)
         for (int first = 0; first < 2; first += num_vectors) {
             struct unpacked codes;
@@ -165,10 +183,7 @@ INLINE void add_many_tokens(const uint8_t *chunk, const floats *const scales[2],
                     codes.quads[v][quad] = codes_at(chunk, first + v, codes.first_quad + quad, as);
                 codes.scales[v] = scales[part][first + v];
             }
-            int64_t t = 0;
-            for (; t + tile <= num_tokens; t += tile) add_unpacked(&codes, x + t, totals + t, tile, as);
-            if (tile > 2 && t + 2 <= num_tokens) add_unpacked(&codes, x + t, totals + t, 2, as), t += 2;
-            if (tile > 1 && t < num_tokens) add_unpacked(&codes, x + t, totals + t, 1, as);
+            add_to_tokens(&codes, x, totals, num_tokens, num_vectors, as);
         }
 }
 

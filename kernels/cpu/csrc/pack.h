@@ -1,7 +1,8 @@
-// Writes the layouts of panels.h and scales.h, and turns FP8 into codes that 8-bit instructions take.
+// Writes the layouts of panels.h, scales.h and trellis.h, and turns FP8 into codes that 8-bit instructions take.
 #pragma once
 
 #include "scales.h"
+#include "trellis.h"
 
 // One vector of rows, `stride` apart.
 INLINE void pack_vector(const uint8_t *codes, int64_t stride, uint8_t *chunk, int vector, const int kind,
@@ -13,11 +14,10 @@ INLINE void pack_vector(const uint8_t *codes, int64_t stride, uint8_t *chunk, in
     }
     words stored[QUADS] = {0};
     UNROLLED for (int quad = 0; quad < QUADS; quad++) {
-        uint32_t lanes[LANES];
-        UNROLLED for (int lane = 0; lane < LANES; lane++) memcpy(lanes + lane, codes + lane * stride + 4 * quad, 4);
+        words four = quad_of_rows(codes + 4 * quad, stride);
         UNROLLED for (int i = 0; i < bits; i++) {
             const struct field field = field_of(quad, i, bits);
-            stored[i] |= ((words)load(lanes) & field.mask) << field.shift;
+            stored[i] |= (four & field.mask) << field.shift;
         }
     }
     memcpy(chunk + vector * bits * sizeof(words), stored, bits * sizeof(words));
@@ -79,6 +79,10 @@ static void pack_records(const struct pack_call *call, int64_t panel) {
 static enum status pack(struct pool *pool, const void *arguments) {
     (void)pool;
     const struct pack_call *call = arguments;
+    if (call->weight.kind == TRELLIS) {
+        pack_trellis(call);
+        return DONE;
+    }
     for (int64_t panel = 0; panel * PANEL < call->weight.out_features; panel++) {
         for (int v = 0; v < 2; v++) pack_vector_of_rows(call, panel * PANEL + v * LANES);
         if (call->weight.scale_bits) pack_records(call, panel);

@@ -50,6 +50,13 @@ INLINE words unpack_quad(const uint8_t *chunk, int vector, const int quad, const
     return codes;
 }
 
+// Four codes, a byte each, from one vector of rows that lie `stride` apart.
+INLINE words quad_of_rows(const uint8_t *codes, int64_t stride) {
+    uint32_t lanes[LANES];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) memcpy(lanes + lane, codes + lane * stride, 4);
+    return (words)load(lanes);
+}
+
 // To cover the latency of memory. On Zen 3, fetching 8-bit codes as far ahead as the others is 6% slower.
 INLINE int prefetch_bytes(const int bits) { return LANES > 8 ? 2048 : LANES == 8 && bits == 8 ? 512 : 1024; }
 

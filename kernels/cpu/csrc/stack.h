@@ -15,6 +15,8 @@ static struct weight weight_in(const struct stack *stack, int64_t index) {
     MOVE(codebook);
     MOVE(column_order);
     MOVE(bias);
+    MOVE(input_scales);
+    MOVE(output_scales);
 #undef MOVE
     return weight;
 }
@@ -33,18 +35,14 @@ static struct linear_call linear_of_task(const struct linear_heads_call *call, i
 
 static void multiply_head(const void *job, int64_t task, void *scratch) {
     struct linear_call call = linear_of_task(job, task);
-    if (call.weight.kind == DENSE) {
-        dense_linear(NULL, &call);
-        return;
-    }
-    struct linear_job head_job = plan_linear(&call);
-    run_linear(NULL, &head_job, scratch);
+    if (call.weight.kind == DENSE) dense_linear(NULL, &call);
+    else run_quantized(NULL, &call, scratch);
 }
 
 static enum status linear_heads(struct pool *pool, const void *arguments) {
     const struct linear_heads_call *call = arguments;
     struct linear_call largest = linear_of_task(call, 0);
-    if (largest.weight.kind != DENSE && !pool_reserve_worker_scratch(pool, plan_linear(&largest).scratch_bytes))
+    if (largest.weight.kind != DENSE && !pool_reserve_worker_scratch(pool, scratch_bytes_of(&largest)))
         return OUT_OF_MEMORY;
     pool_run(pool, multiply_head, call, call->num_heads * divide_up(call->num_tokens, TILE_TOKENS));
     return DONE;

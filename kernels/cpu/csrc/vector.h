@@ -45,6 +45,10 @@ typedef struct lookup lookup;
 INLINE lookup load_lookup(const float *codebook);
 INLINE void look_up(const lookup *codebook, words quad, floats columns[4]);
 INLINE words look_up_bytes(words codebook, words quad);  // the codebook's 16 bytes are repeated to fill the vector
+// Among 16 << num_planes bytes. An index has four bits in `quad`, then that `bit` of its byte in each plane.
+INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes);
+
+INLINE words high_products(words v, uint32_t by);  // the upper halves of the 64-bit products
 
 // A whole number, in the forms that instruction sets multiply by. Only with 8-bit codes may it pass MAX_MULTIPLIER.
 enum { MAX_MULTIPLIER = INT16_MAX };
@@ -69,6 +73,15 @@ INLINE words lane_numbers(void) {
     words numbers;
     UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
     return numbers;
+}
+
+// The whole indices of `look_up_wide`.
+INLINE words with_planes(words quad, const words planes[2], const int bit, const int num_planes) {
+    UNROLLED for (int plane = 0; plane < num_planes; plane++) {
+        const int place = 4 + plane;
+        quad |= (bit < place ? planes[plane] << (place - bit) : planes[plane] >> (bit - place)) & 0x01010101u << place;
+    }
+    return quad;
 }
 
 INLINE floats load(const void *from) {

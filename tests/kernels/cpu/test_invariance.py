@@ -59,9 +59,10 @@ def test_linear(isa, name, round_inputs):
 
 
 @pytest.mark.parametrize("round_inputs", [True, False])
-@pytest.mark.parametrize("name", examples.GGUF_TYPES)
-def test_linear_of_gguf_types(isa, name, round_inputs):
-    weight = examples.random_weight(examples.sized(examples.GGUF_TYPES[name], 75, 512))
+@pytest.mark.parametrize("name", examples.GGUF_TYPES | examples.TRELLIS_TYPES)
+def test_linear_of_gguf_and_trellis_types(isa, name, round_inputs):
+    num_rows = 192 if name in examples.TRELLIS_TYPES else 75
+    weight = examples.random_weight(examples.sized(examples.ALL_TYPES[name], num_rows, 512))
     one, three = (CpuBackend(threads, round_inputs, isa) for threads in (1, 3))
     packed, x = one.pack(weight), torch.randn(71, 512)
     alone = torch.cat([one.linear(row, packed) for row in x.split(1)])
