@@ -28,6 +28,7 @@ from nybble.quant.writers.shards import write_durably
 
 # Other engines would take a safetensors file for a part of the weights.
 SCALES_FILE, SCALES_VERSION = "folded_scales.npz", 1
+FOLDED_KEY = "nybble.folded_scales"  # in a GGUF file, which may travel without the scales
 RECIPE_FILE = "recipe.yaml"  # llm-compressor's
 FOLDING_FILES = (SCALES_FILE, REPORT_FILE, RECIPE_FILE)  # all that tell of folded scales
 FOLDING_METHODS = ("best", "awq", "w8a8")
@@ -49,15 +50,22 @@ class FoldedScales:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.source
         self._checkpoint, self._source = checkpoint, source.base if isinstance(source, AdaptedSource) else source
+        self._scales_source, self._scales_file = self._source.companion(SCALES_FILE)
 
     def for_adapter(self, adapter: UnmergedAdapter) -> Scales:
         """By `common_name`. There are none for one that was trained on the checkpoint as it is stored."""
         if not self._folded_by or self._is_base(adapter.base_name):
             return {}
-        if self._source.has(SCALES_FILE):
+        if self._scales_source.has(self._scales_file):
             return self._recorded
         if not any(re.search(r"\.\d+\.", module) for module in adapter.factors):  # only layers are scaled
             return {}
+        if self._source.gguf_name:
+            raise CheckpointError(
+                f"The weights of {self._source.name} are rescaled, so the adapter {adapter.name} needs the record of "
+                f"that. Serve the file NAME.gguf from a folder that also has NAME.{SCALES_FILE}, which "
+                "`nybble quantize` wrote beside it."
+            )
         raise CheckpointError(
             f"{self._folded_by} rescaled the weights of {self._source.name} and did not record how, so the adapter "
             f"{adapter.name} would give wrong answers on it. Serve the original model with --quantization int4, or "
@@ -73,6 +81,8 @@ class FoldedScales:
     def _folded_by(self) -> str | None:
         """What may have folded scales into the checkpoint."""
         source, settings = self._source, self._checkpoint.quantization_config or {}
+        if source.gguf_name:
+            return "nybble" if source.gguf.metadata.get(FOLDED_KEY) else None
         if source.has(SCALES_FILE):
             return "nybble"
         if "nybble_version" in self._report:
@@ -85,7 +95,7 @@ class FoldedScales:
 
     def _is_base(self, name: str | None) -> bool:
         """Whether the model of this name is the checkpoint as it is stored, and not its original."""
-        if name is None:
+        if name is None or self._source.gguf_name:
             return False
         with suppress(CheckpointError):
             if base := open_local(name):
@@ -112,11 +122,12 @@ class FoldedScales:
     @cached_property
     def _recorded(self) -> Scales:
         with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile):
-            stored = dict(numpy.load(self._source.path(SCALES_FILE)))
+            stored = dict(numpy.load(self._scales_source.path(self._scales_file)))
             if stored.pop("version") == SCALES_VERSION:
                 return {common_name(name): torch.from_numpy(values) for name, values in stored.items()}
         raise CheckpointError(
-            f"{SCALES_FILE} of {self._source.name} is damaged, or of a newer nybble. Restore it, or upgrade."
+            f"{self._scales_file} of {self._scales_source.name} is damaged, or of a newer nybble. "
+            "Restore it, or upgrade."
         )
 
 

@@ -13,10 +13,12 @@ from nybble.engine.options import EngineOptions
 from nybble.quant.pipeline.engines import ENGINES
 from nybble.quant.pipeline.options import (
     BUNDLED_KEYWORD,
+    DEFAULT_GGUF_TYPE,
     DEFAULT_SAMPLES,
     DEFAULT_SEQ_LEN,
     DEVICES,
     FORMAT_NAMES,
+    GGUF_TYPES,
     METHOD_NAMES,
 )
 from nybble.quant.pipeline.report import AccuracyReport
@@ -30,7 +32,9 @@ def _option(panel: str, help: str, *names: str) -> Any:
 
 def quantize(
     model: Model,
-    out: Annotated[str, typer.Argument(help="A new or empty folder.", show_default=False)],
+    out: Annotated[
+        str, typer.Argument(help="A new or empty folder, or a file whose name ends in .gguf.", show_default=False)
+    ],
     for_engine: Annotated[
         str | None,
         _option("Output", f"Write the best format that this engine loads: {', '.join(ENGINES)}.", "--for"),
@@ -43,6 +47,10 @@ def quantize(
     ] = None,
     sym: Annotated[
         bool | None, _option("Weights", "Without or with zero points. Default: with, below 8 bits.", "--sym/--asym")
+    ] = None,
+    gguf_type: Annotated[
+        str | None,
+        _option("Weights", f"A GGUF file's recipe or type: {', '.join(GGUF_TYPES)}. Default: {DEFAULT_GGUF_TYPE}."),
     ] = None,
     target_size: Annotated[
         str | None, _option("Weights", "Choose each layer's bits so that the weights fit, such as 4.5GB.")

@@ -18,7 +18,7 @@ def quantize(
     on_progress: OnProgress = lambda progress: None,
     **options: Any,
 ) -> QuantizationReport:
-    """Write a quantized copy of `model` to the new or empty folder `out`, and return the report.
+    """Write a quantized copy of `model` to the new or empty folder `out`, or to a .gguf file, and return the report.
 
     The options are those of `nybble quantize`, such as method="gptq", bits=4, sym=True or target_size="4.5GB".
     `--for` is for_engine.
@@ -49,4 +49,6 @@ def _normalized(name: str, value: Any) -> Any:
         return os.fspath(value)
     if name in ("target_size", "max_shard_size") and isinstance(value, str | float):
         return parse_size(str(value), flag(name))
+    if name == "gguf_type" and isinstance(value, str):
+        return value.upper()
     return value.lower() if name in ("method", "format", "for_engine") and isinstance(value, str) else value

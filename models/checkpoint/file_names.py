@@ -36,6 +36,11 @@ def is_model_weights(file_name: str) -> bool:
     return file_name.endswith(WEIGHTS_SUFFIXES) and not NOT_THE_MODEL.fullmatch(file_name)
 
 
+def companion_name(gguf_name: str, file_name: str) -> str:
+    """Of a file that a model's folder would hold, beside a GGUF file."""
+    return f"{gguf_name.rpartition('.')[0]}.{file_name}"
+
+
 def gguf_parts(file_name: str) -> list[str]:
     """Of any part of a split GGUF model, the names of all its parts in order. Of another file, its own name."""
     match = GGUF_PART.fullmatch(file_name)

@@ -14,6 +14,7 @@ from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
     GGUF_MAGIC,
     MORE_TEMPLATES,
+    companion_name,
     gguf_parts,
     is_model_weights,
 )
@@ -84,6 +85,10 @@ class Source:
     def mmproj(self, named: str | None = None) -> "Source | None":
         """Of a GGUF model: the file with its vision tower, if it has one. `named` picks one of a repository's."""
         return None
+
+    def companion(self, file_name: str) -> tuple["Source", str]:
+        """Where one of the files is that `nybble quantize` adds to a model, and its name there."""
+        return self, file_name
 
     def is_local(self, file_name: str) -> bool:
         """Whether reading the file stays on this machine."""
@@ -183,6 +188,9 @@ class GgufFileSource(Source):
 
     def listing(self) -> list[str]:
         return [name for name in self._parts if self.has(name)]
+
+    def companion(self, file_name: str) -> tuple[Source, str]:
+        return Source(str(self.folder)), companion_name(self._parts[0], file_name)
 
     def mmproj(self, named: str | None = None) -> Source | None:
         if named or not is_gguf_name(self.name):  # such as a blob of Ollama's

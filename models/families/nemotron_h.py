@@ -1,5 +1,6 @@
 """Nemotron-H and Nemotron 3. A layer is one of Mamba-2, attention without rope, an MLP and an MoE."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from nybble.errors import CheckpointError
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import StateSpec
-from nybble.models.checkpoint.gguf.architecture import Architecture, Change
+from nybble.models.checkpoint.gguf.architecture import DECAYS, Architecture, Change
 from nybble.models.checkpoint.gguf.config import Config, expert_groups, head_size, kv_heads, outline, sigmoid_experts
 from nybble.models.checkpoint.gguf.metadata import MAX_SMALL_SIZE, Metadata
 from nybble.models.config import ACTIVATIONS, ConfigKeys, ModelConfig
@@ -144,7 +145,7 @@ def _gguf_changes(config: ModelConfig) -> dict[str, Change]:
     """The converter also reorders queries and keys for rope. Without rope, that changes no score."""
     heads, groups = config.hf.mamba_num_heads, config.hf.n_groups
     return {
-        "mixer.A_log": Change(shape=(heads, 1), values=lambda decay: decay.neg().log()),
+        "mixer.A_log": replace(DECAYS, shape=(heads, 1)),
         "mixer.D": Change(shape=(heads, 1)),
         "mixer.norm.weight": Change(shape=(groups, heads * config.hf.mamba_head_dim // groups)),
     }

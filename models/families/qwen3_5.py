@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nybble.kernels.backend import Batch
 from nybble.kernels.operands import StateSpec
-from nybble.models.checkpoint.gguf.architecture import Architecture, Change
+from nybble.models.checkpoint.gguf.architecture import DECAYS, Architecture, Change
 from nybble.models.checkpoint.gguf.config import Config, every_nth_off, llama_like
 from nybble.models.checkpoint.gguf.metadata import MAX_SMALL_SIZE, Metadata
 from nybble.models.config import SIZES, ConfigKeys, ModelConfig
@@ -101,7 +101,7 @@ GGUF_NAMES = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
-GGUF_DECAYS = {"linear_attn.A_log": Change(values=lambda decay: decay.neg().log())}
+GGUF_DECAYS = {"linear_attn.A_log": DECAYS}
 
 
 def _gguf_config(metadata: Metadata) -> Config:
@@ -143,7 +143,7 @@ def _gguf_changes(config: ModelConfig) -> dict[str, Change]:
         "linear_attn.conv1d.weight": Change(rows=channels),
         "linear_attn.in_proj_z": Change(rows=values),
         "linear_attn.out_proj": Change(columns=values),
-        "linear_attn.A_log": replace(GGUF_DECAYS["linear_attn.A_log"], rows=heads),
+        "linear_attn.A_log": replace(DECAYS, rows=heads),
         **{f"linear_attn.{name}": Change(rows=heads) for name in ("in_proj_b", "in_proj_a", "dt_bias")},
     }
 

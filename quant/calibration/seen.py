@@ -32,14 +32,15 @@ class SeenText:
 
     @classmethod
     def read(cls, source: Source) -> "SeenText | None":
-        if (stored := source.read_json(SEEN_FILE)) is None:
+        source, file_name = source.companion(SEEN_FILE)
+        if (stored := source.read_json(file_name)) is None:
             return None
         try:
             if stored["version"] == SEEN_VERSION:
                 return cls(frozenset(stored["hashes"].split()), frozenset(map(int, stored["lengths"])))
         except (KeyError, TypeError, ValueError, AttributeError):
             pass
-        raise CheckpointError(f"{SEEN_FILE} of {source.name} is damaged, or of a newer nybble. Restore it, or upgrade.")
+        raise CheckpointError(f"{file_name} of {source.name} is damaged, or of a newer nybble. Restore it, or upgrade.")
 
     def write(self, folder: Path) -> None:
         content = {"version": SEEN_VERSION, "lengths": sorted(self.lengths), "hashes": " ".join(sorted(self.hashes))}

@@ -1,12 +1,12 @@
 """The output as a folder of safetensors files, with a config and a model card."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from nybble.kernels.weights import QuantizedWeight
+from nybble.kernels.weights import QuantizedWeight, stack
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.pipeline import contents, model_card
@@ -41,6 +41,11 @@ class CheckpointOutput:
         for module, weight in weights.items():
             tensors |= contents.encoded(self._plan, module, weight, storages[module])
         return tensors
+
+    def encode_table(self, name: str, slices: Iterable[QuantizedWeight], specs: Specs) -> list[Entry]:
+        weight = stack([*slices])
+        assert isinstance(weight, QuantizedWeight)
+        return [Entry.of(*pair) for pair in self.encode({name: weight}, {}, specs).items()]
 
     def write(self, encoded: Mapping[str, StoredTensor], specs: Specs, folder: Path) -> None:
         made = {name: Entry.copying(name, stored) for name, stored in encoded.items()}

@@ -1,7 +1,7 @@
 """The plan for a safetensors checkpoint: a grid for each unit, and the format that holds them."""
 
 import logging
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nybble.errors import OptionError
 from nybble.kernels.weights import QuantizedWeight, WeightSpec
+from nybble.quant.calibration.activations import State, Stream
 from nybble.quant.calibration.mapping import HEAD
 from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.methods.grid import GridSpec, full_grid
@@ -57,8 +58,9 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
         names = [name for name in tables if name != HEAD] if self.is_tied else [HEAD]
         return {name: GridSpec(8, format_choice.head_group_size(tables[name].in_features), True) for name in names}
 
-    def round_table(self, values: Tensor, spec: GridSpec) -> QuantizedWeight:
-        return round_to_nearest(values, spec)
+    def round_table(self, name: str, outputs: Callable[[], Stream[State]]) -> Iterator[QuantizedWeight]:
+        spec = self.table_specs[name]
+        return (round_to_nearest(values.cpu(), spec) for _, values in self.model.table_slices(name))
 
     def noise(self, weight: Tensor, spec: GridSpec) -> Tensor:
         return full_grid(weight, spec).scales[..., 0].square() / 12

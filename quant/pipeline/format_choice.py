@@ -178,7 +178,9 @@ def _able_formats(options: QuantizeOptions) -> list[str]:
 
 def _candidates(options: QuantizeOptions) -> Iterator[Defaults]:
     """The most accurate first."""
-    if options.format or not options.for_engine:
+    if options.writes_gguf:
+        formats = ["gguf"]
+    elif options.format or not options.for_engine:
         formats = [options.format or _usual_format(options)]
     else:
         able = _able_formats(options)

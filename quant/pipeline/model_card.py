@@ -71,13 +71,18 @@ def source_name(source: Source) -> str:
     return source.name if isinstance(source.adapter or source, HubSource) else Path(source.name).resolve().name
 
 
-def write_card(report: QuantizationReport, source: Source, command: str, folder: Path) -> None:
+def licence_fields(source: Source) -> dict[str, str]:
+    """As the front matter of the original's model card spells them."""
     original = ""
     if source.has("README.md"):
         original = decode_text(source.path("README.md").read_bytes(), "README.md", errors="replace")
     front = original.split("---")[1] if original.startswith("---") else ""
+    return dict(re.findall(r"^(license(?:_name|_link)?): *(\S[^\r\n]*)", front, re.MULTILINE))
+
+
+def write_card(report: QuantizationReport, source: Source, command: str, folder: Path) -> None:
     metadata = [
-        *re.findall(r"^license(?:_name|_link)?: *\S.*", front, re.MULTILINE),
+        *(f"{key}: {value}" for key, value in licence_fields(source).items()),
         "pipeline_tag: text-generation",
         f"tags: [nybble, {report.format}]",
     ]

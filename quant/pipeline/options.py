@@ -11,13 +11,20 @@ from nybble.quant.pipeline.engines import ENGINES
 INTEGER_METHODS = ("best", "rtn", "gptq", "awq", "autoround")
 FIXED_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "nf4": 4}
 METHOD_NAMES = (*INTEGER_METHODS, *FIXED_BITS)
-FORMAT_NAMES = ("compressed-tensors", "gptq", "awq", "bitsandbytes")
+FORMAT_NAMES = ("compressed-tensors", "gptq", "awq", "bitsandbytes", "gguf")
+GGUF_RECIPES = ("Q2_K_S", "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M")
+GGUF_BLOCKS = ("Q3_K", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
+GGUF_FLOATS = ("F16", "BF16", "F32")
+GGUF_TYPES = (*GGUF_RECIPES, *GGUF_BLOCKS, *GGUF_FLOATS)
+DEFAULT_GGUF_TYPE = "Q4_K_M"
+GGUF_METHODS = ("best", "rtn")
 BIT_WIDTHS = (2, 3, 4, 8)
 DEVICES = ("auto", "cpu", "cuda")
 CHOICES = {
     "method": METHOD_NAMES,
     "format": FORMAT_NAMES,
     "for_engine": tuple(ENGINES),
+    "gguf_type": GGUF_TYPES,
     "bits": BIT_WIDTHS,
     "head_bits": (8, 16),
     "device": DEVICES,
@@ -40,6 +47,7 @@ class QuantizeOptions:
     sym: bool | None = None
     format: str | None = None
     for_engine: str | None = None  # --for
+    gguf_type: str | None = None
     target_size: int | None = None  # in bytes, as is the shard size
     head_bits: int | None = None
     tuning_steps: int | None = None
@@ -59,12 +67,41 @@ class QuantizeOptions:
             raise OptionError(f"--group-size must be a multiple of 16, or -1 for whole rows, not {self.group_size}.")
         if not 0 <= self.seed < 2**32:
             raise OptionError(f"--seed must be from 0 to {2**32 - 1}, not {self.seed}.")
+        if self.writes_gguf or self.gguf_type:
+            self._check_gguf()
         if self.target_size and self.bits:
             raise OptionError("--target-size chooses the bits of each layer. Leave out either it or --bits.")
         if self.tuning_steps and self.method != "autoround":
             raise OptionError(f"--tuning-steps is for --method autoround, and {self.method} tunes nothing.")
         if self.method in FIXED_BITS:
             self._check_fixed_method()
+
+    @property
+    def writes_gguf(self) -> bool:
+        is_implied = not self.format and self.for_engine and ENGINES[self.for_engine].formats == ("gguf",)
+        return bool(is_implied) or self.format == "gguf" or self.out.lower().endswith(".gguf")
+
+    @property
+    def rounds(self) -> bool:
+        return self.gguf_type not in GGUF_FLOATS
+
+    def _check_gguf(self) -> None:
+        if self.format not in (None, "gguf"):
+            raise OptionError(f"--format {self.format} writes a folder, and not a GGUF file. Leave it out.")
+        if not self.out.lower().endswith(".gguf"):
+            raise OptionError(f"A GGUF model is one file. Give the output a name that ends in .gguf, not {self.out}.")
+        if self.method not in GGUF_METHODS:
+            raise OptionError(f"--method {self.method} cannot write GGUF's types. Use {' or '.join(GGUF_METHODS)}.")
+        for name in ("bits", "group_size", "sym", "head_bits"):
+            if getattr(self, name) is not None:
+                flag = "--asym" if name == "sym" and not self.sym else _flag(name)
+                raise OptionError(f"In GGUF, a tensor's type settles {flag}. Leave it out, and see --gguf-type.")
+        if self.max_shard_size != QuantizeOptions.max_shard_size:
+            raise OptionError("A GGUF model is one file. Leave --max-shard-size out, and cut it with llama-gguf-split.")
+        if self.gguf_type and self.target_size:
+            raise OptionError("--target-size chooses the type of each tensor. Leave out either it or --gguf-type.")
+        if not self.rounds and self.method != QuantizeOptions.method:
+            raise OptionError(f"--gguf-type {self.gguf_type} quantizes nothing. Leave --method out.")
 
     def _check_fixed_method(self) -> None:
         method, bits = f"--method {self.method}", FIXED_BITS[self.method]
@@ -79,8 +116,12 @@ class QuantizeOptions:
     def recipe(self) -> dict[str, Any]:
         """The options about the weights, as the report and the key of a saved run spell them."""
         same = ("method", "bits", "group_size", "format", "head_bits", "tuning_steps", "seed")
-        renamed = {"symmetric": self.sym, "target_bytes": self.target_size, "max_shard_bytes": self.max_shard_size}
+        renamed: dict[str, Any] = {"symmetric": self.sym, "target_bytes": self.target_size}
+        renamed["max_shard_bytes"] = self.max_shard_size
         later = {"for_engine": self.for_engine} if self.for_engine else {}  # unset, it leaves 0.1's keys as they were
+        if self.writes_gguf:
+            gguf_type = None if self.target_size else self.gguf_type or DEFAULT_GGUF_TYPE
+            renamed |= {"format": "gguf", "gguf_type": gguf_type}
         return {name: getattr(self, name) for name in same} | renamed | later
 
     def command(self, model_name: str) -> str:

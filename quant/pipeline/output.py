@@ -1,6 +1,6 @@
 """What the driver asks of the files that a format is written to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.report import QuantizationReport
+from nybble.quant.writers.shards import Entry
 
 
 class Output(Protocol):
@@ -30,7 +31,10 @@ class Output(Protocol):
     def encode(
         self, weights: Mapping[str, QuantizedWeight], unquantized: Mapping[str, Tensor], specs: Specs
     ) -> dict[str, Tensor]:
-        """A layer or the head, as it is saved until `write`. The names are those of the `LayerMapping`."""
+        """A layer, as it is saved until `write`. The names are those of the `LayerMapping`."""
+
+    def encode_table(self, name: str, slices: Iterable[QuantizedWeight], specs: Specs) -> list[Entry]:
+        """Likewise an embedding or the head. The slices may be read only as the entries are."""
 
     def write(self, encoded: Mapping[str, StoredTensor], specs: Specs, folder: Path) -> None: ...
 

@@ -4,12 +4,13 @@ Whatever cannot be written is refused when a plan is made, before any work.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from nybble.kernels.weights import QuantizedWeight
+from nybble.quant.calibration.activations import State, Stream
 from nybble.quant.calibration.mapping import Shapes
 from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.methods.catalog import METHODS
@@ -50,8 +51,8 @@ class QuantizePlan(ABC, Generic[SpecT]):
         """Of the embeddings and the head, as far as they are quantized."""
 
     @abstractmethod
-    def round_table(self, values: Tensor, spec: SpecT) -> QuantizedWeight:
-        """Some rows of one of those."""
+    def round_table(self, name: str, outputs: Callable[[], Stream[State]]) -> Iterator[QuantizedWeight]:
+        """One of those, in slices of rows. `outputs` are the last layer's, if the method runs the quantized model."""
 
     @abstractmethod
     def describe(self, spec: SpecT) -> dict[str, Any]:

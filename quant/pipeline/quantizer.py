@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nybble.errors import OptionError
 from nybble.kernels.gpu import gpu_problem
-from nybble.kernels.weights import QuantizedWeight, stack
+from nybble.kernels.weights import QuantizedWeight
 from nybble.models.tokenization.tokenizer import load_tokenizer
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, batch_windows
 from nybble.quant.calibration.chunker import Chunker
@@ -30,7 +30,9 @@ from nybble.quant.methods.experts import quantize_layer
 from nybble.quant.methods.task import Task
 from nybble.quant.pipeline.allocation import allocate_bits, check_target, predict_losses
 from nybble.quant.pipeline.disk import disk_bytes
+from nybble.quant.pipeline.file_destination import FileDestination
 from nybble.quant.pipeline.formats import open_format
+from nybble.quant.pipeline.gguf_plan import check_family
 from nybble.quant.pipeline.model_card import source_name
 from nybble.quant.pipeline.options import (
     BUNDLED_KEYWORD,
@@ -69,18 +71,20 @@ class Quantizer:
         self.options = options
         self.on_progress = on_progress
         self._generate_text = generate_text
-        self.destination = Destination(options.out)
+        self.destination = (FileDestination if options.writes_gguf else Destination)(options.out)
         self.device = choose_device(options.device)
         self.source = source = SourceModel(options.model)
         _refuse_if_quantized(source, options.model)
+        if options.writes_gguf:
+            check_family(source.config, source.files.name)
         self.model = LayerwiseModel(source, self.device, matmul_dtype(self.device))
-        self.plan, self.output = open_format(options, self.model)
         tokenizer = load_tokenizer(source.files, options.trust_remote_code)
+        self.plan, self.output = open_format(options, self.model, tokenizer)
         length = source.window_length(options.seq_len, DEFAULT_SEQ_LEN)
         self.chunker = Chunker(tokenizer, self.model.config.vocab_size, length, restarts=True)
         self.budget = self._budget()
         self._given_text = self._read_text()
-        self._layers = range(self.model.config.num_layers)
+        self._layers = range(self.model.config.num_layers if self.plan.units else 0)  # that are quantized
 
         # From here on the weights are needed, which may mean a download.
         self.plan.is_tied = source.loader.is_tied
@@ -111,7 +115,7 @@ class Quantizer:
 
     def _steps(self) -> Iterator[Step]:
         """A saved run knows only how many of these it has done, so their order is part of the stored state."""
-        count, method = len(self._layers), self.plan.method
+        count, method = self.model.config.num_layers, self.plan.method
         footprint, config = self.source.loader.footprint, self.model.config
         head_in_layers = config.vocab_size * config.hidden_size * count / footprint.weights_of(footprint.projections)
         tokens = self.text.used.num_tokens
@@ -180,13 +184,13 @@ class Quantizer:
             self.workspace.write_json(f"notes-{index}", {"notes": task.notes, "experts": experts})
 
     def _quantize_head(self) -> None:
-        weights: dict[str, QuantizedWeight] = {}
-        for name, spec in self.plan.table_specs.items():
-            slices = self.model.table_slices(name)
-            weight = stack([self.plan.round_table(values.cpu(), spec) for _, values in slices])
-            assert isinstance(weight, QuantizedWeight)
-            weights[name] = weight
-        self._save_weights("head", weights, {})
+        def slices(name: str) -> Iterator[QuantizedWeight]:
+            for weight in self.plan.round_table(name, partial(self._load_stream, "rough", len(self._layers))):
+                _finite({name: weight.float_scales()})
+                yield weight
+
+        tables = (self.output.encode_table(name, slices(name), self._specs) for name in self.plan.table_specs)
+        self.workspace.save_entries("head", [entry for entries in tables for entry in entries])
 
     def _write(self) -> None:
         names = [f"layer-{index}" for index in self._layers]
@@ -194,7 +198,7 @@ class Quantizer:
             names.append("head")
         self.output.write(ChainMap(*map(self.workspace.open, names)), self._specs, self.workspace.output)
         saved = [f"scales-{index}" for index in self._layers]
-        if all(map(self.workspace.has, saved)):  # nybble 0.1 kept none for the layers that it did
+        if saved and all(map(self.workspace.has, saved)):  # nybble 0.1 kept none for the layers that it did
             write_scales(ChainMap(*map(self.workspace.load, saved)), self.workspace.output)
 
     def _measure(self) -> None:
@@ -217,7 +221,7 @@ class Quantizer:
             divergence=comparison.divergence(),
             notes=[*notes, *fallback_notes(fallbacks, experts)],
             nybble_version=version("nybble"),
-            method=self.options.method,
+            method=self.options.method if plan.units else "none",
             format=plan.format,
             recipe=self.options.recipe(),
             grids={name: plan.describe(spec) for name, spec in {**self._specs, **plan.table_specs}.items()},
@@ -288,7 +292,7 @@ class Quantizer:
         return {name: note for layer in saved for name, note in layer.get(kind, {}).items()}
 
     def _save_weights(self, name: str, weights: dict[str, QuantizedWeight], unquantized: dict[str, Tensor]) -> None:
-        _finite({module: weight.scales for module, weight in weights.items()})
+        _finite({module: weight.float_scales() for module, weight in weights.items()})
         self.workspace.save(name, self.output.encode(weights, _finite(unquantized), self._specs))
 
     @cached_property

@@ -3,6 +3,7 @@
 No torch here: the web UI reads reports into these types.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -129,7 +130,9 @@ class QuantizationReport(AccuracyReport):
         if self.experts:
             counts = (_count_rounded(_in_layer(self.experts, layer).values()) for layer in layers)
             columns["Experts rounded by RTN"] = [str(count) for count in counts]
-        if self.recipe["target_bytes"]:
+        if self.format == "gguf" and self.grids:
+            columns["Types"] = [_types_in_layer(_in_layer(self.grids, layer)) for layer in layers]
+        elif self.recipe["target_bytes"]:
             by_layer = [_in_layer(self.grids, layer) for layer in layers]
             if all(len(grids) == 4 and next(iter(grids)).endswith("qkv_proj") for grids in by_layer):
                 cells = [" ".join(map(_brief, grids.values())) for grids in by_layer]
@@ -142,6 +145,10 @@ class QuantizationReport(AccuracyReport):
         return (*headers, *columns), [(*row, *more) for row, *more in zip(rows, *columns.values(), strict=True)]
 
     def _weights(self) -> str:
+        if self.format == "gguf":
+            counts = Counter(grid["type"] for grid in self.grids.values()).most_common()
+            tensors = ", ".join(f"{count} {name}" for name, count in counts)
+            return ": ".join(filter(None, (self.recipe["gguf_type"] or "A mix", tensors)))
         grids = [grid for name, grid in self.grids.items() if _layer_of(name) is not None]
         head = "; the head in 8 bits" if len(grids) < len(self.grids) else ""
         if any(grid != grids[0] for grid in grids):
@@ -188,6 +195,13 @@ def _layer_of(name: str) -> int | None:
 
 def _in_layer(named: Mapping[str, Any], layer: int) -> dict[str, Any]:
     return {name: value for name, value in named.items() if _layer_of(name) == layer}
+
+
+def _types_in_layer(grids: Mapping[str, dict[str, Any]]) -> str:
+    """Of a GGUF file: the commonest, and the tensors that have another."""
+    [(usual, _)] = Counter(grid["type"] for grid in grids.values()).most_common(1)
+    others = (f"{name.split('.')[-2]} {grid['type']}" for name, grid in grids.items() if grid["type"] != usual)
+    return ", ".join([usual, *others])
 
 
 def _brief(grid: dict[str, Any]) -> str:

@@ -47,7 +47,10 @@ class Workspace:
         write_json(self.folder / f"{name}.json", {"version": STATE_VERSION, **content})
 
     def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
-        write_safetensors(self.folder / f"{name}.safetensors", [Entry.of(*pair) for pair in tensors.items()])
+        self.save_entries(name, [Entry.of(*pair) for pair in tensors.items()])
+
+    def save_entries(self, name: str, entries: Sequence[Entry]) -> None:
+        write_safetensors(self.folder / f"{name}.safetensors", entries)
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.safetensors").is_file()
@@ -98,15 +101,7 @@ class Destination:
         self.path = Path(os.path.realpath(expand_user(path)))
         self.partial = self.path.parent / f"{self.path.name}.partial"
         with self._explained():
-            if _is_taken(self.path):
-                raise OptionError(
-                    f"{self.path} already exists, and nybble overwrites nothing. Give a new or empty folder."
-                )
-            if self.path.is_mount() or self.path == Path.cwd():
-                raise OptionError(
-                    f"{self.path} is a mount point or the current folder, so a finished model cannot be moved into "
-                    f"its place. Give a new folder inside it, such as {self.path / 'model'}."
-                )
+            self._check_place()
             if _is_taken(self.partial) and not (self.partial / MARKER).is_file():
                 raise OptionError(
                     f"{self.partial} is in the way, and is not nybble's. Move it, or choose another output folder."
@@ -136,6 +131,15 @@ class Destination:
             for folder in filter(Path.is_dir, list(self.partial.iterdir())):
                 shutil.rmtree(folder)
         shutil.rmtree(self.partial, ignore_errors=True)
+
+    def _check_place(self) -> None:
+        if _is_taken(self.path):
+            raise OptionError(f"{self.path} already exists, and nybble overwrites nothing. Give a new or empty folder.")
+        if self.path.is_mount() or self.path == Path.cwd():
+            raise OptionError(
+                f"{self.path} is a mount point or the current folder, so a finished model cannot be moved into "
+                f"its place. Give a new folder inside it, such as {self.path / 'model'}."
+            )
 
     def _move_in(self, output: Path) -> None:
         """A folder can replace only an empty one, so whatever appeared there meanwhile is safe."""

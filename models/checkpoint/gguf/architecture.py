@@ -42,7 +42,11 @@ class Change:
     rows: Tensor | None = None
     columns: Tensor | None = None
     values: Callable[[Tensor], Tensor] | None = None  # of a parameter
+    to_file: Callable[[Tensor], Tensor] | None = None  # the inverse of that
     shape: tuple[int, ...] | None = None  # a parameter's in the file
+
+
+DECAYS = Change(values=lambda decay: decay.neg().log(), to_file=lambda log: log.exp().neg())  # of A_log
 
 
 @dataclass(frozen=True)

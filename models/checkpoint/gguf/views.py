@@ -44,10 +44,7 @@ class _Views:
         self._tensor_names = {**TENSOR_NAMES, **architecture.tensor_names}
         self._changes = architecture.changes(model.config)
         self._parameters: set[str] = set()  # the names in the file
-        self.paths: dict[nn.Module, str] = {model: ""}
-        for parent in model.modules():
-            for name, child in parent.named_children():
-                self.paths.setdefault(child, vars(child).get("path") or f"{self.paths[parent]}.{name}".lstrip("."))
+        self.paths = tree_paths(model)
         self._module_at = {path: module for module, path in self.paths.items()}
 
     def add(self, path: str, module: nn.Module) -> None:
@@ -66,12 +63,10 @@ class _Views:
 
     def _parameter(self, path: str, attribute: str, shape: Shape, offset: float) -> StoredTensor:
         """A file has each norm weight as it multiplies, where the original may have it less an `offset`."""
-        own_path = f"{path}.{attribute}"
-        is_named = within_layer(own_path) in self._tensor_names
-        names = self._names_of(own_path) if is_named else [f"{stem}.{attribute}" for stem in self._names_of(path)]
+        names = parameter_names(path, attribute, self._tensor_names)
         name = next((name for name in names if name in self._store.tensors), names[0])
         self._parameters.add(name)
-        change = self._change_of(own_path)
+        change = self._change_of(f"{path}.{attribute}")
         stored_shape = change.shape or shape
         stored = self._floats(_rows_of(self._take(name, stored_shape), 0, math.prod(stored_shape[:-1])))
 
@@ -177,6 +172,21 @@ class _Views:
 
     def _change_of(self, path: str) -> Change:
         return self._changes.get(within_layer(path), Change())
+
+
+def tree_paths(model: CausalLM) -> dict[nn.Module, str]:
+    paths: dict[nn.Module, str] = {model: ""}
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            paths.setdefault(child, vars(child).get("path") or f"{paths[parent]}.{name}".lstrip("."))
+    return paths
+
+
+def parameter_names(path: str, attribute: str, tensor_names: Mapping[str, str | Sequence[str]]) -> list[str]:
+    """A family names the parameter itself, or its module."""
+    if within_layer(own_path := f"{path}.{attribute}") in tensor_names:
+        return names_in_file(own_path, tensor_names)
+    return [f"{stem}.{attribute}" for stem in names_in_file(path, tensor_names)]
 
 
 def names_in_file(path: str, tensor_names: Mapping[str, str | Sequence[str]]) -> list[str]:

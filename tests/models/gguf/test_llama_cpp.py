@@ -36,6 +36,7 @@ def run(program, *arguments):
         pytest.skip(f"{program} is not built")
     result = subprocess.run([found, *map(str, arguments)], capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stderr[-2000:]
+    return result.stdout
 
 
 def add_prediction_layer(tensors):

@@ -1,0 +1,1 @@
+"""Writing GGUF files: the reader in `models.checkpoint.gguf`, run backwards."""
