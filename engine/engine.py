@@ -121,6 +121,7 @@ class Engine:
             sampling_defaults=generation.sampling,
             has_tokenizer=self.tokenizer is not None,
             weights=target.quantization or target.reader.format_name,
+            bits=target.footprint.bits,
             end_token_ids=generation.end_token_ids,
             length_defaults=generation.lengths,
             max_new_tokens=overrides.get("max_new_tokens"),

@@ -123,6 +123,7 @@ class EngineInfo:
     vision: "VisionInfo | None" = None  # of a model that can see
     why_blind: str = NO_TOWER
     pooling: PoolingInfo | None = None
+    bits: float = 16  # of the weights' codes, on average
 
     @property
     def generates(self) -> bool:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 
@@ -38,6 +39,13 @@ class Footprint:
     @property
     def num_weights(self) -> int:
         return self.weights_of(self.specs)
+
+    @property
+    def bits(self) -> float:
+        """Of a code, as the mean over the quantized projections, or over all if none is. Scales do not count."""
+        specs = [spec for linear in self.projections for spec in self.specs[linear]]
+        specs = [spec for spec in specs if spec.kind != "dense"] or specs
+        return fmean([spec.bits for spec in specs], [spec.out_features * spec.in_features for spec in specs])
 
     def bytes_of(self, linears: Iterable[Linear]) -> int:
         counts = Counter((spec, linear.has_bias) for linear in linears for spec in self.specs[linear])

@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+import gguf
 import numpy as np
 
 from tests.gguf_files import write_gguf
@@ -12,8 +13,8 @@ LAYER = "application/vnd.ollama.image."
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def write_model(path, seed=0, **options):
-    """A one-layer Llama in float16. With `split_max_tensors=6`, in two parts."""
+def write_model(path, seed=0, weight_type=None, **options):
+    """A one-layer Llama in float16, or in ggml's `weight_type`. With `split_max_tensors=6`, in two parts."""
     vocabulary, random = byte_level(), np.random.default_rng(seed)
     settings = {"block_count": 1, "context_length": 128, "embedding_length": 64, "feed_forward_length": 64}
     settings |= {"attention.head_count": 2, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-5}
@@ -23,6 +24,11 @@ def write_model(path, seed=0, **options):
     shapes |= {f"blk.0.attn_{name}": (64, 64) for name in ("q", "k", "v", "output")}
     shapes |= {f"blk.0.ffn_{name}": (64, 64) for name in ("gate", "up", "down")}
     tensors = {f"{name}.weight": random.normal(0, 0.1, shape).astype(np.float16) for name, shape in shapes.items()}
+    if weight_type:
+        kind = gguf.GGMLQuantizationType[weight_type]
+        tensors = {
+            name: (gguf.quantize(values.astype(np.float32), kind), weight_type) for name, values in tensors.items()
+        }
     tensors |= {f"{name}_norm.weight": np.ones(64, np.float32) for name in ("output", "blk.0.attn", "blk.0.ffn")}
     path.parent.mkdir(parents=True, exist_ok=True)
     return write_gguf(path, metadata, tensors, **options)

@@ -102,7 +102,8 @@ def remove(
 def _row(model: "StoredModel") -> tuple[str, ...]:
     name = f"{model.name} --revision {model.revision}" if model.revision else model.name
     modified = f"{model.modified.astimezone():%Y-%m-%d}"
-    cells = name, f"{model.format} {model.quantization}", format_bytes(model.size_bytes), modified, str(model.path)
+    kind = model.quantization if model.base is None else "LoRA"
+    cells = name, f"{model.format} {kind}", format_bytes(model.size_bytes), modified, str(model.path)
     return tuple(map(printable, cells))
 
 

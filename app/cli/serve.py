@@ -72,9 +72,10 @@ def source_of(model: str, folder: Path) -> str:
 
     if os.path.isdir(model) or os.path.isfile(model):  # noqa: PTH112, PTH113
         return model
-    files = [name for name, path in models_in(folder).items() if path.is_file()]
+    stored = models_in(folder)
+    files = [name for name, path in stored.items() if path.is_file()]
     is_gguf = any(PurePath(model) in (PurePath(name), PurePath(name).parent) for name in files if model)
-    is_stored = is_gguf or os.path.isfile(folder / model / "config.json")  # noqa: PTH113
+    is_stored = is_gguf or model in stored or os.path.isfile(folder / model / "config.json")  # noqa: PTH113
     return str(folder / model) if is_stored else model
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -58,6 +58,8 @@ class ModelEntry:
 class Catalog:
     def __init__(self, first: ModelEntry, models_dir: Path | None = None, allowed: Sequence[str] = ()) -> None:
         self.first, self.models_dir = first, models_dir
+        # Each gives the models that some work needs, by their names, with why they cannot be removed now.
+        self.claims: list[Callable[[], Mapping[str, str]]] = []
         self._added = {source: self.entry(source, source) for source in allowed} | {first.name: first}
         for name in filter(first.adapter_called, (*self._added, *first.aliases)):
             raise OptionError(f"--lora-modules has an adapter called {name!r}, as a model is. Give it another name.")

@@ -5,6 +5,7 @@ It uses no network and no torch, and reads next to nothing of any weights.
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nybble.errors import CheckpointError
+from nybble.models.checkpoint.adapter_source import BASE_KEY, base_name
 from nybble.models.checkpoint.file_names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -22,6 +24,7 @@ from nybble.models.checkpoint.file_names import (
     QUANTIZATION_FILES,
     WEIGHTS_SUFFIXES,
     gguf_parts,
+    is_model_weights,
 )
 from nybble.models.checkpoint.gguf.header import read_architecture
 from nybble.models.checkpoint.gguf_choice import (
@@ -43,6 +46,7 @@ NOT_FOR_NYBBLE = re.compile("bert|embed|encoder|clip|whisper|image|video|^(flux|
 ENCODER_FILES = ("bert", "nomic-bert")
 FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 GGUF_PATTERNS = ["*/" * depth + GGUF_GLOB for depth in range(4)]  # down to org/model/Q4_K_M/part.gguf
+CONFIG_PATTERNS = ["*/" * depth + file_name for depth in (1, 2) for file_name in ("config.json", ADAPTER_CONFIG)]
 
 Place = Literal["folder", "hub", "ollama"]
 
@@ -60,6 +64,7 @@ class StoredModel:
     quantization: str  # such as Q4_K_M, GPTQ or BF16. Empty if the files do not say
     revision: str | None = None  # of one in the hub cache that is not on the main branch
     pools: bool = False  # it makes embeddings or scores, as far as a quick look tells
+    base: str | None = None  # of a LoRA adapter: the model that it was trained on. Empty if its files do not say
 
     @property
     def source(self) -> str:
@@ -85,7 +90,7 @@ def list_models(
 
 
 def models_in(models_dir: Path | None) -> dict[str, Path]:
-    """By its path within the folder: each checkpoint, as `model` or `org/model`, and each GGUF file."""
+    """By its path within the folder: each checkpoint or adapter, as `model` or `org/model`, and each GGUF file."""
     if models_dir is None:
         return {}
 
@@ -93,7 +98,7 @@ def models_in(models_dir: Path | None) -> dict[str, Path]:
         return {path.relative_to(models_dir).as_posix() for pattern in patterns for path in models_dir.glob(pattern)}
 
     files = [name for name in gguf_models(names(GGUF_PATTERNS)) if not (models_dir / name).is_dir()]
-    configured = {name.removesuffix("/config.json") for name in names(("*/config.json", "*/*/config.json"))}
+    configured = {name.rpartition("/")[0] for name in names(CONFIG_PATTERNS)}
     folders = [name for name in configured if "/." not in f"/{name}" and name.rpartition("/")[0] not in configured]
     for folder in [name for name in folders if any(file.startswith(f"{name}/") for file in files)]:
         if not has_transformers_model(_names_in(models_dir / folder)):
@@ -155,6 +160,10 @@ def describe_path(name: str, path: Path) -> StoredModel:
 def is_for_nybble(folder: Path) -> bool:
     """Other programs keep their classifiers and translators in the same cache."""
     config = _json_of(folder / "config.json")
+    if not config:  # an adapter, or a model whose config is damaged
+        adapter = _json_of(folder / ADAPTER_CONFIG)
+        is_adapter = adapter.get(BASE_KEY) and adapter.get("task_type") in ("CAUSAL_LM", None)
+        return bool(is_adapter) or os.path.lexists(folder / "config.json")
     if _pools(folder, config):
         return True
     if not (named := config.get("architectures")):
@@ -172,7 +181,8 @@ def _pools(folder: Path, config: dict[str, Any]) -> bool:
 def _whole_models(repo: CachedRepo, commit: str) -> Iterator[tuple[str, Path]]:
     snapshot = repo.snapshot(commit)
     file_names = files_in(snapshot)
-    if "config.json" in file_names and is_for_nybble(snapshot) and _has_all_weights(snapshot):
+    is_adapter = _is_adapter(file_names) and any(file in file_names for file in ADAPTER_WEIGHTS)
+    if is_for_nybble(snapshot) and (is_adapter or ("config.json" in file_names and _has_all_weights(snapshot))):
         yield repo.name, snapshot
     if cached := gguf_models(file_names):
         models = gguf_models(repo.known_files(commit))
@@ -194,7 +204,19 @@ def _describe_folder(name: str, folder: Path) -> StoredModel:
         family=str(config.get("model_type") or ""),
         quantization=_quantization_in(config, file_names),
         pools=_pools(folder, config),
+        base=_base_of(folder) if _is_adapter(file_names) else None,
     )
+
+
+def _is_adapter(file_names: Sequence[str]) -> bool:
+    """One that lies beside a whole model is a part of that."""
+    return ADAPTER_CONFIG in file_names and not any(map(is_model_weights, file_names))
+
+
+def _base_of(adapter: Path) -> str:
+    with suppress(CheckpointError):
+        return base_name(Source(str(adapter))) or ""
+    return ""
 
 
 def _quantization_in(config: dict[str, Any], file_names: Sequence[str]) -> str:

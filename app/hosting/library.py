@@ -57,7 +57,7 @@ class Library:
         self._download_dir = catalog.first.options.download_dir
 
     def models(self, with_pooling: bool = False) -> list[LocalModel]:
-        """The web UI chats, so it is offered no embedding models or rerankers from those two places."""
+        """Embedding models and rerankers from those two places come only `with_pooling`."""
         found = []
         for entry in self._catalog.entries():
             if stored := describe(entry.source, entry.options.revision, self._download_dir):
@@ -74,7 +74,7 @@ class Library:
         return found
 
     def find(self, name: object) -> LocalModel:
-        if found := next((model for model in self.models() if model.name == name), None):
+        if found := next((model for model in self.models(with_pooling=True) if model.name == name), None):
             return found
         message = f"There is no model {str(name)[:200]!r} on this machine." if name else "Choose a model."
         raise RequestError(message, "model", "model_not_found")

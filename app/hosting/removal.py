@@ -16,7 +16,7 @@ from nybble.errors import CheckpointError, RequestError
 from nybble.models.checkpoint.file_names import gguf_parts
 from nybble.models.checkpoint.gguf_choice import files_tagged, gguf_models, has_transformers_model, is_gguf_name, tag_of
 from nybble.models.checkpoint.hub_cache import MAIN, CachedRepo, Folder, cached_repos, split_hub_name
-from nybble.models.checkpoint.ollama import find_manifest
+from nybble.models.checkpoint.ollama import find_manifest, stores
 from nybble.quant.cache_folders import folders_of
 from nybble.user_folders import expand_user
 
@@ -37,6 +37,11 @@ class Removal:
         """What it frees. A file that has another hard link frees nothing."""
         statuses = [file.lstat() for path in (*self.paths, *self.converted) for file in _files_under(path)]
         return sum(status.st_size for status in statuses if status.st_nlink == 1)
+
+    @property
+    def real_paths(self) -> list[Path]:
+        """With no link on the way to them. One that is itself a link stays so."""
+        return [path.parent.resolve() / path.name for path in self.paths]
 
     def carry_out(self) -> None:
         try:
@@ -77,7 +82,16 @@ def plan_removal(
             f"{removal.name} is reached through a link, and lies in {outside[0].parent.resolve()}. "
             "nybble removes nothing there."
         )
+    for store in map(Path.resolve, stores()):
+        if any(overlap(store, path) for path in removal.real_paths):
+            raise RequestError(
+                f"{removal.name} shares its place with Ollama's store, {store}, which nybble only reads."
+            )
     return removal
+
+
+def overlap(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def _from_models_folder(name: str, models_dir: Path | None) -> Removal | None:
@@ -115,7 +129,7 @@ def _from_hub_cache(name: str, download_dir: Folder | None, revision: str | None
         return None
     repo = min(repos, key=lambda repo: repo.name != repository)
     commits = [commit for commit in repo.commits() if revision is None or commit == repo.commit_of(revision)]
-    held = {commit: _held_files(repo, commit) for commit in repo.commits()}
+    held = {commit: held_files(repo, commit) for commit in repo.commits()}
     found = _files_of_model(repo, commits, {file_name for commit in commits for file_name in held[commit]}, tag)
     if found is None:
         return None
@@ -152,7 +166,7 @@ def _files_of_model(
     return (names[0], set(gguf_parts(fitting[0]))) if fitting else None
 
 
-def _held_files(repo: CachedRepo, commit: str) -> set[str]:
+def held_files(repo: CachedRepo, commit: str) -> set[str]:
     """Also those whose download was interrupted, and those whose blob has gone."""
     snapshot = repo.snapshot(commit)
     linked = {path.relative_to(snapshot).as_posix() for path in _files_under(snapshot)}

@@ -1,7 +1,10 @@
-"""Times and divergences as people read them."""
+"""Times, precisions and divergences as people read them."""
+
+from nybble.app.hosting.library import QUANTIZATIONS
 
 # The largest KL divergence, in nats per token, that still deserves each phrase.
 CLOSENESS = ((0.01, "practically the same"), (0.1, "close"), (0.3, "noticeably different"))
+FORMATS = {"gptq": "GPTQ", "awq": "AWQ", "fp8": "FP8", "gguf": "GGUF"}
 
 
 def format_duration(seconds: float) -> str:
@@ -19,6 +22,18 @@ def format_duration(seconds: float) -> str:
 def time_left(seconds: float | None) -> str:
     """To end a sentence with."""
     return f", about {format_duration(seconds)} left" if seconds and seconds >= 1 else ""
+
+
+def format_name(format: str) -> str:
+    name = format.partition(" (")[0]
+    return FORMATS.get(name, name)
+
+
+def format_precision(weights: str, bits: float) -> str:
+    """Such as 4-bit GPTQ. `weights` is a checkpoint's format, or a value of --quantization."""
+    if weights in QUANTIZATIONS:
+        return QUANTIZATIONS[weights]
+    return f"{round(bits, 1):g}-bit {'' if weights == 'plain' else format_name(weights)}".strip()
 
 
 def closeness(kl: float) -> str:

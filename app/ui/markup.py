@@ -1,6 +1,7 @@
 """HTML in which all text is escaped, and the few pieces that several tabs draw."""
 
 import html
+import time
 from collections.abc import Iterable, Sequence
 
 
@@ -31,11 +32,13 @@ def tag(name: str, *children: Content, **attributes: object) -> Html:
     return Html(f"<{element}{''.join(spelled)}>{joined(*children)}</{element}>")
 
 
-def button(label: str, action: str, name: str, is_primary: bool = False, question: str | None = None) -> Html:
-    """Within a `panel`, a click sends `action` and `name` to the server, once any `question` is confirmed."""
-    kind = "button.ny-button.primary" if is_primary else "button.ny-button"
+def button(label: str, action: str, name: str, kind: str = "", question: str | None = None) -> Html:
+    """Within a `panel`, a click sends `action` and `name` to the server, once any `question` is confirmed.
+
+    `kind` may be primary, quiet or danger.
+    """
     data = {"data_action": action, "data_name": name, "data_question": question}
-    return tag(kind, label, type="button", aria_label=f"{label} {name}", **data)
+    return tag(f"button.ny-button.{kind}", label, type="button", aria_label=f"{label} {name}", **data)
 
 
 def badge(text: str, tone: str = "") -> Html:
@@ -71,6 +74,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 def section(title: str, remark: str | None, rows: Sequence[Html]) -> Html:
     heading = tag("div.ny-heading", tag("h3", title), tag("span.ny-dim", remark))
     return tag("section.ny-section", heading, tag("div.ny-rows", rows)) if rows else Html()
+
+
+def question(title: str, details: Content, answer: Html) -> Html:
+    """Within a `panel` it opens as a modal dialog, each time anew. `answer` is the button that goes ahead."""
+    cancel = tag("button.ny-button", "Cancel", type="button", autofocus="")
+    parts = tag("h3", title), details, tag("div.ny-actions", cancel, answer)
+    return tag("dialog.ny-dialog", parts, aria_label=title, data_asked=time.monotonic_ns())
 
 
 def row(name: str, badges: Content, details: Content, actions: Content) -> Html:

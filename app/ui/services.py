@@ -2,6 +2,7 @@
 
 from nybble.app.hosting.library import NEEDS_KEY, Library
 from nybble.app.hosting.model_manager import ModelManager
+from nybble.app.hosting.remover import Remover
 from nybble.app.ui.background import Background
 from nybble.app.ui.chat.attachments import Attachments
 from nybble.app.ui.chat.room import ChatRoom
@@ -22,12 +23,14 @@ class Services:
         self.library = Library(catalog, shows_hub_cache=may_manage)
         self.sizes = SizeEstimator(manager)
         self.switch = Switch(manager, self.library, self.sizes)
-        self.downloads = Downloads(catalog.first.options)
+        self.downloads = Downloads(catalog.entry("", "").options, self.sizes)
         self.jobs = QuantizeJobs(catalog.models_dir, self.library)
         self.chats = ChatRoom(manager, ChatStore(catalog.models_dir))
         self.attachments = Attachments(manager)
         self.comparisons: dict[str | None, Background] = {}  # by the session that watches it
         self.history = History(manager)
+        self.remover = Remover(manager, self.library)
+        catalog.claims += [self.downloads.claims, self.jobs.claims]
 
     def check_may_manage(self) -> None:
         """Every handler that would change the models calls this first."""

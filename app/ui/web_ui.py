@@ -1,4 +1,4 @@
-"""The web UI: five tabs from Gradio's own components, on the app that serves the API."""
+"""The web UI: six tabs from Gradio's own components, on the app that serves the API."""
 
 from pathlib import Path
 
@@ -7,14 +7,15 @@ from fastapi import FastAPI
 from starlette.middleware import Middleware
 
 from nybble.app.api.ollama.routes import PROBE_ANSWER
-from nybble.app.hosting.library import QUANTIZATIONS, short_name
+from nybble.app.hosting.library import short_name
 from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.ui.access import RouteFilter
+from nybble.app.ui.api.tab import ApiTab
 from nybble.app.ui.chat.tab import ChatTab
 from nybble.app.ui.compare.tab import CompareTab
+from nybble.app.ui.formatting import format_precision
 from nybble.app.ui.markup import Html, tag
 from nybble.app.ui.models.tab import ModelsTab
-from nybble.app.ui.models.view import format_name
 from nybble.app.ui.monitor.tab import MonitorTab
 from nybble.app.ui.quantize.tab import QuantizeTab
 from nybble.app.ui.services import Services
@@ -86,6 +87,8 @@ def _build(services: Services) -> gr.Blocks:
                 CompareTab(services, tab)
             with gr.Tab("Monitor"):
                 MonitorTab(services)
+            with gr.Tab("API") as tab:
+                ApiTab(services, tab)
     blocks.max_threads = MAX_EVENTS
     blocks.queue(api_open=False)
     # Gradio would look for work a thousand times a second, which takes a tenth of a core from an idle server.
@@ -103,8 +106,7 @@ def _header(manager: ModelManager | None = None, is_comparing: bool = False) -> 
 def _status(manager: ModelManager, is_comparing: bool) -> Html:
     model, state = manager.current.model, manager.current.state
     if state == "ready" and model:
-        weights, stats = model.info.weights, manager.current.stats()
-        precision = QUANTIZATIONS.get(weights) or format_name(weights)
+        precision, stats = format_precision(model.info.weights, model.info.bits), manager.current.stats()
         details = f"{precision} · {format_bytes(stats['weight_bytes'])} · {model.context:,} tokens of context"
     elif state == "unloaded" and is_comparing:
         details = "Paused for a comparison"

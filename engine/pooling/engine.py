@@ -67,6 +67,7 @@ class PoolingEngine:
             sampling_defaults={},
             has_tokenizer=tokenizer is not None,
             weights=loaded.quantization or loaded.reader.format_name,
+            bits=loaded.footprint.bits,
             end_token_ids=frozenset(),
             pooling=PoolingInfo(loaded.pooling, loaded.output_size),
         )

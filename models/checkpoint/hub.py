@@ -168,8 +168,15 @@ class HubSource(Source):
         return self._sizes[file_name]
 
     def read_into(self, file_name: str, offset: int, buffer: memoryview) -> None:
-        if self.is_local(file_name):
-            return super().read_into(file_name, offset, buffer)
+        if not self.is_local(file_name):
+            if self.read_in_place(file_name, offset, buffer):
+                return
+            log.info("The hub does not serve parts of files.")
+            self._download_weights = True
+        super().read_into(file_name, offset, buffer)
+
+    def read_in_place(self, file_name: str, offset: int, buffer: memoryview) -> bool:
+        """False if the hub would send the whole file."""
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
         timeout_s = constants.HF_HUB_DOWNLOAD_TIMEOUT
         try:
@@ -177,12 +184,9 @@ class HubSource(Source):
                 hf_raise_for_status(reply)
                 if reply.status_code == 206:
                     buffer[:] = reply.read()
-                    return None
+                return reply.status_code == 206
         except Exception as error:
             raise self._failure(file_name, error) from None
-        log.info("The hub does not serve parts of files.")
-        self._download_weights = True
-        return super().read_into(file_name, offset, buffer)
 
     def num_arrived(self, file_name: str) -> int:
         """The bytes that need not be downloaded."""
@@ -484,6 +488,17 @@ class HubSource(Source):
             f"{self.describe(file_name)} {state}, and downloading it failed: {_first_line(error)} "
             "Check the network and the free disk space, and try again."
         )
+
+
+class HubRepository(HubSource):
+    """Before one of its GGUF models is chosen."""
+
+    def __init__(self, name: str, download_dir: Folder | None = None) -> None:
+        self.gguf_models: list[str] = []  # none, if its name means a model in transformers' layout
+        super().__init__(name, download_weights=False, on_download=lambda *_: None, download_dir=download_dir)
+
+    def _choose_gguf(self, models: list[str], tag: str | None) -> None:
+        self.gguf_models = models
 
 
 def _holds_weights(file_name: str) -> bool:

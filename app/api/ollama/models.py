@@ -5,7 +5,6 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from nybble.app.api.protocol import Json
@@ -14,7 +13,7 @@ from nybble.app.hosting.download import MAX_PULLS, pull
 from nybble.app.hosting.inventory import StoredModel, describe
 from nybble.app.hosting.library import NEEDS_KEY, Library
 from nybble.app.hosting.model_manager import ModelManager
-from nybble.app.hosting.removal import plan_removal
+from nybble.app.hosting.remover import Remover
 from nybble.display import format_names
 from nybble.errors import CheckpointError, RequestError
 from nybble.models.checkpoint.hub_cache import hub_name_in, split_hub_name
@@ -36,12 +35,6 @@ class ListedModel(NamedTuple):
     @property
     def digest(self) -> str:
         return self.stored.digest if self.stored else _digest(self.entry.source)
-
-    def lies_in(self, paths: list[Path]) -> bool:
-        if self.stored is None:
-            return False
-        own = self.stored.path.resolve()
-        return any(own.is_relative_to(path) or path.is_relative_to(own) for path in paths)
 
 
 def tagged(name: str) -> str:
@@ -116,17 +109,8 @@ class OllamaModels:
 
     async def delete(self, name: str) -> None:
         self._check_may_manage()
-        manager, catalog = self._manager, self._manager.catalog
         _, entry, stored = await self.find(name, takes_short_names=False)
-        if stored and stored.place == "ollama":
-            raise RequestError(f"{stored.name} is in Ollama's store, which nybble only reads. Ask Ollama's own server.")
-        removal = await asyncio.to_thread(plan_removal, entry.source, catalog.models_dir, entry.options.download_dir)
-        paths = [path.resolve() for path in removal.paths]
-        gone = [model.entry for model in await self.listed() if model.entry == entry or model.lies_in(paths)]
-        if any(other.name == catalog.first.name for other in gone):
-            raise RequestError(f"The server was started with {removal.name}. Stop it, and run `nybble rm`.", "model")
-        async with manager.withdrawing(gone):
-            await asyncio.to_thread(removal.carry_out)
+        await Remover(self._manager, self._library).remove(stored or entry.source)
 
     def _check_may_manage(self) -> None:
         if not self._may_manage:

@@ -17,6 +17,7 @@ from nybble.app.ui.wiring import listen, panel, whole_number
 from nybble.errors import RequestError
 
 PRECISIONS = {STORED: "As stored", **QUANTIZATIONS}
+USUAL_PRECISIONS = {"A": STORED, "B": "int4"}
 PROMPT = "Explain in three sentences why the sky is blue."
 MAX_TOKENS = 512
 REDRAW_S = 0.3
@@ -29,7 +30,7 @@ class CompareTab:
         choices = []
         with gr.Column(visible=may_manage):
             with gr.Row():
-                for letter, usual in (("A", STORED), ("B", "int4")):
+                for letter, usual in USUAL_PRECISIONS.items():
                     with gr.Column(min_width=300), gr.Row():
                         choices += [_model(letter), _precision(letter, usual)]
             with gr.Row():
@@ -37,19 +38,22 @@ class CompareTab:
                 length = gr.Slider(1, MAX_TOKENS, 96, step=1, label="Tokens to write", min_width=200, buttons=[])
             start, stop = gr.Button("Run both", variant="primary"), gr.Button("Stop comparing", visible=False)
         result = panel(value=note(view.BEFORE if may_manage else NEEDS_KEY), elem_id="comparison")
-        listen([tab.select], self.offer_models, choices, choices)
+        served = gr.Textbox(visible=False)  # when the choices were last offered
+        listen([tab.select], self.offer_models, [served, *choices], [served, *choices])
         for model, precision in (choices[:2], choices[2:]):
             listen([model.input], self.offer_precisions, [model, precision], precision, trigger_mode="always_last")
         listen([start.click, prompt.submit], self.run_both, [prompt, length, *choices], [result, start, stop])
         listen([stop.click], self.stop_comparing, None, [start, stop])
 
-    async def offer_models(self, *chosen: Any) -> list[Any]:
-        """At first, the served model against its original."""
+    async def offer_models(self, served_before: str, *chosen: Any) -> list[Any]:
+        """The served model against its original. A visitor's own choice stays until another model is served."""
         models = await asyncio.to_thread(self._services.library.models)
-        names = [model.name for model in models]
+        names = [model.name for model in models if not model.stored.pools]
         served = self._services.manager.entry.name
-        changes = []
         original = await asyncio.to_thread(original_of, served, models)
+        if served != served_before:
+            chosen = (None, USUAL_PRECISIONS["A"], None, USUAL_PRECISIONS["B"])
+        changes: list[Any] = [served]
         for (name, precision), usual in ((chosen[:2], original), (chosen[2:], served)):
             name = next((candidate for candidate in (name, usual, served, *names) if candidate in names), None)
             changes.append(gr.update(choices=[(short_name(known), known) for known in names], value=name))

@@ -1,6 +1,7 @@
 """What each model would take at each precision. A child process works it out, and this keeps the answers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,8 @@ from nybble.errors import NybbleError
 WORKER = "nybble.app.ui.models.sizes_worker:run"
 AUTOMATIC = "auto"
 USEFUL_CONTEXT = 4096
+# A token reads every weight once, and a CPU reads some 20 GB a second: beyond this it falls behind a reader.
+MAX_BYTES_FOR_A_CPU = 3e9
 ListedModel = LocalModel | Suggestion
 
 
@@ -22,7 +25,9 @@ ListedModel = LocalModel | Suggestion
 class SizeQuery:
     source: str
     options: EngineOptions  # with no quantization
-    config: dict[str, Any] | None = None  # of a model that is not on disk
+    suggestion: Suggestion | None = None  # it is sized by its shape alone
+    chat_template: str | None = None
+    wants_abilities: bool = True  # they need the tokenizer, which takes seconds
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,14 @@ class Fit:
 @dataclass(frozen=True)
 class SizeEstimate:
     problem: str | None = None  # why it cannot run at all
+    is_damaged: bool = False  # that problem may go with a fresh copy of its files
     format: str = ""
+    bits: float = 16
     num_weights: int = 0
     stored_bytes: int = 0
     has_chat_template: bool = True
+    abilities: tuple[str, ...] = ()
+    pools: bool = False  # it makes embeddings or scores
     context: int = 0
     context_note: str = ""  # why that is less than the model was made for
     free_bytes: int = 0
@@ -52,6 +61,10 @@ class SizeEstimate:
     def is_whole(self, precision: str) -> bool:
         """It has a useful context with all of its weights on the device."""
         return self.is_roomy(precision) and not self.fits[precision].offloaded_bytes
+
+    def is_brisk(self, precision: str) -> bool:
+        """It keeps up with a reader."""
+        return self.is_on_gpu or self.fits[precision].weight_bytes <= MAX_BYTES_FOR_A_CPU
 
     def precision_for(self, wanted: str) -> str:
         """Automatic is 8 bits, which lose next to nothing and run faster, unless only 4 bits leave a useful context.
@@ -86,8 +99,8 @@ class SizeEstimator:
             self._pending = Background(self._ask(unknown))
 
     async def wait_for(self, model: ListedModel) -> SizeEstimate:
-        if self._pending and not self.estimate(model):
-            await self._pending.wait()
+        while self._pending and self._pending.is_running and not self.estimate(model):
+            await self._pending.wait(0.1)
         while _key(model) not in self._known:
             await self._ask([model])
         return self._known[_key(model)]
@@ -95,22 +108,33 @@ class SizeEstimator:
     def forget(self) -> None:
         self._known.clear()
 
-    async def _ask(self, models: Sequence[ListedModel]) -> None:
-        arguments = {"queries": [self._query(model) for model in models], "held_bytes": self._held_bytes()}
-        unanswered = iter(models)
+    def forget_problems(self) -> None:
+        self._known = {key: estimate for key, estimate in self._known.items() if not estimate.problem}
+
+    async def answers(self, queries: Sequence[SizeQuery], is_offline: bool) -> AsyncGenerator[SizeEstimate, None]:
+        """If the child dies, the model that it was at is blamed, and no more answers come."""
+        arguments = {"queries": queries, "held_bytes": self._held_bytes()}
         try:
-            async with start_work(WORKER, arguments, environment={"HF_HUB_OFFLINE": "1"}) as child:
+            async with start_work(
+                WORKER, arguments, environment={"HF_HUB_OFFLINE": "1"} if is_offline else {}
+            ) as child:
                 async for estimate in child:
-                    self._known[_key(next(unanswered))] = estimate
-        except NybbleError as error:  # those after it get another child
-            if blamed := next(unanswered, None):
-                self._known[_key(blamed)] = SizeEstimate(f"It could not be examined. {error}")
+                    yield estimate
+        except NybbleError as error:
+            yield SizeEstimate(f"It could not be examined. {error}")
+
+    async def _ask(self, models: Sequence[ListedModel]) -> None:
+        async with aclosing(self.answers([*map(self._query, models)], is_offline=True)) as answers:
+            for model in models:
+                if estimate := await anext(answers, None):
+                    self._known[_key(model)] = estimate
 
     def _query(self, model: ListedModel) -> SizeQuery:
         if isinstance(model, Suggestion):
-            return SizeQuery(model.name, self._manager.catalog.entry("", "").options, model.config)
+            return SizeQuery(model.name, self._manager.catalog.entry("", "").options, model)
         source = model.stored.source if model.stored.place == "ollama" else str(model.stored.path)
-        return SizeQuery(source, replace(model.entry.options, quantization=None, revision=None))
+        options = replace(model.entry.options, quantization=None, revision=None)
+        return SizeQuery(source, options, chat_template=model.entry.chat_template)
 
     def _held_bytes(self) -> int:
         return sum(_held_by(hosted.stats()) for hosted in self._manager.loaded())

@@ -3,15 +3,27 @@
 from dataclasses import dataclass
 from typing import Any
 
-SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "head_dim": 64}
-QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128}
+SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "head_dim": 64, "max_position_embeddings": 8192}
+QWEN = {"model_type": "qwen3_5_text", "vocab_size": 248320, "head_dim": 256, "max_position_embeddings": 262144}
+QWEN_MOE = QWEN | {"model_type": "qwen3_5_moe_text", "num_experts": 256, "num_experts_per_tok": 8}
+GEMMA_MOE = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+}
 SHAPE = (
     "num_hidden_layers",
     "hidden_size",
     "intermediate_size",
     "num_attention_heads",
     "num_key_value_heads",
-    "max_position_embeddings",
     "tie_word_embeddings",
 )
 
@@ -20,56 +32,73 @@ SHAPE = (
 class Suggestion:
     name: str
     about: str
-    family: dict[str, Any]
+    num_weights: int  # in its files, with any vision tower and draft head
+    settings: dict[str, Any]  # of its text model
     shape: tuple[int, ...]  # in the order of SHAPE
+    abilities: tuple[str, ...] = ("Images", "Tools", "Reasoning")
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.family | dict(zip(SHAPE, self.shape, strict=True))
+        return self.settings | dict(zip(SHAPE, self.shape, strict=True))
 
 
-# From the smallest to the largest.
+# From the weakest to the strongest.
 SUGGESTIONS = (
-    Suggestion(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "Tiny and instant. Good for trying things out.",
-        SMOLLM2,
-        (30, 576, 1536, 9, 3, 8192, True),
-    ),
     Suggestion(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
         "Quick on any CPU. Simple questions in English.",
+        362_000_000,
         SMOLLM2,
-        (32, 960, 2560, 15, 5, 8192, True),
+        (32, 960, 2560, 15, 5, True),
+        abilities=(),
     ),
     Suggestion(
-        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-        "Rewrites and summarizes English, at reading speed on a laptop.",
-        SMOLLM2,
-        (24, 2048, 8192, 32, 32, 8192, True),
+        "Qwen/Qwen3.5-0.8B",
+        "Tiny, and it reads images.",
+        870_000_000,
+        QWEN | {"linear_num_value_heads": 16},
+        (24, 1024, 3584, 8, 2, True),
     ),
     Suggestion(
-        "Qwen/Qwen3-4B-Instruct-2507",
-        "A capable all-rounder, in many languages.",
-        QWEN3,
-        (36, 2560, 9728, 32, 8, 262144, True),
+        "Qwen/Qwen3.5-2B",
+        "Rewrites and summarizes, in many languages. Suits a laptop.",
+        2_300_000_000,
+        QWEN | {"linear_num_value_heads": 16},
+        (24, 2048, 6144, 8, 2, True),
     ),
     Suggestion(
-        "Qwen/Qwen3-8B",
-        "Reasons before it answers. Best on a GPU.",
-        QWEN3,
-        (36, 4096, 12288, 32, 8, 40960, False),
+        "Qwen/Qwen3.5-4B",
+        "A capable all-rounder, for a small GPU.",
+        4_700_000_000,
+        QWEN,
+        (32, 2560, 9216, 16, 4, True),
     ),
     Suggestion(
-        "Qwen/Qwen3-14B",
-        "Stronger at code and maths. Needs a GPU to be quick.",
-        QWEN3,
-        (40, 5120, 17408, 40, 8, 40960, False),
+        "Qwen/Qwen3.5-9B",
+        "Stronger at code and maths. Best on a GPU.",
+        9_700_000_000,
+        QWEN,
+        (32, 4096, 12288, 16, 4, False),
     ),
     Suggestion(
-        "Qwen/Qwen3-32B",
+        "google/gemma-4-26B-A4B-it",
+        "An MoE that reads 4 billion weights for a token, so it is quick for its size.",
+        25_800_000_000,
+        GEMMA_MOE | {"moe_intermediate_size": 704},
+        (30, 2816, 2112, 16, 8, True),
+    ),
+    Suggestion(
+        "Qwen/Qwen3.6-35B-A3B",
+        "An MoE for coding agents. It runs on a small GPU too, with its experts offloaded.",
+        36_000_000_000,
+        QWEN_MOE | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+        (40, 2048, 512, 16, 2, False),
+    ),
+    Suggestion(
+        "Qwen/Qwen3.8-27B",
         "The strongest here, for a large GPU.",
-        QWEN3,
-        (64, 5120, 25600, 64, 8, 40960, False),
+        27_800_000_000,
+        QWEN | {"linear_num_value_heads": 48},
+        (64, 5120, 17408, 24, 4, False),
     ),
 )

@@ -7,6 +7,7 @@ from typing import Any
 import gradio as gr
 import pandas as pd
 
+from nybble.app.ui.markup import joined, section
 from nybble.app.ui.monitor import view
 from nybble.app.ui.monitor.history import NUM_SAMPLES, SAMPLE_S
 from nybble.app.ui.services import Services
@@ -36,10 +37,10 @@ class MonitorTab:
             for sample in history.samples
             for kind, number in (("waiting", sample.num_waiting), ("running", sample.num_running))
         ]
+        loaded = sorted(manager.loaded(), key=lambda hosted: hosted.entry.name)
+        residents = [view.resident_row(hosted, hosted is manager.current, history) for hosted in loaded]
         return [
-            view.summary(
-                stats, history, has_drafts=bool(manager.entry.options.max_drafts or stats["num_draft_tokens"])
-            ),
+            joined(view.summary(manager.all_stats(), history), section("Loaded models", None, residents)),
             _plotted(speeds, "Tokens/s"),
             _plotted(requests, "Requests"),
             view.blocks(engine.block_states() if engine else b"", stats),

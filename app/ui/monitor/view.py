@@ -1,16 +1,20 @@
 """The Monitor tab's figures, and its picture of the KV cache."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nybble.app.ui.formatting import format_duration
-from nybble.app.ui.markup import Html, joined, note, tag, tiles
+from nybble.app.hosting.hosted import COUNTERS, HostedModel
+from nybble.app.hosting.library import short_name
+from nybble.app.ui.formatting import format_duration, format_precision
+from nybble.app.ui.markup import Html, badge, joined, note, row, tag, tiles
 from nybble.app.ui.monitor.history import History
 from nybble.display import format_bytes, format_count
 from nybble.engine.block_pool import CACHED, FREE, SHARED, USED
 
 NOW_S, LATELY_S = 3.5, 60
 MAX_CELLS = 512
+DRAFTERS = {"none": None, "ngram": "n-grams", "mtp": "MTP"}
 # A cell of several blocks shows the first of these that it holds.
 STATES = {
     SHARED: ("shared", "several sequences read it"),
@@ -20,30 +24,78 @@ STATES = {
 }
 
 
-def summary(stats: Mapping[str, Any], history: History, has_drafts: bool) -> Html:
+def summary(every: Sequence[Mapping[str, Any]], history: History) -> Html:
+    """Of all models together."""
+
     def latency(timed: str) -> str:
         mean_s = history.mean_s(timed, LATELY_S)
         return "—" if mean_s is None else format_duration(mean_s)
 
-    def share(part: str, whole: str) -> tuple[str, str]:
-        figure = f"{stats[part] / stats[whole]:.0%}" if stats[whole] else "—"
-        return figure, f"{stats[part]:,} of {stats[whole]:,} tokens"
-
-    drafts = share("num_accepted_tokens", "num_draft_tokens") if has_drafts else ("Off", "speculation is not in use")
-    swapped = f"{format_count(stats['num_swapped_blocks'], 'block')} swapped out"
+    total = {name: sum(stats[name] for stats in every) for name in (*COUNTERS, "num_running", "num_waiting")}
+    has_drafts = total["num_draft_tokens"] or any(map(_drafter, every))
+    swapped = f"{format_count(total['num_swapped_blocks'], 'block')} swapped out"
     steps = f"tokens/s, in {history.rate('num_steps', NOW_S):,.0f} steps/s"
     return tiles(
         [
             ("Throughput", f"{history.rate('num_generated_tokens', NOW_S):,.0f}", steps),
             ("First token", latency("first_token"), "mean of the last minute"),
             ("Between tokens", latency("next_token"), "mean of the last minute"),
-            ("Running", f"{stats['num_running']:,}", "requests in the batch"),
-            ("Queue", f"{stats['num_waiting']:,}", "requests that wait"),
-            ("Prefix hits", *share("num_cached_tokens", "num_prompt_tokens")),
-            ("Preemptions", f"{stats['num_preemptions']:,}", swapped),
-            ("Drafts accepted", *drafts),
+            ("Running", f"{total['num_running']:,}", "requests in the batch"),
+            ("Queue", f"{total['num_waiting']:,}", "requests that wait"),
+            ("Prefix hits", *_prefix_hits(total)),
+            ("Preemptions", f"{total['num_preemptions']:,}", swapped),
+            ("Drafts accepted", *(_drafts(total) if has_drafts else ("Off", "speculation is not in use"))),
         ]
     )
+
+
+def resident_row(hosted: HostedModel, is_current: bool, history: History) -> Html:
+    assert hosted.model
+    stats, info, left_s = hosted.stats(), hosted.model.info, hosted.seconds_until_unload
+    offloaded = f"{format_bytes(stats['offloaded_bytes'])} offloaded" if stats["offloaded_bytes"] else ""
+    facts = [
+        ("Weights", format_bytes(stats["weight_bytes"]), offloaded),
+        ("Requests", f"{stats['num_running']:,} running", f"{stats['num_waiting']:,} waiting"),
+    ]
+    if info.generates:
+        used = f"{stats['num_used_blocks'] / stats['num_blocks']:.0%} in use"
+        facts += [
+            ("Speed", f"{history.rate('num_generated_tokens', NOW_S, stats['model']):,.0f} tokens/s", ""),
+            ("KV cache", used, f"of {format_bytes(stats['kv_cache_bytes'])}"),
+            ("Prefix hits", *_prefix_hits(stats)),
+        ]
+    if drafter := _drafter(stats):
+        facts.append((f"Drafts accepted, from {drafter}", *_drafts(stats)))
+    if num_lookups := stats["num_expert_hits"] + stats["num_expert_misses"]:
+        on_cpu = f"{stats['num_cpu_experts']:,} of the {stats['num_expert_misses']:,} misses ran on the CPU"
+        figure, lookups = _share(stats["num_expert_hits"], num_lookups, "lookups")
+        facts.append(("Expert cache hits", figure, f"{lookups}. {on_cpu}"))
+    about = f"{format_precision(info.weights, info.bits)} · {hosted.model.context:,} tokens of context"
+    if math.isfinite(left_s) and not hosted.num_running:
+        about += f" · unloads in {format_duration(max(left_s, 1))}"
+    drawn = (
+        tag("div", tag("dt.ny-dim", label), tag("dd", tag("b", figure), " ", tag("span.ny-dim", remark)))
+        for label, figure, remark in facts
+    )
+    badges = badge("Serving", "good") if is_current else None, tag("span.ny-dim", about)
+    return row(short_name(stats["model"]), badges, tag("dl.ny-facts", drawn), None)
+
+
+def _drafter(stats: Mapping[str, Any]) -> str | None:
+    name = stats.get("speculative_model", "none")
+    return DRAFTERS.get(name, short_name(name))
+
+
+def _drafts(stats: Mapping[str, Any]) -> tuple[str, str]:
+    return _share(stats["num_accepted_tokens"], stats["num_draft_tokens"], "tokens")
+
+
+def _prefix_hits(stats: Mapping[str, Any]) -> tuple[str, str]:
+    return _share(stats["num_cached_tokens"], stats["num_prompt_tokens"], "tokens")
+
+
+def _share(part: int, whole: int, unit: str) -> tuple[str, str]:
+    return f"{part / whole:.0%}" if whole else "—", f"{part:,} of {whole:,} {unit}"
 
 
 def cells(states: bytes) -> tuple[list[int], int]:
@@ -55,7 +107,7 @@ def cells(states: bytes) -> tuple[list[int], int]:
 
 
 def blocks(states: bytes, stats: Mapping[str, Any]) -> Html:
-    title = tag("h3", "KV cache")
+    title = tag("h3", f"KV cache of {short_name(stats['model'])}")
     if not states:
         waiting = "Reading the blocks…" if stats["state"] == "ready" else "No model is loaded, so there are no blocks."
         return joined(tag("div.ny-heading", title), note(waiting))

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from pydantic import BaseModel
 
 from nybble.app.hosting.library import Library, short_name
+from nybble.app.hosting.unusable import PARTIAL
 from nybble.app.hosting.work import start_work
 from nybble.app.ui.background import Background
 from nybble.app.ui.stored import STATE_FOLDER, StoredFileError, read_record, write_record
@@ -19,7 +20,6 @@ from nybble.quant.pipeline.progress import Progress
 
 JOB_VERSION = 1
 FOLDER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}")
-PARTIAL = ".partial"
 NICENESS = 10  # whoever chats meanwhile comes first
 WORKSPACE_MARKER = "made-by-nybble-quantize"
 
@@ -103,6 +103,13 @@ class QuantizeJobs:
             return []
         files = sorted((self._models_dir / STATE_FOLDER / "quantize").glob("*.json"))
         return [self._state(file.stem) for file in files if not (self._folder(file.stem) / "config.json").exists()]
+
+    def claims(self) -> dict[str, str]:
+        return {
+            job.settings.model: f"The job {job.name} is made from it. Let that finish, or discard it under Quantize."
+            for job in self.unfinished()
+            if job.settings
+        }
 
     async def start(self, settings: JobSettings, name: str = "") -> RunningJob:
         name = name or settings.usual_name

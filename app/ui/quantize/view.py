@@ -1,9 +1,8 @@
 """The Quantize tab's jobs, results and report."""
 
 from nybble.app.hosting.library import LocalModel, short_name
-from nybble.app.ui.formatting import closeness, time_left
+from nybble.app.ui.formatting import closeness, format_name, time_left
 from nybble.app.ui.markup import Html, badge, button, joined, note, progress_bar, row, table, tag, tiles
-from nybble.app.ui.models.view import format_name
 from nybble.app.ui.quantize.jobs import UnfinishedJob
 from nybble.app.ui.quantize.reports import report_of
 from nybble.app.ui.stored import StoredFileError
@@ -31,7 +30,7 @@ def job_row(job: UnfinishedJob) -> Html:
         return row(name, badge("Running", "accent"), details, button("Cancel", "cancel", name))
     state = badge("Failed", "bad") if job.problem else badge("Paused")
     discard = button("Discard", "discard", name, question=f"Discard {name}, and the layers that it has finished?")
-    actions = discard, button("Resume", "resume", name, is_primary=True)
+    actions = discard, button("Resume", "resume", name, kind="primary")
     return row(name, state, [origin, tag("div", job.problem or "It continues after its last finished layer.")], actions)
 
 
@@ -42,7 +41,7 @@ def result_row(model: LocalModel, is_served: bool, may_serve: bool) -> Html:
         return row(short_name(model.name), None, tag("div.ny-fit.bad", str(error)), None)
     sizes = f"{format_bytes(report.size.num_bytes)}, from {format_bytes(report.base_size.num_bytes)}"
     summary = tag("div.ny-dim", f"{sizes} · compared with the original: {closeness(report.divergence.kl.mean)}")
-    serve = button("Serve", "serve", model.name, is_primary=True) if may_serve and not is_served else None
+    serve = button("Serve", "serve", model.name, kind="primary") if may_serve and not is_served else None
     serving = badge("Serving", "good") if is_served else None
     return row(short_name(model.name), serving, summary, [button("Report", "report", model.name), serve])
 

@@ -226,7 +226,7 @@ def test_a_server_lists_and_sizes_every_kind(machine, store, model_file):
     assert source_of("lab/split", machine) == str(machine / "lab" / "split")
     estimates = []
     sizes_worker.run([SizeQuery("tiny", options)], 0, estimates.append)
-    row = view.local_row(library.find("tiny"), estimates[0], AUTOMATIC, None, False, True, False)
+    row = view.local_row(library.find("tiny"), estimates[0], AUTOMATIC, view.Standing())
     assert "Fits as" in row and "Ollama" in row and "cannot chat" not in row
     add_manifest(store, TINY, [model_file], template="{{ if }")
     sizes_worker.run([SizeQuery("tiny", options)], 0, estimates.append)

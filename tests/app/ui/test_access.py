@@ -14,7 +14,10 @@ from tests.app.ui.events import Session
 
 VISITOR = {"secret": "s" * 32}
 MANAGING = [
-    *(("act_on_model", ["stored"], action) for action in ("load", "unload", "download", "cancel", "dismiss")),
+    *(
+        ("act_on_model", ["stored"], action)
+        for action in ("load", "unload", "ask", "remove", "download", "cancel", "dismiss")
+    ),
     *(("act_on_job", [], action) for action in ("cancel", "resume", "discard", "serve", "dismiss")),
     ("download", ["not a name"], None),
     ("estimate_again", [], None),

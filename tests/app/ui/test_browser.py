@@ -1,15 +1,30 @@
 """The tabs beside Chat, on one real server. Its first model comes by name from the hub cache."""
 
+import hashlib
+import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 import threading
 from http.server import ThreadingHTTPServer
 
 import pytest
+import torch
+import transformers
 from playwright.sync_api import expect
 
-from tests.app.serving import KEY, running_server, wait_for
+from nybble.models.checkpoint.hub_cache import CachedRepo
+from nybble.quant.cache_folders import folder_for
+from tests import pooling
+from tests.adapters import write_lora
+from tests.app.serving import KEY, running_server
+from tests.app.ui.events import Session
+from tests.app.ui.talker import CONTEXT, CUE, RECITED
 from tests.quant.test_hub import COMMIT, Hub
-from tests.tiny import copy_of, edit_tensors
+from tests.stores import add_manifest, state_of, write_model
+from tests.tiny import copy_of, edit_json, edit_tensors
 
 pytestmark = pytest.mark.long
 
@@ -20,21 +35,29 @@ ODD_NAME = "<img src=x onerror=ran=1>${ran=1}"
 @pytest.fixture(scope="module")
 def hub(tiny):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.seen = tiny, []
+        server.folder, server.seen, server.revisions, server.max_bytes = tiny, [], {}, None
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         yield server
         server.shutdown()
 
 
 @pytest.fixture(scope="module")
-def server(talker, hub, tmp_path_factory):
+def server(talker, tiny, hub, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     cached = home / "cache" / "models--org--talker"
     copy_of(talker, cached / "snapshots" / COMMIT)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(COMMIT)
     edit_tensors(copy_of(talker, home / "models" / ODD_NAME), lambda tensors: tensors.pop("model.norm.weight"))
+    copy_of(tiny, home / "models" / "plain")
+    write_lora(home / "models" / "tuned", home / "models" / "plain")
+    pooling.write_modules(pooling.write_model(home / "models" / "embedder"), ("Pooling", {"pooling_mode": "mean"}))
+    (home / "models" / "notes").mkdir()
+    add_manifest(home / "ollama", "registry.ollama.ai/library/poet/1b", [write_model(home / "poet.gguf")])
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OLLAMA_MODELS", str(home / "ollama"))
+        patch.setenv("XDG_CACHE_HOME", str(home / "xdg"))
+        patch.setenv("HF_HUB_ETAG_TIMEOUT", "2")
         patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         patch.setenv("HF_HUB_CACHE", str(home / "cache"))
         patch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
@@ -50,6 +73,40 @@ def person(regular):
     assert not regular.foreign and not regular.errors
 
 
+@pytest.fixture
+def home(server):
+    return server.log.parent
+
+
+def download(person, name):
+    person.go_to("Models")
+    person.page.get_by_label("Download by name").fill(name)
+    person.page.get_by_label("Download by name").press("Enter")
+    return person.page.locator(f".ny-downloads .ny-row[data-row='{name}']")
+
+
+def listed(person, name):
+    return person.page.locator(f"#models :not(.ny-downloads) > section .ny-row[data-row='{name}']")
+
+
+def check_every_look(person):
+    """Of the tab as it now is."""
+    page = person.page
+    for scheme, width in (("dark", 375), ("light", 375), ("dark", 1280), ("light", 1280)):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.evaluate("isDark => document.body.classList.toggle('dark', isDark)", scheme == "dark")
+        page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
+        look(person, scheme, width)
+
+
+def look(person, scheme, width):
+    import os
+
+    if os.environ.get("SHOTS"):
+        name = os.environ["PYTEST_CURRENT_TEST"].split("::test_")[1][:14]
+        person.page.screenshot(path=f"/tmp/q/pages/{name}-{scheme}-{width}.png", full_page=True)
+
+
 def test_the_monitor_draws_the_blocks_of_running_requests(person, server):
     person.go_to("Monitor")
     body = {"prompt": [7] * 40, "max_tokens": ENDLESS // 2, "n": 2, "temperature": 2, "seed": 0, "ignore_eos": True}
@@ -59,25 +116,152 @@ def test_the_monitor_draws_the_blocks_of_running_requests(person, server):
         expect(person.page.locator(".ny-blocks .shared").first).to_be_visible()
         expect(person.page.locator(".ny-blocks .used").first).to_be_visible()
         expect(person.tile("Throughput")).to_have_text(re.compile("[1-9]"))
+        expect(person.row(NAME)).to_contain_text(re.compile("Serving.*1 running.*Speed[1-9]"))
     server.wait_until_idle()  # only then is the count final
     for count in ("0 used", f"{server.stats()['num_cached_blocks']:,} cached"):
         whole_number = re.compile(rf"[^\d,]{count}")  # "70 used" contains "0 used"
         expect(person.page.locator(".ny-legend")).to_contain_text(whole_number)
+    check_every_look(person)
 
 
-def test_models_are_sized_offline_and_a_failed_load_leaves_the_last_one_serving(person, server, hub):
+@pytest.mark.skipif(not shutil.which("curl"), reason="no curl on the PATH")
+def test_the_api_lines_work_as_they_are_copied(person, server):
+    def copied(client):
+        person.page.get_by_label(client, exact=True).check()
+        expect(person.page.get_by_label(f"Lines for {client}")).to_be_visible()
+        person.page.locator("#api button").press("Enter")
+        expect(person.page.locator("#api button")).to_have_text("Copied")
+        lines = person.page.evaluate("navigator.clipboard.readText()")
+        expect(person.page.locator("#api button")).to_have_text("Copy")
+        return lines.replace("Why is the sky blue?", CUE)  # to anything else, this model answers for ever
+
+    person.go_to("API")
+    reply = json.loads(subprocess.check_output(copied("curl"), shell=True, env={"PATH": os.environ["PATH"]}))
+    assert reply["model"] == NAME and RECITED in reply["choices"][0]["message"]["content"]
+    check_every_look(person)
+    assert RECITED in subprocess.check_output([sys.executable, "-c", copied("OpenAI SDK")], env={}, text=True)
+    assert f"CLAUDE_CODE_MAX_CONTEXT_TOKENS={CONTEXT}" in copied("Claude Code")
+    # As behind a proxy that adds the key for visitors who lack it.
+    assert KEY not in json.dumps(Session(server.http).call("draw_lines", "curl")) + server.http.get("/config").text
+
+
+def test_all_that_is_on_the_machine_is_listed_and_sized_offline(person, hub, home):
     hub.seen.clear()
     person.go_to("Models")
-    expect(person.row(NAME)).to_contain_text("Fits as stored")
-    expect(person.row("Qwen/Qwen3-32B")).to_contain_text("32.8 billion weights")
-    expect(person.row(ODD_NAME)).to_contain_text("lacks the tensor model.norm.weight")
-    assert not hub.seen
-    person.press(f"Load {ODD_NAME}")
-    expect(person.page.get_by_role("alert")).to_contain_text(
-        re.compile(f"lacks the tensor.*{NAME} is still being served")
-    )
+    expected = {
+        NAME: f"Serving as stored.*32-bit.*Fits as stored.*{home}/cache/models--org--talker",
+        "tuned": "LoRA adapter of plain.*Fits as",
+        "embedder": "Embeddings.*Fits as stored",
+        "poet:1b": "16-bit GGUF F16.*Ollama's store",
+        "notes": "Not a model.*no config.json",
+        ODD_NAME: "Damaged.*lacks the tensor model.norm.weight",
+        "Qwen/Qwen3.8-27B": "27.8 billion weights.*(Fits|Too large) as",
+    }
+    for name, pattern in expected.items():
+        expect(person.row(name)).to_contain_text(re.compile(pattern))
+    buttons = {ODD_NAME: ["Remove"], "poet:1b": ["Load"], "notes": [], "tuned": ["Remove", "Load"]}
+    for name, labels in buttons.items():
+        expect(person.row(name).get_by_role("button")).to_have_text(labels)
+    assert not hub.seen and person.page.evaluate("window.ran") is None
+    check_every_look(person)
+
+
+def test_a_model_that_does_not_fit_says_so_and_the_last_one_goes_on_serving(person, server, home, tiny):
+    """Its weights file is sparse, and takes 2 TB."""
+    folder, header, size = copy_of(tiny, home / "models" / "huge"), {}, 0
+    edit_json(folder / "config.json", vocab_size=2**25, hidden_size=2**15, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    for name, weight in model.named_parameters():
+        header[name] = {
+            "dtype": "BF16",
+            "shape": weight.shape,
+            "data_offsets": [size, size := size + 2 * weight.numel()],
+        }
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + size)
+    person.go_to("Models")
+    expect(person.row("huge")).to_contain_text("Too large as")
+    person.press("Load huge")
+    expect(person.page.locator("#models .ny-note")).to_contain_text(re.compile(f"GB.*{NAME} is still being served"))
     assert server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).json()["model"] == NAME
-    assert person.page.evaluate("window.ran") is None
+    person.press("Dismiss message")
+    shutil.rmtree(folder)
+
+
+def test_a_gated_model_a_mistyped_name_and_a_hub_that_hangs_are_explained(person, hub, monkeypatch):
+    expect(download(person, "org/gated")).to_contain_text(re.compile("is gated.*HF_TOKEN"))
+    expect(download(person, "org/tyni")).to_contain_text("org/tyni was not found")
+    expect(person.page.get_by_label("Download by name")).to_have_value("org/tyni")
+    is_over = threading.Event()
+    monkeypatch.setattr(hub, "interfere", lambda *_: is_over.wait() and 503, raising=False)
+    try:
+        expect(download(person, "org/tiny")).to_contain_text(re.compile("Failed.*hub cannot be reached"))
+        person.press("Try again org/tiny")
+        person.press("Cancel org/tiny")
+        for name in ("org/gated", "org/tyni"):
+            person.press(f"Dismiss {name}")
+        expect(person.page.locator(".ny-downloads .ny-row")).to_have_count(0)
+    finally:
+        is_over.set()
+
+
+def test_a_download_outlasts_a_full_disk_is_repaired_and_is_removed_by_keyboard(person, home, tiny):
+    repo, weights = CachedRepo("org/tiny", home / "cache"), (tiny / "model.safetensors").read_bytes()
+    blob = repo.blobs / hashlib.sha1(weights).hexdigest()
+    repo.blobs.mkdir(parents=True, exist_ok=True)
+    (unfinished := repo.unfinished_path("model.safetensors", blob.name)).symlink_to("/dev/full")
+    expect(row := download(person, "org/tiny")).to_contain_text("No space left on device")
+    expect(listed(person, "org/tiny")).to_contain_text("Incomplete")
+    unfinished.unlink()
+    blob.write_bytes(weights[:-100])  # as another program may leave it
+    (repo.snapshot(COMMIT) / "model.safetensors").symlink_to(blob)
+    expect(listed(person, "org/tiny")).to_contain_text("Damaged")
+    expect(listed(person, "org/tiny").get_by_role("button")).to_have_text(["Remove", "Repair"])
+    person.press("Repair org/tiny")
+    expect(row).to_contain_text("Downloaded")
+    assert blob.read_bytes() == weights
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(home / "xdg"))
+        (converted := folder_for("org/tiny", "int4")).mkdir(parents=True)
+    (converted / "lm_head.weight").write_bytes(bytes(300_000))
+    size = sum(path.lstat().st_size for path in repo.folder.rglob("*") if not path.is_dir()) + 300_000
+    before, dialog, keyboard = state_of(repo.folder), person.page.get_by_role("dialog"), person.page.keyboard
+    person.page.get_by_role("button", name="Remove org/tiny", exact=True).press("Enter")
+    expect(dialog).to_contain_text(re.compile(f"frees {size / 1000:.0f} kB.*{repo.folder}.*{converted}"))
+    check_every_look(person)
+    keyboard.press("Escape")
+    expect(dialog).to_be_hidden()
+    assert state_of(repo.folder) == before
+    keyboard.press("Enter")
+    expect(dialog.get_by_role("button", name="Cancel")).to_be_focused()
+    keyboard.press("Tab")
+    keyboard.press("Enter")
+    expect(person.page.locator("#models .ny-note")).to_contain_text(
+        f"Removed org/tiny, which freed {size / 1000:.0f} kB"
+    )
+    expect(person.row("org/tiny")).to_have_count(0)
+    assert not repo.folder.exists() and not converted.exists()
+    person.press(f"Remove {NAME}")
+    expect(person.page.get_by_text("The server was started with")).to_be_visible()
+
+
+def test_a_gguf_repository_lists_its_files_and_fetches_only_the_chosen_one(person, hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "folder", tmp_path)
+    write_model(tmp_path / "tiny-F16.gguf", split_max_tensors=6)
+    chosen = write_model(tmp_path / "tiny-Q8_0.gguf", weight_type="Q8_0")
+    write_model(tmp_path / "tiny-Q4_0.gguf", weight_type="Q4_0")
+    hub.seen.clear()
+    expect(download(person, "org/tiny-GGUF")).to_contain_text("3 GGUF models")
+    expect(person.row("Q8_0")).to_contain_text(f"{chosen.stat().st_size / 1000:.1f} kBBest for this machine")
+    for tag in ("F16", "Q4_0"):
+        expect(person.row(tag)).to_contain_text(re.compile(r"kBFits as stored .* context of 128 tokens"))
+    check_every_look(person)
+    person.press("Download org/tiny-GGUF:Q8_0")
+    expect(person.row("Q8_0")).to_contain_text("Downloaded")
+    assert {name for verb, name, part in hub.seen if verb == "GET" and not part} == {"listing", chosen.name}
 
 
 @pytest.mark.slow
@@ -91,22 +275,11 @@ def test_the_web_ui_comes_back_to_its_tab_after_a_broken_connection(person):
 
 @pytest.mark.slow
 def test_a_model_is_downloaded_quantized_on_load_and_unloaded(person, server):
-    person.go_to("Models")
-    for name in ("org/missing", "org/tiny"):
-        person.page.get_by_label("Download by name").fill(name)
-        person.press("Download")
-        expect(person.row(name)).to_be_visible()
-    expect(person.row("org/missing")).to_contain_text("org/missing was not found")
+    download(person, "org/tiny")
     person.page.get_by_label("4-bit").check()
-    engine = server.engine()
-    person.press(f"Load {ODD_NAME}")  # at a chosen precision the engine gets to try
-    wait_for(lambda: server.engine() not in (engine, None))
-    expect(person.page.get_by_role("alert")).to_contain_text(f"{NAME} is still being served")
-    assert server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).json()["model"] == NAME
-    expect(person.row("org/tiny")).to_contain_text("Fits as 4-bit")
-    person.press("Load org/tiny")
+    expect(listed(person, "org/tiny")).to_contain_text("Fits as 4-bit")
+    person.press("Load now org/tiny")
     expect(person.status).to_contain_text(re.compile("org/tiny.*4-bit"))
     assert server.http.post("/v1/completions", json={"prompt": "Hi", "model": "org/tiny"}).is_success
     person.press("Unload org/tiny")
     expect(person.status).to_contain_text("Not loaded")
-    assert server.engine() is None

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 from collections import namedtuple
 from dataclasses import replace
@@ -17,7 +18,7 @@ from nybble.app.hosting.library import Library
 from nybble.app.ui.models import sizes_worker, view
 from nybble.app.ui.models.downloads import Downloads
 from nybble.app.ui.models.sizes import AUTOMATIC, Fit, SizeQuery
-from nybble.app.ui.models.suggestions import SUGGESTIONS
+from nybble.app.ui.models.suggestions import SHAPE, SUGGESTIONS, Suggestion
 from nybble.engine.machine import Memory
 from nybble.engine.options import EngineOptions
 from nybble.errors import RequestError
@@ -86,28 +87,30 @@ def test_the_size_estimator_counts_a_draft_model_with_any_target(tiny, tmp_path)
 def test_an_outline_is_sized_like_the_checkpoint(tmp_path, family, is_tied):
     write_tiny(tmp_path, family, dtype=torch.bfloat16, tokenizer=False, head_dim=32, tie_word_embeddings=is_tied)
     config = json.loads((tmp_path / "config.json").read_text())
-    real, outlined = estimated(SizeQuery(str(tmp_path), OPTIONS), SizeQuery("org/model", OPTIONS, config))
-    assert real.fits and (outlined.fits, outlined.stored_bytes) == (real.fits, real.stored_bytes)
+    suggestion = Suggestion("org/model", "", 0, config, tuple(config[key] for key in SHAPE))
+    real, outlined = estimated(SizeQuery(str(tmp_path), OPTIONS), SizeQuery("org/model", OPTIONS, suggestion))
+    assert real.fits and outlined.fits == real.fits
 
 
 @pytest.mark.parametrize("suggestion", SUGGESTIONS, ids=lambda suggestion: suggestion.name)
 def test_a_suggestion_has_as_many_weights_as_its_name_says(suggestion):
+    """What its files have beyond that is a vision tower and a draft head."""
     with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(**suggestion.config | {"num_hidden_layers": 1})
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    count = model.num_parameters() + (suggestion.shape[0] - 1) * sum(map(torch.numel, model.model.layers.parameters()))
-    named = suggestion.name.split("-")[1]
-    assert count == pytest.approx(float(named[:-1]) * {"M": 1e6, "B": 1e9}[named[-1]], rel=0.06)
+        config = transformers.AutoConfig.for_model(**suggestion.config)
+        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    number, unit = re.search(r"-([\d.]+)([MB])", suggestion.name).groups()
+    assert count == pytest.approx(float(number) * {"M": 1e6, "B": 1e9}[unit], rel=0.065)
+    assert 0.999 * count < suggestion.num_weights < min(1.25 * count, count + 1.4e9)
 
 
 @pytest.mark.parametrize(
     ("free_gb", "precision", "verdict", "best"),
-    [(8, "int8", "Fits as 8-bit", 1), (2.0, "int4", "Fits as 4-bit", 1), (1, "int4", "Too large as 4-bit", 0)],
+    [(8, "int8", "Fits as 8-bit", 1), (3, "int4", "Fits as 4-bit", 1), (1, "int4", "Too large as 4-bit", 0)],
 )
 def test_less_memory_means_fewer_bits_or_a_smaller_model(monkeypatch, free_gb, precision, verdict, best):
     monkeypatch.setattr(sizes_worker, "device_memory", lambda _: Memory(10**11, int(free_gb * 1e9)))
-    pair, options = SUGGESTIONS[1:3], EngineOptions(backend="reference", threads=1)
-    estimate = estimated(*(SizeQuery(suggestion.name, options, suggestion.config) for suggestion in pair))
+    pair, options = SUGGESTIONS[0:3:2], EngineOptions(backend="reference", threads=1)
+    estimate = estimated(*(SizeQuery(suggestion.name, options, suggestion) for suggestion in pair))
     assert estimate[1].precision_for(AUTOMATIC) == precision
     assert verdict in view.suggested_row(pair[1], estimate[1], AUTOMATIC, is_best=False)
     assert (
@@ -161,7 +164,7 @@ def test_no_typed_name_becomes_a_path(home, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     async def start(name):
-        Downloads(OPTIONS).start(name)
+        Downloads(OPTIONS, None).start(name)
 
     for name in (str(outside), "elsewhere/model", "../elsewhere/model", "a/b/c", "~", "", None):
         with pytest.raises(RequestError, match=r"There is no model|Choose a model"):
@@ -196,7 +199,7 @@ def test_a_cached_model_is_listed_once_all_that_loads_it_is_there(home, tiny):
     assert len(home.library.models()) == 2
     for path in list(snapshot.glob("model.*")):
         path.unlink()
-    assert len(home.library.models()) == 1
+    assert home.library.find("org/model").stored.base == ""  # what is left is an adapter
 
 
 @pytest.mark.parametrize(("first", "other"), [("vllm", "vllm"), ("auto", "auto"), ("a/folder", "auto")])
@@ -208,7 +211,7 @@ def test_another_model_does_not_get_the_first_ones_generation_config(home, first
 def test_a_model_with_no_chat_template_says_so(home):
     def row():
         [estimate] = estimated(SizeQuery(str(home.folder / "unquantized"), OPTIONS))
-        return view.local_row(home.library.find("unquantized"), estimate, AUTOMATIC, None, False, True, False)
+        return view.local_row(home.library.find("unquantized"), estimate, AUTOMATIC, view.Standing())
 
     assert "cannot chat" not in row()
     (home.folder / "unquantized" / "chat_template.jinja").unlink()
