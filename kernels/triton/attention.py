@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nybble.kernels import trellis
 from nybble.kernels.backend import Batch, LayerCache
 from nybble.kernels.triton.cache import Heads, describe_heads
 from nybble.kernels.triton.chunks import (
@@ -28,6 +29,7 @@ from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import GemmInput, InputFormat, source_columns
 from nybble.kernels.triton.long_attention import attend_long_chunks, plan_staging
 from nybble.kernels.triton.primitives import await_inputs, chained_options, triton_dtype
+from nybble.kernels.triton.rotation import rotate_inputs
 from nybble.kernels.triton.softmax import attend, load_rope_query, share_beside_sink
 from nybble.kernels.triton.tiles import decode_spans, decode_tile, latent_tile, prefill_tile
 
@@ -91,8 +93,8 @@ def decode_kernel(
 @triton.jit(do_not_specialize=[*BATCH_PARTS, "shortest_span", "num_spans"])
 def merge_spans_kernel(
     partial: tl.tensor, log_sums: tl.tensor, lengths: tl.tensor, chunk_starts: tl.tensor, sinks: tl.tensor,
-    order: tl.tensor, out: tl.tensor, shortest_span: int, num_spans: int, H: tl.constexpr, WIDTH: tl.constexpr,
-    WINDOW: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
+    order: tl.tensor, rotation: tl.tensor, out: tl.tensor, shortest_span: int, num_spans: int, H: tl.constexpr,
+    WIDTH: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a head's worth of one sequence's columns. It folds the spans in order, each by its softmax sum."""
     await_inputs(ISA)
@@ -123,7 +125,10 @@ def merge_spans_kernel(
         peak = new_peak
     if sinks is not None:
         acc *= share_beside_sink(peak + tl.log2(total), sinks, head, H)
-    tl.store(out + token * WIDTH + columns, acc / total, is_own & (columns < WIDTH))
+    acc /= total
+    if rotation is not None:
+        acc, columns = rotate_inputs(acc, rotation, columns, WIDTH)
+    tl.store(out + token * WIDTH + columns, acc, is_own & (columns < WIDTH))
 
 
 @triton.jit(do_not_specialize=[*BATCH_PARTS, "tile_ends", "num_sequences"])
@@ -202,11 +207,13 @@ def _decode(
     )  # fmt: skip
     if num_spans == 1:
         return out
+    if input_format.rotation is not None and head_dim % trellis.BLOCK:  # a program would hold part of a block
+        input_format = UNFUSED
     if input_format.order is not None:
         out = out.new_empty(num_sequences, len(input_format.order))
     merge_spans_kernel[num_sequences, -(-out.shape[1] // head_dim)](
-        partial, log_sums, batch.lengths, chunk_starts, sinks, input_format.order, out, shortest_span, num_spans, heads,
-        out.shape[1], window, tile.keys,
+        partial, log_sums, batch.lengths, chunk_starts, sinks, input_format.order, input_format.rotation, out,
+        shortest_span, num_spans, heads, out.shape[1], window, tile.keys,
         **chained_options(isa, warps=1 if input_format.order is None and head_dim <= 128 else 4),
     )  # fmt: skip
     # No program here sees a whole row, so a W8A8 weight gets floats. That is more exact, and saves a launch.

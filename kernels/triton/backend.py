@@ -153,6 +153,8 @@ class TritonBackend:
             name = "GEMM"
         else:
             name = "fused dequant-GEMM, weight-only" if spec.eight_bit_inputs else "fused dequant-GEMM"
+        if spec.kind == "trellis":
+            name += ", inputs and outputs rotated"
         if layout.reordered:
             name += ", inputs reordered"
         return KernelChoice(f"Triton {name}", packing.count_bytes(layout), layout.eight_bit_inputs)

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nybble.kernels import trellis
 from nybble.kernels.backend import CACHE_CODE_LIMITS, Backend
 from nybble.kernels.checks import OpChecker
 from nybble.kernels.triton.eight_bit import SHIFTED_FP8_UNIT
 from nybble.kernels.triton.fusion import GemmInput
 from nybble.kernels.triton.packing import TritonWeight
-from nybble.kernels.weights import WeightSpec
+from nybble.kernels.triton.trellis_unpacking import LEVEL_UNIT
+from nybble.kernels.weights import TrellisWeight, WeightSpec
 
 # Wider than for random weights: a trained one has outliers, and a false alarm would slow every step.
 ROUNDING = {torch.float16: 1e-2, torch.bfloat16: 4e-2, torch.float32: 2e-3}
@@ -28,7 +30,7 @@ class DecodedWeight:
     @property
     def spec(self) -> WeightSpec:
         layout = self.packed.layout
-        return WeightSpec("dense", layout.num_rows, layout.num_inputs, 32, layout.num_inputs)
+        return WeightSpec(layout.kind, layout.num_rows, layout.num_inputs, layout.bits, layout.num_inputs)
 
     @property
     def bias(self) -> Tensor | None:
@@ -44,6 +46,8 @@ class DecodedWeight:
     def rows(self, index: slice | Tensor) -> Tensor:
         """These rows in float32."""
         weight, layout = self.packed, self.packed.layout
+        if layout.kind == "trellis":
+            return _trellis_rows(weight, index).dequantize()
         values = self._levels(weight.words[:, index].transpose(0, 1)).flatten(1)
         if weight.groups is not None and weight.factors is not None:
             entries = self._group_values(weight.groups[:, index].T.contiguous())
@@ -102,6 +106,38 @@ def _plane(words: Tensor, num_bits: int, field_bits: int) -> Tensor:
     return _fields(_fields(words, range(0, field_bits, num_bits), -1), range(0, 16, field_bits), 2**num_bits - 1)
 
 
+def _trellis_rows(weight: TritonWeight, index: slice | Tensor) -> TrellisWeight:
+    """Of whole blocks."""
+    assert weight.factors is not None and weight.output_scales is not None and weight.input_scales is not None
+    bits, words = weight.layout.bits, weight.words[:, index].transpose(0, 1)
+    lower, upper = words.tensor_split([weight.layout.tile_k // trellis.WORD], -1)
+    symbols = _fields(lower[..., None], range(0, 32, 2), 3)
+    if bits > 2:
+        if bits == 3:
+            upper = _fields(upper[..., None], range(0, 32, 16), 0xFFFF).flatten(-2)
+            upper = upper & 0x3333 | (upper & 0xCCCC) << 14
+        nibbles = _fields(upper[..., None], range(0, 32, 4), 15)
+        flags = _fields(nibbles[..., None], range(2), 5).flatten(-2)
+        symbols |= (~flags & 1) << (bits - 1)
+        if bits == 4:
+            symbols |= (flags ^ flags << 2) & 4
+    return TrellisWeight(
+        codes=symbols.flatten(1).to(torch.uint8),
+        bits=bits,
+        scales=weight.factors[index, None] / LEVEL_UNIT,
+        output_scales=weight.output_scales[index],
+        input_scales=weight.input_scales,
+    )
+
+
+def _rotated_for(weight: TritonWeight | None, inputs: Tensor) -> Tensor:
+    """As a trellis weight takes them. They are compared so, since undoing small scales would magnify their rounding."""
+    if weight is None or weight.input_scales is None:
+        return inputs
+    words = trellis.rotate(inputs * weight.input_scales).unflatten(1, (weight.layout.num_k_tiles, -1, 4, 2, 2))
+    return words.permute(0, 1, 5, 3, 2, 4).flatten(1)
+
+
 def _in_input_order(columns: Tensor, weight: TritonWeight | None) -> Tensor:
     """From the weight's own order of columns, which may have padding."""
     if weight is None or weight.column_order is None:
@@ -130,19 +166,23 @@ class StartupChecker(OpChecker):
     def _quantized_for(self, next_weight: TritonWeight | None, values: Tensor) -> Tensor:
         """Beside one large channel, rounding to INT8 rightly moves the others a long way."""
         if next_weight is None or not (next_weight.layout.eight_bit_inputs and next_weight.layout.kind == "integer"):
-            return values
+            return _rotated_for(next_weight, values)
         steps = values.abs().amax(1, keepdim=True).clamp_min(1e-12) / CACHE_CODE_LIMITS["int8"]
         return (values / steps).round() * steps
 
     def _floats(self, x: Tensor | GemmInput, next_weight: TritonWeight | None = None) -> Tensor:
         if isinstance(x, Tensor):
-            return x.sum(0) if x.ndim == 3 else super()._floats(x)  # split-K partials
+            return _rotated_for(next_weight, x.sum(0) if x.ndim == 3 else super()._floats(x))  # split-K partials
         values = super()._floats(x.values.view(torch.float8_e4m3fn) if x.values.dtype == torch.uint8 else x.values)
         return _in_input_order(values if x.scales is None else values * x.scales[:, None], next_weight)
 
     def _fill(self, x: Tensor | GemmInput, next_weight: TritonWeight | None = None) -> Tensor:
         if isinstance(x, Tensor):
             return super()._fill(x)
+        if next_weight and next_weight.input_scales is not None:
+            inputs = super()._fill(x.values)
+            x.values.copy_(_rotated_for(next_weight, inputs))
+            return inputs
         self._fill_codes(x.values, x.scales)
         if next_weight and next_weight.column_order is not None:
             x.values.masked_fill_(next_weight.column_order < 0, 0)  # as the op before leaves the padding

@@ -8,6 +8,7 @@ from torch import Tensor
 from nybble.kernels.triton.packing import TritonWeight
 from nybble.kernels.triton.primitives import launch_options
 from nybble.kernels.triton.unpacking import dequantize_k_tile
+from nybble.kernels.weights import check_embedding
 
 TOKENS = 16
 
@@ -31,6 +32,7 @@ def embed_kernel(
 
 
 def embed(token_ids: Tensor, weight: TritonWeight, dtype: torch.dtype) -> Tensor:
+    check_embedding(weight.layout.kind)
     num_tokens, layout = len(token_ids), weight.layout
     out = token_ids.new_empty(num_tokens, layout.num_inputs, dtype=dtype)
     embed_kernel[-(-num_tokens // TOKENS), layout.num_k_tiles](

@@ -1,7 +1,7 @@
 """Split-K partials and fused input quantization, so that neither end of a GEMM needs a launch of its own.
 
-A split-K GEMM leaves [splits, tokens, outputs] for the next kernel to add up. The kernel before a GEMM reorders and
-quantizes the inputs as the weight wants them, so that the GEMM's own loads stay wide and contiguous.
+A split-K GEMM leaves [splits, tokens, outputs] for the next kernel to add up. The kernel before a GEMM reorders,
+rotates or quantizes the inputs as the weight wants them, so that the GEMM's own loads stay wide and contiguous.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor
 from nybble.kernels.triton.eight_bit import encode_rows
 from nybble.kernels.triton.packing import TritonWeight
 from nybble.kernels.triton.primitives import launch_options
+from nybble.kernels.triton.rotation import rotate_inputs
 from nybble.kernels.triton.tiles import row_warps
 
 PROGRAM_COLUMNS = 1024
@@ -31,10 +32,13 @@ class InputFormat(NamedTuple):
 
     order: Tensor | None = None  # the input that each column takes, or -1 for a zero
     code_dtype: torch.dtype | None = None
+    rotation: Tensor | None = None  # a trellis weight's `input_scales`
+    # Where `rotation` is a stack: each row's expert, and each expert's slot if they have slots.
+    experts: tuple[Tensor | None, Tensor | None] = (None, None)
 
     @property
     def is_identity(self) -> bool:
-        return self.order is None and self.code_dtype is None
+        return self.order is None and self.code_dtype is None and self.rotation is None
 
     def empty(self, like: Tensor, num_tokens: int, width: int, dtype: torch.dtype) -> GemmInput:
         width = width if self.order is None else len(self.order)
@@ -52,7 +56,8 @@ class InputFormat(NamedTuple):
 def input_format_of(weight: TritonWeight | None) -> InputFormat:
     if weight is None:
         return InputFormat()
-    return InputFormat(weight.column_order, weight.words.dtype if weight.layout.eight_bit_inputs else None)
+    code_dtype = weight.words.dtype if weight.layout.eight_bit_inputs else None
+    return InputFormat(weight.column_order, code_dtype, weight.input_scales)
 
 
 def strides_of(x: Tensor) -> tuple[int, int, int]:
@@ -82,9 +87,20 @@ def source_columns(order: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) ->
 
 
 @triton.jit
+def stack_index(chosen: tl.tensor, slots: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    """Of the pair's expert. One that has no slot gets the first, and its results are never read."""
+    index = tl.load(chosen + pair)
+    if slots is not None:
+        index = tl.maximum(tl.load(slots + index), 0)
+    return index.to(tl.int64)
+
+
+@triton.jit
 def store_inputs(
-    values: tl.tensor, inputs: tl.tuple, token: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+    values: tl.tensor, rotation: tl.tensor, inputs: tl.tuple, token: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
+    if rotation is not None:
+        values, columns = rotate_inputs(values, rotation, columns, WIDTH)
     out = inputs[0] + token * WIDTH + columns
     if inputs[1] is None:
         tl.store(out, values, columns < WIDTH)
@@ -96,11 +112,13 @@ def store_inputs(
 
 @triton.jit
 def prepare_input_kernel(
-    x: tl.tensor, order: tl.tensor, inputs: tl.tuple, stride: int, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    x: tl.tensor, order: tl.tensor, rotation: tl.tensor, inputs: tl.tuple, stride: int, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sources, inside = source_columns(order, columns, WIDTH)
-    store_inputs(tl.load(x + token * stride + sources, inside, other=0.0).to(tl.float32), inputs, token, columns, WIDTH)
+    values = tl.load(x + token * stride + sources, inside, other=0.0).to(tl.float32)
+    store_inputs(values, rotation, inputs, token, columns, WIDTH)
 
 
 def prepare_input(x: Tensor, input_format: InputFormat) -> GemmInput:
@@ -111,8 +129,9 @@ def prepare_input(x: Tensor, input_format: InputFormat) -> GemmInput:
     width = inputs.values.shape[1]
     columns = input_format.program_columns(width)
     prepare_input_kernel[len(x), -(-width // columns)](
-        x, input_format.order, (*inputs,), x.stride(0), width, columns, **launch_options(row_warps(columns))
-    )
+        x, input_format.order, input_format.rotation, (*inputs,), x.stride(0), width, columns,
+        **launch_options(row_warps(columns)),
+    )  # fmt: skip
     return inputs
 
 

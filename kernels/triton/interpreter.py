@@ -140,6 +140,11 @@ def _in_halves(op: Callable, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return op(*(np.array(operand).view(np.float16) for operand in np.broadcast_arrays(a, b))).view(np.uint32)
 
 
+def _fma_bf16x2(*registers: np.ndarray) -> np.ndarray:
+    a, b, c = (torch.from_numpy(np.array(register)).view(torch.bfloat16).double() for register in registers)
+    return (a * b + c).bfloat16().view(torch.uint32).numpy()
+
+
 PTX_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "mov.b32": lambda a: a,
     "and.b32": np.bitwise_and,
@@ -150,6 +155,7 @@ PTX_INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "prmt.b32": _prmt,
     "sub.f16x2": functools.partial(_in_halves, np.subtract),
     "mul.f16x2": functools.partial(_in_halves, np.multiply),
+    "fma.rn.bf16x2": _fma_bf16x2,
 }
 
 
@@ -165,6 +171,7 @@ def _run_ptx(_: Any, asm: str, constraints: str, args: list, types: list, is_pur
     if len(columns) != len(constraints.split(",")):
         raise ValueError(f"{constraints!r} does not name {len(columns)} registers")
     registers = {f"${index}": column for index, column in enumerate(columns)}
+    registers["%lanemask_gt"] = np.full_like(columns[0], 0xFFFFFFFE)  # the first lane's
     for statement in filter(str.strip, re.sub(r"[{}]|\.reg[^;]*;", "", asm).split(";")):
         opcode, target, *names = statement.replace(",", " ").split()
         operands = [registers[name] if name in registers else np.uint32(int(name, 0)) for name in names]

@@ -9,6 +9,7 @@ from nybble.kernels.triton.device import Isa
 from nybble.kernels.triton.fusion import GemmInput, sum_splits
 from nybble.kernels.triton.packing import TritonWeight
 from nybble.kernels.triton.primitives import await_inputs, chained_options, dot, finish_dot
+from nybble.kernels.triton.rotation import rotate_outputs
 from nybble.kernels.triton.tiles import LinearTile
 from nybble.kernels.triton.unpacking import load_scales, unpack_k_tile
 
@@ -31,8 +32,9 @@ def add_eight_bit_product(
 @triton.jit(do_not_specialize=["num_tokens"])
 def linear_kernel(
     x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor,
-    bias: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int, W: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, SCALE_FIRST: tl.constexpr, ISA: tl.constexpr,
+    output_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int, out_stride: int,
+    W: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, SCALE_FIRST: tl.constexpr,
+    ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: a tile of tokens by outputs, over one split of the K-tiles. `out` is [splits * tokens, outputs]."""
     await_inputs(ISA)
@@ -50,7 +52,7 @@ def linear_kernel(
     row = outputs if W.num_rows % OUTPUTS == 0 else outputs % W.num_rows
     x += token[None, :] * x_stride + first * W.tile_k + columns
     rows = words + (first.to(tl.int64) * W.num_rows + row) * W.num_words
-    if W.kind != "dense":
+    if groups is not None:
         groups += first.to(tl.int64) * GROUP_STEP + row
 
     acc = tl.zeros((OUTPUTS, TOKENS), tl.int32 if DTYPE.is_int8() and W.scale_per_row else tl.float32)
@@ -61,7 +63,7 @@ def linear_kernel(
             inputs = tl.load(x, mask=(first + k_tile) * W.tile_k + columns < W.width, other=0.0)
         if x_scales is not None:
             acc = add_eight_bit_product(acc, rows, groups, inputs, W)
-        elif SCALE_FIRST or W.kind == "dense" or W.zero_point == "offset":
+        elif SCALE_FIRST or groups is None or W.zero_point == "offset":
             weights = unpack_k_tile(rows, groups, first + k_tile, W, DTYPE, not W.scale_per_row)
             acc = finish_dot(dot(weights, inputs, acc, W.ptx), W.ptx)
         else:
@@ -69,12 +71,14 @@ def linear_kernel(
             acc += dot(weights, inputs, None, W.ptx) * load_scales(groups)[:, None]
         x += W.tile_k
         rows += W.num_rows * W.num_words
-        if W.kind != "dense":
+        if groups is not None:
             groups += GROUP_STEP
 
     result = acc.to(tl.float32)
     if factors is not None:
         result *= tl.load(factors + row)[:, None]
+    if output_scales is not None:
+        result = rotate_outputs(result, output_scales + row, DTYPE)
     if x_scales is not None:
         result *= tl.load(x_scales + token)[None, :]
     if bias is not None:
@@ -93,9 +97,9 @@ def linear(
     else:
         sums = x.new_empty(num_tokens, num_outputs, dtype=dtype) if out is None else out
     linear_kernel[-(-num_tokens // tile.tokens), -(-num_outputs // tile.outputs), tile.splits](
-        x, inputs.scales, weight.words, weight.groups, weight.factors, weight.bias, sums, num_tokens, x.stride(0),
-        sums.stride(-2), weight.layout, tile.tokens, tile.outputs, tile.splits, tile.scale_first,
-        **chained_options(isa, tile.warps, tile.stages),
+        x, inputs.scales, weight.words, weight.groups, weight.factors, weight.output_scales, weight.bias, sums,
+        num_tokens, x.stride(0), sums.stride(-2), weight.layout, tile.tokens, tile.outputs, tile.splits,
+        tile.scale_first, **chained_options(isa, tile.warps, tile.stages),
     )  # fmt: skip
     if out is None:
         return sums

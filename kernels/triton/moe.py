@@ -12,9 +12,18 @@ from torch import Tensor
 
 from nybble.kernels.operands import PackedExperts
 from nybble.kernels.triton.device import Isa
-from nybble.kernels.triton.fusion import PROGRAM_COLUMNS, InputFormat, input_format_of, prepare_input, source_columns
+from nybble.kernels.triton.fusion import (
+    PROGRAM_COLUMNS,
+    GemmInput,
+    InputFormat,
+    input_format_of,
+    prepare_input,
+    source_columns,
+    stack_index,
+)
 from nybble.kernels.triton.packing import TritonLayout, TritonWeight
 from nybble.kernels.triton.primitives import await_inputs, chained_options
+from nybble.kernels.triton.rotation import rotate_inputs
 from nybble.kernels.triton.small_ops import activate
 from nybble.kernels.triton.stacked_linear import multiply_stacked
 from nybble.kernels.triton.tiles import LinearTile
@@ -39,27 +48,27 @@ def list_pairs_kernel(
 
 
 @triton.jit
-def reorder_pairs_kernel(
-    x: tl.tensor, chosen: tl.tensor, slots: tl.tensor, orders: tl.tensor, out: tl.tensor, stride: int,
-    PAIRS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
+def prepare_pairs_kernel(
+    x: tl.tensor, chosen: tl.tensor, slots: tl.tensor, orders: tl.tensor, rotations: tl.tensor, out: tl.tensor,
+    stride: int, PAIRS_PER_ROW: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each pair's inputs, in the column order of its expert."""
+    """Each pair's inputs, in the column order of its expert, or rotated for it."""
     await_inputs(ISA)
     pair, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    index = tl.load(chosen + pair)
-    if slots is not None:
-        index = tl.maximum(tl.load(slots + index), 0)
-    sources, inside = source_columns(orders + index * WIDTH, columns, WIDTH)
+    first = stack_index(chosen, slots, pair) * WIDTH
+    sources, inside = source_columns(None if orders is None else orders + first, columns, WIDTH)
     values = tl.load(x + pair // PAIRS_PER_ROW * stride + sources, inside, other=0.0)
+    if rotations is not None:
+        values, columns = rotate_inputs(values.to(tl.float32), rotations + first, columns, WIDTH)
     tl.store(out + pair * WIDTH + columns, values, columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def experts_kernel(
-    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor, bias: tl.tensor,
-    slots: tl.tensor, lists: tl.tensor, counts: tl.tensor, out: tl.tensor, num_tokens: int, x_stride: int,
-    out_stride: int, PAIRS_PER_ROW: tl.constexpr, W: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
-    ISA: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, words: tl.tensor, groups: tl.tensor, factors: tl.tensor,
+    output_scales: tl.tensor, bias: tl.tensor, slots: tl.tensor, lists: tl.tensor, counts: tl.tensor, out: tl.tensor,
+    num_tokens: int, x_stride: int, out_stride: int, PAIRS_PER_ROW: tl.constexpr, W: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some outputs of one expert, for all of its pairs. `out` is [pairs, outputs]."""
     await_inputs(ISA)
@@ -75,7 +84,7 @@ def experts_kernel(
         pair = tl.load(lists + expert * num_tokens + tl.minimum(places, count - 1)).to(tl.int64)
         source = pair // PAIRS_PER_ROW
         result = multiply_stacked(
-            x, x_scales, source, x_stride, words, groups, factors, bias, index, outputs, W, OUTPUTS
+            x, x_scales, source, x_stride, words, groups, factors, output_scales, bias, index, outputs, W, OUTPUTS
         )
         inside = (places[None, :] < count) & (outputs[:, None] < W.num_rows)
         tl.store(out + pair[None, :] * out_stride + outputs[:, None], result, inside)
@@ -112,21 +121,23 @@ def moe(
     counts, lists = chosen.new_empty(num_experts), chosen.new_empty(num_experts, num_tokens)
     list_pairs_kernel[(num_experts,)](chosen, lists, counts, num_tokens, top_k, PAIRS_PER_SCAN, **small)
 
-    def multiply(inputs: Tensor, pairs_per_row: int, weight: TritonWeight, out: Tensor) -> Tensor:
+    def multiply(inputs: Tensor | GemmInput, pairs_per_row: int, weight: TritonWeight, out: Tensor) -> Tensor:
         layout, tile, scales = weight.layout, tile_of(weight.layout), None
-        if weight.column_order is not None:
-            reordered = inputs.new_empty(num_pairs, layout.width)
-            reorder_pairs_kernel[num_pairs, -(-layout.width // PROGRAM_COLUMNS)](
-                inputs, chosen, slots, weight.column_order, reordered, inputs.stride(0), pairs_per_row, layout.width,
-                PROGRAM_COLUMNS, **small,
+        if isinstance(inputs, GemmInput):
+            inputs = inputs.values
+        elif weight.column_order is not None or weight.input_scales is not None:
+            prepared = inputs.new_empty(num_pairs, layout.width)
+            prepare_pairs_kernel[num_pairs, -(-layout.width // PROGRAM_COLUMNS)](
+                inputs, chosen, slots, weight.column_order, weight.input_scales, prepared, inputs.stride(0),
+                pairs_per_row, layout.width, PROGRAM_COLUMNS, **small,
             )  # fmt: skip
-            inputs, pairs_per_row = reordered, 1
+            inputs, pairs_per_row = prepared, 1
         elif layout.eight_bit_inputs and tile.tokens > 16:  # with fewer, reading the weights takes all the time
             inputs, scales = prepare_input(inputs, input_format_of(weight))
         experts_kernel[-(-layout.num_rows // tile.outputs), num_experts](
-            inputs, scales, weight.words, weight.groups, weight.factors, weight.bias, slots, lists, counts, out,
-            num_tokens, inputs.stride(0), out.stride(0), pairs_per_row, layout, tile.tokens, tile.outputs,
-            **chained_options(isa, tile.warps, tile.stages),
+            inputs, scales, weight.words, weight.groups, weight.factors, weight.output_scales, weight.bias, slots,
+            lists, counts, out, num_tokens, inputs.stride(0), out.stride(0), pairs_per_row, layout, tile.tokens,
+            tile.outputs, **chained_options(isa, tile.warps, tile.stages),
         )  # fmt: skip
         return out
 
@@ -134,8 +145,9 @@ def moe(
     for weight, part in zip(experts.gate_up, gate_up.chunk(len(experts.gate_up), 1), strict=True):
         multiply(x, top_k, weight, part)
     gate, up = gate_up.chunk(2, 1) if experts.is_gated else (gate_up, None)
-    hidden = activate(gate, up, experts.activation, InputFormat(), False, x.dtype, isa)
-    assert isinstance(hidden, Tensor)
+    rotations = experts.down.input_scales
+    hidden_format = InputFormat() if rotations is None else InputFormat(rotation=rotations, experts=(chosen, slots))
+    hidden = activate(gate, up, experts.activation, hidden_format, False, x.dtype, isa)
     results = multiply(hidden, 1, experts.down, x.new_empty(num_pairs, down.num_rows))
     out = x.new_empty(num_tokens, down.num_rows)
     sum_pairs_kernel[num_tokens, -(-down.num_rows // PROGRAM_COLUMNS)](

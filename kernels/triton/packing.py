@@ -1,6 +1,7 @@
 """Repacks a weight at load, so that a tile is one contiguous read and unpacks straight into tensor-core registers."""
 
 import math
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nybble.kernels import trellis
 from nybble.kernels.layout import round_up, split_scales, widen_groups, widened
 from nybble.kernels.memory import allocate, stack_parts
 from nybble.kernels.triton.device import Gpu
 from nybble.kernels.triton.eight_bit import SHIFTED_FP8_UNIT
+from nybble.kernels.triton.trellis_unpacking import LEVEL_UNIT
 from nybble.kernels.weights import (
     CodebookWeight,
     DenseWeight,
     QuantizedWeight,
+    TrellisWeight,
     Weight,
     WeightSpec,
     ZeroPoint,
@@ -54,17 +58,20 @@ class TritonLayout(NamedTuple):
     native_fp8: bool
     via_float16: bool  # bfloat16 has too few bits for a byte, and AMD has no fast arithmetic in it
     ptx: bool
-    codebook: tuple[int, ...] = ()  # eight int32: the low bytes of the sixteen 16-bit levels, then the high bytes
+    # Eight int32: the low bytes of the sixteen 16-bit levels, then the high bytes. Or a trellis code's magnitudes.
+    codebook: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class TritonWeight:
     layout: TritonLayout
     bias: Tensor | None
-    words: Tensor  # [K-tiles, N, words]: int16 bit fields, or whole bytes or floats
+    words: Tensor  # [K-tiles, N, words]: bit fields, or whole bytes or floats
     groups: Tensor | None = None  # [K-tiles * group words + super-blocks, N] int32: see `_pack_groups`
     factors: Tensor | None = None  # [N] float32: multiplies all the scales of a row
     column_order: Tensor | None = None  # [width] int32: the input that each column takes, or -1 for padding
+    input_scales: Tensor | None = None  # [K] float32: of a trellis weight, before the inputs' rotation
+    output_scales: Tensor | None = None  # [N] float32: after the outputs' rotation
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -73,6 +80,8 @@ class TritonWeight:
 
 def _choose_tile_k(spec: WeightSpec) -> int:
     """Narrower K-tiles keep a small weight from being mostly padding, and a dense tile within shared memory."""
+    if spec.kind == "trellis":  # no padding, which `rotate_inputs` relies on
+        return math.gcd(spec.in_features, 2 * trellis.BLOCK)
     width, choices = spec.in_features, (64,) if spec.kind == "dense" else (128, 64)
     is_like_gguf = spec.group_size <= 32 and (spec.kind == "codebook" or spec.zero_point != "stored")
     max_padding = MAX_GGUF_PADDING if is_like_gguf else MAX_PADDING
@@ -85,7 +94,7 @@ def choose_layout(spec: WeightSpec, dtype: torch.dtype, gpu: Gpu) -> TritonLayou
     bits = min(spec.bits, dtype.itemsize * 8)
     group = tile_k if spec.num_groups == 1 else math.gcd(stored.group_size, tile_k)
     eight_bit_inputs = spec.eight_bit_inputs and group == tile_k and (spec.kind == "integer" or gpu.has_fp8)
-    in_fields = spec.kind in ("integer", "codebook") and not eight_bit_inputs
+    word_bits = bits if eight_bit_inputs else {"integer": 16, "codebook": 16, "trellis": 32}.get(spec.kind, bits)
     zero_point = spec.zero_point if spec.kind == "integer" and not eight_bit_inputs else None
     group_values = 2 if zero_point in ("stored", "offset") else 1
     value_bits = round_up(spec.scale_bits, 4) or 16
@@ -97,7 +106,7 @@ def choose_layout(spec: WeightSpec, dtype: torch.dtype, gpu: Gpu) -> TritonLayou
         width=width,
         tile_k=tile_k,
         num_k_tiles=-(-width // tile_k),
-        num_words=tile_k * bits // 16 if in_fields else tile_k,
+        num_words=tile_k * bits // word_bits,
         group=group,
         scale_per_row=spec.num_groups == 1 and zero_point != "offset",
         zero_point=zero_point,
@@ -109,16 +118,25 @@ def choose_layout(spec: WeightSpec, dtype: torch.dtype, gpu: Gpu) -> TritonLayou
         reordered=stored.reordered,
         eight_bit_inputs=eight_bit_inputs,
         native_fp8=spec.kind == "fp8" and gpu.has_fp8,
-        via_float16=dtype == torch.bfloat16 and (bits == 8 or (spec.kind == "integer" and gpu.is_amd)),
+        via_float16=dtype == torch.bfloat16 and (bits == 8 or (spec.kind in ("integer", "trellis") and gpu.is_amd)),
         ptx=gpu.isa.ptx,
+        codebook=_pack_magnitudes(bits) if spec.kind == "trellis" else (),
     )
+
+
+def _pack_magnitudes(bits: int) -> tuple[int, ...]:
+    """Fewer than 32 are there several times."""
+    return struct.unpack("<8i", bytes(trellis.MAGNITUDES[bits]) * 2 ** (4 - bits))
 
 
 def _shapes(layout: TritonLayout, dense_dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     integer_dtype = torch.int8 if layout.eight_bit_inputs else torch.int16
-    word_dtype = {"dense": dense_dtype, "fp8": torch.uint8}.get(layout.kind, integer_dtype)
+    word_dtype = {"dense": dense_dtype, "fp8": torch.uint8, "trellis": torch.int32}.get(layout.kind, integer_dtype)
     shapes: dict = {"words": ((layout.num_k_tiles, layout.num_rows, layout.num_words), word_dtype)}
-    if layout.kind != "dense":
+    if layout.kind == "trellis":
+        shapes["factors"] = shapes["output_scales"] = (layout.num_rows,), torch.float32
+        shapes["input_scales"] = (layout.width,), torch.float32
+    elif layout.kind != "dense":
         num_group_words = 1 if layout.scale_per_row else layout.num_k_tiles * layout.num_group_words
         shapes["groups"] = (num_group_words + layout.num_super_blocks, layout.num_rows), torch.int32
         shapes["factors"] = (layout.num_rows,), torch.float32
@@ -160,6 +178,23 @@ def _pack_codes(codes: Tensor, layout: TritonLayout) -> Tensor:
     if layout.bits == low_bits:
         return folded(codes, low_bits)
     return torch.cat([folded(codes & 2**low_bits - 1, low_bits), folded(codes >> low_bits, layout.bits - low_bits)], -1)
+
+
+def _pack_symbols(symbols: Tensor, bits: int) -> Tensor:
+    """[rows, K-tiles, tile_k] trellis symbols as [rows, K-tiles, words]. `trellis_unpacking.py` is the inverse.
+
+    First come the two low bits of each 16 symbols, as the hash takes them. Then the same 16 have a word with a nibble
+    for each two: whether they are negative, and whether their magnitudes are in the table's upper half. At 3 bits
+    there are only signs, and the upper half of that word is folded into the lower.
+    """
+    symbols = symbols.unflatten(-1, (-1, trellis.WORD)).int()
+    lower = _fields(symbols & 3, range(0, 32, 2)).squeeze(-1)
+    if bits == 2:
+        return lower
+    negative = symbols >> (bits - 1) ^ 1
+    flags = negative if bits == 3 else negative | (symbols >> 2 & 1 ^ negative) << 2
+    upper = _fields(flags[..., ::2] | flags[..., 1::2] << 1, range(0, 32, 4)).squeeze(-1)
+    return torch.cat([lower, upper if bits == 4 else (upper | upper >> 14).short().view(torch.int32)], -1)
 
 
 def _group_words(values: Tensor, layout: TritonLayout) -> Tensor:
@@ -214,11 +249,28 @@ def allocate_tensors(
     return {name: allocate(shape, dtype, device) for name, (shape, dtype) in _shapes(layout, dense_dtype).items()}
 
 
+def _packing_slices(layout: TritonLayout, gpu: Gpu) -> Iterator[slice]:
+    min_rows = 1 if gpu.device.type == "cpu" else -(-GPU_SLICE_ELEMENTS // layout.width)
+    return row_slices(layout.num_rows, layout.width, min_rows)
+
+
+def _pack_trellis(weight: TrellisWeight, layout: TritonLayout, gpu: Gpu) -> dict[str, Tensor]:
+    """The rotated inputs are 16-bit floats, so their scales are brought to about 1, whatever size they were given."""
+    tensors = allocate_tensors(layout, gpu.device)
+    for rows in _packing_slices(layout, gpu):
+        symbols = _in_k_tiles(weight.codes[rows].to(gpu.device), layout)
+        tensors["words"][:, rows] = _pack_symbols(symbols, layout.bits).transpose(0, 1)
+    unit = 2.0 ** math.frexp(float(weight.input_scales.abs().median()))[1]
+    tensors["input_scales"][:] = weight.input_scales / unit
+    tensors["factors"][:] = weight.scales[:, 0] * (unit * LEVEL_UNIT)
+    tensors["output_scales"][:] = weight.output_scales
+    return tensors
+
+
 def _pack_quantized(weight: QuantizedWeight, layout: TritonLayout, unit: float, gpu: Gpu) -> dict[str, Tensor]:
     """The kernel will decode each level divided by `unit`."""
     tensors = allocate_tensors(layout, gpu.device)
-    min_rows = 1 if gpu.device.type == "cpu" else -(-GPU_SLICE_ELEMENTS // layout.width)
-    for rows in row_slices(layout.num_rows, layout.width, min_rows):
+    for rows in _packing_slices(layout, gpu):
         part = widen_groups(weight.rows(rows), SMALLEST_GROUP)
         uploaded: dict = {name: tensor.to(gpu.device) for name, tensor in part.row_tensors.items()}
         part = replace(part, **uploaded)
@@ -242,6 +294,8 @@ def pack(weight: Weight, bias: Tensor | None, dtype: torch.dtype, gpu: Gpu) -> T
         tensors = allocate_tensors(layout, gpu.device, dense_dtype)
         for rows in row_slices(layout.num_rows, layout.width):
             tensors["words"][:, rows] = _in_k_tiles(weight.values[rows], layout).transpose(0, 1)
+    elif isinstance(weight, TrellisWeight):
+        tensors = _pack_trellis(weight, layout, gpu)
     else:
         tensors = _pack_quantized(weight, layout, unit, gpu)
     return TritonWeight(layout, None if bias is None else bias.contiguous().to(gpu.device), **tensors)

@@ -48,6 +48,14 @@ def four_runs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def codebook_byte(nibbles: tl.tensor, FIRST: tl.constexpr, W: tl.constexpr) -> tl.tensor:
+    """The lowest nibble's byte, of the 16 that start at this word of the weight's codebook."""
+    lower = tl.where(nibbles & 4 == 0, W.codebook[FIRST], W.codebook[FIRST + 1])
+    upper = tl.where(nibbles & 4 == 0, W.codebook[FIRST + 2], W.codebook[FIRST + 3])
+    return tl.where(nibbles & 8 == 0, lower, upper) >> (nibbles & 3) * 8 & 0xFF
+
+
+@triton.jit
 def spread(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Each run of SIZE columns times a Hadamard matrix, by butterflies. See `CacheSpec.hadamard_size`."""
     for level in tl.static_range(SIZE.bit_length() - 1):

@@ -13,6 +13,7 @@ from nybble.kernels.triton.fusion import (
     InputFormat,
     load_sum,
     source_columns,
+    stack_index,
     store_inputs,
     strides_of,
 )
@@ -28,9 +29,9 @@ def _inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def add_norm_kernel(
     x: tl.tensor, residual: tl.tensor, norm_weight: tl.tensor, bias: tl.tensor, post_norm: tl.tensor, order: tl.tensor,
-    out: tl.tuple, residual_stride: int, eps: float, post_eps: float, scale: float, stride: int, split_stride: int,
-    SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GROUPS: tl.constexpr,
-    ADD: tl.constexpr, ISA: tl.constexpr,
+    rotation: tl.tensor, out: tl.tuple, residual_stride: int, eps: float, post_eps: float, scale: float, stride: int,
+    split_stride: int, SPLITS: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr, ADD: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
@@ -49,7 +50,7 @@ def add_norm_kernel(
     normed = total * _inverse_rms(total, eps, WIDTH) * tl.load(norm_weight + sources, inside, other=0.0)
     if bias is not None:
         normed += tl.load(bias + sources, inside, other=0.0)
-    store_inputs(normed, out, token, columns, OUT_WIDTH)
+    store_inputs(normed, rotation, out, token, columns, OUT_WIDTH)
 
 
 def add_norm(
@@ -62,9 +63,9 @@ def add_norm(
     columns = triton.next_power_of_2(out_width)
     num_groups = len(norm.weight) if norm.weight.ndim == 2 else 1
     add_norm_kernel[(num_tokens,)](
-        x, total, norm.weight, norm.bias, norm.post_norm, input_format.order, (*out,), total.stride(0), norm.eps,
-        norm.post_eps or norm.eps, norm.scale, *strides_of(x), width, out_width, columns, num_groups,
-        residual is not None, **chained_options(isa, row_warps(columns)),
+        x, total, norm.weight, norm.bias, norm.post_norm, input_format.order, input_format.rotation, (*out,),
+        total.stride(0), norm.eps, norm.post_eps or norm.eps, norm.scale, *strides_of(x), width, out_width, columns,
+        num_groups, residual is not None, **chained_options(isa, row_warps(columns)),
     )  # fmt: skip
     return input_format.finished(out), total
 
@@ -118,9 +119,10 @@ def _activated(x: tl.tensor, up: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def activate_kernel(
-    gate: tl.tensor, up: tl.tensor, order: tl.tensor, out: tl.tuple, gate_stride: int, gate_split_stride: int,
-    GATE_SPLITS: tl.constexpr, up_stride: int, up_split_stride: int, UP_SPLITS: tl.constexpr, F: tl.constexpr,
-    ONE_GATE: tl.constexpr, OUT_WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ISA: tl.constexpr,
+    gate: tl.tensor, up: tl.tensor, order: tl.tensor, rotation: tl.tensor, chosen: tl.tensor, slots: tl.tensor,
+    out: tl.tuple, gate_stride: int, gate_split_stride: int, GATE_SPLITS: tl.constexpr, up_stride: int,
+    up_split_stride: int, UP_SPLITS: tl.constexpr, F: tl.constexpr, ONE_GATE: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, ISA: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(ISA)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -128,7 +130,9 @@ def activate_kernel(
     gate += token * gate_stride + (sources * 0 if ONE_GATE else sources)
     factors = 1.0 if up is None else load_sum(up + token * up_stride + sources, inside, up_split_stride, UP_SPLITS)
     values = _activated(load_sum(gate, inside, gate_split_stride, GATE_SPLITS), factors, F)
-    store_inputs(tl.where(inside, values, 0.0), out, token, columns, OUT_WIDTH)
+    if chosen is not None:
+        rotation += stack_index(chosen, slots, token) * OUT_WIDTH
+    store_inputs(tl.where(inside, values, 0.0), rotation, out, token, columns, OUT_WIDTH)
 
 
 def activate(
@@ -146,7 +150,8 @@ def activate(
     out_width = out.values.shape[1]
     columns = input_format.program_columns(out_width)
     activate_kernel[num_tokens, -(-out_width // columns)](
-        gate, up, input_format.order, (*out,), *strides_of(gate), *strides_of(wide), activation, gate.shape[-1] == 1,
-        out_width, columns, **chained_options(isa, row_warps(columns)),
+        gate, up, input_format.order, input_format.rotation, *input_format.experts, (*out,), *strides_of(gate),
+        *strides_of(wide), activation, gate.shape[-1] == 1, out_width, columns,
+        **chained_options(isa, row_warps(columns)),
     )  # fmt: skip
     return input_format.finished(out)

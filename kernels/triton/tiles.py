@@ -134,7 +134,7 @@ def linear_tile(layout: TritonLayout, num_tokens: int, input_bytes: int, gpu: Gp
     elif num_tokens <= 16:
         splits = _count_splits(layout, count_tiles(16, 128), 3.4 * gpu.num_multiprocessors, 8)
         tile = LinearTile(round_up(num_tokens, 8), 128, 4, 3, splits, scale_first=layout.group < layout.tile_k)
-    elif is_gguf and gpu.capability not in (90, 100):  # with four warps, their many scales would spill
+    elif (is_gguf or layout.kind == "trellis") and gpu.capability not in (90, 100):  # with four warps these would spill
         splits = _count_splits(layout, count_tiles(64, 128), 2 * gpu.num_multiprocessors, 4) if num_tokens <= 128 else 1
         tile = LinearTile(64, 128, 8, 3, splits)
     elif num_tokens <= 128:

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from nybble.kernels.triton.eight_bit import decode_fp8, decode_int8
-from nybble.kernels.triton.primitives import four_runs, two_runs
+from nybble.kernels.triton.primitives import codebook_byte, four_runs, two_runs
+from nybble.kernels.triton.trellis_unpacking import unpack_trellis_tile
 from nybble.kernels.weights import SUPER_BLOCK
 
 SUPER_BLOCK_COLUMNS = tl.constexpr(SUPER_BLOCK)
@@ -132,17 +133,10 @@ def _looked_up_nibbles(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -
 
 
 @triton.jit
-def _codebook_byte(nibbles: tl.tensor, FIRST: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    lower = tl.where(nibbles & 4 == 0, W.codebook[FIRST], W.codebook[FIRST + 1])
-    upper = tl.where(nibbles & 4 == 0, W.codebook[FIRST + 2], W.codebook[FIRST + 3])
-    return tl.where(nibbles & 8 == 0, lower, upper) >> (nibbles & 3) * 8 & 0xFF
-
-
-@triton.jit
 def _look_up(words: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """The level of each word's lowest nibble."""
     nibbles = words.to(tl.int32)
-    return (_codebook_byte(nibbles, 0, W) | _codebook_byte(nibbles, 4, W) << 8).to(tl.int16).to(DTYPE, bitcast=True)
+    return (codebook_byte(nibbles, 0, W) | codebook_byte(nibbles, 4, W) << 8).to(tl.int16).to(DTYPE, bitcast=True)
 
 
 @triton.jit
@@ -240,10 +234,12 @@ def unpack_k_tile(
     if W.num_super_blocks > 0:  # their words follow those of the last K-tile
         super_word = (W.num_k_tiles - k_tile) * W.num_group_words + k_tile // (SUPER_BLOCK_COLUMNS // W.tile_k)
         groups = groups, groups + tl.cast(super_word, tl.int64) * W.num_rows
-    elif W.kind != "dense":
+    elif groups is not None:
         groups = (groups,)
     if W.kind == "dense":
         tile = _load_words(rows, 0, W.tile_k)
+    elif W.kind == "trellis":
+        tile = unpack_trellis_tile(rows, k_tile, W, HALF)
     elif W.kind == "fp8":
         tile = _finish_run(
             decode_fp8(_load_words(rows, 0, W.tile_k), W.native_fp8, W.ptx), groups, 0, 0, W, DTYPE, SCALE
@@ -282,7 +278,7 @@ def dequantize_k_tile(
 ) -> tl.tensor:  # fmt: skip
     """The weights themselves, for a kernel that multiplies nothing and so cannot apply a row's factor afterwards."""
     rows = words + (k_tile.to(tl.int64) * W.num_rows + row) * W.num_words
-    if W.kind != "dense":
+    if groups is not None:
         groups += k_tile.to(tl.int64) * (0 if W.scale_per_row else W.num_group_words * W.num_rows) + row
     values = unpack_k_tile(rows, groups, k_tile, W, DTYPE, True)
     if factors is not None:

@@ -24,6 +24,7 @@ from nybble.engine.sizing import DEFAULT_BATCH
 from nybble.engine.startup import cache_specs
 from nybble.engine.warm_up import every_step
 from nybble.kernels.examples import ALL_TYPES, GGUF_TYPES, INT4, WEIGHT_TYPES, sized
+from nybble.kernels.trellis import fits_trellis
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.device import GPUS
 from nybble.kernels.triton.offline import META, blank_weight, compile_for
@@ -40,7 +41,7 @@ BLOCK_SIZE, CONTEXT = 16, 8192
 DENSE = WEIGHT_TYPES["dense"]
 NUM_BLOCKS, NUM_STATES = 2**18, 2**11  # each tensor passes 2 GiB, where AMD's code changes
 MODELS = {key: (shape.name, shape.config) for key, shape in SHAPES.items()} | OTHER_SHAPES
-DEFAULT_WEIGHTS = dict.fromkeys(MODELS, ("int4",)) | {"8b": ("int4", "q4_k")}
+DEFAULT_WEIGHTS = dict.fromkeys(MODELS, ("int4",)) | {"1b": ("int4", "trellis3"), "8b": ("int4", "q4_k")}
 OPS = "ops"  # in place of a shape: the ops that none of these models has
 
 Steps = Iterator[tuple[str, Callable[[], object], bool]]  # a name, the step, and whether it has prompts
@@ -117,6 +118,8 @@ def blank_model(backend: TritonBackend, config: dict[str, Any], weight_type: Wei
     for linear, method in online_methods(model, "int4").items():
         is_gguf_embedding = isinstance(linear, Embedding) and weight_type in GGUF_TYPES.values()
         own_type = weight_type if is_gguf_embedding else types[method]
+        if own_type.kind == "trellis" and not fits_trellis(linear.out_features, linear.in_features):
+            own_type = INT4
         weight = blank_weight(sized(own_type, linear.out_features, linear.in_features), backend)
         if linear.has_bias:
             weight = replace(weight, bias=torch.empty(linear.out_features, device=backend.device))

@@ -187,7 +187,7 @@ class Scale:
     num_repeats: int
     prompt_lengths: tuple[int, ...] = (32, 128, 512, 2048, 4096, 8000)
     gguf_types: tuple[str, ...] = (*GGUF_TYPES,)  # are checked
-    timed_types: tuple[str, ...] = ("int4", "q4_k", "q6_k")  # of the linear layers
+    timed_types: tuple[str, ...] = ("int4", "q4_k", "q6_k", "trellis3")  # of the linear layers
     num_requests: int = 1000
     longest: int = 1024  # of their prompts, and of their answers
     moe: Named = QWEN3_MOE

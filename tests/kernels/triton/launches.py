@@ -16,6 +16,7 @@ from nybble.app.bench.gpu.stand_in import stand_in_engine
 from nybble.app.bench.gpu.workloads import serve, sharegpt_lengths
 from nybble.engine.startup import cache_specs
 from nybble.kernels.backend import CacheSpec, HeadTransform, Sampling
+from nybble.kernels.examples import sized
 from nybble.kernels.operands import Activation, Norm, PackedExperts
 from nybble.kernels.triton.backend import TritonBackend
 from nybble.kernels.triton.device import GPUS
@@ -158,7 +159,7 @@ def moe_in_slots(target, dtype, spec, num_tokens):
     backend = meta_backend(target, dtype)
 
     def in_slots(num_rows, width):
-        one = blank_weight(replace(spec, out_features=num_rows, in_features=width), backend)
+        one = blank_weight(sized(spec, num_rows, width), backend)
         return backend.new_experts(
             replace(one, **{name: part[None] for name, part in one.tensors.items()}), 5000, False
         )

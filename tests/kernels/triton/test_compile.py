@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 
-from nybble.kernels.examples import GGUF_TYPES, sized
+from nybble.kernels.examples import GGUF_TYPES, TRELLIS_TYPES, sized
 from nybble.kernels.triton.device import GPUS
 from nybble.kernels.triton.machine_code import TENSOR_CORES, leaves_dot_running, parse_sass
 from nybble.kernels.weights import WeightSpec
@@ -39,7 +39,11 @@ WEIGHTS = {
     "q4_k": GGUF_WEIGHTS["q4_k"],
     "q6_k": GGUF_WEIGHTS["q6_k"],
 }
-MORE_WEIGHTS = GGUF_WEIGHTS | {
+TRELLIS_WEIGHTS = {name: sized(spec, 4096, 14336) for name, spec in TRELLIS_TYPES.items()}
+MORE_WEIGHTS = {
+    **GGUF_WEIGHTS,
+    **TRELLIS_WEIGHTS,
+    "narrow-trellis3": weight("trellis", 3, n=960, k=576),
     "narrow-q5_1": sized(GGUF_TYPES["q5_1"], 19, 96),
     "int2": weight("integer", 2, 64),
     "int4-act-order": replace(INT4, reordered=True),
@@ -121,6 +125,25 @@ def test_k_quants_decode_with_no_spills(compile_on, name, num_tokens):
     )
     for target, compiled in by_target.items():
         assert not named(compiled, "linear_kernel").faults(GPUS[target].shared_bytes, may_spill=False)
+
+
+@pytest.mark.parametrize("name", TRELLIS_WEIGHTS)
+def test_trellis_codes_decode_in_at_most_six_instructions_a_weight(compile_on, name):
+    [compiled] = compile_on(["sm_90"], launches.linear, torch.bfloat16, TRELLIS_WEIGHTS[name], 1).values()
+    gemm = named(compiled, "linear_kernel")
+    assert not gemm.faults(GPUS["sm_90"].shared_bytes, may_spill=False)
+    assert_lean_loop(gemm)
+    assert 1 < gemm.count() * gemm.threads / (128 * 128) <= 6 and gemm.count("STS") == 0
+
+
+def test_trellis_experts_and_a_large_batch_compile_with_no_spills(compile_on):
+    spec = TRELLIS_WEIGHTS["trellis3"]
+    for targets, function, num_tokens in (
+        (["sm_90"], launches.moe_in_slots, 1),
+        (["sm_86", "gfx942"], launches.linear, 256),
+    ):
+        for target, compiled in compile_on(targets, function, torch.bfloat16, spec, num_tokens).items():
+            assert not [launch for launch in compiled if launch.faults(GPUS[target].shared_bytes, may_spill=False)]
 
 
 @pytest.mark.parametrize("num_tokens", [64, 256, 896])
@@ -224,10 +247,14 @@ def test_amd_decodes_heads_of_512_with_no_spills(compile_on):
 
 @pytest.mark.parametrize(
     "spec",
-    [weight("integer", 4, 128, k=4096, reordered=True), weight("integer", 8, k=4096, eight_bit_inputs=True)],
+    [
+        weight("integer", 4, 128, k=4096, reordered=True),
+        weight("integer", 8, k=4096, eight_bit_inputs=True),
+        weight("trellis", 3, k=4096),
+    ],
     ids=str,
 )
-def test_the_op_before_reorders_or_rounds_a_weights_inputs(compile_on, spec):
+def test_the_op_before_reorders_rounds_or_rotates_a_weights_inputs(compile_on, spec):
     for target, compiled in compile_on(("sm_90", "gfx942"), launches.fused_inputs, torch.float16, spec).items():
         assert not [launch for launch in compiled if launch.faults(GPUS[target].shared_bytes, may_spill=False)]
 
@@ -252,7 +279,7 @@ def test_every_weight(compile_on, name):
             for num_tokens in (1, 64, 896, 4096)
         ),
         (TIGHTEST_AND_HOPPER, launches.linear, torch.float32, spec, 16),
-        (TIGHTEST_AND_HOPPER, launches.embed, torch.bfloat16, spec),
+        (() if spec.kind == "trellis" else TIGHTEST_AND_HOPPER, launches.embed, torch.bfloat16, spec),
         (("sm_89", "sm_120", *AMD), launches.linear, torch.float16, spec, 16),
     ):
         for target, compiled in compile_on(*call).items():

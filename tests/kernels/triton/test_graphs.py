@@ -65,7 +65,7 @@ def runs_of(*chunks):
 
 @interpreted
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx942"])
-@pytest.mark.parametrize("weights", [*WEIGHT_TYPES, "q4_k"])
+@pytest.mark.parametrize("weights", [*WEIGHT_TYPES, "q4_k", "trellis3"])
 def test_a_layer_of_a_decode_step_takes_at_most_ten_launches(launches_of, target, weights):
     backend = meta_backend(target, torch.float16)
     one, two = (
