@@ -31,9 +31,9 @@ test-wheel: dev
 test-slow: dev
 	$(BIN)/pytest -m slow $(ARGS)
 
-# Our readers and writers against the packages that define the formats.
-oracles: dev $(VENV)/.oracles
-	PYTHONPATH=$(abspath $(VENV))/oracles $(BIN)/pytest tests/oracles $(ARGS)
+# Our readers and writers against the packages that define the formats, and against other engines' loaders.
+oracles: dev $(VENV)/.oracles $(VENV)/.engines
+	PYTHONPATH=$(abspath $(VENV))/oracles ENGINE_WHEELS=$(abspath $(VENV))/engines $(BIN)/pytest tests/oracles $(ARGS)
 
 # Other people's programs against a running server, and the soak. The coding agents need npm.
 clients: dev $(VENV)/.clients $(VENV)/.agents
@@ -114,6 +114,13 @@ build/sanitized.so: $(C_SOURCES)
 # Apart and without their dependencies: two of them pin old libraries, and nybble must work with none of them.
 $(VENV)/.oracles: tests/oracles/requirements.txt | $(BIN)/python
 	BUILD_CUDA_EXT=0 $(INSTALL) --no-deps --upgrade --target $(VENV)/oracles --requirement $<
+	touch $@
+
+# Only their Python files are read, so any machine takes the wheels for x86 Linux.
+$(VENV)/.engines: tests/oracles/engines.txt | $(BIN)/python
+	rm -rf $(VENV)/engines
+	$(BIN)/python -m pip download --disable-pip-version-check --no-deps --dest $(VENV)/engines --python-version 3.11 \
+		--platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 --requirement $<
 	touch $@
 
 # In an environment of their own, as their users have them.

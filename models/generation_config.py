@@ -162,8 +162,7 @@ def read_generation_config(
     """`choice` is the option --generation-config. The model's own end tokens hold whatever it is."""
     own: dict[str, Any] | None
     if source.gguf_name:
-        own, origin = _gguf_settings(source.gguf), source.gguf.origin
-        own = _with_parameters(own, source.modelfile.parameters, source.gguf) if source.modelfile else own
+        own, origin = gguf_generation_settings(source), source.gguf.origin
     else:
         own = source.read_json(FILE_NAME)
         origin = f"{FILE_NAME if own is not None else 'config.json'} of {source.name}"
@@ -195,8 +194,13 @@ def read_generation_config(
     return GenerationConfig(known, sampling, lengths, rules, where)
 
 
+def gguf_generation_settings(source: Source) -> dict[str, Any]:
+    """A GGUF file's metadata and its Modelfile's parameters, as generation_config.json would have them."""
+    settings = _gguf_settings(source.gguf)
+    return _with_parameters(settings, source.modelfile.parameters, source.gguf) if source.modelfile else settings
+
+
 def _gguf_settings(header: Header) -> dict[str, Any]:
-    """A GGUF file's metadata, as generation_config.json would have it."""
     settings = {key: header.metadata.get(key) for key in GGUF_UNSUPPORTED}
     for name, (key, kind) in GGUF_SAMPLING.items():
         value: Any = header.get(GGUF_SAMPLING_PREFIX + name, kind)

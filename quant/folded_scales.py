@@ -46,6 +46,14 @@ def write_scales(scales: Scales, folder: Path) -> None:
     write_durably(folder / SCALES_FILE, [content.getvalue()])
 
 
+def combined(first: Scales, then: Scales) -> Scales:
+    """`first` is by `common_name`."""
+    scales = dict(first)
+    for name, values in then.items():
+        scales[name] = values * scales.pop(common_name(name), 1)
+    return scales
+
+
 class FoldedScales:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.source
@@ -73,6 +81,12 @@ class FoldedScales:
             f"{BASE_KEY} of its {ADAPTER_CONFIG}."
         )
 
+    def inherited(self) -> Scales | None:
+        """What a model that is made from the checkpoint has of them. None if their record is lost."""
+        if not self._source.gguf_name or not self._folded_by:  # of the others, none is taken as a source
+            return {}
+        return self._recorded if self._scales_source.has(self._scales_file) else None
+
     @cached_property
     def _report(self) -> Mapping[str, object]:
         return self._source.read_json(REPORT_FILE) or {}
@@ -87,6 +101,8 @@ class FoldedScales:
             return "nybble"
         if "nybble_version" in self._report:
             method = self._report.get("method")
+            if self._report.get("has_folded_source"):
+                return "The run that made its source"
             return f"The method {method} of an earlier nybble" if method in FOLDING_METHODS else None
         if source.has(RECIPE_FILE) and (found := FOLDING_MODIFIERS.search(source.read_text(RECIPE_FILE))):
             return found[1]

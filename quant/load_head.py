@@ -67,9 +67,13 @@ def open_own_mtp(target: Loader) -> Mtp | None:
     model, checkpoint = target.model, target.checkpoint
     if (head := find_mtp(model, checkpoint)) or not model.make_mtp_layers():
         return head
-    for file_name in filter(checkpoint.source.listing().__contains__, MTP_FILES):
-        checkpoint.store.tensors = open_tensor_file(checkpoint.source, file_name) | checkpoint.store.tensors
+    checkpoint.store.tensors = open_mtp_files(checkpoint.source) | checkpoint.store.tensors
     return find_mtp(model, checkpoint)
+
+
+def open_mtp_files(source: Source) -> dict[str, StoredTensor]:
+    file_names = filter(source.listing().__contains__, reversed(MTP_FILES))  # so that the first counts
+    return {name: tensor for file_name in file_names for name, tensor in open_tensor_file(source, file_name).items()}
 
 
 def open_draft_checkpoint(source: Source) -> Checkpoint:

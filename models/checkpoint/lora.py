@@ -3,16 +3,15 @@
 Rounding the sum to 16 bits would lose much of a small update.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from nybble.kernels.weights import row_slices
-from nybble.models.checkpoint.tensor_files import StoredTensor
+from nybble.models.checkpoint.tensor_files import StoredTensor, fill_from_rows
 
 # For the index of a matrix in a stack: [rows, rank] and [rank, columns], whose product is added to it.
 Factors = Callable[[int], tuple[Tensor, Tensor]]
@@ -74,10 +73,4 @@ def _read_rows(tensor: StoredTensor, rows: slice) -> Tensor:
 
 
 def _computed(base: StoredTensor, read: Callable[[slice], Tensor]) -> StoredTensor:
-    width = base.shape[-1]
-
-    def fill(out: Tensor, first: int) -> None:
-        rows = slice(first // width, math.ceil((first + len(out)) / width))
-        out.copy_(read(rows).view(-1)[first % width :][: len(out)])
-
-    return replace(base, dtype=torch.float32, fill=fill)
+    return replace(base, dtype=torch.float32, fill=partial(fill_from_rows, read, base.shape[-1]))

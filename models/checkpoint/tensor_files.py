@@ -58,6 +58,18 @@ class StoredTensor:
         return out
 
 
+def computed_by_rows(
+    name: str, dtype: torch.dtype, shape: tuple[int, ...], read: Callable[[slice], Tensor]
+) -> StoredTensor:
+    """A tensor that no file holds. `read` gives some of its rows."""
+    return StoredTensor(name, "", dtype, shape, partial(fill_from_rows, read, math.prod(shape[1:])))
+
+
+def fill_from_rows(read: Callable[[slice], Tensor], width: int, out: Tensor, first: int) -> None:
+    rows = read(slice(first // width, -(-(first + len(out)) // width)))
+    out.copy_(rows.flatten()[first % width :][: len(out)])
+
+
 def fill_from_file(source: Source, file_name: str, offset: int, out: Tensor, first: int) -> None:
     """The `fill` of a tensor whose elements lie in a file from this offset on."""
     source.read_into(file_name, offset + first * out.itemsize, out.view(torch.uint8).numpy().data)

@@ -68,6 +68,8 @@ class MappedTensor:
     suffix: str
     path: str  # of its module in transformers' model
     shape: tuple[int, ...]
+    rows: slice | None = None  # of a linear layer's, or of those of its expert
+    expert: int = 0
 
 
 class LayerMapping:
@@ -106,6 +108,11 @@ class LayerMapping:
             for part in parts:
                 self._add_part(part, matmul_dtype)
 
+    @property
+    def class_name(self) -> str | None:
+        """transformers' for the model with its head, unless it has that only beside a vision tower."""
+        return None if isinstance(self.hf, _WithHead) else type(self.hf).__name__
+
     def matrices(self, linear: Linear, expert: int = 0) -> list[Matrix]:
         parent, _, own = self.names[linear].rpartition(".")
         if isinstance(linear, ExpertsLinear):
@@ -139,9 +146,12 @@ class LayerMapping:
         for expert in range(module.num_experts if isinstance(module, ExpertsLinear) else 1):
             for matrix in self.matrices(module, expert):
                 shape = matrix.height, module.in_features
-                yield f"{matrix.name}.weight", MappedTensor(module, "weight", matrix.path, shape)
+                yield f"{matrix.name}.weight", MappedTensor(module, "weight", matrix.path, shape, matrix.rows, expert)
                 if module.has_bias:
-                    yield f"{matrix.name}.bias", MappedTensor(module, "bias", matrix.path, shape[:1])
+                    yield (
+                        f"{matrix.name}.bias",
+                        MappedTensor(module, "bias", matrix.path, shape[:1], matrix.rows, expert),
+                    )
 
     def sublayer(self, linears: list[Linear], find: Find) -> Sublayer:
         groups = [

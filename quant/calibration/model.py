@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from nybble.errors import CheckpointError
 from nybble.kernels.weights import DenseWeight, Weight
-from nybble.models.checkpoint.tensor_files import StoredTensor
+from nybble.models.checkpoint.tensor_files import StoredTensor, computed_by_rows
 from nybble.models.checkpoint.views import FLOATS
 from nybble.models.layers.linear import Linear
 from nybble.models.layers.moe import Experts, ExpertsLinear
@@ -51,7 +51,10 @@ class LinearValues(NamedTuple):
 class LayerwiseModel:
     """It opens the weights only when it is first asked about them. `dtype` is that of the matmuls."""
 
-    def __init__(self, source: SourceModel, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: SourceModel, device: torch.device, dtype: torch.dtype, rounds_inputs: bool = True
+    ) -> None:
+        """`rounds_inputs`: where the checkpoint was made for that."""
         _keep_few_cpu_kernels()
         self.source, self.device, self.dtype = source, device, dtype
         self.mapping = mapping = LayerMapping(source.config, source.files.name, dtype)
@@ -59,6 +62,10 @@ class LayerwiseModel:
         self.embedding = mapping.names[mapping.native.model.embed_tokens]
         self._hf_layers: Any = mapping.hf.get_submodule(mapping.paths[mapping.native.model.layers])
         self._stored_name = cache(self._find_stored_name)
+        self._rounds_inputs = rounds_inputs
+        # A tensor is copied in pieces, and the matrices of one linear layer in turn.
+        self._last_linear = lru_cache(1)(self._read_linear)
+        self._last_table = lru_cache(1)(self._table_reader)
 
     def layer(self, index: int) -> Layer:
         mapping, native = self.mapping, self.mapping.native.model.layers[index]
@@ -111,15 +118,23 @@ class LayerwiseModel:
             yield rows, self._parameter(f"{name}.weight", read(rows))
 
     def stored(self, name: str) -> StoredTensor:
-        """What an unquantized source holds for this tensor of the output. Where they are fused otherwise, a part."""
-        tensor, loader = self.mapping.tensors[name], self.source.loader
+        """This tensor of the output, with the source's values, in floats even where the source has it quantized."""
+        tensor, loader, store = self.mapping.tensors[name], self.source.loader, self.source.checkpoint.store
         is_head_bias = name == f"{HEAD}.bias"  # which a tied head keeps under its own name
         module = loader.names[loader.model.lm_head] if is_head_bias else self._stored_name(tensor.module)
-        return self.source.checkpoint.store.claim(f"{module}.{tensor.suffix}", FLOATS)
+        key = f"{module}.{tensor.suffix}"
+        is_floats = key in store and store[key].dtype in FLOATS
+        if not tensor.rows or (is_floats and name.rpartition(".")[0] in self.mapping.tables):
+            return store.claim(key, FLOATS)
+        dtype = store[key].dtype if is_floats else self.stored_dtype
+        return computed_by_rows(name, dtype, tensor.shape, partial(self._rows, name))
 
     @cached_property
     def stored_dtype(self) -> torch.dtype:
         """Going by the final norm, or else by another tensor outside the layers. A merged adapter changes neither."""
+        if gguf := self.source.checkpoint.gguf:  # its norms are always float32
+            embedding = gguf.tensors["token_embd.weight"].dtype
+            return embedding if embedding in FLOATS and not self.source.format else torch.bfloat16
         native, tensors = self.mapping.native, self.mapping.tensors
         skipped = {*native.model.layers.modules(), *self.mapping.tables.values()}
         norms = [name for name, tensor in tensors.items() if tensor.module is native.model.norm]
@@ -274,7 +289,7 @@ class LayerwiseModel:
         for matrix, target in zip(matrices, targets, strict=True):
             target.weight = self._parameter(f"{matrix.name}.weight", whole[matrix.rows])
             if isinstance(target, Projection):
-                rounds_inputs = all(part.spec.eight_bit_inputs for part in values.weights)
+                rounds_inputs = self._rounds_inputs and all(part.spec.eight_bit_inputs for part in values.weights)
                 target.input_kind = values.weights[0].spec.kind if rounds_inputs else "dense"
             else:
                 unquantized[f"{matrix.name}.weight"] = target.weight
@@ -301,6 +316,18 @@ class LayerwiseModel:
             return module.claim("weight", FLOATS).read
         whole = stored.read()
         return lambda rows: whole.rows(rows).dequantize()
+
+    def _rows(self, name: str, rows: slice) -> Tensor:
+        """Of a linear layer's weight or bias."""
+        tensor = self.mapping.tensors[name]
+        assert isinstance(tensor.module, Linear) and tensor.rows
+        if (table := name.removesuffix(".weight")) in self.mapping.tables:
+            return self._last_table(table)(rows)
+        values = self._last_linear(tensor.module, tensor.expert)
+        if tensor.suffix == "weight":
+            return torch.cat([part.dequantize() for part in values.weights])[tensor.rows][rows]
+        assert values.bias is not None
+        return values.bias[tensor.rows][rows]
 
     def _find_stored_name(self, module: nn.Module) -> str:
         """Of a linear layer, that of its first matrix."""

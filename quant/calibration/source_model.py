@@ -3,7 +3,8 @@
 import hashlib
 import math
 import os
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -13,14 +14,18 @@ from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL, PREDICTION_LAYER
 from nybble.models.checkpoint.source import open_source
-from nybble.models.checkpoint.tensor_files import StoredTensor
+from nybble.models.checkpoint.store import TensorStore
+from nybble.models.checkpoint.tensor_files import StoredTensor, computed_by_rows
 from nybble.models.families import config_of
 from nybble.models.layers.moe import ExpertsLinear
 from nybble.models.link import Dataflow
 from nybble.models.pooling.backbone import is_pooling_model
 from nybble.quant.equalize import equalize
 from nybble.quant.formats import WeightReader
+from nybble.quant.formats.base import StoredModule, StoredWeight
+from nybble.quant.formats.fp8 import Fp8
 from nybble.quant.load import Loader
+from nybble.quant.load_head import open_mtp_files
 from nybble.quant.pipeline.report import Size
 
 FINGERPRINT_ELEMENTS = 1024  # from the start of each tensor
@@ -67,13 +72,36 @@ class SourceModel:
         return digest.hexdigest()
 
     def foreign_tensors(self) -> dict[str, StoredTensor]:
-        """Towers for images and sound, and layers that predict further tokens."""
+        """Towers for images and sound, and layers that predict further tokens, in floats. None of a GGUF file's."""
+        if self.checkpoint.gguf:
+            return {}
         is_foreign = self.loader.conversion.is_foreign if self.loader.conversion else NOT_THE_TEXT_MODEL.match
         store = self.checkpoint.store
-        numbered = {found[1] for found in map(PREDICTION_LAYER.match, store.tensors) if found}
+        tensors = self.mtp_tensors | store.tensors
+        numbered = {found[1] for found in map(PREDICTION_LAYER.match, tensors) if found}
         prefixes = () if self.loader.conversion else tuple(numbered)
-        foreign = [name for name in store.tensors if is_foreign(name) or name.startswith(prefixes)]
-        return {store.stored_names.get(name, name): store.tensors[name] for name in foreign}
+        foreign = {
+            store.stored_names.get(name, name): tensor
+            for name, tensor in tensors.items()
+            if is_foreign(name) or name.startswith(prefixes)
+        }
+        return self._without_fp8(foreign) if isinstance(self.format, Fp8) else foreign
+
+    @cached_property
+    def mtp_tensors(self) -> dict[str, StoredTensor]:
+        """Those in a file of their own, which no index names."""
+        tensors = self.checkpoint.store.tensors
+        return {name: tensor for name, tensor in open_mtp_files(self.files).items() if name not in tensors}
+
+    def _without_fp8(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        store = TensorStore(self.files.name, tensors)
+        floats = {}
+        for name, tensor in tensors.items():
+            if tensor.dtype == torch.float8_e4m3fn:
+                weight = self.loader.reader.open(StoredModule(store, name.removesuffix(".weight"), *tensor.shape[-2:]))
+                decoded = computed_by_rows(name, torch.bfloat16, tensor.shape, partial(_dequantized, weight))
+                floats[name] = replace(decoded, file_name=tensor.file_name)
+        return {name: tensor for name, tensor in tensors.items() if name in store.unclaimed} | floats
 
     def window_length(self, asked: int | None, usual: int) -> int:
         longest = self.config.rope.context_length
@@ -86,7 +114,7 @@ class SourceModel:
         if self._quantization:
             total, in_layers = footprint.num_bytes, footprint.bytes_of(footprint.projections)
         else:
-            file_names = {stored.file_name for stored in self.checkpoint.store.tensors.values()}
+            file_names = {stored.file_name for stored in (self.mtp_tensors | self.checkpoint.store.tensors).values()}
             total, in_layers = sum(map(self.files.size, file_names)), self._projection_bytes()
             num_weights += sum(math.prod(stored.shape) for stored in self.foreign_tensors().values())
         bits_per_weight = 8 * in_layers / footprint.weights_of(footprint.projections)
@@ -106,3 +134,7 @@ class SourceModel:
             for name, stored in (store.views if self.checkpoint.gguf else store.tensors).items()
             if modules.intersection(accumulate(name.split("."), "{}.{}".format))
         )
+
+
+def _dequantized(weight: StoredWeight, rows: slice) -> torch.Tensor:
+    return weight.read().rows(rows).dequantize()

@@ -3,17 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nybble.models.checkpoint.ollama import Modelfile
 from nybble.models.generation_config import GGUF_SAMPLING, GGUF_SAMPLING_PREFIX, OLLAMA_NAMES, SAMPLING_KEYS
 from nybble.models.tokenization.gguf.vocabulary import PREFIX
 
 MODELFILE = "Modelfile"
 NO_PLACE = ("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "no_repeat_ngram_size", "min_new_tokens")
+ROLES = ("system", "user", "assistant")
 TRIPLE_QUOTE = '"""'
 
 
 class Generation:
-    def __init__(self, stored: Mapping[str, Any], vocab_size: int) -> None:
-        """`stored` is generation_config.json."""
+    def __init__(self, stored: Mapping[str, Any], vocab_size: int, of_source: Modelfile | None = None) -> None:
+        """`stored` is generation_config.json, and `of_source` the Modelfile of a source in Ollama's store."""
+        self._of_source = of_source or Modelfile()
         kinds = dict(GGUF_SAMPLING.values()) | {"max_new_tokens": int}
         numbers = (key for key in (*SAMPLING_KEYS, "max_new_tokens") if type(stored.get(key)) in (int, float))
         self._numbers = {key: kinds[key](stored[key]) for key in numbers}
@@ -31,13 +34,27 @@ class Generation:
     def unquotable_stops(self) -> list[str]:
         return [stop for stop in self._stops if TRIPLE_QUOTE in stop]
 
+    def unquotable_commands(self) -> list[str]:
+        return [command for command, text in self._texts() if TRIPLE_QUOTE in text]
+
     def modelfile(self, file_name: str, end_tokens: Sequence[str]) -> str:
         """Ollama takes the chat template from the file."""
         names = {key: name for name, key in OLLAMA_NAMES.items()}
         lines = [f"FROM ./{file_name}"]
-        lines += [f"PARAMETER {names.get(key, key)} {value}" for key, value in self._numbers.items()]
+        lines += [f"{command} {_quoted(text)}" for command, text in self._texts() if TRIPLE_QUOTE not in text]
+        given = self._of_source.parameters.items()
+        numbers = {name: value for name, value in given if name.isidentifier() and isinstance(value, int | float)}
+        numbers |= {names.get(key, key): value for key, value in self._numbers.items()}
+        lines += [f"PARAMETER {name} {value}" for name, value in numbers.items()]
         stops = (stop for stop in dict.fromkeys([*end_tokens, *self._stops]) if stop and TRIPLE_QUOTE not in stop)
         return "\n".join([*lines, *(f"PARAMETER stop {_quoted(stop)}" for stop in stops), ""])
+
+    def _texts(self) -> list[tuple[str, str]]:
+        """The commands of the source's Modelfile that take one."""
+        own = self._of_source
+        texts = {"TEMPLATE": own.template, "RENDERER": own.renderer, "SYSTEM": own.system, "LICENSE": own.license}
+        said = [(f"MESSAGE {turn['role']}", turn.get("content")) for turn in own.messages if turn.get("role") in ROLES]
+        return [(command, str(text)) for command, text in (*texts.items(), *said) if text]
 
 
 def _listed(stored: Mapping[str, Any], key: str, kind: type) -> list:

@@ -1,7 +1,8 @@
 """Runs a method on a layer that may have an MoE. Each expert is a task of its own, on the tokens routed to it."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 
 import torch
 
@@ -16,8 +17,12 @@ from nybble.quant.pipeline.report import ExpertTokens
 
 def quantize_layer(method: Method, task: Task) -> None:
     """And moves the streams that the method uses to the end of the layer."""
-    for _, run in groupby(task.layer.parts, type):
+    for (_, is_quantized), run in groupby(task.layer.parts, lambda part: (type(part), has_specs(part, task.specs))):
         parts = list(run)
+        if not is_quantized:
+            for part, name in product(parts, method.streams):
+                task.layer.finish(part, getattr(task, name))
+            continue
         if sublayers := [part for part in parts if isinstance(part, Sublayer)]:
             method.quantize(replace(task, sublayers=sublayers))
         for part in parts:
@@ -25,6 +30,13 @@ def quantize_layer(method: Method, task: Task) -> None:
                 (_calibrate_experts if method.streams else _round_experts)(method, task, part)
     for name in method.streams:
         getattr(task, name).advance(task.layer)
+
+
+def has_specs(part: Sublayer | MoE, projections: Collection[str]) -> bool:
+    """A plan may leave the experts unquantized, or all but them."""
+    if isinstance(part, Sublayer):
+        return all(name in projections for group in part.groups for name in group.linears)
+    return any(name.startswith(f"{part.name}.") for name in projections)
 
 
 def _round_experts(method: Method, task: Task, moe: MoE) -> None:

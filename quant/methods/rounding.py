@@ -8,24 +8,29 @@ from nybble.quant.methods.curvature import Curvature
 from nybble.quant.methods.ggml_grid import GgmlSpec
 from nybble.quant.methods.ggml_rounding import round_to_blocks
 from nybble.quant.methods.grid import Grid, GridSpec, feedback_grid, float16_scales
+from nybble.quant.methods.mxfp4 import Mxfp4Spec, round_to_mxfp4
 from nybble.quant.methods.rtn import round_to_nearest
 from nybble.quant.methods.task import Spec, Task
 
 
 def has_group_scales(spec: Spec) -> bool:
     """Such a type gains from equalized columns, and is rounded in a pivoted order."""
-    return isinstance(spec, GridSpec | GgmlSpec)
+    return isinstance(spec, GridSpec | GgmlSpec | Mxfp4Spec)
 
 
 def round_plainly(weight: Tensor, spec: Spec) -> QuantizedWeight:
     if isinstance(spec, GgmlSpec):
         return round_to_blocks(weight, spec)
+    if isinstance(spec, Mxfp4Spec):
+        return round_to_mxfp4(weight, spec)
     return round_to_nearest(weight, spec)
 
 
 def round_calibrated(weight: Tensor, spec: Spec, curvature: Curvature) -> QuantizedWeight:
     if isinstance(spec, GgmlSpec):
         return round_to_blocks(weight, spec, curvature)
+    if isinstance(spec, Mxfp4Spec):
+        return round_to_mxfp4(weight, spec, curvature)
     return _round_to_integers(weight, spec, curvature)
 
 

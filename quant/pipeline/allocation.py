@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from nybble.quant.calibration.moe import MoE
 from nybble.quant.calibration.sensitivity import Sensitivity, pass_back
 from nybble.quant.methods.best import EQUALIZING_EXPONENT, INPUT_DAMPING, OUTPUT_DAMPING
 from nybble.quant.methods.catalog import METHODS, Method
+from nybble.quant.methods.experts import has_specs
 from nybble.quant.methods.folding import centred
 from nybble.quant.methods.hessian import damped, feedback, second_moment
 from nybble.quant.pipeline.output import Output
@@ -49,6 +51,7 @@ def predict_losses(
         return [by_spec[spec] for spec in specs]
 
     losses: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(choices), device=inputs.device))
+    layer = replace(layer, parts=[part for part in layer.parts if has_specs(part, unit_of)])
     for name, loss in _predict_projections(plan.method, noises, layer, inputs, sensitivity).items():
         losses[unit_of[name]] += loss
     return dict(losses)

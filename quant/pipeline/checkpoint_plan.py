@@ -89,7 +89,7 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
     def stored(self, specs: Specs) -> Iterator[Stored]:
         options, outline = self.options, self.outline
         for module in outline.modules:
-            spec = specs[module.unit]
+            spec = specs.get(module.unit, self._grid)
             yield format_choice.stored(options, self.defaults, outline, module, Grid(spec.bits, spec.group_size))
         for head in format_choice.stored_head(options, outline):
             yield head if self.is_tied else replace(head, role="head")
@@ -111,6 +111,8 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
 
     def _adopt(self, defaults: Defaults) -> None:
         self.defaults, self.format, self.writer = defaults, defaults.format, WRITERS[defaults.format]
+        quantized = {module.unit for module in self.outline.modules if defaults.quantizes(module)}
+        self.units = {unit: shapes for unit, shapes in self.model.mapping.units.items() if unit in quantized}
 
     def _spec(self, grid: Grid) -> GridSpec:
         symmetric = format_choice.is_symmetric(self.options, self.defaults, grid.bits)
@@ -145,7 +147,8 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
     def _refuse_what_the_format_cannot_hold(self) -> None:
         storages = self.storages(self.default_specs())
         if objection := self._objection(self.format, storages):
-            able = [name for name in WRITERS if not self._objection(name, storages)]
+            formats = (name for name in format_choice.able_formats(self.options, self.outline) if name != "mxfp4")
+            able = [name for name in formats if not self._objection(name, storages)]
             fix = (
                 f"Use --format {' or '.join(able)}." if able else "No format holds these options together: change one."
             )

@@ -1,7 +1,7 @@
 """Which tensors a safetensors output holds, and so its exact size, before any of them is computed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from nybble.quant.calibration.mapping import HEAD
 from nybble.quant.methods.rtn import NF4_LEVELS
 from nybble.quant.pipeline.checkpoint_plan import CheckpointPlan
 from nybble.quant.pipeline.plan import Specs
+from nybble.quant.pipeline.stacked_experts import with_stacked_experts
 from nybble.quant.writers import WRITERS
 from nybble.quant.writers.base import Skipped, Storage
 from nybble.quant.writers.shards import Entry, split_into_shards
@@ -35,9 +36,12 @@ def module_entries(plan: CheckpointPlan, name: str, storage: Storage) -> list[En
     return [Entry.of(f"{name}.{suffix}", tensor) for suffix, tensor in outline.items()]
 
 
-def output_shards(plan: CheckpointPlan, specs: Specs) -> dict[str, list[Entry]]:
-    """Entries that are copied from the source have their values. The others, which the pipeline makes, have none."""
-    return split_into_shards([*_entries(plan, specs)], plan.options.max_shard_size)
+def output_shards(plan: CheckpointPlan, specs: Specs, made: Mapping[str, Entry]) -> dict[str, list[Entry]]:
+    """`made` is what the pipeline has made. Without it, quantized weights have no values."""
+    entries = [made.get(entry.name, entry) for entry in _entries(plan, specs)]
+    if plan.defaults.stacks_experts:
+        entries = with_stacked_experts(entries, plan.model)
+    return split_into_shards(entries, plan.options.max_shard_size)
 
 
 def quantization_config(plan: CheckpointPlan, specs: Specs) -> dict[str, Any]:
@@ -60,13 +64,10 @@ def quantization_config(plan: CheckpointPlan, specs: Specs) -> dict[str, Any]:
 
 def _entries(plan: CheckpointPlan, specs: Specs) -> Iterator[Entry]:
     model, storages = plan.model, plan.storages(specs)
-    in_layers = set(model.mapping.native.model.layers.modules())
-    for name, tensor in model.mapping.tensors.items():
+    for name in model.mapping.tensors:
         module, published = name.removesuffix(".weight"), model.published_name(name)
         if module in storages:
             yield from module_entries(plan, module, storages[module])
-        elif tensor.module in in_layers:  # a method may change it
-            yield Entry.of(published, torch.empty(tensor.shape, dtype=model.stored(name).dtype, device="meta"))
         elif module != HEAD or not plan.is_tied:
             stored = model.stored(name)
             if model.source.checkpoint.adapter and module in (model.embedding, HEAD):

@@ -10,8 +10,8 @@ from nybble.quant.pipeline.plan import QuantizePlan
 def disk_bytes(plan: QuantizePlan, output: Output, num_tokens: int) -> int:
     """About the most that the workspace ever holds."""
     mapping, config = plan.model.mapping, plan.model.config
-    source_bytes = sum(stored.num_bytes for stored in plan.model.source.checkpoint.store.tensors.values())
-    peak = 2 * min(plan.options.target_size or output.num_bytes(plan.default_specs()), source_bytes)
+    target = plan.options.target_size
+    peak = 2 * (min(target, output.num_bytes(plan.choices()[-1])) if target else output.num_bytes(plan.default_specs()))
     shared_width = sum(2 * spec.num_kv_heads * spec.head_dim for spec in mapping.shared_kv.values())
     stream = 4 * (config.residual_size + shared_width) * num_tokens
 

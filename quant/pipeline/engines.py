@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-Role = Literal["projection", "experts", "shared expert", "head", "embedding"]
+Role = Literal["projection", "experts", "unquantized experts", "shared expert", "head", "embedding"]
 CT = "compressed-tensors"
 INTEGER_FORMATS = (CT, "gptq", "awq")
+MXFP4_FAMILY = "gpt_oss"
 MARLIN_GROUP_SIZES = (32, 64, 128, None)
 SGLANG_BITSANDBYTES = ("llama", "mistral", "ministral3", "phi3", "qwen2", "qwen3", "gemma3_text", "gemma4_text")
 
@@ -21,6 +22,7 @@ class Traits:
 
     family: str = "llama"
     has_conv1d: bool = False
+    lacks_tower: bool = False  # and has a head only beside one
     expert_width: int = 0  # of the experts' input
     expert_activation: str = "silu"
     has_gated_experts: bool = True
@@ -104,6 +106,12 @@ def _misses_marlin_tiles(stored: Stored) -> bool:
     return bool(stored.width % 64 or (stored.width % 128 and num_tiles % 2))
 
 
+def _misses_gptq_tiles(stored: Stored) -> bool:
+    """A head's outputs are padded."""
+    has_odd_outputs = stored.role != "head" and sum(stored.heights) % 64
+    return bool(has_odd_outputs or stored.width % (64 if stored.is_experts else 128))
+
+
 def _has_split_zero_words(stored: Stored) -> bool:
     """Zero points are packed along the outputs, where the matrices of a fused module are then joined."""
     is_fused = len(stored.heights) > 1 or stored.is_experts
@@ -114,15 +122,32 @@ def _needs_marlin_experts(stored: Stored) -> bool:
     return stored.is_experts and stored.is_packed and stored.group_size is None
 
 
-TIED_EMBEDDING = Limit(
-    INTEGER_FORMATS, "loads no quantized embedding that is also the head", lambda stored: stored.role == "embedding"
+COMMON_LIMITS = (
+    Limit(
+        INTEGER_FORMATS, "loads no quantized embedding that is also the head", lambda stored: stored.role == "embedding"
+    ),
+    Limit(
+        (*INTEGER_FORMATS, "bitsandbytes"),
+        "runs this family only with its vision tower, which the source lacks",
+        lambda stored: stored.traits.lacks_tower,
+    ),
 )
 SERVER_LIMITS = (
-    TIED_EMBEDDING,
+    *COMMON_LIMITS,
     Limit(
         (*INTEGER_FORMATS, "bitsandbytes"),
         "loads gpt-oss's experts only as MXFP4",
-        lambda stored: stored.traits.family == "gpt_oss",
+        lambda stored: stored.is_experts and stored.traits.family == MXFP4_FAMILY,
+    ),
+    Limit(
+        (*INTEGER_FORMATS, "bitsandbytes"),
+        "takes Qwen3-VL's unquantized experts in another layout",
+        lambda stored: stored.role == "unquantized experts" and stored.traits.family == "qwen3_vl_moe_text",
+    ),
+    Limit(
+        ("gptq", "awq", "bitsandbytes"),
+        "leaves experts unquantized only in compressed-tensors",
+        lambda stored: stored.role == "unquantized experts",
     ),
     Limit(("gptq",), "loads GPTQ's format only at 4 and 8 bits", lambda stored: stored.bits not in (4, 8)),
     Limit(("gptq",), "loads GPTQ's format only without zero points", lambda stored: not stored.symmetric),
@@ -183,7 +208,7 @@ SGLANG_LIMITS = (
     Limit(
         ("gptq",),
         "loads GPTQ's format only with inputs in multiples of 128, and outputs in multiples of 64",
-        lambda stored: bool(stored.width % (64 if stored.is_experts else 128) or sum(stored.heights) % 64),
+        _misses_gptq_tiles,
     ),
     Limit(
         ("awq",),
@@ -197,7 +222,7 @@ SGLANG_LIMITS = (
     ),
 )
 TRANSFORMERS_LIMITS = (
-    TIED_EMBEDDING,
+    *COMMON_LIMITS,
     Limit(
         (*INTEGER_FORMATS, "bitsandbytes"),
         "does not read this family's experts one by one, and would run with random ones",
@@ -226,19 +251,19 @@ SHARED_AS_ALL_EXPERTS = Tie(ALL_EXPERTS.cause, lambda stored: stored.role in ("e
 SOME_GGUF = {"gguf": "reads GGUF files of only some families and types"}
 
 ENGINES = {
-    "nybble": Engine("nybble", (CT, "gptq", "awq", "bitsandbytes", "gguf", "trellis")),
+    "nybble": Engine("nybble", (CT, "gptq", "awq", "bitsandbytes", "mxfp4", "gguf", "trellis")),
     "llama.cpp": Engine("llama.cpp", ("gguf",)),
     "ollama": Engine("Ollama", ("gguf",)),
     "vllm": Engine(
         "vLLM",
-        (CT, "awq", "gptq"),
+        (CT, "awq", "gptq", "mxfp4"),
         "0.36",
         VLLM_LIMITS,
         partly={"gguf": "reads GGUF only through a plugin", "bitsandbytes": "has no loader for bitsandbytes built in"},
     ),
     "sglang": Engine(
         "SGLang",
-        (CT, "awq", "gptq", "bitsandbytes"),
+        (CT, "awq", "gptq", "mxfp4", "bitsandbytes"),
         "1.0",
         SGLANG_LIMITS,
         {CT: SHARED_AS_ROUTED, "gptq": SHARED_AS_ALL_EXPERTS},
@@ -246,7 +271,7 @@ ENGINES = {
     ),
     "transformers": Engine(
         "transformers",
-        (CT, "bitsandbytes", "gptq", "awq"),
+        (CT, "mxfp4", "bitsandbytes", "gptq", "awq"),
         "5.27",
         TRANSFORMERS_LIMITS,
         {CT: ALL_EXPERTS, "gptq": Tie("takes one setting for all of a GPTQ checkpoint", lambda stored: True)},

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nybble.errors import OptionError
-from nybble.quant.pipeline.engines import CT, ENGINES, Engine, Role, Stored, Traits
+from nybble.quant.pipeline.engines import CT, ENGINES, MXFP4_FAMILY, Engine, Role, Stored, Traits
 from nybble.quant.pipeline.options import BIT_WIDTHS, FIXED_BITS, INTEGER_METHODS, PER_ROW, QuantizeOptions
 
 GROUP_SIZES = (128, 64, 32)
@@ -18,6 +18,7 @@ KINDS = {"fp8": "fp8", "nf4": "codebook"}  # by method. The others give integers
 # Changes that may make the options possible, from the least on.
 REMEDIES: tuple[tuple[str, dict[str, Any]], ...] = (
     ("Leave --format out", {"format": None}),
+    ("Give a folder as the output", {"out": "folder", "format": None, "gguf_type": None}),
     ("Leave --asym out", {"sym": None}),
     ("Leave --head-bits out", {"head_bits": None}),
     ("Leave --group-size out", {"group_size": None}),
@@ -49,6 +50,7 @@ class Outline:
     traits: Traits
     modules: Sequence[Module]
     head: Module  # or the embedding that it is tied to
+    may_keep_experts: bool = False  # unquantized, since transformers reads them in no other way
 
     @property
     def widths(self) -> list[int]:
@@ -65,6 +67,15 @@ class Defaults:
     format: str
     symmetric: bool = False  # below 8 bits
     rounds_to_fp8: bool = False  # activations, with --method fp8
+    keeps_experts: bool = False  # unquantized
+
+    @property
+    def stacks_experts(self) -> bool:
+        return self.keeps_experts or self.format == "mxfp4"
+
+    def quantizes(self, module: Module) -> bool:
+        is_experts = module.role == "experts"
+        return is_experts if self.format == "mxfp4" else not (is_experts and self.keeps_experts)
 
 
 class Grid(NamedTuple):
@@ -105,6 +116,8 @@ def is_symmetric(options: QuantizeOptions, defaults: Defaults, bits: int) -> boo
 def stored(options: QuantizeOptions, defaults: Defaults, outline: Outline, module: Module, grid: Grid) -> Stored:
     kind, symmetric = KINDS.get(options.method, "integer"), is_symmetric(options, defaults, grid.bits)
     rounds_inputs = options.method == "w8a8" or defaults.rounds_to_fp8
+    if module.role == "experts" and defaults.keeps_experts:
+        return Stored(outline.traits, "unquantized experts", module.layer, (), 0, "dense", 8, None, True, False)
     return Stored(outline.traits, *module[1:], kind, *grid, symmetric, rounds_inputs)
 
 
@@ -123,7 +136,12 @@ def grids(options: QuantizeOptions, defaults: Defaults, outline: Outline) -> lis
 
 def choose_defaults(options: QuantizeOptions, outline: Outline) -> Defaults:
     """Raises if the engine of `--for` loads nothing that the options allow."""
-    candidates = list(_candidates(options))
+    if options.format == "mxfp4" and not _suits_mxfp4(options):
+        raise OptionError(
+            "The mxfp4 format has 4 bits in groups of 32, rounded by --method best or rtn, and no zero points or "
+            "quantized head. Leave the options out that say otherwise."
+        )
+    candidates = list(_candidates(options, outline))
     if not options.for_engine:
         if options.target_size:  # few engines load what suits a size best, and `--for` gives that up
             return candidates[0]
@@ -142,7 +160,9 @@ def _is_possible(options: QuantizeOptions, outline: Outline, **changes: Any) -> 
         changed = replace(options, **changes)
         assert changed.for_engine
         engine, size = ENGINES[changed.for_engine], group_size_of(changed, outline)
-        is_loaded = any(not _objection(engine, changed, defaults, outline) for defaults in _candidates(changed))
+        is_loaded = any(
+            not _objection(engine, changed, defaults, outline) for defaults in _candidates(changed, outline)
+        )
         return is_loaded and outline.divides(size or 1)
     return False
 
@@ -158,13 +178,18 @@ def _usual_format(options: QuantizeOptions) -> str:
     method, bits = options.method, bits_of(options)
     if method == "nf4":
         return "bitsandbytes"
-    if method == "awq" and "awq" in _able_formats(options):
+    if method == "awq" and "awq" in able_formats(options, ANY):
         return "awq"
     suits_gptq = bits >= 4 and options.sym is not False and not options.target_size
     return "gptq" if method in ("gptq", "autoround") and suits_gptq else CT
 
 
-def _able_formats(options: QuantizeOptions) -> list[str]:
+def _suits_mxfp4(options: QuantizeOptions) -> bool:
+    is_plain = not options.target_size and options.head_bits != 8 and options.sym is not False
+    return is_plain and options.method in ("best", "rtn") and bits_of(options) == 4 and options.group_size in (None, 32)
+
+
+def able_formats(options: QuantizeOptions, outline: Outline) -> list[str]:
     """Those that can hold the weights, whatever their shapes."""
     if options.method == "nf4":
         return ["bitsandbytes"]
@@ -173,21 +198,24 @@ def _able_formats(options: QuantizeOptions) -> list[str]:
     is_uniform = not options.target_size and options.head_bits != 8
     is_plain_int8 = options.method == "int8" and options.sym is not False and options.group_size in (None, PER_ROW)
     others = {"awq": bits_of(options) == 4, "bitsandbytes": is_plain_int8}
+    others["mxfp4"] = outline.traits.family == MXFP4_FAMILY and _suits_mxfp4(options)
     return [CT, "gptq", *(name for name, is_able in others.items() if is_able and is_uniform)]
 
 
-def _candidates(options: QuantizeOptions) -> Iterator[Defaults]:
+def _candidates(options: QuantizeOptions, outline: Outline) -> Iterator[Defaults]:
     """The most accurate first."""
     if options.writes_gguf:
         formats = ["gguf"]
     elif options.format or not options.for_engine:
         formats = [options.format or _usual_format(options)]
     else:
-        able = _able_formats(options)
+        able = able_formats(options, outline)
         formats = [name for name in ENGINES[options.for_engine].formats if name in able] or able[:1]
     for name, rounds_to_fp8 in product(formats, (False, True) if options.method == "fp8" else (False,)):
         yield Defaults(name, False, rounds_to_fp8)
         yield Defaults(name, True, rounds_to_fp8)
+    if options.for_engine == "transformers" and outline.may_keep_experts:
+        yield from (Defaults(name, keeps_experts=True) for name in formats if name != "mxfp4")
 
 
 def _all_grids(options: QuantizeOptions, outline: Outline) -> list[Grid]:
@@ -218,8 +246,9 @@ def _loading(options: QuantizeOptions, defaults: Defaults, outline: Outline) -> 
 
 def _nearest(options: QuantizeOptions, outline: Outline) -> str:
     able = [name for name in ENGINES if _is_possible(options, outline, for_engine=name)]
-    others = f"--for {' or '.join(able)}"
+    others, bits = f"--for {' or '.join(able)}", bits_of(options)
     for remedy, changes in REMEDIES:
-        if _is_possible(options, outline, **changes):
+        has_same_bits = FIXED_BITS.get(changes.get("method", ""), bits) == bits
+        if has_same_bits and _is_possible(options, outline, **changes):
             return f"{remedy}, or use {others}." if able else f"{remedy}."
     return f"Use {others}." if able else "No engine loads these options together: change one."

@@ -5,11 +5,11 @@ from importlib.metadata import version
 
 from nybble.models.checkpoint.gguf.header import TensorInfo
 from nybble.models.config import text_settings
-from nybble.models.generation_config import FILE_NAME, read_generation_config, turn_end_ids
+from nybble.models.generation_config import FILE_NAME, gguf_generation_settings, read_generation_config, turn_end_ids
 from nybble.models.tokenization.gguf.vocabulary import PREFIX
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.quant.calibration.model import LayerwiseModel
-from nybble.quant.folded_scales import FOLDED_KEY
+from nybble.quant.folded_scales import FOLDED_KEY, FoldedScales
 from nybble.quant.formats.ggml import STORED
 from nybble.quant.gguf.file import encode_data, encode_header, encode_metadata
 from nybble.quant.gguf.generation import Generation
@@ -31,7 +31,8 @@ class GgufHeader:
         ends, self._missed_ends = end_metadata(vocabulary, end_ids)
         tokens = vocabulary.get(PREFIX + "tokens")
         self._has_tokens, self._end_tokens = bool(tokens), [tokens[token_id] for token_id in end_ids] if tokens else []
-        self._generation = Generation(files.read_json(FILE_NAME) or {}, config.vocab_size)
+        generation = gguf_generation_settings(files) if files.gguf_name else files.read_json(FILE_NAME)
+        self._generation = Generation(generation or {}, config.vocab_size, files.modelfile)
         general = {
             "type": "model",
             "name": general_name(source_name(files).rpartition("/")[2], tokenizer),
@@ -40,7 +41,7 @@ class GgufHeader:
             "quantization_version": QUANTIZATION_VERSION,
         }
         metadata = settings.metadata() | {f"general.{key}": value for key, value in general.items()}
-        metadata |= {FOLDED_KEY: True} if is_folded else {}
+        metadata |= {FOLDED_KEY: True} if is_folded or FoldedScales(model.source.checkpoint).inherited() != {} else {}
         self._metadata = encode_metadata(metadata | self._generation.metadata() | vocabulary | ends)
 
     def encode(self, infos: Sequence[TensorInfo], file_type: int) -> bytes:
@@ -59,5 +60,7 @@ class GgufHeader:
             yield "The model has no tokenizer, so the file takes only token ids."
         if self._missed_ends:
             yield f"llama.cpp does not stop at {', '.join(self._missed_ends)}. nybble and Ollama do."
+        if unquotable := self._generation.unquotable_commands():
+            yield f"The Modelfile lacks the source's {', '.join(unquotable)}, which has quotes that it cannot hold."
         if lost := self._generation.lost_keys + [f"the stop {stop!r}" for stop in self._generation.unquotable_stops()]:
             yield f"Neither the file nor its Modelfile has a place for these of {FILE_NAME}: {', '.join(lost)}."

@@ -17,13 +17,15 @@ def outline_of(model: LayerwiseModel) -> Outline:
     traits = Traits(
         family=model.config.family,
         has_conv1d=any(each.is_transposed and not isinstance(each, ExpertsLinear) for each in native.find(Linear)),
+        lacks_tower=not model.mapping.class_name and "text_config" not in model.source.checkpoint.config,
         expert_width=experts.output_width if experts else 0,
         expert_activation=experts.activation.name if experts else "silu",
         has_gated_experts=experts.is_gated if experts else True,
         transformers_stacks_experts=native.transformers_stacks_experts,
     )
     role: Role = "embedding" if model.config.tied_head else "head"
-    return Outline(traits, list(_modules(model.mapping)), _module(HEAD, role, None, head))
+    may_keep_experts = bool(experts) and not native.transformers_stacks_experts and not model.mapping.wrapped
+    return Outline(traits, list(_modules(model.mapping)), _module(HEAD, role, None, head), may_keep_experts)
 
 
 def _modules(mapping: LayerMapping) -> Iterator[Module]:

@@ -24,8 +24,7 @@ from nybble.quant.calibration.sensitivity import Sensitivity, pass_back, start_g
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.calibration.text import Budget, Calibration, Text, announce, from_bundle, from_file
 from nybble.quant.divergence import Comparison
-from nybble.quant.folded_scales import FOLDING_METHODS, write_scales
-from nybble.quant.formats.fp4 import Mxfp4
+from nybble.quant.folded_scales import FOLDING_METHODS, FoldedScales, combined, write_scales
 from nybble.quant.methods.experts import quantize_layer
 from nybble.quant.methods.task import Task
 from nybble.quant.pipeline.allocation import allocate_bits, check_target, predict_losses
@@ -44,6 +43,7 @@ from nybble.quant.pipeline.options import (
 from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.progress import OnProgress
 from nybble.quant.pipeline.report import ExpertTokens, QuantizationReport, engine_notes, fallback_notes
+from nybble.quant.pipeline.source_loss import check_source, left_out, source_loss
 from nybble.quant.pipeline.steps import Step, run_steps
 from nybble.quant.pipeline.workspace import Destination, Workspace
 from nybble.quant.writers.shards import write_json
@@ -74,10 +74,10 @@ class Quantizer:
         self.destination = (FileDestination if options.writes_gguf else Destination)(options.out)
         self.device = choose_device(options.device)
         self.source = source = SourceModel(options.model)
-        _refuse_if_quantized(source, options.model)
+        check_source(source)
         if options.writes_gguf:
             check_family(source.config, source.files.name)
-        self.model = LayerwiseModel(source, self.device, matmul_dtype(self.device))
+        self.model = LayerwiseModel(source, self.device, matmul_dtype(self.device), rounds_inputs=False)
         tokenizer = load_tokenizer(source.files, options.trust_remote_code)
         self.plan, self.output = open_format(options, self.model, tokenizer)
         length = source.window_length(options.seq_len, DEFAULT_SEQ_LEN)
@@ -89,6 +89,7 @@ class Quantizer:
         # From here on the weights are needed, which may mean a download.
         self.plan.is_tied = source.loader.is_tied
         source.loader.check_dropped_biases()
+        self._source_loss = source_loss(source)
         if options.target_size:
             check_target(self.plan, self.output, options.target_size)
 
@@ -107,11 +108,20 @@ class Quantizer:
 
     def _warn(self) -> None:
         """Now, while another choice costs nothing."""
-        plan, specs = self.plan, self.plan.default_specs()
-        for caveat in self.output.caveats(specs):
-            log.warning(caveat)
-        if not self.options.for_engine and (notes := engine_notes(plan.objections(specs), plan.format)):
+        plan = self.plan
+        specs = plan.choices()[0] if self.options.target_size else plan.default_specs()
+        for caveat in self._caveats(specs):
+            log.warning("%s", caveat)
+        if not self.options.for_engine and (notes := engine_notes(plan.objections(plan.default_specs()), plan.format)):
             log.warning("%s --for ENGINE writes what that engine loads.", " ".join(notes))
+
+    def _caveats(self, specs: Specs) -> Iterator[str]:
+        if self._source_loss:
+            yield self._source_loss
+            if self.output.num_bytes(specs) > self.source.size().num_bytes:
+                yield "The result is larger than the source, and no more accurate."
+        yield from left_out(self.source)
+        yield from self.output.caveats(specs)
 
     def _steps(self) -> Iterator[Step]:
         """A saved run knows only how many of these it has done, so their order is part of the stored state."""
@@ -198,19 +208,23 @@ class Quantizer:
             names.append("head")
         self.output.write(ChainMap(*map(self.workspace.open, names)), self._specs, self.workspace.output)
         saved = [f"scales-{index}" for index in self._layers]
-        if saved and all(map(self.workspace.has, saved)):  # nybble 0.1 kept none for the layers that it did
-            write_scales(ChainMap(*map(self.workspace.load, saved)), self.workspace.output)
+        kept = list(filter(self.workspace.has, saved))
+        inherited = FoldedScales(self.source.checkpoint).inherited()
+        is_whole = kept == saved or self.options.method not in FOLDING_METHODS  # nybble 0.1 kept none for its layers
+        if is_whole and inherited is not None and (kept or inherited):
+            write_scales(combined(inherited, ChainMap(*map(self.workspace.load, kept))), self.workspace.output)
 
     def _measure(self) -> None:
         """Measures the files as they were written, and adds those that describe them."""
         plan, text, folder = self.plan, self.text, self.workspace.output
         result = self.output.result(self._specs, folder)
-        base, model = (LayerwiseModel(source, self.device, torch.float32) for source in (self.source, result))
+        base = LayerwiseModel(self.source, self.device, torch.float32, rounds_inputs=False)
+        model = LayerwiseModel(result, self.device, torch.float32)
         comparison = Comparison(base, model, text.held_back.windows)
         fallbacks = self._noted("notes")
         experts = {name: ExpertTokens(**tokens) for name, tokens in self._noted("experts").items()}
         objections = plan.objections(self._specs)
-        notes = [*engine_notes(objections, plan.format), *self.output.caveats(self._specs)]
+        notes = [*engine_notes(objections, plan.format), *self._caveats(self._specs)]
         self.report = QuantizationReport(
             model=self.destination.path.name,
             base=source_name(self.source.files),
@@ -229,6 +243,8 @@ class Quantizer:
             fallbacks=fallbacks,
             experts=experts,
             engines=objections,
+            source_loss=self._source_loss,
+            has_folded_source=FoldedScales(self.source.checkpoint).inherited() != {},
         )
         if plan.needs_text:
             SeenText.of(text.used.windows).write(folder)
@@ -276,6 +292,8 @@ class Quantizer:
             "device": self.device.type,
             "windows": (self.chunker.length, asdict(self.budget)),
             "text": self._given_text and asdict(self._given_text),
+            # They take some of a target size. nybble 0.1 left them out.
+            **({"mtp": list(self.source.mtp_tensors)} if self.options.target_size and self.source.mtp_tensors else {}),
         }
 
     @cached_property
@@ -325,24 +343,6 @@ def choose_device(name: str) -> torch.device:
     if name == "auto" and problem and torch.cuda.is_available():
         log.warning("Quantizing on the CPU. %s", problem)
     return torch.device("cpu" if name == "cpu" or problem else "cuda")
-
-
-def _refuse_if_quantized(source: SourceModel, name: str) -> None:
-    if isinstance(source.format, Mxfp4):
-        raise OptionError(
-            f"{name} is already quantized: its experts, most of its weights, are 4-bit MXFP4, and rounding "
-            "them again would only add error. Serve it as it is, or give a 16-bit version of the model."
-        )
-    if source.format:
-        raise OptionError(
-            f"{name} is already quantized ({source.format.name}), and rounding it again would add "
-            "to its error. Give the original model."
-        )
-    if source.checkpoint.gguf:
-        raise OptionError(
-            f"{name} is a GGUF file, which lacks the config and tokenizer files that the result would need. "
-            "Give the original model, or serve this one with --quantization int4."
-        )
 
 
 def _split_wide_state(state: State, model: LayerwiseModel, index: int) -> None:

@@ -5,10 +5,12 @@ from nybble.quant.writers.base import Writer
 from nybble.quant.writers.bitsandbytes import BitsAndBytesWriter
 from nybble.quant.writers.compressed_tensors import CompressedTensorsWriter
 from nybble.quant.writers.gptq import GptqWriter
+from nybble.quant.writers.mxfp4 import Mxfp4Writer
 
 WRITERS: dict[str, Writer] = {
     "compressed-tensors": CompressedTensorsWriter(),
     "gptq": GptqWriter(),
     "awq": AwqWriter(),
     "bitsandbytes": BitsAndBytesWriter(),
+    "mxfp4": Mxfp4Writer(),
 }

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from nybble import LLM, CheckpointError, OptionError
+from nybble import LLM, CheckpointError
 from nybble.app.quantize.evaluation import evaluate
 from nybble.engine.options import EngineOptions
 from nybble.models.families import FAMILIES
@@ -350,14 +350,6 @@ def test_a_config_that_describes_no_model_is_refused(sources, tmp_path):
     edit_json(copy_of(sources("gemma4"), tmp_path / "source") / "config.json", num_experts=None)
     with pytest.raises(CheckpointError, match=r"config\.json"):
         run(tmp_path / "source", tmp_path / "out")
-
-
-def test_gpt_oss_in_mxfp4_is_refused_before_its_weights_are_opened(sources, tmp_path):
-    (source := tmp_path / "source").mkdir()
-    (source / "config.json").write_text((sources("gpt-oss") / "config.json").read_text())
-    edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
-    with pytest.raises(OptionError, match=r"MXFP4.* Serve it as it is"):
-        run(source, tmp_path / "out")
 
 
 @pytest.mark.slow

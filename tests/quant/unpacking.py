@@ -100,3 +100,10 @@ def unpacked(folder, plain, loader=None):
     model, problems = loader.from_pretrained(plain, dtype=torch.float32, output_loading_info=True)
     assert not any(problems.values()), problems
     return model.eval()
+
+
+def from_mxfp4(blocks, scales):
+    """blocks: [..., groups, 16] bytes, the low half first. scales: [..., groups] exponents, with 127 added."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = torch.stack([blocks % 16, blocks // 16], -1).flatten(-2).long()
+    return (torch.cat([magnitudes, -magnitudes])[codes] * 2.0 ** (scales.float()[..., None] - 127)).flatten(-2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from nybble import LLM, CheckpointError, OptionError, quantize
+from nybble import LLM, CheckpointError, OptionError
 from nybble.app.inspection import inspect_model
 from nybble.app.quantize.evaluation import evaluate
 from nybble.engine.options import EngineOptions
@@ -164,12 +164,8 @@ def test_16_bit_files_are_unquantized(wide, llama, path, type_name):
     assert inspect_model(str(path), EngineOptions(backend="reference", quantization="int4"))["format"] == "plain"
 
 
-def test_quantizing_again_is_refused(llama, path, tmp_path):
-    with pytest.raises(OptionError, match=r"is a GGUF file.* --quantization int4"):
-        quantize(llama.write(path), tmp_path / "out")
+def test_quantizing_again_while_loading_is_refused(llama, path):
     quantized(llama, ["Q4_0"]).write(path)
-    with pytest.raises(OptionError, match=r"already quantized \(GGUF\)"):
-        quantize(path, tmp_path / "out")
     with pytest.raises(OptionError, match=r"already quantized \(GGUF\)"):
         LLM(path, **EXACT, quantization="int4")
 
