@@ -68,6 +68,9 @@ class Stream(Generic[T]):
             room -= num_tokens
         return bundles
 
+    def every(self, stride: int) -> "Stream[T]":
+        return Stream(self.batches[::stride], self.device)
+
     def map(self, function: Callable[[T], U]) -> "Stream[U]":
         return Stream([to_device(function(batch), "cpu") for batch in self], self.device)
 

@@ -2,12 +2,14 @@
 
 The pass starts from noise with the covariance diag(p) - p p^T at the logits. Any gradient's second moment is then the
 Hessian of the KL divergence. A sampled label has that covariance too, but its size varies far more between tokens.
+
+The pass costs as much as all the rounding, so it takes a sample of a long text.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -17,9 +19,13 @@ from torch import Tensor, nn
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, to_device
 from nybble.quant.calibration.layer import Layer
 from nybble.quant.calibration.model import LayerwiseModel
+from nybble.quant.calibration.moments import SecondMoment
 
 MAX_BLOCK = 1024  # outputs whose covariance is kept together
 HEAD_TOKENS = 128  # whose logits exist at once
+MIN_SAMPLE = 4 * MAX_BLOCK  # tokens
+MAX_STRIDE = 4
+RIDGE = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,25 @@ class Sensitivity:
             / len(self.token_weights[name])
         )
 
+    def extended(self, inputs: Stream[State], stride: int) -> Self:
+        """To all of the layer's `inputs`, if only one batch in `stride` was measured.
+
+        The other tokens' weights are predicted from their hidden states, by ridge regression.
+        """
+        sizes = inputs.batch_tokens
+        if all(len(weights) == sum(sizes) for weights in self.token_weights.values()):
+            return self
+        measured = torch.stack([*self.token_weights.values()], 1)
+        logs = measured.clamp_min(1e-3 * measured.mean(0).clamp_min(1e-30)).log()
+        predict = _regression(torch.cat([*map(_features, inputs.every(stride))]), logs)
+        known = iter(measured.split(sizes[::stride]))
+        parts = [predict(_features(state)).exp() if i % stride else next(known) for i, state in enumerate(inputs)]
+        return replace(
+            self,
+            covariances={name: sums * (sum(sizes) / len(measured)) for name, sums in self.covariances.items()},
+            token_weights=dict(zip(self.token_weights, torch.cat(parts).T, strict=True)),
+        )
+
     def tensors(self) -> dict[str, Tensor]:
         return {f"{kind}/{name}": tensor for kind, named in vars(self).items() for name, tensor in named.items()}
 
@@ -49,6 +74,12 @@ class Sensitivity:
             kind, name = key.split("/")
             getattr(sensitivity, kind)[name] = tensor if kind == "gradients" else tensor.to(device)
         return sensitivity
+
+
+def sample_stride(batches: Sequence[Tensor]) -> int:
+    """The pass takes one batch of token ids in so many."""
+    strides = range(MAX_STRIDE, 1, -1)
+    return next((stride for stride in strides if sum(map(Tensor.numel, batches[::stride])) >= MIN_SAMPLE), 1)
 
 
 def start_gradients(model: LayerwiseModel, outputs: Stream[State], generator: torch.Generator) -> Stream[State]:
@@ -75,15 +106,18 @@ def start_gradients(model: LayerwiseModel, outputs: Stream[State], generator: to
 
 def pass_back(layer: Layer, inputs: Stream[State], gradients: Stream[State]) -> Sensitivity:
     """Moves `gradients` from the layer's output to its input."""
-    covariances: dict[str, Tensor] = {}
+    moments: dict[str, list[SecondMoment]] = {}
     lengths, at_moes = defaultdict(list), defaultdict(list)
 
     def at_linear(name: str, gradient: Tensor) -> None:
         gradient = gradient.flatten(0, -2)
         length = torch.linalg.vector_norm(gradient.float(), dim=1, keepdim=True)
         # Only directions count. Otherwise a few tokens would make up the whole covariance, and other text has others.
-        blocks = (gradient / length.clamp_min(1e-30)).to(gradient.dtype).chunk(_num_blocks(gradient.shape[1]), 1)
-        covariances[name] = torch.stack([block.T @ block for block in blocks]).float() + covariances.get(name, 0)
+        blocks = (gradient / length.clamp_min(1e-30)).chunk(_num_blocks(gradient.shape[1]), 1)
+        for moment, block in zip(
+            moments.setdefault(name, [SecondMoment(gradient.dtype) for _ in blocks]), blocks, strict=True
+        ):
+            moment.add(block)
         lengths[name].append(length[:, 0].square())
 
     def at_moe(name: str, gradient: Tensor) -> None:
@@ -99,6 +133,7 @@ def pass_back(layer: Layer, inputs: Stream[State], gradients: Stream[State]) -> 
             hooks.enter_context(moe.register_forward_hook(partial(watch, partial(at_moe, moe.name))))
         for index, (state, gradient) in enumerate(zip(inputs, gradients, strict=True)):
             gradients.batches[index] = to_device(_backward(layer, state, gradient), "cpu")
+    covariances = {name: torch.stack([block.total() for block in blocks]) for name, blocks in moments.items()}
     token_weights = {name: torch.cat(parts) for name, parts in lengths.items()}
     return Sensitivity(covariances, token_weights, {name: torch.cat(parts) for name, parts in at_moes.items()})
 
@@ -111,6 +146,25 @@ def _backward(layer: Layer, state: State, gradient: State) -> State:
     keys = sorted(gradient.keys() - {TOKEN_IDS})
     torch.autograd.backward([output[key] for key in keys], [gradient[key] for key in keys])
     return {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
+
+
+def _features(state: State) -> Tensor:
+    """Each token's direction, and the log of its length."""
+    hidden = state[HIDDEN].flatten(0, 1)
+    lengths = hidden.norm(dim=1, keepdim=True).clamp_min(1e-20)
+    return torch.cat([hidden / lengths, lengths.log()], 1)
+
+
+def _regression(features: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+    """Its predictions stay within the targets' range."""
+    (spread, mean), middle = torch.std_mean(features, 0), targets.mean(0)
+    spread = spread.clamp_min(1e-6)
+    standard = (features - mean) / spread
+    moment = standard.T @ standard
+    moment.diagonal().add_(RIDGE * len(features))
+    slopes = torch.linalg.solve(moment, standard.T @ (targets - middle)) / spread[:, None]
+    lowest, highest = targets.aminmax(dim=0)
+    return lambda others: torch.addmm(middle, others - mean, slopes).clamp(lowest, highest)
 
 
 def _num_blocks(size: int) -> int:

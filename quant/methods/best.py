@@ -13,17 +13,18 @@ import torch
 from torch import Tensor
 
 from nybble.quant.calibration.layer import LinearGroup, Sublayer
+from nybble.quant.calibration.moments import SecondMoment, product
 from nybble.quant.methods.curvature import Columns, Curvature
 from nybble.quant.methods.folding import centred, fold, shared_by_heads
-from nybble.quant.methods.hessian import conditioned, damped, product
+from nybble.quant.methods.hessian import conditioned, damped
 from nybble.quant.methods.rounding import has_group_scales, round_calibrated, round_group
 from nybble.quant.methods.task import Task
 
 # Chosen on SmolLM2-135M with WikiText-2's validation text. Each leans towards caution: the error on the calibration
 # text is about half of that on other text.
 INPUT_DAMPING = 0.1
-OUTPUT_DAMPING = 0.2
-TOKEN_EXPONENT = 0.5
+OUTPUT_DAMPING = 0.4
+TOKEN_EXPONENT = 0.7
 EQUALIZING_EXPONENT = 0.2  # a quarter would be best if a group's range followed its mean square
 
 
@@ -35,14 +36,14 @@ class Refit:
 
     def __init__(self, token_weights: Tensor, dtype: torch.dtype) -> None:
         self._roots, self._dtype = token_weights.sqrt()[:, None], dtype
-        self.hessian = torch.zeros(())
+        self.hessian = SecondMoment(dtype)
         self._halves = [torch.zeros(()), torch.zeros(())]
 
     def add(self, x: Tensor, miss: Tensor) -> None:
         """Batches come in the stream's order."""
         roots, self._roots = self._roots.tensor_split([x.shape[0] * x.shape[1]])
         x, miss = ((values.flatten(0, 1) * roots).to(self._dtype) for values in (x, miss))
-        self.hessian = product(x, x, self._dtype).add_(self.hessian)
+        self.hessian.add(x)
         for index, half in enumerate(zip(x.tensor_split(2), miss.tensor_split(2), strict=True)):
             self._halves[index] = product(*half, self._dtype).add_(self._halves[index])
 
@@ -100,7 +101,7 @@ def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool)
     """Returns the factors that the group's inputs are divided by from now on."""
     specs, weight = task.specs_of(group), group.weight()
     factors, columns = torch.ones_like(weight[0]), None
-    hessian = conditioned(task, group, refit.hessian, INPUT_DAMPING)
+    hessian = conditioned(task, group, refit.hessian.total(), INPUT_DAMPING)
     if hessian is None:
         round_group(task, group)
         return factors

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble.quant.calibration.layer import LinearGroup
+from nybble.quant.calibration.moments import SecondMoment
 from nybble.quant.methods.task import Task
 
 LEAST_DAMPINGS = (0.02, 0.1, 0.5)  # a Hessian needs the first of these whose half makes it positive definite
@@ -13,22 +14,11 @@ THIN_TEXT_DAMPING = 0.5
 PIVOT_ROUNDS = 12
 
 
-def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """left^T @ right over all tokens, as float32.
-
-    A bfloat16 matmul rounds its result. Over a CPU's many small batches that averages out to less than the damping.
-    A GPU has few batches and wider layers, and is quick enough in float32.
-    """
-    dtype = dtype if left.is_cpu else torch.float32
-    return (left.flatten(0, -2).to(dtype).T @ right.flatten(0, -2).to(dtype)).float()
-
-
 def second_moment(batches: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
-    total = torch.zeros(())
+    moment = SecondMoment(dtype)
     for x in batches:
-        x = x.to(dtype)
-        total = product(x, x, dtype).add_(total)
-    return total
+        moment.add(x)
+    return moment.total()
 
 
 def damped(hessians: Tensor, damping: float) -> Tensor:

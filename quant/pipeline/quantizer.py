@@ -15,12 +15,13 @@ from torch import Tensor
 from nybble.errors import OptionError
 from nybble.kernels.gpu import gpu_problem
 from nybble.kernels.weights import QuantizedWeight
+from nybble.models.layers.moe import Experts
 from nybble.models.tokenization.tokenizer import load_tokenizer
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, batch_windows
 from nybble.quant.calibration.chunker import Chunker
 from nybble.quant.calibration.model import LayerwiseModel, matmul_dtype
 from nybble.quant.calibration.seen import SeenText
-from nybble.quant.calibration.sensitivity import Sensitivity, pass_back, start_gradients
+from nybble.quant.calibration.sensitivity import Sensitivity, pass_back, sample_stride, start_gradients
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.calibration.text import Budget, Calibration, Text, announce, from_bundle, from_file
 from nybble.quant.divergence import Comparison
@@ -130,15 +131,16 @@ class Quantizer:
         head_in_layers = config.vocab_size * config.hidden_size * count / footprint.weights_of(footprint.projections)
         tokens = self.text.used.num_tokens
         if self.plan.needs_sensitivity:
+            sample = tokens / self._stride
             for i in self._layers:
-                yield Step("forward", f"Running layer {i + 1} of {count}", tokens, partial(self._forward, i))
+                yield Step("forward", f"Running layer {i + 1} of {count}", sample, partial(self._forward, i))
             yield Step(
-                "head", "Running the head", 2 * tokens * head_in_layers, self._start_gradients, [f"input-{count}"]
+                "head", "Running the head", 2 * sample * head_in_layers, self._start_gradients, [f"input-{count}"]
             )
             for i in reversed(self._layers):
                 spent = [f"input-{i}", f"gradient-{i + 1}"]
                 activity = f"Measuring the sensitivity of layer {i + 1} of {count}"
-                yield Step("backward", activity, 3 * tokens, partial(self._backward, i), spent)
+                yield Step("backward", activity, 3 * sample, partial(self._backward, i), spent)
         layer_cost = method.num_passes * tokens + ROUNDING_COST
         for i in self._layers:
             spent = [f"{name}-{i}" for name in (*method.streams, "sensitivity", "gradient")]
@@ -152,20 +154,20 @@ class Quantizer:
         yield Step("measure", "Measuring the result", measuring_cost, self._measure)
 
     def _forward(self, index: int) -> None:
-        stream = self._load_stream("input", index)
+        stream = self._load_sample("input", index)
         stream.advance(self.model.layer(index))
         # There is one of these for every layer, and gradients need no more precision.
         self._save_stream("input", index + 1, stream, torch.bfloat16)
 
     def _start_gradients(self) -> None:
         count = len(self._layers)
-        gradients = start_gradients(self.model, self._load_stream("input", count), self._generator(count))
+        gradients = start_gradients(self.model, self._load_sample("input", count), self._generator(count))
         self._save_stream("gradient", count, gradients)
 
     def _backward(self, index: int) -> None:
         layer = self.model.layer(index)
-        inputs = self._load_stream("input", index)
-        gradients = self._load_stream("gradient", index + 1)
+        inputs = self._load_sample("input", index)
+        gradients = self._load_sample("gradient", index + 1)
         sensitivity = pass_back(layer, inputs, gradients)
         self._save_stream("gradient", index, gradients)
         if self.plan.method.needs_sensitivity:
@@ -181,7 +183,8 @@ class Quantizer:
         for name in method.streams:
             setattr(task, name, self._load_stream(name, index))
         if method.needs_sensitivity:
-            task.sensitivity = Sensitivity.from_tensors(self.workspace.load(f"sensitivity-{index}"), self.device)
+            measured = Sensitivity.from_tensors(self.workspace.load(f"sensitivity-{index}"), self.device)
+            task.sensitivity = measured.extended(task.exact, self._stride)
         quantize_layer(method, task)
         for name in method.streams:
             self._save_stream(name, index + 1, getattr(task, name))
@@ -317,11 +320,21 @@ class Quantizer:
     def _batches(self) -> list[Tensor]:
         return batch_windows(self.text.used.windows, self.device)
 
-    def _load_stream(self, name: str, index: int) -> Stream[State]:
+    @cached_property
+    def _stride(self) -> int:
+        """An expert sees few enough tokens as it is."""
+        return 1 if self.model.mapping.native.find(Experts) else sample_stride(self._batches)
+
+    def _load_sample(self, name: str, index: int) -> Stream[State]:
+        return self._load_stream(name, index, self._stride)
+
+    def _load_stream(self, name: str, index: int, stride: int = 1) -> Stream[State]:
         if index == 0:
-            return self.model.embed(self._batches)
+            return self.model.embed(self._batches[::stride])
         states = self.workspace.load_states(f"{name}-{index}")
-        for state, token_ids in zip(states, self._batches, strict=True):
+        if len(states) == len(self._batches):  # nybble 0.1 took no sample
+            states = states[::stride]
+        for state, token_ids in zip(states, self._batches[::stride], strict=True):
             state[TOKEN_IDS] = token_ids
             if state[HIDDEN].shape[-1] > self.model.config.residual_size:
                 _split_wide_state(state, self.model, index)

@@ -122,7 +122,7 @@ def test_a_refit_undoes_what_is_linear_and_leaves_chance_alone():
         refit = Refit(torch.rand(800) + 0.5, torch.float32)
         for part in zip(x.split(2), miss.split(2), strict=True):
             refit.add(*part)
-        return refit.solve(refit.hessian)
+        return refit.solve(refit.hessian.total())
 
     assert (solved(x @ truth.T) - truth).norm() < 0.05 * truth.norm()
     noise = torch.randn(4, 200, 24)
