@@ -174,7 +174,7 @@ class GgufPlan(QuantizePlan[FileSpec]):
 def check_family(config: ModelConfig, name: str) -> None:
     if config.family not in FAMILIES:
         known = ", ".join(sorted({family.removesuffix("_text") for family in FAMILIES}))
-        raise _refusal(name, f"it is a {config.family} model. The families that can be are {known}")
+        raise _refusal(name, f"its family is {config.family}. nybble writes these: {known}")
     if config.wrapped and config.family in NATIVE_FAMILIES:
         raise _refusal(name, f"it is an unusual {config.family} model, and {config.wrapped.why}")
 

@@ -51,7 +51,7 @@ def compare(model, build, *flags):
 @pytest.mark.parametrize("tied", [False, True])
 def test_transformers_reads_the_same_weights_from_the_gguf_file(tmp_path, tied):
     folder, path = write_tiny(tmp_path / "model", tie_word_embeddings=tied), tmp_path / "model.gguf"
-    write_gguf(SourceModel(folder).loader, path)
+    write_gguf(SourceModel(folder).checkpoint, tmp_path)
     oracle = load_oracle(folder)
     read = load_gguf_checkpoint(str(path), return_tensors=True, model_to_load=oracle)["tensors"]
     assert len(gguf.GGUFReader(path).tensors) == len(list(oracle.parameters()))
@@ -86,7 +86,7 @@ def test_both_engines_get_the_same_gguf_file(build, tmp_path):
 def test_what_cannot_be_compared_is_refused_before_any_timing(tiny, build, tmp_path):
     refusals = {
         "has no program llama-quantize": (tiny, tmp_path / "elsewhere"),
-        "is a qwen3 model": (write_tiny(tmp_path / "qwen3", "qwen3"), build),
+        "its family is opt": (write_tiny(tmp_path / "opt", "opt", ffn_dim=64), build),
         "512-token prompt' does not fit": (tiny, build),
         "needs prefix caching": (tiny, build, "--no-enable-prefix-caching"),
         "one baseline": (tiny, build, "--against-transformers"),

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from nybble.app.bench.llama_cpp.gguf_file import check_writable, write_gguf
+from nybble.app.bench.llama_cpp.gguf_file import write_gguf
 from nybble.app.bench.llama_cpp.programs import BENCH, QUANTIZE, LlamaCpp, Scenario, settings_for
 from nybble.app.bench.report import Row
 from nybble.app.bench.speed import time_engine
@@ -33,15 +33,9 @@ def compare(
     is_same_file = source.gguf_name and not options.quantization
     peer = LlamaCpp(folder, [BENCH] if is_same_file else [QUANTIZE, BENCH])
     threads = options.threads or usable_cores()
-    if not source.gguf_name:
-        check_writable(stored)
-    engine = _start_engine(model, options, scenarios)
     with tempfile.TemporaryDirectory() as scratch:
-        if source.gguf_name:
-            path = source.path(source.gguf_name)
-        else:
-            path = Path(scratch, "unquantized.gguf")
-            write_gguf(stored, path)
+        path = source.path(source.gguf_name) if source.gguf_name else write_gguf(stored.checkpoint, Path(scratch))
+        engine = _start_engine(model, options, scenarios)
         if is_same_file:
             peer_type, num_bytes = "the same file", sum(map(source.size, stored.checkpoint.weight_files))
         else:

@@ -1,9 +1,12 @@
 """A tiny model of each family, with every feature on that llama.cpp runs."""
 
+import gguf
+
 from tests.models import configs
 from tests.models.gguf import cases as read
 from tests.models.wrapped import test_gguf as wrapped
 from tests.models.wrapped.sweep import tiny_config, write_model
+from tests.quant.quantizing import run
 from tests.tiny import write_tiny, write_tokenizer
 
 NO_BIAS = {"attention_bias": False}
@@ -35,3 +38,12 @@ def write_case(folder, name, **changes):
     write_model(folder, tiny_config(name, **wrapped.CASES[name] | {"vocab_size": 288} | changes))
     write_tokenizer(folder)
     return folder
+
+
+def write_file(folder, name="model.gguf", samples=1, seq_len=64, **options):
+    """Beside the model's folder. Also returns the report."""
+    return folder.parent / name, run(folder, folder.parent / name, samples=samples, seq_len=seq_len, **options)
+
+
+def tensors_of(path):
+    return {tensor.name: (tensor.data, tensor.tensor_type.name) for tensor in gguf.GGUFReader(path).tensors}
