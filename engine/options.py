@@ -30,7 +30,17 @@ JSON_OPTIONS = (
     "default_chat_template_kwargs",
 )
 ONLINE_QUANTIZATIONS = ("int4", "int8", "fp8", "nf4")
-STORED_FORMATS = ("awq", "gptq", "compressed-tensors", "modelopt", "bitsandbytes", "mxfp4", "auto-round", "gguf")
+STORED_FORMATS = (
+    "awq",
+    "gptq",
+    "compressed-tensors",
+    "modelopt",
+    "bitsandbytes",
+    "mxfp4",
+    "auto-round",
+    "gguf",
+    "trellis",
+)
 OTHER_4_BIT_CACHES = ("nvfp4", "turboquant_4bit_nc", "q4_0")
 # vLLM's and llama.cpp's names for our values, in lower case.
 SPELLINGS: dict[str, dict[str, str | None]] = {

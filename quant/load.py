@@ -33,10 +33,11 @@ from nybble.models.link import Dataflow, bind, link
 from nybble.quant.equalize import equalize
 from nybble.quant.footprint import Footprint, vector_bytes
 from nybble.quant.formats import WeightReader
-from nybble.quant.formats.base import StoredModule, StoredWeight
+from nybble.quant.formats.base import StoredModule, StoredWeight, unsupported
 from nybble.quant.formats.dense import claim_dense, open_dense
 from nybble.quant.formats.fp8 import open_fp8
 from nybble.quant.formats.gguf import name_gguf_tensors
+from nybble.quant.formats.trellis import takes_rows_apart
 from nybble.quant.online import OnlineWeight, attach_cache, online_methods
 from nybble.quant.pending import PendingExperts, PendingLinear, PendingVector
 from nybble.quant.pending_heads import PendingHeads
@@ -84,6 +85,7 @@ class Loader:
         for module in self.model.modules():
             self._claim(module)
         self._check_leftovers()
+        self._check_whole_blocks()
         specs = {linear: pending.specs for linear, pending in self.linears.items()}
         self.footprint = Footprint(backend, specs, vector_bytes(self.model))
 
@@ -258,6 +260,16 @@ class Loader:
             stacklevel=2,
         )
         return False
+
+    def _check_whole_blocks(self) -> None:
+        """`nybble quantize` writes no trellis weight that the model would have to take apart, but another tool may."""
+        for linear, whole in self.linears.items():
+            pending = whole.experts[0] if isinstance(whole, PendingExperts) else whole
+            if all(part.spec.kind != "trellis" for part in pending.parts):
+                continue
+            is_embedding = linear is self.model.lm_head and self.is_tied
+            if is_embedding or takes_rows_apart(linear, pending.row_order):
+                raise unsupported(f"the trellis code for {self.names[linear]}, whose rows are needed one by one")
 
     def _check_leftovers(self) -> None:
         store = self.checkpoint.store

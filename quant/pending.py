@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nybble.errors import CheckpointError
 from nybble.kernels.backend import Backend
 from nybble.kernels.memory import allocate_to_fill
-from nybble.kernels.weights import DenseWeight, Weight, WeightSpec, can_stack, stack
+from nybble.kernels.weights import DenseWeight, TrellisWeight, Weight, WeightSpec, can_stack, stack
 from nybble.models.layers.linear import Linear
 from nybble.quant.formats.base import StoredWeight
 from nybble.quant.online import OnlineWeight
@@ -121,11 +121,9 @@ class PendingExperts(PendingLinear):
         for expert in self.experts:
             weights, bias = [_fitted(expert.read(index), wanted) for index in run], expert.read_bias()
             for weight in weights:
-                sample = weight.rows(torch.arange(1))
-                if not isinstance(sample, DenseWeight):
-                    sample = replace(sample, column_order=None)
+                sample = _shared_by_experts(weight)
                 first_sample = first_sample or sample
-                if weight.spec != wanted or not can_stack(first_sample, sample):
+                if weight.spec != wanted or not (can_stack(first_sample, sample) and can_stack(weights[0], weight)):
                     raise self._mixed(wanted, weight.spec)
             yield stack(weights, _concatenate), None if bias is None else bias[outputs]
 
@@ -138,6 +136,14 @@ class PendingExperts(PendingLinear):
 
 def _concatenate(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts, out=allocate_to_fill((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype))
+
+
+def _shared_by_experts(weight: Weight) -> Weight:
+    """Its first rows, without what each expert may have of its own."""
+    sample = weight.rows(torch.arange(weight.spec.row_multiple))
+    if isinstance(sample, TrellisWeight):
+        return replace(sample, input_scales=torch.ones_like(sample.input_scales))
+    return sample if isinstance(sample, DenseWeight) else replace(sample, column_order=None)
 
 
 def _fitted(weight: Weight, wanted: WeightSpec) -> Weight:

@@ -35,6 +35,9 @@ WeightStruct = _struct(
     pointers=WEIGHT_PARTS,
 )
 StackStruct = _struct("stack", first=WeightStruct, ints=WEIGHT_PARTS)
+SearchStruct = _struct(  # in csrc/trellis_search.c
+    "search", ints="num_rows run bits beam multiplier", pointers="levels wanted passed costs carries indices"
+)
 CacheStruct = _struct(
     "cache",
     ints="element num_blocks block_size num_kv_heads head_dim latent_dim",
@@ -205,6 +208,10 @@ class Native:
         if self._captured is not None:
             self._captured.append((op, arguments))
         if status := self._run(self._isa, self._pool, op, arguments):
+            raise _failure(status)
+
+    def search_trellis(self, search: ctypes.Structure) -> None:
+        if status := self._library.nybble_search_trellis(self._pool, ctypes.byref(search)):
             raise _failure(status)
 
     def run_all(self, ops: ctypes.Array, calls: ctypes.Array) -> None:

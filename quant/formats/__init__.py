@@ -17,6 +17,7 @@ from nybble.quant.formats.fp8 import Fp8
 from nybble.quant.formats.gguf import Gguf
 from nybble.quant.formats.gptq import Gptq
 from nybble.quant.formats.modelopt import ModelOpt
+from nybble.quant.formats.trellis import Trellis
 
 FORMATS: dict[str, Callable[[Settings], Format]] = {
     "gptq": Gptq,
@@ -28,6 +29,7 @@ FORMATS: dict[str, Callable[[Settings], Format]] = {
     "mxfp4": Mxfp4,
     "modelopt": ModelOpt,
     "gguf": Gguf,
+    "trellis": Trellis,
 }
 # GPTQModel's and AutoRound's. The tensors look as they always do, and are right only for rotated inputs.
 ROTATIONS = ("rotation", "rotation_config", "hadamard_config")

@@ -5,6 +5,8 @@
 2. Equalize its columns, into the norm or the projection before it, where there is one that can take the factors.
 3. Round it with error feedback along the rows and down the columns.
 4. Solve for the scales that suit the chosen levels.
+
+The trellis type has scales of its own on both sides, which take the place of steps 2 and 4.
 """
 
 from collections.abc import Iterator
@@ -19,6 +21,7 @@ from nybble.quant.methods.folding import centred, fold, shared_by_heads
 from nybble.quant.methods.hessian import conditioned, damped
 from nybble.quant.methods.rounding import has_group_scales, round_calibrated, round_group
 from nybble.quant.methods.task import Task
+from nybble.quant.methods.trellis_rounding import RotatedInputs
 
 # Chosen on SmolLM2-135M with WikiText-2's validation text. Each leans towards caution: the error on the calibration
 # text is about half of that on other text.
@@ -100,7 +103,7 @@ def _token_weights(task: Task, group: LinearGroup) -> Tensor:
 def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool) -> Tensor:
     """Returns the factors that the group's inputs are divided by from now on."""
     specs, weight = task.specs_of(group), group.weight()
-    factors, columns = torch.ones_like(weight[0]), None
+    factors, columns, rotated = torch.ones_like(weight[0]), None, None
     hessian = conditioned(task, group, refit.hessian.total(), INPUT_DAMPING)
     if hessian is None:
         round_group(task, group)
@@ -112,14 +115,16 @@ def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool)
         groups += change[rows].view(groups.shape) * groups.any(2, keepdim=True)  # what was pruned stays zero
     group.set_weight(weight)
 
+    column_sizes = torch.cat([task.sensitivity.row_effects(name) for name in group.linears]) @ weight.square()
     if any(map(has_group_scales, specs.values())):
-        column_sizes = torch.cat([task.sensitivity.row_effects(name) for name in group.linears]) @ weight.square()
         columns = Columns.pivoted(hessian, column_sizes)
         ratios = shared_by_heads(group, columns.pivots) / shared_by_heads(group, column_sizes)
         factors = fold(task, group, centred(ratios**EQUALIZING_EXPONENT))
         hessian, columns = hessian / torch.outer(factors, factors), columns.scaled(factors)
+    else:
+        rotated = RotatedInputs.of(hessian, column_sizes)
     for name, linear in group.linears.items():
         outputs = damped(task.sensitivity.covariances[name], OUTPUT_DAMPING)
-        curvature = Curvature(hessian, outputs, linear.matmul_dtype, columns)
+        curvature = Curvature(hessian, outputs, linear.matmul_dtype, columns, rotated)
         task.commit(name, round_calibrated(linear.weight, specs[name], curvature))
     return factors

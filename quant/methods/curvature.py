@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.quant.methods.hessian import feedback, group_errors, pivoted_order
+from nybble.quant.methods.trellis_rounding import RotatedInputs
 from nybble.quant.methods.two_sided import round_two_sided
 
 SCALE_ITERATIONS = 3
@@ -38,6 +39,7 @@ class Curvature:
     outputs: Tensor  # [blocks, N / blocks, N / blocks], damped
     dtype: torch.dtype  # of matmuls that need little precision
     columns: Columns | None = None  # for the types that have a scale for each group
+    rotated: RotatedInputs | None = None  # for the trellis type
 
     @property
     def pivots(self) -> Tensor:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nybble.kernels.weights import TrellisWeight
 from nybble.quant.calibration.layer import Layer, LinearGroup, SmoothedNorm, SmoothedRows
+from nybble.quant.formats.trellis import SCALE_DTYPE
 from nybble.quant.methods.grid import float16_scales
 from nybble.quant.methods.task import Task
 
@@ -74,6 +76,11 @@ def _fold_into_rows(task: Task, smoothing: SmoothedRows, factors: Tensor) -> Non
         linear.bias[rows] = task.layer.as_stored(linear.bias, linear.bias[rows] / by_row)
     if name in task.weights:  # already rounded: its codes stay, and its scales take the factors
         weight = task.weights[name]
+        if isinstance(weight, TrellisWeight):
+            scales = weight.output_scales.clone()
+            scales[rows] = (scales[rows] / by_row).to(SCALE_DTYPE)
+            task.commit(name, replace(weight, output_scales=scales))
+            return
         fields = ("super_scales", "super_offsets") if weight.scale_bits else ("scales", "offsets")
         floats: dict = {field: tensor.clone() for field, tensor in weight.row_tensors.items() if field in fields}
         for tensor in floats.values():

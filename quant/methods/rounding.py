@@ -11,6 +11,8 @@ from nybble.quant.methods.grid import Grid, GridSpec, feedback_grid, float16_sca
 from nybble.quant.methods.mxfp4 import Mxfp4Spec, round_to_mxfp4
 from nybble.quant.methods.rtn import round_to_nearest
 from nybble.quant.methods.task import Spec, Task
+from nybble.quant.methods.trellis_rounding import round_to_trellis, round_with_feedback
+from nybble.quant.methods.trellis_spec import TrellisSpec
 
 
 def has_group_scales(spec: Spec) -> bool:
@@ -23,6 +25,8 @@ def round_plainly(weight: Tensor, spec: Spec) -> QuantizedWeight:
         return round_to_blocks(weight, spec)
     if isinstance(spec, Mxfp4Spec):
         return round_to_mxfp4(weight, spec)
+    if isinstance(spec, TrellisSpec):
+        return round_to_trellis(weight, spec)
     return round_to_nearest(weight, spec)
 
 
@@ -31,6 +35,9 @@ def round_calibrated(weight: Tensor, spec: Spec, curvature: Curvature) -> Quanti
         return round_to_blocks(weight, spec, curvature)
     if isinstance(spec, Mxfp4Spec):
         return round_to_mxfp4(weight, spec, curvature)
+    if isinstance(spec, TrellisSpec):
+        assert curvature.rotated
+        return round_with_feedback(weight, spec, curvature.rotated, curvature.outputs)
     return _round_to_integers(weight, spec, curvature)
 
 

@@ -13,9 +13,10 @@ from nybble.quant.calibration.sensitivity import Sensitivity
 from nybble.quant.methods.ggml_grid import GgmlSpec
 from nybble.quant.methods.grid import GridSpec
 from nybble.quant.methods.mxfp4 import Mxfp4Spec
+from nybble.quant.methods.trellis_spec import TrellisSpec
 from nybble.quant.pipeline.report import ExpertTokens
 
-Spec = GridSpec | GgmlSpec | Mxfp4Spec  # what a projection is rounded to: see `rounding.py`
+Spec = GridSpec | GgmlSpec | Mxfp4Spec | TrellisSpec  # what a projection is rounded to: see `rounding.py`
 
 
 @dataclass

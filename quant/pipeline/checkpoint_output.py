@@ -33,7 +33,7 @@ class CheckpointOutput:
 
     def caveats(self, specs: Specs) -> list[str]:
         left_out = from_gguf.left_out(self._source.files, self._tokenizer) if self._is_from_gguf else ()
-        return [*left_out, *model_card.caveats(self._plan, specs)]
+        return [*left_out, *model_card.caveats(self._plan, specs), *self._plan.caveats()]
 
     def start(self, folder: Path) -> None:
         model_card.carry_over(self._source.checkpoint, folder)

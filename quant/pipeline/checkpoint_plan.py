@@ -80,6 +80,10 @@ class CheckpointPlan(QuantizePlan[GridSpec]):
             if not any(self.writer.objection(self._storage(*shape, spec), is_head=False) for shape in shapes)
         ]
 
+    def caveats(self) -> Iterator[str]:
+        """Where it departs from what the options say."""
+        yield from ()
+
     def tie(self, unit: str) -> Hashable:
         tie = ENGINES[self.options.for_engine or "nybble"].ties.get(self.format)
         module = next(module for module in self.outline.modules if module.unit == unit)

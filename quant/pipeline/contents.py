@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble.kernels.weights import CodebookWeight, Fp8Weight, IntegerWeight, QuantizedWeight
+from nybble.kernels.weights import CodebookWeight, Fp8Weight, IntegerWeight, QuantizedWeight, TrellisWeight
 from nybble.models.checkpoint import lora
 from nybble.models.layers.linear import Embedding, Linear, LMHead
 from nybble.quant.calibration.mapping import HEAD
@@ -91,6 +91,8 @@ def _outline(format_name: str, storage: Storage, dtype: torch.dtype) -> dict[str
     weight: QuantizedWeight
     if spec.kind == "integer":
         weight = IntegerWeight(**fields, zeros=scales.to(torch.uint8))
+    elif spec.kind == "trellis":
+        weight = TrellisWeight(**fields, output_scales=scales[:, 0], input_scales=fields["codes"][0].float())
     else:
         weight = Fp8Weight(**fields) if spec.kind == "fp8" else CodebookWeight(**fields, codebook=NF4_LEVELS)
     return WRITERS[format_name].tensors(weight, storage, dtype)

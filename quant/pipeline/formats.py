@@ -12,6 +12,7 @@ from nybble.quant.pipeline.options import QuantizeOptions
 from nybble.quant.pipeline.outline import outline_of
 from nybble.quant.pipeline.output import Output
 from nybble.quant.pipeline.plan import QuantizePlan
+from nybble.quant.pipeline.trellis_plan import TrellisPlan, trellis_options
 
 
 def open_format(
@@ -20,6 +21,11 @@ def open_format(
     if options.writes_gguf:
         file_plan = GgufPlan(options, model, tokenizer)
         return file_plan, GgufOutput(file_plan)
-    is_mxfp4 = choose_defaults(options, outline_of(model)).format == "mxfp4"
-    plan = (Mxfp4Plan if is_mxfp4 else CheckpointPlan)(options, model)
+    plan: CheckpointPlan
+    if choose_defaults(options, outline_of(model)).format == "mxfp4":
+        plan = Mxfp4Plan(options, model)
+    elif for_trellis := trellis_options(options, model):
+        plan = TrellisPlan(for_trellis, model)
+    else:
+        plan = CheckpointPlan(options, model)
     return plan, CheckpointOutput(plan, tokenizer)

@@ -11,7 +11,7 @@ from nybble.quant.pipeline.engines import ENGINES
 INTEGER_METHODS = ("best", "rtn", "gptq", "awq", "autoround")
 FIXED_BITS = {"int8": 8, "w8a8": 8, "fp8": 8, "nf4": 4}
 METHOD_NAMES = (*INTEGER_METHODS, *FIXED_BITS)
-FORMAT_NAMES = ("compressed-tensors", "gptq", "awq", "bitsandbytes", "mxfp4", "gguf")
+FORMAT_NAMES = ("compressed-tensors", "gptq", "awq", "bitsandbytes", "mxfp4", "gguf", "trellis")
 GGUF_RECIPES = ("Q2_K_S", "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M")
 GGUF_BLOCKS = ("Q3_K", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K", "Q5_0", "Q5_1", "Q5_K", "Q6_K", "Q8_0")
 GGUF_FLOATS = ("F16", "BF16", "F32")
@@ -75,6 +75,17 @@ class QuantizeOptions:
             raise OptionError(f"--tuning-steps is for --method autoround, and {self.method} tunes nothing.")
         if self.method in FIXED_BITS:
             self._check_fixed_method()
+        if self.format == "trellis":
+            self._check_trellis()
+
+    def _check_trellis(self) -> None:
+        if self.method not in ("best", "rtn"):
+            raise OptionError(f"--format trellis is rounded by --method best or rtn, not by {self.method}.")
+        if self.bits == 8:
+            raise OptionError("--format trellis has 2, 3 or 4 bits. For 8, leave --format out.")
+        if self.group_size is not None or self.sym is not None:
+            flag = "--group-size" if self.group_size else "--sym" if self.sym else "--asym"
+            raise OptionError(f"--format trellis has no groups and no zero points. Leave {flag} out.")
 
     @property
     def writes_gguf(self) -> bool:

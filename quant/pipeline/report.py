@@ -156,6 +156,8 @@ class QuantizationReport(AccuracyReport):
         if any(grid != grids[0] for grid in grids):
             widths = sorted({grid["bits"] for grid in grids})
             return f"a mix of {' and '.join(map(str, widths))} bits{head}"
+        if grids[0].get("type") == "trellis":
+            return f"{grids[0]['bits']} bits, trellis-coded{head}"
         groups = f"groups of {grids[0]['group_size']}" if grids[0]["group_size"] else "one scale per row"
         return f"{grids[0]['bits']} bits, {groups}, {'symmetric' if grids[0]['symmetric'] else 'asymmetric'}{head}"
 
@@ -207,7 +209,7 @@ def _types_in_layer(grids: Mapping[str, dict[str, Any]]) -> str:
 
 
 def _brief(grid: dict[str, Any]) -> str:
-    return f"{grid['bits']}/{grid['group_size'] or 'row'}"
+    return f"{grid['bits']}/{grid['group_size'] or grid.get('type', 'row')}"
 
 
 def _spell(estimate: Estimate, form: str) -> str:

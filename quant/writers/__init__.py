@@ -6,6 +6,7 @@ from nybble.quant.writers.bitsandbytes import BitsAndBytesWriter
 from nybble.quant.writers.compressed_tensors import CompressedTensorsWriter
 from nybble.quant.writers.gptq import GptqWriter
 from nybble.quant.writers.mxfp4 import Mxfp4Writer
+from nybble.quant.writers.trellis import TrellisWriter
 
 WRITERS: dict[str, Writer] = {
     "compressed-tensors": CompressedTensorsWriter(),
@@ -13,4 +14,5 @@ WRITERS: dict[str, Writer] = {
     "awq": AwqWriter(),
     "bitsandbytes": BitsAndBytesWriter(),
     "mxfp4": Mxfp4Writer(),
+    "trellis": TrellisWriter(),
 }

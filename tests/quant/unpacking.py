@@ -8,10 +8,12 @@ import numpy
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.quant import trellis_page
 from tests.tiny import auto_class
 
 ENDINGS = (
-    r"\.(qweight|qzeros|scales|g_idx|weight_(packed|scale|shape|zero_point|format)|SCB|weight\.(absmax|quant_.*))$"
+    r"\.(qweight|qzeros|scales|g_idx|weight_(packed|(row_|output_|input_)?scale|shape|zero_point|format)|SCB"
+    r"|weight\.(absmax|quant_.*))$"
 )
 
 
@@ -27,6 +29,9 @@ def spread(per_group, width):
 
 
 def dequantize(name, parts, settings):
+    if settings["quant_method"] == "trellis":  # in the tests' models, only tables have 8 bits
+        is_table = not re.search(r"\.\d+\.", name)
+        return trellis_page.decode(parts, parts["weight_packed"].shape[1] * (1 if is_table else 2))
     if "weight_packed" in parts:
         height, width = parts["weight_shape"].tolist()
         bits = group_of(name, settings)["weights"]["num_bits"]
