@@ -11,17 +11,18 @@ from nybble.quant.methods.curvature import Curvature
 from nybble.quant.methods.ggml_grid import BlockGrid, GgmlSpec, Stored
 from nybble.quant.methods.grid import reciprocal
 
-# Of the span of a group's values, by bits. The first sets a super-block's unit, and wins a tie.
-SHRINKS = {
-    2: (0.8, 1.0, 0.9, 0.73, 0.66, 0.58, 0.5),
-    3: (0.95, 1.0, 1.06, 0.9, 0.85, 0.8, 0.75, 0.68),
-    4: (1.0, 1.06, 1.03, 0.97, 0.94, 0.91, 0.88, 0.84),
-    5: (1.0, 1.03, 1.015, 0.985, 0.97, 0.955, 0.935),
-    6: (1.0, 1.01, 0.99, 0.98, 0.965),
-    8: (1.0, 1.004, 0.996),
+# Chosen by the two-sided loss of projections of SmolLM2-135M, which three times as many trials lower by under 1%.
+# By bits: how wide a grid is tried, beside the one that just spans its group.
+SPANS = {
+    2: (1.1, 0.91, 0.83, 0.75, 0.67, 0.58),
+    3: (1.12, 1.06, 0.95, 0.9, 0.85, 0.8, 0.73),
+    4: (1.08, 1.05, 1.025, 0.975, 0.95, 0.92, 0.88),
+    5: (1.045, 1.03, 1.015, 0.985, 0.97, 0.95),
+    6: (1.02, 1.01, 0.99, 0.975),
+    8: (1.004, 0.996),
 }
 SHIFTS = (-0.3, -0.15, 0.15, 0.3)  # of a grid with offsets, in steps
-ROW_FEEDBACK = 0.3  # the variance that feedback down the columns adds, as a share of a rounding error's
+ROW_FEEDBACK = 0.1  # the variance that feedback down the columns adds, as a share of a rounding error's
 # The table of expected errors, in steps: its resolution, how far it reaches past the grid, and its kinds of noise.
 RESOLUTION, MARGIN = 32, 8
 NOISE_STEP, NUM_NOISES = 0.05, 20
@@ -60,11 +61,10 @@ def _search(weight: Tensor, spec: GgmlSpec, costs: Tensor, noise: Tensor) -> Blo
 
     An error in column k counts `costs[k]` times, and feedback moves its weights by about `noise[k]` steps first.
     """
-    spans, middles = spec.spanning(weight)
-    first, *shrinks = SHRINKS[spec.bits]
-    offsets = (middles - spans * first * spec.levels[-1] / 2).clamp_max(0)
-    stored = Stored.reaching(spec, spans * first), Stored.reaching(spec, offsets)
-    best = BlockGrid(spec, *stored, spans, torch.zeros_like(spans)).moved(spans * first, middles)
+    scales, middles = spec.spanning(weight)
+    offsets = (middles - scales * spec.levels[-1] / 2).clamp_max(0)
+    stored = Stored.reaching(spec, scales), Stored.reaching(spec, offsets)
+    best = BlockGrid(spec, *stored, scales, torch.zeros_like(scales)).moved(scales, middles)
     errors_of = ExpectedErrors(weight, spec, costs, noise)
     least = errors_of(best)
 
@@ -76,8 +76,8 @@ def _search(weight: Tensor, spec: GgmlSpec, costs: Tensor, noise: Tensor) -> Blo
             best, scales=grid.scales.where(better, best.scales), offsets=grid.offsets.where(better, best.offsets)
         )
 
-    for shrink in shrinks:
-        consider(best.moved(spans * shrink, middles))
+    for span in SPANS[spec.bits]:
+        consider(best.moved(scales * span, middles))
     if spec.has_offsets:
         scales, middles = best.scales, best.middles
         for shift in SHIFTS:

@@ -16,7 +16,8 @@ from nybble.quant.methods.rounding import round_calibrated, round_plainly
 from nybble.quant.methods.task import Spec
 
 # Feedback lowers the error in the logits, and raises it in the rows themselves, which a tied embedding looks up.
-HEAD_DAMPING = 0.5
+# On SmolLM2-135M this leaves 0.3 of plain rounding's KL divergence; 0.03 and 2 leave a little more.
+HEAD_DAMPING = 0.3
 BLOCK_ROWS = 128
 
 
