@@ -6,11 +6,9 @@ The figure is the KL divergence per token from transformers in float32, over the
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
 import transformers
 
@@ -25,17 +23,6 @@ CASES: dict[str, dict[str, Any]] = {
     **{f"{name}, rounded inputs": {"quantization": name, "kv_cache_dtype": "float32"} for name in ROUND_INPUTS},
     "float16 cache alone": EXACT | {"kv_cache_dtype": "float16"},  # kv_cache.py has the quantized types
 }
-PEER_TYPES = ("Q4_0", "Q8_0")
-
-
-def write_as_llama_cpp_rounds(name: str, folder: str, kind: str) -> None:
-    """The float weights that such a file stands for. Its tied embedding has 8 bits."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for key, weight in model.named_parameters():
-        if weight.ndim == 2:
-            stored = gguf.GGMLQuantizationType[kind if "proj" in key else "Q8_0"]
-            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), stored), stored)))
-    model.save_pretrained(folder)
 
 
 def report(case: str, llm: LLM, windows: torch.Tensor, expected: list[torch.Tensor]) -> None:
@@ -63,8 +50,3 @@ if __name__ == "__main__":
     for case, options in CASES.items():
         if arguments.only in case:
             report(case, LLM(arguments.model, threads=threads, **options), windows, expected)
-    for kind in PEER_TYPES:
-        if arguments.only in (case := f"llama.cpp {kind}, weights alone"):
-            with tempfile.TemporaryDirectory() as folder:
-                write_as_llama_cpp_rounds(arguments.model, folder, kind)
-                report(case, LLM(folder, threads=threads, **EXACT), windows, expected)

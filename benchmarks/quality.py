@@ -1,6 +1,6 @@
 """The figures of docs/accuracy.md: quantize real models, and measure each result on text that it has not seen.
 
-    python benchmarks/quality.py WIKITEXT_FOLDER [RUN ...] [--text chat=FILE] [--plot docs/plots/quality.svg]
+    python benchmarks/quality.py WIKITEXT_FOLDER [RUN ...] [--text chat=FILE]
 
 The folder holds wiki.valid.raw and wiki.test.raw of WikiText-2. Finished runs are kept under --work, and not repeated.
 """
@@ -16,15 +16,15 @@ from pathlib import Path
 
 import torch
 
-from nybble import LLM
-from nybble.files import atomic_write
+from nybble.app.quantize.evaluation import evaluate
+from nybble.engine.options import EngineOptions
 from nybble.kernels.memory import CPU
 from nybble.models.tokenization.tokenizer import load_tokenizer
 from nybble.quant.calibration.chunker import Chunker, take
 from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.calibration.text_files import read_samples
-from nybble.quant.divergence import Comparison, Tally
+from nybble.quant.divergence import Comparison
 from nybble.quant.pipeline.report import Divergence
 
 SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -89,16 +89,8 @@ class Bench:
         return {**json.loads(done.stdout)["size"], "cpu_s": cpu_s, "wall_s": time.monotonic() - start}
 
     def _measure(self, name: str, run: Run, text: str) -> dict:
-        base, model = SourceModel(run.model), SourceModel(self._work / name)
-        chunker = Chunker(load_tokenizer(base.files, False), base.config.vocab_size, WINDOW, restarts=False)
-        cuts = chunker.windows(read_samples(self._texts[text]), text, NUM_WINDOWS * WINDOW)
-        windows = [window for _, window in take(cuts, NUM_WINDOWS * WINDOW)]
-        if run.rounds_inputs:
-            found = Comparison(
-                *(LayerwiseModel(source, CPU, torch.float32) for source in (base, model)), windows
-            ).divergence()
-        else:
-            found = self._through_engine(name, run.model, text, windows)
+        path = self._work / name
+        found = self._by_layers(path, run, text) if run.rounds_inputs else self._through_engine(path, run, text)
         return {
             "kl": found.kl.mean,
             "kl_error": found.kl.standard_error,
@@ -107,19 +99,19 @@ class Bench:
             "base_perplexity": found.base_perplexity.mean,
         }
 
-    def _through_engine(self, name: str, base: str, text: str, windows: list[list[int]]) -> Divergence:
-        """As `nybble eval` does with float32 activations and cache, but the base runs only once for all models."""
-        llm, tally = self._load(self._work / name), Tally()
-        saved = self._work / f"{Path(base).name}-{text}.pt"
-        if not saved.exists():
-            with atomic_write(saved) as file:
-                torch.save([*map(self._load(base).logits, windows)], file)
-        for window, expected in zip(windows, torch.load(saved, mmap=True), strict=True):
-            tally.add(window, [(expected, llm.logits(window))])
-        return tally.result()
+    def _by_layers(self, path: Path, run: Run, text: str) -> Divergence:
+        base, model = SourceModel(run.model), SourceModel(path)
+        chunker = Chunker(load_tokenizer(base.files, False), base.config.vocab_size, WINDOW, restarts=False)
+        cuts = chunker.windows(read_samples(self._texts[text]), text, NUM_WINDOWS * WINDOW)
+        windows = [window for _, window in take(cuts, NUM_WINDOWS * WINDOW)]
+        pair = [LayerwiseModel(source, CPU, torch.float32) for source in (base, model)]
+        return Comparison(pair[0], pair[1], windows).divergence()
 
-    def _load(self, model: str | Path) -> LLM:
-        return LLM(model, dtype="float32", kv_cache_dtype="float32", max_model_len=WINDOW, threads=self._threads)
+    def _through_engine(self, path: Path, run: Run, text: str) -> Divergence:
+        options = EngineOptions(dtype="float32", kv_cache_dtype="float32", threads=self._threads)
+        (saved := self._work / Path(run.model).name).mkdir(exist_ok=True)
+        file = self._texts[text]
+        return evaluate(str(path), run.model, file, options, NUM_WINDOWS, WINDOW, False, logits_folder=saved).divergence
 
 
 def describe(name: str, result: dict) -> str:
@@ -153,7 +145,6 @@ def main() -> None:
     parser.add_argument("--text", action="append", default=[], metavar="NAME=FILE", help="More text to measure on.")
     parser.add_argument("--work", type=Path, default=Path("build/quality"))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--plot", type=Path, help="Write KL against size as SVG.")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.runs) - set(RUNS):
         parser.error(f"there is no run {', '.join(sorted(unknown))}")
@@ -162,10 +153,6 @@ def main() -> None:
     for name in arguments.runs or RUNS:
         results[name] = bench.result(name)
         print(describe(name, results[name]), flush=True)
-    if arguments.plot:
-        from quality_plot import plot
-
-        arguments.plot.write_text(plot(results))
     sys.exit("\n".join(misses(results)) or None)
 
 

@@ -7,7 +7,8 @@ import gc
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from nybble.engine.machine import usable_cores
 from nybble.engine.options import EngineOptions
 from nybble.engine.startup import online_quantization, open_checkpoint
 from nybble.errors import CheckpointError, OptionError
+from nybble.files import atomic_write
 from nybble.kernels.gpu import gpu_problem
 from nybble.kernels.threads import torch_threads
 from nybble.models.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -47,7 +49,9 @@ def evaluate(
     seq_len: int | None = None,
     by_layer: bool = True,
     on_progress: OnProgress = lambda progress: None,
+    logits_folder: Path | None = None,
 ) -> EvaluationReport:
+    """`logits_folder` keeps the base's logits for later calls, which must have the same base."""
     if samples < 1:
         raise OptionError(f"--samples must be at least 1, not {samples}.")
     if options.max_drafts:
@@ -69,7 +73,7 @@ def evaluate(
     size, base_size = ours.size(), theirs.size()
     with torch_threads(options.threads or usable_cores()), torch.no_grad():
         options = replace(options, max_model_len=options.max_model_len or length)
-        divergence, stats = _through_engine(ours, theirs, windows, scored, options, on_progress)
+        divergence, stats = _through_engine(ours, theirs, windows, scored, options, on_progress, logits_folder)
         backend = stats["backend"]
         options = replace(options, kv_cache_dtype=stats["kv_cache_dtype"])
         layers, layer_notes = _by_layer(ours, theirs, windows[:LAYER_WINDOWS], backend) if by_layer else ([], [])
@@ -155,6 +159,7 @@ def _through_engine(
     scored: Sequence[list[bool]],
     options: EngineOptions,
     on_progress: OnProgress,
+    logits_folder: Path | None,
 ) -> tuple[Divergence, dict[str, Any]]:
     options = replace(options, generation_config="vllm")  # nothing is generated, so none of its keys is in the way
     kept = {key: getattr(options, key) for key in ("backend", "threads", "trust_remote_code", "generation_config")}
@@ -169,24 +174,37 @@ def _through_engine(
             on_progress(Progress(activity, done / (2 * len(windows)), left))
             yield window
 
-    with tempfile.TemporaryFile() as spool:
+    def run_base(spool: IO[bytes]) -> None:
         llm = LLM(theirs.files.name, dtype="float32", kv_cache_dtype="float32", max_num_seqs=1, **kept | TEXT_ONLY)
         for window in tracked("Running the base", 0):
             _spool(llm.logits(window), spool)
-        del llm
+
+    with _spooled(run_base, logits_folder and logits_folder / f"{tokens_digest(windows)}.logits") as spool:
         gc.collect()
         llm = LLM(ours.files.name, **asdict(options) | TEXT_ONLY)
         if (fitting := llm.stats()["max_model_len"]) < longest:
             raise OptionError(
                 f"The KV cache holds {fitting} tokens, and a window has {longest}. Enlarge it, or lower --seq-len."
             )
-        spool.seek(0)
         for window, marks in zip(tracked("Running the model", len(windows)), scored, strict=True):
             logits = llm.logits(window)
             expected = torch.empty_like(logits)
             spool.readinto(expected.numpy().data)
             tally.add(window, [(expected, logits)], marks)
     return tally.result(), llm.stats()
+
+
+@contextmanager
+def _spooled(write: Callable[[IO[bytes]], None], kept: Path | None) -> Iterator[Any]:
+    """What `write` writes, open for reading."""
+    if kept and not kept.exists():
+        with atomic_write(kept) as file:
+            write(file)
+    with kept.open("rb") if kept else tempfile.TemporaryFile() as spool:
+        if not kept:
+            write(spool)
+            spool.seek(0)
+        yield spool
 
 
 def _spool(logits: torch.Tensor, spool: IO[bytes]) -> None:

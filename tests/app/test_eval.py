@@ -7,6 +7,8 @@ import torch
 import transformers
 
 from nybble import LLM, OptionError
+from nybble.app.quantize import evaluation
+from nybble.engine.options import EngineOptions
 from tests.app.test_commands import invoke
 from tests.quant.quantizing import TEXT, run, write_jsonl
 from tests.tiny import (
@@ -150,3 +152,14 @@ def test_an_empty_text_is_refused(tiny, tmp_path):
     (tmp_path / "empty.txt").touch()
     with pytest.raises(OptionError, match="is empty"):
         evaluate(tiny, tiny, text=tmp_path / "empty.txt")
+
+
+def test_the_bases_logits_can_be_kept_for_the_same_windows(tiny, altered, tmp_path):
+    def measure(samples, folder):
+        steps, options = [], EngineOptions(threads=1)
+        report = evaluation.evaluate(str(altered), str(tiny), TEXT, options, samples, 64, False, steps.append, folder)
+        return report.divergence, sum(step.activity == "Running the base" for step in steps)
+
+    expected, _ = measure(2, None)
+    assert [measure(2, tmp_path), measure(2, tmp_path)] == [(expected, 2), (expected, 0)]
+    assert measure(3, tmp_path)[1] == 3
