@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble.kernels.weights import TrellisWeight
+from nybble.kernels.weights import QuantizedWeight, TrellisWeight
 from nybble.quant.calibration.layer import Layer, LinearGroup, SmoothedNorm, SmoothedRows
 from nybble.quant.formats.trellis import SCALE_DTYPE
-from nybble.quant.methods.grid import float16_scales
+from nybble.quant.methods.grid import float16_scales, reciprocal
 from nybble.quant.methods.task import Task
 
 MAX_FACTOR = 32.0  # beyond it, float16 activations in another engine could overflow
@@ -75,14 +75,22 @@ def _fold_into_rows(task: Task, smoothing: SmoothedRows, factors: Tensor) -> Non
     if linear.bias is not None:
         linear.bias[rows] = task.layer.as_stored(linear.bias, linear.bias[rows] / by_row)
     if name in task.weights:  # already rounded: its codes stay, and its scales take the factors
-        weight = task.weights[name]
-        if isinstance(weight, TrellisWeight):
-            scales = weight.output_scales.clone()
-            scales[rows] = (scales[rows] / by_row).to(SCALE_DTYPE)
-            task.commit(name, replace(weight, output_scales=scales))
-            return
-        fields = ("super_scales", "super_offsets") if weight.scale_bits else ("scales", "offsets")
-        floats: dict = {field: tensor.clone() for field, tensor in weight.row_tensors.items() if field in fields}
-        for tensor in floats.values():
-            tensor[rows] = float16_scales(tensor[rows] / by_row[:, None])
-        task.commit(name, replace(weight, **floats))
+        task.commit(name, _with_rows_divided(task.weights[name], rows, by_row[:, None]))
+
+
+def _with_rows_divided(weight: QuantizedWeight, rows: slice, divisors: Tensor) -> QuantizedWeight:
+    if isinstance(weight, TrellisWeight):
+        scales = weight.output_scales.clone()
+        scales[rows] = (scales[rows] / divisors[:, 0]).to(SCALE_DTYPE)
+        return replace(weight, output_scales=scales)
+    fields: dict = {key: tensor.clone() for key, tensor in weight.row_tensors.items() if key != "codes"}
+    for key in fields.keys() & {"scales", "offsets"}:
+        if not weight.scale_bits:
+            fields[key][rows] = float16_scales(fields[key][rows] / divisors)
+            continue
+        # A super-block's float is often subnormal, with few digits, so its multiples make up for its rounding.
+        exact = fields[f"super_{key}"][rows] / divisors
+        fields[f"super_{key}"][rows] = units = float16_scales(exact)
+        multiples, allowed = fields[key][rows].unflatten(1, (units.shape[1], -1)), weight.spec.scale_range
+        multiples.copy_((multiples * (exact * reciprocal(units))[..., None]).round().clamp(allowed[0], allowed[-1]))
+    return replace(weight, **fields)

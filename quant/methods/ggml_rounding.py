@@ -72,9 +72,8 @@ def _search(weight: Tensor, spec: GgmlSpec, costs: Tensor, noise: Tensor) -> Blo
         nonlocal best, least
         errors = errors_of(grid)
         better, least = errors < least, torch.minimum(errors, least)
-        best = replace(
-            best, scales=grid.scales.where(better, best.scales), offsets=grid.offsets.where(better, best.offsets)
-        )
+        chosen = grid.scales.where(better, best.scales), grid.offsets.where(better, best.offsets)
+        best = BlockGrid(spec, *stored, *chosen)
 
     for span in SPANS[spec.bits]:
         consider(best.moved(scales * span, middles))
