@@ -32,7 +32,7 @@ class RotatedInputs:
     @classmethod
     def of(cls, hessian: Tensor, column_sizes: Tensor) -> Self:
         """column_sizes: [K], each column's squared weights, summed with the effects of their rows."""
-        # An error costs the diagonal if no other column makes up for it, and far less if all do. Half of them will.
+        # An error costs the diagonal if no other column makes up for it, and `unexplained` if all do. About half will.
         unexplained = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).diagonal().reciprocal()
         costs = hessian.diagonal().sqrt() * unexplained.sqrt()
         scales = _balancing(column_sizes, costs)
