@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nybble.kernels.weights import Kind
 from nybble.quant.calibration import hooks
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, to_device
+from nybble.quant.calibration.matmuls import quick_matmul
 
 if TYPE_CHECKING:  # each of its experts is a `Layer`
     from nybble.quant.calibration.moe import MoE
@@ -29,6 +30,7 @@ class Projection(nn.Linear):
     """A linear layer that is to be quantized. Its weight is float32, and its matmul runs in `matmul_dtype`."""
 
     input_kind: Kind = "dense"  # else they are rounded to 8 bits with a scale per token, as a W8A8 kernel does
+    is_quick = False
 
     def __init__(self, in_features: int, out_features: int, bias: bool, matmul_dtype: torch.dtype) -> None:
         super().__init__(in_features, out_features, bias, device="meta")
@@ -43,7 +45,11 @@ class Projection(nn.Linear):
             scales = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / (448 if is_fp8 else 127)
             x = ((x / scales).to(torch.float8_e4m3fn).to(x.dtype) if is_fp8 else (x / scales).round()) * scales
         bias = None if self.bias is None else self.bias.to(self.matmul_dtype)
-        return functional.linear(x.to(self.matmul_dtype), self.weight.to(self.matmul_dtype), bias)
+        x, weight = x.to(self.matmul_dtype), self.weight.to(self.matmul_dtype)
+        if not self.is_quick:
+            return functional.linear(x, weight, bias)
+        output = quick_matmul(x, weight.T)
+        return output if bias is None else output + bias
 
 
 # Without a gate, the activations that pass a positive factor on, and its power after them.

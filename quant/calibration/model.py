@@ -28,13 +28,6 @@ from nybble.quant.pending_heads import PendingHeads
 TABLE_SLICE_ELEMENTS = 2**22
 
 
-def matmul_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it: about four times as fast, with errors far below a 4-bit step."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-
-
 def _keep_few_cpu_kernels() -> None:
     """torch and oneDNN each keep a bfloat16 kernel for 1,024 shapes, in 300 MB, and each expert brings new shapes."""
     for variable in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):  # read at the first such matmul
@@ -52,9 +45,14 @@ class LayerwiseModel:
     """It opens the weights only when it is first asked about them. `dtype` is that of the matmuls."""
 
     def __init__(
-        self, source: SourceModel, device: torch.device, dtype: torch.dtype, rounds_inputs: bool = True
+        self,
+        source: SourceModel,
+        device: torch.device,
+        dtype: torch.dtype,
+        rounds_inputs: bool = True,
+        is_quick: bool = False,
     ) -> None:
-        """`rounds_inputs`: where the checkpoint was made for that."""
+        """`rounds_inputs`: where the checkpoint was made for that. `is_quick`: see `quick_matmul`."""
         _keep_few_cpu_kernels()
         self.source, self.device, self.dtype = source, device, dtype
         self.mapping = mapping = LayerMapping(source.config, source.files.name, dtype)
@@ -62,7 +60,7 @@ class LayerwiseModel:
         self.embedding = mapping.names[mapping.native.model.embed_tokens]
         self._hf_layers: Any = mapping.hf.get_submodule(mapping.paths[mapping.native.model.layers])
         self._stored_name = cache(self._find_stored_name)
-        self._rounds_inputs = rounds_inputs
+        self._rounds_inputs, self._is_quick = rounds_inputs, is_quick
         # A tensor is copied in pieces, and the matrices of one linear layer in turn.
         self._last_linear = lru_cache(1)(self._read_linear)
         self._last_table = lru_cache(1)(self._table_reader)
@@ -289,6 +287,7 @@ class LayerwiseModel:
         for matrix, target in zip(matrices, targets, strict=True):
             target.weight = self._parameter(f"{matrix.name}.weight", whole[matrix.rows])
             if isinstance(target, Projection):
+                target.is_quick = self._is_quick
                 rounds_inputs = self._rounds_inputs and all(part.spec.eight_bit_inputs for part in values.weights)
                 target.input_kind = values.weights[0].spec.kind if rounds_inputs else "dense"
             else:

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, to_device
 from nybble.quant.calibration.layer import Layer
+from nybble.quant.calibration.matmuls import SecondMoment
 from nybble.quant.calibration.model import LayerwiseModel
-from nybble.quant.calibration.moments import SecondMoment
 
 MAX_BLOCK = 1024  # outputs whose covariance is kept together
 HEAD_TOKENS = 128  # whose logits exist at once

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nybble.quant.calibration.layer import LinearGroup, Sublayer
-from nybble.quant.calibration.moments import SecondMoment, product
+from nybble.quant.calibration.matmuls import SecondMoment, product
 from nybble.quant.methods.curvature import Columns, Curvature
 from nybble.quant.methods.folding import centred, fold, shared_by_heads
 from nybble.quant.methods.hessian import conditioned, damped

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from nybble.quant.calibration.matmuls import quick_matmul
 from nybble.quant.methods.hessian import feedback, group_errors, pivoted_order
 from nybble.quant.methods.trellis_rounding import RotatedInputs
 from nybble.quant.methods.two_sided import round_two_sided
@@ -86,7 +87,8 @@ class Curvature:
         inputs, outputs = self.inputs.to(self.dtype), self.outputs.to(self.dtype)
 
         def by_scale(error: Tensor) -> Tensor:
-            weighted = (outputs @ error.to(self.dtype).view(*outputs.shape[:2], -1)).flatten(0, 1) @ inputs
+            blocks = error.to(self.dtype).view(*outputs.shape[:2], -1)
+            weighted = quick_matmul(torch.cat([*map(quick_matmul, outputs, blocks)]), inputs)
             return (weighted.view(levels.shape) * levels).sum(2, keepdim=True)
 
         residual, previous = by_scale(error), torch.ones(())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble.quant.calibration.layer import LinearGroup
-from nybble.quant.calibration.moments import SecondMoment
+from nybble.quant.calibration.matmuls import SecondMoment
 from nybble.quant.methods.task import Task
 
 LEAST_DAMPINGS = (0.02, 0.1, 0.5)  # a Hessian needs the first of these whose half makes it positive definite

@@ -19,7 +19,8 @@ from nybble.models.layers.moe import Experts
 from nybble.models.tokenization.tokenizer import load_tokenizer
 from nybble.quant.calibration.activations import HIDDEN, TOKEN_IDS, State, Stream, batch_windows
 from nybble.quant.calibration.chunker import Chunker
-from nybble.quant.calibration.model import LayerwiseModel, matmul_dtype
+from nybble.quant.calibration.matmuls import matmul_dtype
+from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.calibration.seen import SeenText
 from nybble.quant.calibration.sensitivity import Sensitivity, pass_back, sample_stride, start_gradients
 from nybble.quant.calibration.source_model import SourceModel
@@ -78,7 +79,7 @@ class Quantizer:
         check_source(source)
         if options.writes_gguf:
             check_family(source.config, source.files.name)
-        self.model = LayerwiseModel(source, self.device, matmul_dtype(self.device), rounds_inputs=False)
+        self.model = LayerwiseModel(source, self.device, matmul_dtype(self.device), rounds_inputs=False, is_quick=True)
         tokenizer = load_tokenizer(source.files, options.trust_remote_code)
         self.plan, self.output = open_format(options, self.model, tokenizer)
         length = source.window_length(options.seq_len, DEFAULT_SEQ_LEN)
