@@ -14,10 +14,13 @@ from nybble.kernels.trellis import BLOCK, rotate
 from nybble.kernels.weights import TrellisWeight
 from nybble.quant.formats.trellis import SCALE_DTYPE
 from nybble.quant.methods.folding import centred
-from nybble.quant.methods.hessian import feedback, pivoted_order
+from nybble.quant.methods.hessian import damped, feedback, pivoted_order
 from nybble.quant.methods.trellis_feedback import search_plainly, search_two_sided
 from nybble.quant.methods.trellis_search import open_search
 from nybble.quant.methods.trellis_spec import DEVIATIONS, TrellisSpec
+
+# The rotation spreads a huge entry over its block, where float32's error would then outweigh the small ones.
+ROTATED_DAMPING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ def _rotated_weight(weight: Tensor, output_scales: Tensor, input_scales: Tensor)
 
 
 def _rotated(hessian: Tensor, scales: Tensor) -> Tensor:
-    return rotate(rotate(hessian * torch.outer(scales, scales)).T)
+    return damped(rotate(rotate(hessian * torch.outer(scales, scales)).T), ROTATED_DAMPING)
 
 
 def _rotated_blocks(blocks: Tensor, scales: Tensor) -> Tensor:

@@ -120,3 +120,11 @@ def test_weights_of_any_size_are_rounded_alike_and_zero_rows_stay_zero(size):
         values = rounded.dequantize()
         assert not values[5].any() and ((values - weight) / size).square().mean() < 1.2 * DISTORTIONS[4]
     assert not calibrated(weight * 0, 2, *identities).dequantize().any()
+
+
+def test_massive_activations_and_gradients_leave_the_rotated_curvature_definite():
+    weight, sizes = normal(128, 128), torch.ones(128)
+    sizes[3], sizes[70:90] = 1e6, 1e-4
+    inputs, outputs = (damped(covariance(128, seed) * torch.outer(sizes, sizes), 0.1) for seed in (1, 3))
+    plain = cost(weight, round_to_trellis(weight, TrellisSpec(3)), inputs, outputs[None])
+    assert cost(weight, calibrated(weight, 3, inputs, outputs[None]), inputs, outputs[None]) < 0.01 * plain
