@@ -100,7 +100,7 @@ def test_what_a_model_rules_out_is_refused_without_its_weights(sources, tmp_path
         ("dense", {"method": "gptq", "sym": False}, "compressed-tensors", False),
         ("dense", {"method": "gptq", "for_engine": "vllm"}, "compressed-tensors", False),
         ("dense", {"bits": 3}, "compressed-tensors", False),
-        ("dense", {"for_engine": "nybble"}, "compressed-tensors", False),
+        ("dense", {"for_engine": "nybble"}, "trellis", True),
         ("dense", {"for_engine": "nybble", "bits": 3, "group_size": 64}, "compressed-tensors", False),
         ("narrow", {"for_engine": "sglang"}, "awq", False),
         ("MoE", {}, "compressed-tensors", True),
