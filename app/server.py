@@ -21,6 +21,7 @@ from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.hosting.served import ServedModel, tokenizer_of
 from nybble.app.imports import import_transformers_without_torch, quick_imports
 from nybble.app.vllm_options.parsers import check_parsers
+from nybble.display import watching_load
 from nybble.errors import OptionError
 from nybble.models.tokenization.tokenizer import Tokenizer
 
@@ -56,10 +57,15 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
         with quick_imports():  # the engine is loading meanwhile
             from nybble.app.api.web_server import WebServer
             from nybble.app.ui.lazy_mount import LazyMount
+            from nybble.app.ui.page import add_page
 
             admission = Admission(options.max_queued_requests)
             app = _create_app(manager, admission, options, is_loopback, may_manage)
-        web_ui = LazyMount(app) if options.ui else None
+        web_ui = None
+        if options.ui:
+            add_page(app, manager)
+            web_ui = LazyMount(app)
+            log.info("The web UI is at http://%s", _address(host, port))
 
         async def start() -> None:
             model = await _load(manager, web_ui, may_manage)
@@ -70,7 +76,9 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
 
 
 async def _load(manager: ModelManager, web_ui: LazyMount | None, may_manage: bool) -> ServedModel:
-    tokenizer = asyncio.ensure_future(asyncio.to_thread(_load_tokenizer, manager.entry))
+    assert manager.current.engine
+    with watching_load(manager.current.engine.note_progress):  # the tokenizer may be in a GGUF file that has to come
+        tokenizer = asyncio.ensure_future(asyncio.to_thread(_load_tokenizer, manager.entry))
 
     async def open_web_ui() -> None:
         await asyncio.wait([tokenizer])  # the API needs it first, and two threads that import at once may deadlock

@@ -26,7 +26,7 @@ QUESTION = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8,
 def time_help() -> list[float | None]:
     start_s, before = time.perf_counter(), os.times()
     subprocess.run([*NYBBLE, "--help"], check=True, stdout=subprocess.DEVNULL)
-    return [time.perf_counter() - start_s, None, sum(os.times()[2:4]) - sum(before[2:4])]
+    return [None, None, None, time.perf_counter() - start_s, sum(os.times()[2:4]) - sum(before[2:4])]
 
 
 def wait_for_answer(server: subprocess.Popen, port: int, path: str, body: dict | None = None) -> float:
@@ -48,8 +48,15 @@ def wait_for_answer(server: subprocess.Popen, port: int, path: str, body: dict |
     raise RuntimeError("The server ended.")
 
 
+def time_web_ui(server: subprocess.Popen, port: int, start_s: float) -> list[float]:
+    """To the first screen, which is one reply; the CPU time of the server's own process by then; and to the tabs."""
+    first_s = wait_for_answer(server, port, "/") - start_s
+    cpu_s = sum(psutil.Process(server.pid).cpu_times()[:2])
+    return [first_s, cpu_s, wait_for_answer(server, port, "/ui/tabs") - start_s]
+
+
 def time_start(arguments: list[str], folder: Path) -> list[float | None]:
-    """To the first answer and to the web UI, and the CPU time of all the server's processes by then."""
+    """To the web UI and to the first answer, and the CPU time of all the server's processes by then."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     # Quantized weights and conversations go to the folder, and downloads stay where they are.
@@ -59,10 +66,10 @@ def time_start(arguments: list[str], folder: Path) -> list[float | None]:
     with (folder / "log").open("w") as log, ThreadPoolExecutor(1) as pool:
         server = subprocess.Popen(command, env=environment, stderr=log)
         try:
-            ui = None if "--no-ui" in arguments else pool.submit(wait_for_answer, server, port, "/")
+            ui = None if "--no-ui" in arguments else pool.submit(time_web_ui, server, port, start_s)
             answer_s = wait_for_answer(server, port, "/v1/chat/completions", QUESTION) - start_s
-            ui_s, parent = ui and ui.result() - start_s, psutil.Process(server.pid)
-            return [answer_s, ui_s, sum(sum(process.cpu_times()[:4]) for process in (parent, *parent.children()))]
+            times, parent = ui.result() if ui else [None] * 3, psutil.Process(server.pid)
+            return [*times, answer_s, sum(sum(process.cpu_times()[:4]) for process in (parent, *parent.children()))]
         except RuntimeError as error:
             sys.exit(f"{error}\n{(folder / 'log').read_text()}")
         finally:
@@ -83,7 +90,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=5)
     own, others = parser.parse_known_args()
     print(f"Load average: {os.getloadavg()[0]:.1f}. Medians and ranges of {own.repeats} runs.\n")
-    print("| seconds | first answer | web UI | CPU time |\n|---|---|---|---|")
+    print("| seconds | first screen | its CPU time | all tabs | first answer | all CPU time |\n" + "|---" * 6 + "|")
     print_row("`nybble --help`", [time_help() for _ in range(own.repeats)])
     with tempfile.TemporaryDirectory() as scratch:
         print_row("first start", [time_start(others, Path(scratch))])

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nybble.app.api.errors import ApiError
 
+TABS_PATH = "/ui/tabs"  # page.js fetches Gradio's page from here, since `/` is its own
 ROUTES = re.compile(
     r"(GET|HEAD) /(|config/?|theme\.css|favicon\.ico|manifest\.json|robots\.txt)"
     r"|(GET|HEAD) /(assets|static|svelte)(/[\w.@+-]{1,200}){1,4}"  # only names that a file could have
@@ -35,10 +36,12 @@ class RouteFilter:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        if scope["path"] == TABS_PATH:
+            scope = {**scope, "path": "/", "raw_path": b"/"}
         request, route = Request(scope, receive), f"{scope['method']} {scope['path']}"
         if not ROUTES.fullmatch(route) or "deep_link" in request.query_params:
             message = f"There is no {route[:200]}. The web UI is at /, and the API is under /v1."
-            return await ApiError(404, message).response(scope["path"])(scope, receive, send)
+            return await ApiError(404, message).response_for(scope)(scope, receive, send)
         unread: list[Message] = []
         if scope["method"] == "POST":
             try:

@@ -1,6 +1,7 @@
-"""Times, precisions and divergences as people read them."""
+"""Times, progress, precisions and divergences as people read them."""
 
 from nybble.app.hosting.library import QUANTIZATIONS
+from nybble.display import LoadProgress
 
 # The largest KL divergence, in nats per token, that still deserves each phrase.
 CLOSENESS = ((0.01, "practically the same"), (0.1, "close"), (0.3, "noticeably different"))
@@ -34,6 +35,10 @@ def format_precision(weights: str, bits: float) -> str:
     if weights in QUANTIZATIONS:
         return QUANTIZATIONS[weights]
     return f"{round(bits, 1):g}-bit {'' if weights == 'plain' else format_name(weights)}".strip()
+
+
+def format_progress(progress: LoadProgress) -> str:
+    return f"{progress.activity}…" if progress.fraction is None else f"{progress.activity}: {progress.fraction:.0%}"
 
 
 def closeness(kl: float) -> str:

@@ -5,6 +5,7 @@ from nybble.app.hosting.model_manager import ModelManager
 from nybble.app.hosting.remover import Remover
 from nybble.app.ui.background import Background
 from nybble.app.ui.chat.attachments import Attachments
+from nybble.app.ui.chat.picker import Picker
 from nybble.app.ui.chat.room import ChatRoom
 from nybble.app.ui.chat.store import ChatStore
 from nybble.app.ui.models.downloads import Downloads
@@ -25,7 +26,7 @@ class Services:
         self.switch = Switch(manager, self.library, self.sizes)
         self.downloads = Downloads(catalog.entry("", "").options, self.sizes)
         self.jobs = QuantizeJobs(catalog.models_dir, self.library)
-        self.chats = ChatRoom(manager, ChatStore(catalog.models_dir))
+        self.chats = ChatRoom(manager, ChatStore(catalog.models_dir), Picker(manager, self.library, self.switch))
         self.attachments = Attachments(manager)
         self.comparisons: dict[str | None, Background] = {}  # by the session that watches it
         self.history = History(manager)

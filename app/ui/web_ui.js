@@ -1,10 +1,12 @@
 // The little that Gradio's components cannot do by themselves.
 (() => {
-  // Undoes chat/markdown.py, and leaves out what chat/view.py puts around a message.
+  // A message's own text, from what chat/view.py and chat/markdown.py make of it.
   const original = (text) => {
+    if (text.startsWith('<div class="ny-said">')) {
+      return new DOMParser().parseFromString(text, "text/html").querySelector(".ny-typed").textContent;
+    }
     const answer = text.match(/<!--answer-->\n\n([^]*)\n<div class="ny-footer">/);
     return (answer ? answer[1] : text)
-      .replace(/^<div class="ny-images">.*?<\/div>\s{0,2}/, "")
       .replaceAll("\u2063", "")
       .replace(/&#00000(33|38|60|96);/g, (_, code) => String.fromCharCode(code));
   };
@@ -32,6 +34,14 @@
   };
   document.addEventListener("click", () => requestAnimationFrame(restoreEditedText), true);
 
+  // Gradio labels a message with its markup, which a screen reader would spell out. A keyboard must reach what scrolls.
+  const repair = () => {
+    for (const message of document.querySelectorAll("#history [data-testid][aria-label]")) message.ariaLabel = null;
+    for (const area of document.querySelectorAll("#history :is(pre, .thought-group .content):not([tabindex])")) area.tabIndex = 0;
+    document.querySelector("#history textarea:not([aria-label])")?.setAttribute("aria-label", "Edited message");
+  };
+  new MutationObserver(repair).observe(document.body, { subtree: true, childList: true, attributeFilter: ["aria-label"] });
+
   // Gradio reloads the page by itself when a broken connection comes back, and would start again at Chat.
   const TABS = "#tabs :is([role=tablist], .overflow-dropdown) button";
   document.addEventListener("click", ({ target }) => {
@@ -44,20 +54,14 @@
   };
   if (history.state?.tab) returnToTab();
 
-  // Gradio's own timer would show an error at every tick while the server is away.
-  const readStats = async () => {
-    const stats = await fetch("stats").then((reply) => (reply.ok ? reply.json() : null)).catch(() => null);
-    document.getElementById("header")?.classList.toggle("ny-away", !stats);
-    return stats;
-  };
-
-  window.nybble = {
+  Object.assign(nybble, {
     panel(element, trigger, pollMs, watched) {
       element.addEventListener("click", ({ target, detail }) => {
         if (detail > 1) return; // by the second half of a double click, another button may lie there
         const { action, name, question } = target.closest("button[data-action]")?.dataset ?? {};
         if (action && (!question || confirm(question))) trigger("click", { action, name });
         if (action === "download" || action === "load") scrollTo({ top: 0, behavior: "smooth" }); // to its progress
+        if (action === "load" || action === "serve") nybble.pickCurrentModel();
       });
       if (!pollMs) return;
       let dueAt = 0;
@@ -66,7 +70,7 @@
         if (document.hidden || !element.offsetParent) dueAt = 0;
         else if (Date.now() >= dueAt) {
           dueAt = Date.now() + pollMs;
-          const stats = await readStats();
+          const stats = await nybble.fetchJson("stats"); // Gradio's own timer would show errors while the server is away
           const now = stats && watched.map((key) => stats[key]).join();
           if (stats && (!watched.length || now !== seen)) trigger("input");
           seen = now;
@@ -82,5 +86,5 @@
       Object.assign(document.createElement("a"), { href, download: name }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60000);
     },
-  };
+  });
 })();

@@ -22,14 +22,6 @@ from tests.vision.test_image_urls import picture_server
 from tests.vision.tiny import oracle_answer, question
 
 NAME, LENGTH = "qwen3-vl", 6
-DROP_OR_PASTE = """([kind, bytes]) => {
-  const data = new DataTransfer(), settings = { bubbles: true, cancelable: true };
-  data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`, { type: "image/png" }));
-  const event = kind === "drop"
-    ? new DragEvent(kind, { ...settings, dataTransfer: data })
-    : new ClipboardEvent(kind, { ...settings, clipboardData: data });
-  document.querySelector("#message textarea").dispatchEvent(event);
-}"""
 
 
 @pytest.fixture(scope="module")
@@ -115,30 +107,25 @@ def test_the_web_ui_takes_keeps_and_deletes_images(server, answer, tmp_path):
     def files():
         return sorted(path.read_bytes() for path in server.log.parent.glob("models/.nybble/chats/*/*/*"))
 
-    def exported(label):
-        with person.page.expect_download() as download:
-            person.press(label)
-        return download.value.path().read_text()
-
     def last_answer():
-        return json.loads(exported("Export all"))["chats"][0]["exchanges"][-1]["answer"]
+        return json.loads(person.exported("Export all"))["chats"][0]["exchanges"][-1]["answer"]
 
     (tmp_path / "a.png").write_bytes(saved(A))
     (tmp_path / "<b>.heic").write_bytes(b"\0\0\0\x18ftypheic")
     with chromium() as browser:
         person = Person(browser, server.url)
         page = person.page
-        page.set_viewport_size({"width": 360, "height": 700})
-        previews, shown = page.locator(".ny-previews img[src]"), page.locator(".ny-images img")
+        previews, shown = page.locator("#attachments img"), page.locator(".ny-images img")
         person.set("Longest answer", LENGTH)
         page.get_by_label("Set the sampling myself").check()
         page.get_by_label("number input for Top-k").fill("1")
+        page.set_viewport_size({"width": 360, "height": 700})
         with page.expect_file_chooser() as chooser:
-            page.get_by_role("button", name="Add images").press("Enter")
+            page.get_by_role("button", name="Attach files").press("Enter")
         chooser.value.set_files([tmp_path / "a.png", tmp_path / "<b>.heic"])
-        expect(page.locator(".ny-refusals")).to_contain_text("<b>.heic is an HEIC photo")
+        expect(page.locator("#refusals")).to_contain_text("<b>.heic is an HEIC photo")
         for kind in ("drop", "paste"):
-            page.evaluate(DROP_OR_PASTE, [kind, list(saved(B))])
+            person.give(kind, f"{kind}.png", "image/png", saved(B))
         expect(previews).to_have_count(3)
         page.get_by_label("Remove drop.png").press("Enter")
         person.send("a")
@@ -147,6 +134,8 @@ def test_the_web_ui_takes_keeps_and_deletes_images(server, answer, tmp_path):
         expect(shown).to_have_count(2)
         assert shown.evaluate_all("all => Promise.all(all.map(i => i.decode().then(() => i.naturalWidth)))") == [40, 16]
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert not person.accessibility_faults()
+        page.set_viewport_size({"width": 800, "height": 600})
         assert last_answer() == answer(question(A, B, "a"))[0]
 
         page.get_by_label("Edit", exact=True).click()
@@ -156,17 +145,17 @@ def test_the_web_ui_takes_keeps_and_deletes_images(server, answer, tmp_path):
         expect(page.locator("#chats")).to_contain_text("edited")
         person.wait_for_answer(1)
         text = answer(question(A, B, "edited"))[0]
-        assert last_answer() == text and data_url(saved(A)) in exported("Export")
+        assert last_answer() == text and data_url(saved(A)) in person.exported()
         person.send("more")
         person.wait_for_answer(2)
         turns = [*question(A, B, "edited"), {"role": "assistant", "content": text}, {"role": "user", "content": "more"}]
         assert last_answer() == answer(turns)[0]
 
         for kind in ("drop", "paste"):  # with these, the chat has one more than a prompt may
-            page.evaluate(DROP_OR_PASTE, [kind, list(saved(B))])
+            person.give(kind, f"{kind}.png", "image/png", saved(B))
         person.send("")
         person.wait_for_answer(3)
-        expect(person.footers.last).to_contain_text("no longer sees its first 2 messages")
+        expect(page.locator(".ny-unseen")).to_have_count(1)
         person.reopen()
         expect(person.page.locator(".ny-images img")).to_have_count(4)
         assert files() == sorted([saved(A), saved(B)])

@@ -1,4 +1,4 @@
-"""Markdown in which tags and images are just text. web_ui.js undoes this for the clipboard and for editing."""
+"""Markdown in which tags and images are just text. web_ui.js undoes this for the clipboard."""
 
 import re
 
@@ -17,6 +17,7 @@ BRACKET, ESCAPED = r"(?P<bracket>\$\$|\\[][()])", r"\\."
 CODE = r"(?P<ticks>`+)(?!`)(?:.{0,2000}?[^`](?P=ticks)(?!`))?"  # bounded, or stray ticks would take minutes
 # As in Pandoc, no digit follows a formula. Spaces within its dollars are taken only where it looks like maths.
 FORMULA = r"(?P<formula>\$(?:(?!\s)[^$`\n]*[^$`\s\\]| (?:[a-zA-Z]|(?=[^$`\n]*[\\^_=])[^$`\n]+) )\$(?![\w$]))"
+REFERENCE = re.compile(r"&#00000(33|38|60|96);")
 INLINE = re.compile("|".join([BRACKET, ESCAPED, CODE, FORMULA, ACTIVE]), re.DOTALL)
 CLOSING, ENDS_FORMULA = {"$$": "$$", "\\[": "\\]", "\\(": "\\)"}, re.compile(r"`|~~~|\n\s*\n")
 DIAGRAM = re.compile(r"\A.*?```mermaid")  # Gradio would take such a block for HTML, and then draw it
@@ -45,8 +46,22 @@ def inert(text: str) -> str:
     return _with_formulas_marked("".join([*pieces, _inline("".join(lines[done:]))]))
 
 
-def original(text: str) -> str:
-    return re.sub(r"&#00000(33|38|60|96);", lambda found: chr(int(found[1])), text.replace(MATHS_MARK, ""))
+def portable(text: str) -> str:
+    """For any other viewer. A code block that was cut short is closed, or it would swallow all that follows."""
+    text = REFERENCE.sub(lambda found: f"&#{int(found[1])};", inert(text)).replace(MATHS_MARK, "")
+    last = BLOCKS.parse(f"{text}\n\nNext")[-1]
+    return f"{text}\n{last.markup}" if last.type == "fence" else text
+
+
+def fenced(text: str) -> str:
+    """A code block, which shows any text as it is."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return "\n".join([fence, text.removesuffix("\n"), fence])
+
+
+def escaped(text: str) -> str:
+    """As one line of text."""
+    return re.sub(r"[][\\`*_<>&#!~$|]", r"\\\g<0>", " ".join(text.split()))
 
 
 def _with_formulas_marked(text: str) -> str:

@@ -1,85 +1,118 @@
 """Everyone's chats: what can be done to one, and the answers that are being written."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from contextlib import suppress
 
-from nybble.app.api.chat import render_chat
-from nybble.app.api.protocol import ChatBody
-from nybble.app.chat.output_parser import OutputParser
-from nybble.app.chat.parts import ReasoningTags
-from nybble.app.conversation import CHAT_SAMPLING, fit_conversation, fit_turns, reasoning_parser
-from nybble.app.hosting.library import short_name
 from nybble.app.hosting.model_manager import ModelManager
-from nybble.app.hosting.requests import EngineRequest
-from nybble.app.hosting.served import ServedModel
 from nybble.app.ui.background import Background
-from nybble.app.ui.chat.store import AnswerStats, ChatImage, ChatStore, ChatTurn, SavedChat
+from nybble.app.ui.chat.answer import write_answer
+from nybble.app.ui.chat.picker import Picker
+from nybble.app.ui.chat.prompt import AnswerOptions
+from nybble.app.ui.chat.records import ChatTurn, SavedChat
+from nybble.app.ui.chat.store import ChatStore, ListedChat
 from nybble.app.ui.stored import StoredFileError
-from nybble.engine.outputs import Update
 from nybble.errors import RequestError
-from nybble.models.tokenization.messages import Message
 
 MAX_CHARACTERS = 10**6  # a quarter of a million tokens, and still quick to tokenize and to draw
 MAX_IMAGE_BYTES = 128 * 2**20  # in a chat. Each answer reads them all
-USUAL_TAGS = ReasoningTags("<think>", "</think>")  # some models reason although their template never says so
+NEWS_S = 0.1  # between two looks at an answer. The browser often shares its cores with the engine
 
 
-def check_message(message: str, system: str, images: list[ChatImage]) -> None:
-    if not (message.strip() or images):
+def check_message(turn: ChatTurn, system: str) -> None:
+    if not (turn.message.strip() or turn.images or turn.files):
         raise RequestError("Type a message first.")
-    if len(message) + len(system) > MAX_CHARACTERS:
-        raise RequestError(f"The message and the system prompt may have {MAX_CHARACTERS:,} characters together.")
+    if len(turn.message) + sum(len(file.text) for file in turn.files) + len(system) > MAX_CHARACTERS:
+        raise RequestError(
+            f"The message, its files and the system prompt may have {MAX_CHARACTERS:,} characters together."
+        )
 
 
 class PendingAnswer:
-    """It is saved however it ends."""
+    """It is saved however it ends. `saved` and `shown` are copies of what is on disk, so a crash loses none of them."""
 
     def __init__(
-        self, room: "ChatRoom", owner: str, tab: str | None, chat: SavedChat, settings: dict[str, Any]
+        self,
+        room: "ChatRoom",
+        owner: str,
+        tab: str | None,
+        chat: SavedChat,
+        options: AnswerOptions,
+        replaces: SavedChat | None,
     ) -> None:
+        """`replaces` is the chat before an edit or a retry. It comes back if that is refused."""
         self.chat, self.tab = chat, tab
-        self._room, self._owner = room, owner
+        self._room, self._owner, self._replaces = room, owner, replaces
+        self.saved, self.shown = chat, chat.exchanges[-1]
         self.is_watched = True  # until its tab goes on to something else
         self.unsaved_because: str | None = None
-        self.is_listed = asyncio.Event()
-        self.writing = Background(_write_answer(room.manager, chat, settings, owner))
+        self.refusal: str | None = None  # why `replaces` has come back
+        self._has_news = asyncio.Event()
+        self._writing = Background(write_answer(room.manager, room.picker, chat, options, owner))
         self.whole = Background(self._keep())
+
+    async def wait_for_news(self, timeout_s: float | None) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_news.wait(), timeout_s if self.whole.is_running else 0)
+        self._has_news.clear()
+
+    async def stop(self) -> None:
+        await self._writing.stop()
+        await self.whole.wait()
 
     async def _keep(self) -> None:
         exchange = self.chat.exchanges[-1]
         try:
-            await self._save()
-            self.is_listed.set()
-            await self.writing.wait()
-            exchange.error = self.writing.failure
+            await self._save(self.chat)
+            while self._writing.is_running:
+                await self._writing.wait(NEWS_S)
+                if exchange.figures and not self.shown.figures:  # with the marks of what its prompt leaves out
+                    await self._save(self.chat)
+                elif exchange.figures != self.shown.figures:
+                    await self._save_news(exchange.model_copy(deep=True))
+            exchange.error = self._writing.failure
             exchange.ending = exchange.ending or ("failed" if exchange.error else "stopped")
-            await self._save()
+            if self._replaces and exchange.is_refused:
+                await self._undo(self._replaces, exchange.error)
+            else:
+                await self._save(self.chat)
         finally:
-            self.is_listed.set()
+            self._has_news.set()
             key = self._owner, self.chat.id
             if self._room.answers.get(key) is self:
                 del self._room.answers[key]
 
-    async def _save(self) -> None:
+    async def _save(self, chat: SavedChat) -> None:
+        chat = chat.model_copy(deep=True)
         try:
-            await asyncio.to_thread(self._room.store.save, self._owner, self.chat.model_copy(deep=True))
+            await asyncio.to_thread(self._room.store.save, self._owner, chat)
             self.unsaved_because = None
         except StoredFileError as error:
             self.unsaved_because = str(error)
+        self.saved, self.shown = chat, chat.exchanges[-1]
+        self._has_news.set()
 
-    async def stop(self) -> None:
-        await self.writing.stop()
-        await self.whole.wait()
+    async def _save_news(self, now: ChatTurn) -> None:
+        if not self.unsaved_because:
+            try:
+                await asyncio.to_thread(self._room.store.save_news, self._owner, self.chat.id, self.shown, now)
+            except StoredFileError as error:
+                self.unsaved_because = str(error)
+        self.shown = now
+        self._has_news.set()
+
+    async def _undo(self, before: SavedChat, refusal: str | None) -> None:
+        if before.id != self.chat.id:
+            with suppress(StoredFileError):  # it then stays in the list
+                await asyncio.to_thread(self._room.store.delete, self._owner, self.chat.id)
+            self.saved = before
+        else:
+            await self._save(before)
+        self.refusal = refusal
 
 
 class ChatRoom:
-    def __init__(self, manager: ModelManager, store: ChatStore) -> None:
-        self.manager, self.store = manager, store
+    def __init__(self, manager: ModelManager, store: ChatStore, picker: Picker) -> None:
+        self.manager, self.store, self.picker = manager, store, picker
         self.answers: dict[tuple[str, str], PendingAnswer] = {}
 
     async def open(self, owner: str, chat_id: str) -> SavedChat:
@@ -95,8 +128,8 @@ class ChatRoom:
             await asyncio.to_thread(self.store.read_images, owner, chat)
         return chat
 
-    async def titles(self, owner: str) -> dict[str, str]:
-        return await asyncio.to_thread(self.store.titles, owner)
+    async def listing(self, owner: str, query: str = "") -> list[ListedChat]:
+        return await asyncio.to_thread(self.store.listing, owner, query)
 
     async def stop(self, owner: str, chat_id: str) -> None:
         if answer := self.answers.get((owner, chat_id)):
@@ -125,92 +158,17 @@ class ChatRoom:
         tab: str | None,
         chat: SavedChat,
         turn: ChatTurn,
-        settings: dict[str, Any],
+        options: AnswerOptions,
         instead_of: int | None,
     ) -> PendingAnswer:
         """A message instead of an earlier one than the last starts a new chat, so that what followed is kept."""
         if (owner, chat.id) in self.answers:
             raise RequestError("This chat is being answered in another tab. Stop that answer first.")
-        kept = chat.exchanges[:instead_of]
+        kept = [exchange.model_copy() for exchange in chat.exchanges[:instead_of]]
         if sum(len(image.data) for exchange in [*kept, turn] for image in exchange.images) > MAX_IMAGE_BYTES:
             raise RequestError(f"A chat's images may take {MAX_IMAGE_BYTES >> 20} MiB. Start a new chat.")
-        chat = SavedChat(system=chat.system) if len(kept) < len(chat.exchanges) - 1 else chat
-        chat.exchanges = [*kept, turn]
-        answer = self.answers[owner, chat.id] = PendingAnswer(self, owner, tab, chat, settings)
+        asked = SavedChat(system=chat.system) if len(kept) < len(chat.exchanges) - 1 else chat.model_copy()
+        asked.exchanges = [*kept, turn]
+        replaces = None if instead_of is None else chat
+        answer = self.answers[owner, asked.id] = PendingAnswer(self, owner, tab, asked, options, replaces)
         return answer
-
-
-async def _write_answer(manager: ModelManager, chat: SavedChat, settings: dict[str, Any], cache_salt: str) -> None:
-    """Fills the last exchange in as tokens come. The salt keeps cache hits from telling what others have sent."""
-    exchange = chat.exchanges[-1]
-    manager.admit()
-    async with manager.use() as model:
-        start_s = time.monotonic()
-        request, parser, stats = await asyncio.to_thread(_prepare, model, chat, settings, cache_salt)
-        exchange.figures = stats
-        try:
-            await _receive(manager.generate(model, [request]), parser, exchange, stats, start_s)
-        finally:
-            if exchange.ending is None:  # the parser holds back what might begin a marker
-                _add(exchange, parser, "", "stop")
-
-
-def _prepare(
-    model: ServedModel, chat: SavedChat, settings: dict[str, Any], salt: str
-) -> tuple[EngineRequest, OutputParser, AnswerStats]:
-    chat_format = replace(model.chat_format, reasoning=model.chat_format.reasoning or USUAL_TAGS)
-    turns = chat.turns()
-    if any(isinstance(turn["content"], list) for turn in turns):
-        prompt, num_dropped = fit_turns(partial(_prompt_with_images, model, chat.system), turns, model.context)
-    else:
-        prompt, num_dropped = fit_conversation(
-            model.tokenizer, chat.system, turns, model.context, chat_format.takes_system
-        )
-    request = model.prepare(prompt, settings if model.info.sampling_defaults else CHAT_SAMPLING | settings, salt)
-    parser, shown = reasoning_parser(model.tokenizer, chat_format, prompt)
-    stats = AnswerStats(
-        model=short_name(model.name),
-        context=model.context,
-        num_prompt_tokens=len(prompt),
-        num_dropped_messages=num_dropped,
-    )
-    return replace(request, shown_token_ids=shown), parser, stats
-
-
-def _prompt_with_images(model: ServedModel, system: str, turns: Sequence[Message]) -> list[int]:
-    head = [{"role": "system", "content": system}] if system.strip() else []
-    return render_chat(model, ChatBody.model_validate({"messages": [*head, *turns]}))[1]
-
-
-async def _receive(
-    news: AsyncGenerator[list[tuple[int, Update]], None],
-    parser: OutputParser,
-    exchange: ChatTurn,
-    stats: AnswerStats,
-    start_s: float,
-) -> None:
-    num_first = 0
-    async with aclosing(news):
-        async for updates in news:
-            elapsed_s = time.monotonic() - start_s
-            last = updates[-1][1]
-            stats.num_tokens += sum(len(update.choices) for _, update in updates)
-            stats.num_cached_tokens = last.num_cached_tokens
-            if stats.first_token_s is None:
-                stats.first_token_s = elapsed_s
-                num_first = stats.num_tokens
-            else:
-                stats.tokens_per_s = (stats.num_tokens - num_first) / (elapsed_s - stats.first_token_s)
-            if not exchange.answer:
-                stats.reasoning_s = elapsed_s - stats.first_token_s
-            _add(exchange, parser, "".join(update.text for _, update in updates), last.finish_reason)
-            if last.finish_reason:
-                exchange.ending = "length" if last.finish_reason == "length" else "complete"
-
-
-def _add(exchange: ChatTurn, parser: OutputParser, text: str, finish_reason: str | None) -> None:
-    for part in parser.feed(text, finish_reason):
-        if part.kind == "reasoning":
-            exchange.reasoning += part.text
-        else:
-            exchange.answer += part.text

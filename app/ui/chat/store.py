@@ -1,157 +1,34 @@
-"""Chats on disk: a folder for each browser, which only the secret that the browser keeps leads to.
+"""Chats on disk: a folder for each browser, which only the secret that the browser keeps leads to."""
 
-Later releases must open these files, so a change in their meaning needs a new version.
-"""
-
-import base64
-import hashlib
 import re
-import secrets
 import threading
-import time
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import NamedTuple
 
-from pydantic import BaseModel, Field
-
-from nybble.app.api.chat_utils import joined
-from nybble.app.chat.images import ImageFile
+from nybble.app.ui.chat.journal import append_piece, replay_pieces
+from nybble.app.ui.chat.records import CHAT_VERSION, ID_PATTERN, ChatImage, ChatTurn, SavedChat
+from nybble.app.ui.chat.search import excerpt_with
 from nybble.app.ui.stored import STATE_FOLDER, StoredFileError, read_record, write_record
 from nybble.display import format_bytes
-from nybble.errors import RequestError
 from nybble.files import atomic_write
 
-CHAT_VERSION = 2  # a chat with no images is still written as 1, which earlier releases open
-MAX_TITLE_LENGTH = 60
-# A later format takes a new key, and leaves this one alone.
-STORAGE_KEY = "nybble-visitor-1"
-SECRET_LENGTH = 32
-CHAT_ID = re.compile(r"[0-9a-f]{16}")
 MAX_BYTES = 10**9  # of all chats, so that visitors cannot fill the disk
 MAX_UNSAVED = 200
 MAX_UNSAVED_IMAGE_BYTES = 256 * 2**20
+JOURNAL = ".journal"
 UNREADABLE = "(cannot be opened)"
 
 
-class AnswerStats(BaseModel):
-    model: str
-    context: int
-    num_prompt_tokens: int
-    num_dropped_messages: int = 0
-    num_cached_tokens: int = 0
-    num_tokens: int = 0
-    first_token_s: float | None = None
-    tokens_per_s: float | None = None
-    reasoning_s: float | None = None
-
-
-class ChatImage(BaseModel):
-    file: str = Field(pattern=r"^[0-9a-f]{64}\.[a-z]+$")  # in the chat's own folder: its hash, and its format
-    preview: str = Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")
-    data: bytes = Field(b"", exclude=True, repr=False)  # empty until `ChatStore.read_images`
-
-    @property
-    def url(self) -> str:
-        return f"data:image/{self.file.partition('.')[2]};base64,{base64.b64encode(self.data).decode()}"
-
-
-class ChatTurn(BaseModel):
-    """A message and its answer."""
-
-    message: str
-    images: list[ChatImage] = []  # they come before its text
-    answer: str = ""
-    reasoning: str = ""
-    ending: Literal["complete", "length", "stopped", "failed"] | None = None  # None until it has one
-    error: str | None = None
-    figures: AnswerStats | None = None
-
-
-class SavedChat(BaseModel):
-    id: str = Field(default_factory=lambda: secrets.token_hex(8))
-    created: float = Field(default_factory=time.time)
-    system: str = ""
-    exchanges: list[ChatTurn] = []
-
-    @property
-    def title(self) -> str:
-        words = " ".join(self.exchanges[0].message[: 10 * MAX_TITLE_LENGTH].split()) if self.exchanges else "New chat"
-        words = words or "Image"
-        return words if len(words) <= MAX_TITLE_LENGTH else words[: MAX_TITLE_LENGTH - 1] + "…"
-
-    @property
-    def images(self) -> list[ChatImage]:
-        return [image for exchange in self.exchanges for image in exchange.images]
-
-    @property
-    def version(self) -> int:
-        return CHAT_VERSION if self.images else 1
-
-    def record(self, with_urls: bool = False) -> dict[str, Any]:
-        """`with_urls` puts the whole images into it."""
-        record = self.model_dump()
-        for exchange, written in zip(self.exchanges, record["exchanges"], strict=True):
-            if not exchange.images:
-                del written["images"]
-            elif with_urls:
-                written["images"] = [image.url for image in exchange.images]
-        return record
-
-    def turns(self) -> list[dict[str, Any]]:
-        """As the model sees it: in roles that alternate, since many templates insist on that."""
-        turns: list[dict[str, Any]] = []
-        for exchange in self.exchanges:
-            if exchange.ending == "failed" and not exchange.answer:
-                continue  # the message may be why, and would fail every later one
-            before = [turns.pop()["content"]] if turns and turns[-1]["role"] == "user" else []
-            images = [{"type": "image", "image": ImageFile(image.data, "An image")} for image in exchange.images]
-            turns.append({"role": "user", "content": joined(filter(None, [*before, images, exchange.message]), "\n\n")})
-            if exchange.answer:
-                turns.append({"role": "assistant", "content": exchange.answer})
-        return turns
-
-    def as_markdown(self) -> str:
-        parts = [f"# {self.title}", *(["## System", self.system] if self.system else [])]
-        for exchange in self.exchanges:
-            quoted = "\n".join(f"> {line}" for line in exchange.reasoning.splitlines())
-            said = [*(f"![Image]({image.url})" for image in exchange.images), exchange.message]
-            heading = f"## {exchange.figures.model if exchange.figures else 'Model'}"
-            parts += filter(None, ["## You", *said, heading, quoted, exchange.answer])
-        return "\n\n".join(parts) + "\n"
-
-
-@dataclass(frozen=True)
-class Visitor:
-    """What a browser keeps between visits: the secret that leads to its chats, and which of them is open."""
-
-    secret: str
-    chat_id: str = ""
-
-    @classmethod
-    def arriving(cls, kept: object) -> Self:
-        try:
-            return cls.of(kept)
-        except RequestError:
-            return cls(secrets.token_hex(SECRET_LENGTH // 2))
-
-    @classmethod
-    def of(cls, kept: object) -> Self:
-        stored = kept if isinstance(kept, dict) else {}
-        secret = stored.get("secret")
-        if not isinstance(secret, str) or len(secret) < SECRET_LENGTH:
-            raise RequestError("The web UI has not finished loading. Try again, or reload it.")
-        return cls(secret, str(stored.get("chat", "")))
-
-    @property
-    def owner(self) -> str:
-        return hashlib.sha256(self.secret.encode(errors="replace")).hexdigest()[:32]
-
-    def kept_with(self, chat_id: str) -> dict[str, Any]:
-        return {"secret": self.secret, "chat": chat_id}
+class ListedChat(NamedTuple):
+    id: str
+    title: str
+    created: float
+    number: int = 1  # among those of its title, from the oldest
+    excerpt: str = ""  # of what a search has found
 
 
 class ChatStore:
@@ -164,13 +41,26 @@ class ChatStore:
         self._num_bytes: int | None = None
         self._unsaved: dict[tuple[str, str], SavedChat] = {}
 
-    def titles(self, owner: str) -> dict[str, str]:
-        """By id, from the chat that changed last."""
+    def listing(self, owner: str, query: str = "") -> list[ListedChat]:
+        """Those that have all the query's words, from the one that changed last."""
         with self._lock:
-            unsaved = {key[1]: chat.title for key, chat in reversed(self._unsaved.items()) if key[0] == owner}
+            unsaved = [chat for key, chat in reversed(self._unsaved.items()) if key[0] == owner]
             paths = (self._root / owner).glob("*.json") if self._root else ()
             dated = sorted(((path.stat().st_mtime_ns, path) for path in paths), reverse=True)
-        return unsaved | {path.stem: _title(path, changed) for changed, path in dated if path.stem not in unsaved}
+        chats = {chat.id: ListedChat(chat.id, chat.title, chat.created) for chat in unsaved}
+        chats |= {path.stem: _listed(path, changed) for changed, path in dated if path.stem not in chats}
+        counts = Counter[str]()
+        for listed in sorted(chats.values(), key=lambda listed: listed.created):
+            counts[listed.title] += 1
+            chats[listed.id] = listed._replace(number=counts[listed.title])
+        if not query.strip():
+            return list(chats.values())
+        found = []
+        for listed in chats.values():
+            with suppress(StoredFileError):
+                if excerpt := excerpt_with(query, self.open(owner, listed.id) or SavedChat()):
+                    found.append(listed._replace(excerpt=excerpt))
+        return found
 
     def open(self, owner: str, chat_id: str) -> SavedChat | None:
         if unsaved := self._unsaved.get((owner, chat_id)):
@@ -198,6 +88,14 @@ class ChatStore:
                     del self._unsaved[next(iter(self._unsaved))]
                 raise
 
+    def save_news(self, owner: str, chat_id: str, before: ChatTurn, now: ChatTurn) -> None:
+        """What the last answer of a saved chat has gained."""
+        if path := self._path(owner, chat_id):
+            try:
+                append_piece(path.with_suffix(JOURNAL), before, now)
+            except OSError as error:
+                raise _unwritable(error) from None
+
     def delete(self, owner: str, chat_id: str) -> None:
         with self._lock:
             self._unsaved.pop((owner, chat_id), None)
@@ -205,6 +103,7 @@ class ChatStore:
             if path and (path.is_file() or path.with_suffix("").is_dir()):
                 try:
                     _remove_images(path.with_suffix(""))
+                    path.with_suffix(JOURNAL).unlink(missing_ok=True)
                     path.unlink(missing_ok=True)
                 except OSError as error:
                     raise StoredFileError(f"Cannot delete this chat: {error.strerror}.") from None
@@ -221,20 +120,24 @@ class ChatStore:
             self._num_bytes = sum(map(_size, [*self._root.glob("*/*.json"), *self._root.glob("*/*/*")]))
         if self._num_bytes >= self._max_bytes:
             raise StoredFileError(f"This server's chats have reached {format_bytes(self._max_bytes)}. Delete some.")
-        folder, record = path.with_suffix(""), chat.record()
-        del record["id"]
+        folder = path.with_suffix("")
         before = sum(map(_size, [path, *folder.glob("*")]))
         try:  # in this order, a chat never names an image that is not there
             _write_images(folder, chat.images)
-            write_record(path, chat.version, record)
+            write_record(path, CHAT_VERSION, chat.record())
+            path.with_suffix(JOURNAL).unlink(missing_ok=True)
             _remove_images(folder, kept={image.file for image in chat.images})
         except OSError as error:
-            raise StoredFileError(f"Cannot write to the models folder: {error.strerror}.") from None
+            raise _unwritable(error) from None
         finally:
             self._num_bytes += sum(map(_size, [path, *folder.glob("*")])) - before
 
     def _path(self, owner: str, chat_id: str) -> Path | None:
-        return self._root / owner / f"{chat_id}.json" if self._root and CHAT_ID.fullmatch(chat_id) else None
+        return self._root / owner / f"{chat_id}.json" if self._root and re.fullmatch(ID_PATTERN, chat_id) else None
+
+
+def _unwritable(error: OSError) -> StoredFileError:
+    return StoredFileError(f"Cannot write to the models folder: {error.strerror}.")
 
 
 def _write_images(folder: Path, images: list[ChatImage]) -> None:
@@ -254,14 +157,19 @@ def _remove_images(folder: Path, kept: Collection[str] = ()) -> None:
 
 
 def _read(path: Path) -> SavedChat:
-    return read_record(path, SavedChat, CHAT_VERSION, "chat").model_copy(update={"id": path.stem})
+    chat = read_record(path, SavedChat, CHAT_VERSION, "chat")
+    chat.id = path.stem
+    chat.migrate()
+    if chat.exchanges and chat.exchanges[-1].ending is None:
+        replay_pieces(path.with_suffix(JOURNAL), chat.exchanges[-1])
+    return chat
 
 
 @lru_cache(maxsize=4096)
-def _title(path: Path, changed_ns: int) -> str:
+def _listed(path: Path, changed_ns: int) -> ListedChat:
     with suppress(StoredFileError):
-        return _read(path).title
-    return UNREADABLE
+        return ListedChat(path.stem, (chat := _read(path)).title, chat.created)
+    return ListedChat(path.stem, UNREADABLE, changed_ns / 1e9)
 
 
 def _size(path: Path) -> int:

@@ -36,6 +36,11 @@ class Switch:
         self._activity = f"Loading {short_name(name)}"
         self._change = Background(self._load(model, STORED if model.is_quantized or model.stored.pools else precision))
 
+    async def serve(self, name: str) -> None:
+        """Loads it at the precision that fits, for a caller who waits, and to whom it raises what went wrong."""
+        model = await asyncio.to_thread(self._library.find, name)
+        await self._load(model, STORED if model.is_quantized else AUTOMATIC)
+
     def unload(self, name: str) -> None:
         self._check_idle()
         self._activity = "Unloading"

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from nybble import LLM
 from nybble.app.imports import quick_imports
 from nybble.app.ui.lazy_mount import LazyMount
-from nybble.display import format_bytes
+from nybble.display import format_bytes, watching_load
 from nybble.models.families import FAMILIES
 from tests.app.serving import running_server
 from tests.tiny import copy_of, edit_json
@@ -35,6 +35,13 @@ def test_start_up_says_what_was_loaded_on_which_kernels_and_what_fits(tiny, monk
     assert fit.startswith("Context: 256 tokens. KV cache: fp8, 320 tokens")
     stats = LLM(tiny, backend="cpu", num_blocks=20, threads=1).stats()
     assert f"Weights: {format_bytes(stats['weight_bytes'])}, unquantized. " in caplog.messages[-1]
+
+
+def test_a_load_says_how_far_it_is(tiny):
+    with watching_load((told := []).append):
+        LLM(tiny, backend="cpu", num_blocks=20, threads=1)
+    fractions = [fraction for activity, fraction in told if activity == "Loading the weights"]
+    assert fractions == sorted(set(fractions)) and (fractions[0], fractions[-1]) == (0, 1) and len(fractions) > 4
 
 
 TOKENIZE = """

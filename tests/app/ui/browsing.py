@@ -1,6 +1,8 @@
 """The web UI as a person uses it, in Chromium."""
 
+import base64
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -12,6 +14,14 @@ from tests.app.serving import KEY, wait_for
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
 PATIENCE_MS = 120_000
+DROP_OR_PASTE = """([how, name, type, base64]) => {
+  const data = new DataTransfer(), settings = { bubbles: true, cancelable: true };
+  data.items.add(new File([Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0))], name, { type }));
+  const event = how === "drop"
+    ? new DragEvent(how, { ...settings, dataTransfer: data })
+    : new ClipboardEvent(how, { ...settings, clipboardData: data });
+  document.querySelector("#message textarea").dispatchEvent(event);
+}"""
 expect.set_options(timeout=PATIENCE_MS)
 
 
@@ -29,7 +39,7 @@ def chromium():
 class Person:
     """With a browser profile of their own. Whatever their page asks of another host is noted, and finds none."""
 
-    def __init__(self, browser, url):
+    def __init__(self, browser, url, opens_tab=True):
         self.url, self.foreign, self.errors = url, [], []
         self.context = browser.new_context(
             http_credentials={"username": "", "password": KEY},
@@ -39,21 +49,31 @@ class Person:
         )
         self.context.set_default_timeout(PATIENCE_MS)
         self.context.on("request", self._note)
-        self.open_tab()
+        if opens_tab:
+            self.open_tab()
 
     def _note(self, request):
         if not request.url.removeprefix("blob:").startswith((self.url, "data:")):
             self.foreign.append(request.url)
 
-    def open_tab(self):
+    def open_tab(self, is_patient=True):
+        """A patient person waits for the tabs, and does not begin on the first screen."""
         self.page = page = self.context.new_page()
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.on("console", lambda line: "Content Security Policy" in line.text and self.errors.append(line.text))
         page.goto(self.url)
-        self.messages, self.answers = page.get_by_test_id("user"), page.locator("#history .bot-row")
+        self.messages, self.answers = page.locator(".ny-typed"), page.locator("#history .bot-row")
         self.footers, self.status = page.locator(".ny-footer"), page.locator(".ny-status")
-        expect(self.status).to_be_visible()
-        page.wait_for_function("localStorage.getItem('nybble-visitor-1')")
+        self.box, self.chats = page.get_by_label("Message", exact=True), page.locator("#chats li")
+        if is_patient:
+            self.wait_for_tabs()
+
+    def wait_for_tabs(self):
+        expect(self.page.locator("#chat #composer")).to_be_attached()
+
+    def reload(self):
+        self.page.reload()
+        self.wait_for_tabs()
 
     def reopen(self):
         self.page.close()
@@ -79,23 +99,39 @@ class Person:
         field.fill(str(value))
 
     def send(self, text):
-        box = self.page.get_by_label("Message", exact=True)
-        box.fill(text)
-        box.press("Enter")
+        self.box.fill(text)
+        self.box.press("Enter")
 
     def stop(self):
-        self.page.locator("#chat-main .stop-button").click()
+        self.press("Stop")
 
     def wait_for_answer(self, number):
         """Until the chat has this many, and the last has ended."""
         expect(self.footers).to_have_count(number)
         expect(self.footers.last).to_contain_text("first token")
-        expect(self.page.locator("#chat-main .submit-button")).to_be_visible()
+        expect(self.page.get_by_label("Send", exact=True)).to_be_visible()
 
     def copied(self, index):
         self.page.evaluate("navigator.clipboard.writeText('')")
-        self.page.get_by_label("Copy message").nth(index).click()
+        self.page.get_by_label(re.compile("^Cop(y|ied) message")).nth(index).click()
         return wait_for(lambda: self.page.evaluate("navigator.clipboard.readText()"))
+
+    def exported(self, label="Export"):
+        with self.page.expect_download() as download:
+            self.press(label)
+        return download.value.path().read_text()
+
+    def give(self, how, name, kind, data):
+        """A file, by a "drop" or a "paste"."""
+        self.page.evaluate(DROP_OR_PASTE, [how, name, kind, base64.b64encode(data).decode()])
+
+    def accessibility_faults(self):
+        """Those that axe-core calls serious or critical, in what shows now."""
+        from axe_playwright_python.sync_playwright import Axe  # it reads half a megabyte of script
+
+        violations = Axe().run(self.page).response["violations"]
+        grave = [violation for violation in violations if violation["impact"] in ("serious", "critical")]
+        return [(rule["id"], node["html"][:200], node["failureSummary"]) for rule in grave for node in rule["nodes"]]
 
     def row(self, name):
         return self.page.locator(f".ny-row[data-row='{name}']:visible")

@@ -2,7 +2,7 @@
 
 import transformers
 
-from tests.tiny import EOS, VOCAB_SIZE, edit_json, edit_tensors, write_tiny
+from tests.tiny import EOS, VOCAB_SIZE, copy_of, edit_json, edit_tensors, write_tiny
 
 CONTEXT, CUE = 60000, "Recite"
 REASONING = "They want <b>tags</b>."
@@ -17,6 +17,11 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     f"assistant:{{% if messages[-1].content.startswith('{CUE}') %}}{SCRIPT[0]}{{% endif %}}"
 )
+THINKING_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{% set last = messages[-1].content %}"
+    f"assistant:{{% if last.startswith(('Think', '{CUE}')) %}}<think>{{% endif %}}"
+    "{% if last.startswith('Think') and enable_thinking is false %}</think>{% endif %}"
+)
 
 
 def write_talker(folder):
@@ -28,6 +33,12 @@ def write_talker(folder):
     edit_tensors(folder, _teach_script)
     edit_json(folder / "generation_config.json", do_sample=False)
     return folder
+
+
+def write_thinker(talker, folder):
+    """With a context of 512. Its template says that it reasons, and can turn that off unless it is to recite."""
+    edit_json(copy_of(talker, folder) / "config.json", max_position_embeddings=512)
+    (folder / "chat_template.jinja").write_text(THINKING_TEMPLATE)
 
 
 def _teach_script(tensors):

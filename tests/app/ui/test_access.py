@@ -29,7 +29,7 @@ MANAGING = [
 @contextmanager
 def web_ui_of(home, may_manage):
     """Its manager has nothing to load or unload with."""
-    mount_web_ui(app := FastAPI(), SimpleNamespace(catalog=home.catalog), may_manage)
+    mount_web_ui(app := FastAPI(), SimpleNamespace(catalog=home.catalog, loaded=list), may_manage)
     with TestClient(app) as http:
         yield http
 
@@ -68,10 +68,7 @@ def test_no_file_goes_in_or_out(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("handler", "values", "message"),
     [
-        ("send", [" ", VISITOR], "Type a message"),
-        ("send", ["Hi", {"secret": ""}], "reload"),
-        ("send", ["Hi", VISITOR, "", 0], "Longest answer must be"),
-        ("send", ["Hi", VISITOR, "", 9, True, -1], "temperature must be"),
+        ("arrive", [{"secret": ""}], "reload"),
         ("start_job", ["", "unquantized", "best", "target", "<big>"], "such as 512MB or 2GiB, not &#x27;&lt;big&gt;"),
         ("run_both", ["Hi", 4, "../unquantized"], "There is no model"),
     ],
@@ -82,17 +79,30 @@ def test_bad_input_is_named_and_nothing_is_stored(home, handler, values, message
     assert not (home.folder / ".nybble").exists()
 
 
-def test_a_restarted_server_can_read_what_a_browser_has_stored(home):
-    def storage():
-        with web_ui_of(home, may_manage=True) as http:
-            [props] = [
-                component["props"]
-                for component in Session(http).config["components"]
-                if component["type"] == "browserstate"
-            ]
-        return props["storage_key"], props["secret"]
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (" ", [], "Type a message"),
+        ("a" * 10**6, ["b"], "1,000,000 characters"),
+        ("Hi", ["", 0], "Longest answer must be"),
+        ("Hi", ["", 9, True, -1], "temperature must be"),
+    ],
+    ids=["empty", "long", "length", "sampling"],
+)
+def test_a_bad_message_is_refused_and_not_stored(home, text, settings, message):
+    with web_ui_of(home, may_manage=True) as http:
+        (session := Session(http)).say(text, VISITOR, *settings)
+        assert message in session.output()["data"][0]["refusal"]
+    assert not (home.folder / ".nybble").exists()
 
-    assert storage() == storage() == ("nybble-visitor-1", "nybble-visitor-1")
+
+@pytest.mark.long
+def test_the_first_screen_is_served_without_the_libraries_that_are_slow_to_import():
+    script = (
+        "import sys, nybble.app.server, nybble.app.api.routes, nybble.app.api.web_server, nybble.app.ui.page\n"
+        "sys.exit(' '.join({'torch', 'transformers', 'gradio', 'pandas'} & sys.modules.keys()) or 0)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def chat_and_stop(person, server):
     expect(person.footers.nth(1)).to_contain_text("Stopped.")
     server.wait_until_idle()
     written = person.copied(-1)
-    person.page.reload()
+    person.reload()
     expect(person.footers).to_have_count(2)
     assert person.copied(-1) == written
 

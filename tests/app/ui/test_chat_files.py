@@ -1,4 +1,4 @@
-"""A chat's images on disk."""
+"""A chat's images and text files."""
 
 import asyncio
 import io
@@ -8,10 +8,12 @@ import pytest
 from PIL import Image
 
 from nybble.app.ui.chat import attachments
-from nybble.app.ui.chat.attachments import chat_image
+from nybble.app.ui.chat.attachments import chat_image, text_file
+from nybble.app.ui.chat.records import ChatTurn, SavedChat
 from nybble.app.ui.chat.room import ChatRoom
-from nybble.app.ui.chat.store import ChatStore, ChatTurn, SavedChat
+from nybble.app.ui.chat.store import ChatStore
 from nybble.app.ui.stored import StoredFileError
+from nybble.errors import RequestError
 
 OWNER = "0" * 32
 
@@ -33,16 +35,16 @@ def test_images_are_kept_for_as_long_as_a_chat_has_them(tmp_path):
     store, chat = ChatStore(tmp_path), chat_of("red", "blue")
     store.save(OWNER, chat)
     [path] = tmp_path.rglob("*.json")
-    assert json.loads(path.read_text())["version"] == 2  # an earlier release would save it without them
+    assert json.loads(path.read_text())["version"] == 3  # an earlier release would save it without them
     assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*.png")} == {0o600}
-    assert asyncio.run(ChatRoom(None, ChatStore(tmp_path)).settled(OWNER, chat.id)) == chat
+    assert asyncio.run(ChatRoom(None, ChatStore(tmp_path), None).settled(OWNER, chat.id)) == chat
     first = chat.exchanges[0].images
     store.save(OWNER, copy := SavedChat(exchanges=[ChatTurn(message="An edit", images=first)]))
     del chat.exchanges[1]
     store.save(OWNER, chat)
     assert files(tmp_path) == [png("red")] * 2
     store.delete(OWNER, chat.id)
-    assert files(tmp_path) == [png("red")] and store.titles(OWNER) == {copy.id: "An edit"}
+    assert files(tmp_path) == [png("red")] and [listed.id for listed in store.listing(OWNER)] == [copy.id]
 
 
 def test_images_count_towards_the_stores_size_and_an_unsaved_chat_keeps_its_own(tmp_path):
@@ -67,3 +69,26 @@ def test_a_large_file_is_kept_as_an_upright_jpeg(monkeypatch):
 def test_a_files_comment_stays_out_of_its_preview():
     Image.new("RGB", (60, 40)).save(file := io.BytesIO(), "GIF", comment=b"a" * 2**17)
     assert len(chat_image(file.getvalue(), "a").preview) < 2**12
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_text_file_reads_the_same_however_it_was_saved(encoding, newline):
+    text = "name;price\nCafé 東京;5 €\n\x1b[31m\tlog\x0c\n"
+    assert text_file(text.replace("\n", newline).encode(encoding), "a.csv").text == text
+
+
+REFUSED = {
+    "a.txt is not UTF-8 at byte 3": "Café noir".encode("cp1252"),
+    "a.txt is empty": b"\xef\xbb\xbf\r\n",
+    "may take 1 MiB": b"a" * (2**20 + 1),
+    "neither plain text": b"PK\x03\x04\x14\x00\x06\x00\xff" * 2**17,
+    "plain text nor": b"%PDF-1.4\n1 0 obj",
+    "Save it as text": rb"{\rtf1\ansi Hello}",
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_no_text_file_is_refused_by_name(message):
+    with pytest.raises(RequestError, match=message):
+        text_file(REFUSED[message], "a.txt")
