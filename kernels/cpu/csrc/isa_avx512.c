@@ -65,7 +65,7 @@ INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes,
     }
     UNROLLED for (int plane = 0; plane < num_planes; plane++) {
         uint64_t is_set = _mm512_test_epi8_mask((__m512i)planes[plane], (__m512i)splat_word(0x01010101u << bit));
-        UNROLLED for (int i = 0; i < num_planes - plane; i++)
+        UNROLLED for (int i = 0; i < (1 << num_planes) >> (plane + 1); i++)
             found[i] = _mm512_mask_mov_epi8(found[2 * i], is_set, found[2 * i + 1]);
     }
     return (words)found[0];

@@ -94,6 +94,7 @@ INLINE void walk_trellis(struct trellis_task task, const bool is_one_token, cons
             codes.first_quad = 0, codes.num_quads = QUADS;
             codes.first_vector = first % 2, codes.num_vectors = num_vectors;
             words sum = {0};
+            __asm__("" : "+r"(x));  // or the inputs are kept in scalar registers, which are slow to broadcast from
             UNROLLED for (int v = 0; v < num_vectors; v++, task.symbols += bits * sizeof(words)) {
                 prefetch_symbols(task.symbols, bits);
                 struct hashed hashed = hash_symbols(task.symbols, &carries[first + v], bits);

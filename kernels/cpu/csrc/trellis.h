@@ -4,7 +4,7 @@
 // two hold the two low bits of 16 symbols each, as the hash takes them. Any others are planes of one higher bit.
 //
 // Shifting a word brings every fourth symbol to the low end of a byte. So quad 4 * word + q has the columns
-// 16 * word + 4 * byte + q, and the inputs are transposed to match. A plane has that quad's bit as each byte's bit.
+// 16 * word + 4 * byte + q, and the inputs are transposed to match. In a plane, that is bit `quad` of each byte.
 #pragma once
 
 #include "panels.h"
