@@ -8,7 +8,7 @@ C_FLAGS := -std=gnu11 -pthread -ffp-contract=off -fno-math-errno -Wall -Wextra -
 PARALLEL_PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 EMULATION := tests/kernels/emulation
 EMULATED_PYTEST := $(BIN)/python -m pytest -p tests.kernels.emulation.plugin
-OP_TESTS := $(wildcard tests/kernels/test_*.py) tests/kernels/cpu/test_invariance.py tests/kernels/cpu/test_numbers.py
+OP_TESTS := $(wildcard tests/kernels/test_*.py) $(addprefix tests/kernels/cpu/,test_invariance.py test_numbers.py test_trellis.py)
 
 .PHONY: run test test-long test-wheel test-slow oracles clients kernel-checks record-kernel-checks emulated sanitized \
 	gpu-matrix quality lint format dev clean
