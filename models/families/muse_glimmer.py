@@ -2,12 +2,16 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
+from nybble.errors import CheckpointError
 from nybble.kernels.backend import Batch
 from nybble.models.checkpoint.gguf.architecture import Architecture, interleaved_rope
 from nybble.models.checkpoint.gguf.config import Config, llama_like, windows
 from nybble.models.checkpoint.gguf.metadata import Metadata
+from nybble.models.checkpoint.gguf.store import GgufStore
+from nybble.models.checkpoint.views import FLOATS
 from nybble.models.config import ConfigKeys, ModelConfig
 from nybble.models.families import gemma3
 from nybble.models.layers.attention import Attention
@@ -74,10 +78,22 @@ def _gguf_config(metadata: Metadata) -> Config:
     }
 
 
+def _as_original(config: Config, store: GgufStore) -> Config:
+    def weights(index: int, part: str) -> Tensor:
+        return store.claim(f"blk.{index}.attn_{part}_norm.weight", FLOATS).read().float()
+
+    scales = torch.cat([weights(index, "q") * weights(index, "k") for index in range(config["num_hidden_layers"])])
+    if len(scales.unique()) > 1:
+        raise CheckpointError(f"{store.name} has weights in its norms of queries and keys, which Muse Glimmer lacks.")
+    return {key: value for key, value in config.items() if key != QK_NORM_WEIGHTS} | {
+        "qk_scale_factor": float(scales[0])
+    }
+
+
 class MuseGlimmer(CausalLM):
     model_types = ("muse_glimmer_text",)
     config_keys = ConfigKeys(activation="hidden_activation", norm_offset=1.0)
-    gguf = Architecture(("muse-glimmer",), _gguf_config, GGUF_NAMES, interleaved_rope)
+    gguf = Architecture(("muse-glimmer",), _gguf_config, GGUF_NAMES, interleaved_rope, _as_original)
 
     def make_layer(self, index: int) -> nn.Module:
         config = self.config

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nybble.models.checkpoint.gguf.architecture import Architecture
 from nybble.models.checkpoint.gguf.config import Config
 from nybble.models.checkpoint.gguf.metadata import Metadata
+from nybble.models.checkpoint.gguf.store import GgufStore
 from nybble.models.families import qwen3_5
 from nybble.models.families.qwen3 import has_experts
 from nybble.models.layers.delta_net import GatedDeltaNet
@@ -34,10 +35,14 @@ def _gguf_config(metadata: Metadata) -> Config:
     }
 
 
+def _as_original(config: Config, store: GgufStore) -> Config:
+    return {key: value for key, value in config.items() if key != SPLIT_IN_PROJ}
+
+
 class Qwen3Next(qwen3_5.Qwen35):
     model_types = ("qwen3_next",)
     aliases: ClassVar = {"in_proj": ("in_proj_qkvz",), "in_proj_gates": ("in_proj_ba",)}
-    gguf = Architecture(("qwen3next",), _gguf_config, GGUF_NAMES, lambda config: qwen3_5.GGUF_DECAYS)
+    gguf = Architecture(("qwen3next",), _gguf_config, GGUF_NAMES, lambda config: qwen3_5.GGUF_DECAYS, _as_original)
 
     def make_linear_attention(self) -> GatedDeltaNet:
         layer = super().make_linear_attention()

@@ -55,7 +55,7 @@ class LayerwiseModel:
         """`rounds_inputs`: where the checkpoint was made for that. `is_quick`: see `quick_matmul`."""
         _keep_few_cpu_kernels()
         self.source, self.device, self.dtype = source, device, dtype
-        self.mapping = mapping = LayerMapping(source.config, source.files.name, dtype)
+        self.mapping = mapping = LayerMapping(source.original_config, source.files.name, dtype)
         self.config = mapping.native.config  # on the transformers path, with the layers and sizes that a trace found
         self.embedding = mapping.names[mapping.native.model.embed_tokens]
         self._hf_layers: Any = mapping.hf.get_submodule(mapping.paths[mapping.native.model.layers])
@@ -304,6 +304,9 @@ class LayerwiseModel:
             return LinearValues([pending.read(index) for index in range(len(pending.parts))], pending.read_bias())
         if isinstance(pending, PendingHeads):
             return LinearValues([pending.read_whole()], None)
+        if order := pending.linear.fused_order:  # a GGUF file has it in parts, and in another order
+            whole = torch.cat([part.read().dequantize() for part in pending.parts])
+            return LinearValues([DenseWeight(whole[order().argsort()])], None)
         # In the order in which they are stored, which is transformers'.
         return LinearValues([part.read() for part in pending.parts], pending.bias() if pending.bias else None)
 

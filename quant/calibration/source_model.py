@@ -6,16 +6,19 @@ import os
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 from nybble.errors import OptionError
 from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.checkpoint.checkpoint import Checkpoint
+from nybble.models.checkpoint.gguf.checkpoint import architecture_of
 from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL, PREDICTION_LAYER
 from nybble.models.checkpoint.source import open_source
 from nybble.models.checkpoint.store import TensorStore
 from nybble.models.checkpoint.tensor_files import StoredTensor, computed_by_rows
+from nybble.models.config import ModelConfig
 from nybble.models.families import config_of
 from nybble.models.layers.moe import ExpertsLinear
 from nybble.models.link import Dataflow
@@ -57,6 +60,17 @@ class SourceModel:
         if self._quantization:
             equalize(loader.model, Dataflow(loader.model), loader.linears, loader.vectors)
         return loader
+
+    @cached_property
+    def original_settings(self) -> dict[str, Any]:
+        """config.json. Of a GGUF file, that of the model that it was converted from."""
+        config, store = self.checkpoint.config, self.checkpoint.gguf
+        return architecture_of(store).as_original(config, store) if store else config
+
+    @property
+    def original_config(self) -> ModelConfig:
+        is_same = self.original_settings == self.checkpoint.config
+        return self.config if is_same else config_of(self.original_settings, self.files.name)
 
     @property
     def num_weights(self) -> int:

@@ -61,7 +61,7 @@ def write_files(files: Source, tokenizer: Tokenizer | None, folder: Path) -> Non
 
 
 def config_of(model: LayerwiseModel, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    config = {key: value for key, value in model.source.checkpoint.config.items() if key != GGUF_ORIGIN}
+    config = {key: value for key, value in model.source.original_settings.items() if key != GGUF_ORIGIN}
     if tokenizer:
         config |= {key: getattr(tokenizer.inner, key) for key in TOKEN_ID_KEYS}
     if model.mapping.class_name:

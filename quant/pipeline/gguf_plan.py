@@ -52,7 +52,7 @@ class GgufPlan(QuantizePlan[FileSpec]):
     def __init__(self, options: QuantizeOptions, model: LayerwiseModel, tokenizer: Tokenizer | None) -> None:
         super().__init__(options, model)
         self.recipe = options.gguf_type or DEFAULT_GGUF_TYPE
-        self.settings = settings_of(model.mapping.native, model.source.checkpoint.config)
+        self.settings = settings_of(model.mapping.native, model.source.original_settings)
         self._layout = cache(lambda is_tied: Layout(model.mapping, ARCHITECTURES[self.settings.architecture], is_tied))
         self._refuse_what_the_file_would_lose()
         self.header = GgufHeader(model, self.settings, tokenizer, options.rounds and options.method in FOLDING_METHODS)

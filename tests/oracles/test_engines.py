@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from nybble import LLM
+from tests.models.configs import CONFIGS
 from tests.oracles import servers
 from tests.quant.quantizing import CASES, run, write_case
 from tests.quant.test_families import GROUPABLE, fade_last_layer
@@ -148,7 +149,7 @@ def test_transformers_agrees_with_the_report(outputs, index):
             assert transformers_error(folder) < 0.2
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("gpt2")])
+@pytest.mark.parametrize("name", ["qwen3-vl-moe", *(name for name in CONFIGS if name != "gpt2")])
 def test_transformers_loads_every_family_that_is_made_for_it(tmp_path, name):
     source = write_case(tmp_path / "source", name, **GROUPABLE.get(name, {}))
     run(source, tmp_path / "out", method="rtn", for_engine="transformers", samples=1, seq_len=16)

@@ -163,6 +163,7 @@ def test_a_run_that_saved_no_defaults_goes_on_with_those_of_the_first_release(so
     assert run(sources("MoE"), out, **options).format == "gptq" and same_tensors(out, tmp_path / "whole")
 
 
+@pytest.mark.long
 def test_mxfp4_is_laid_out_as_published_and_best_beats_rtn(sources, tmp_path):
     source, kls = sources("gpt-oss"), {}
     before, tokens = tensors_of(source), transformers.AutoTokenizer.from_pretrained(source).encode(UNSEEN)
@@ -188,6 +189,7 @@ def test_values_that_are_mxfp4_are_rounded_to_themselves():
     assert torch.equal(round_to_mxfp4(values, Mxfp4Spec()).dequantize(), values)
 
 
+@pytest.mark.long
 def test_experts_that_transformers_cannot_read_quantized_stay_as_they_were(sources, tmp_path, caplog):
     source = sources("Gemma 4 MoE")
     report = run(source, out := tmp_path / "out", for_engine="transformers", samples=2, seq_len=64)

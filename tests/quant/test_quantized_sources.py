@@ -41,7 +41,7 @@ def in_blocks(converted, type_name):
     return converted.changed(tensors=tensors), np.mean(errors)
 
 
-QUICK = ("llama", "deepseek-v3")
+QUICK = ("llama", "qwen3-next")
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,24 @@ def test_each_familys_gguf_file_becomes_a_folder_that_computes_the_same(tmp_path
     report = run(path, out, token_ids, **INT8)
     assert mean_kl(logits_of(path), logits_of(out)) < 0.02 and report.divergence.kl.mean < 0.02
     config = json.loads((out / "config.json").read_text())
-    assert config["dtype"] == "bfloat16" and str(tmp_path) not in json.dumps(config)
+    assert "gguf" not in json.dumps(config) and config["dtype"] == "bfloat16"
     if report.engines["vllm"] and "tower" in report.engines["vllm"]:
         return
     with torch.no_grad():
         model = unpacked(out, tmp_path / "plain")
         assert relative_error(model(torch.tensor([PROMPT]), use_cache=False).logits[0], logits_of(out)) < 1e-3
     assert config["architectures"] == [type(model).__name__]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss", "muse-glimmer", "qwen3-next"])
+def test_a_gguf_file_of_floats_holds_just_the_sources_values(tmp_path, token_ids, name):
+    converted, _ = in_blocks(
+        convert(write_case(tmp_path / "original", name, attention_bias=name == "gpt-oss"))[0], "Q4_0"
+    )
+    path, out = converted.write(tmp_path / "model.gguf"), tmp_path / "out.gguf"
+    run(path, out, token_ids, gguf_type="F32", samples=1, seq_len=32)
+    assert relative_error(logits_of(out), logits_of(path)) < 1e-4
 
 
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q8_0", "MXFP4"])
@@ -74,6 +85,7 @@ def test_what_was_lost_is_said_at_the_start_in_the_report_and_on_the_card(tmp_pa
     assert ("no more accurate" in at_start[0]) == (report.size.num_bytes > path.stat().st_size)
 
 
+@pytest.mark.long
 def test_best_on_a_gguf_file_beats_rtn_in_either_kind_of_output(tmp_path, token_ids):
     converted, _ = in_blocks(convert(write_case(tmp_path / "original", "mistral"))[0], "Q8_0")
     path = converted.write(tmp_path / "model.gguf")
@@ -106,6 +118,7 @@ def test_a_tokenizer_that_transformers_would_replace_is_refused(tmp_path):
         run(converted.write(tmp_path / "model.gguf", metadata), tmp_path / "out", **INT8)
 
 
+@pytest.mark.long
 def test_scales_that_were_folded_into_the_source_stay_on_record(tiny, tmp_path):
     """With them, the original's weights give the result's."""
     run(tiny, source := tmp_path / "source.gguf", gguf_type="Q8_0", samples=2)
@@ -140,6 +153,7 @@ def test_a_model_of_ollamas_brings_its_modelfile(tmp_path, monkeypatch):
     assert all(line in modelfile.read_text() for line in lines)
 
 
+@pytest.mark.long
 def test_gpt_oss_in_mxfp4_is_a_source(tmp_path):
     original = quantizing.write_case(tmp_path / "original", "gpt-oss")
     run(original, source := tmp_path / "source", format="mxfp4", method="rtn", samples=1)
@@ -150,6 +164,7 @@ def test_gpt_oss_in_mxfp4_is_a_source(tmp_path):
         run(source, tmp_path / "copy", for_engine="vllm")
 
 
+@pytest.mark.long
 def test_an_fp8_source_and_its_mtp_layer_are_read_as_floats(folder, tmp_path):
     def to_fp8(tensors):
         tensors["mtp.fc.weight"] = fusing.clone()

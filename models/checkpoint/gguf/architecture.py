@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble.models.checkpoint.gguf.config import Config, llama_like
 from nybble.models.checkpoint.gguf.metadata import Metadata
+from nybble.models.checkpoint.gguf.store import GgufStore
 from nybble.models.config import ModelConfig
 
 # By the path of a module or of a parameter in the tree: within its layer, which a file calls blk.N, or else whole.
@@ -56,6 +57,8 @@ class Architecture:
     # Beside TENSOR_NAMES. Of several, the first that a file has is taken.
     tensor_names: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     changes: Callable[[ModelConfig], Mapping[str, Change]] = lambda config: {}  # by the same paths
+    # The config for transformers' modules, where `config` describes something that only the file has.
+    as_original: Callable[[Config, GgufStore], Config] = lambda config, store: config
 
 
 def interleaved_rope(config: ModelConfig) -> dict[str, Change]:
