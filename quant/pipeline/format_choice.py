@@ -174,13 +174,13 @@ def defaults_of_first_release(options: QuantizeOptions) -> Defaults:
 
 
 def _usual_format(options: QuantizeOptions) -> str:
-    """The method's own, where vLLM and SGLang load it."""
+    """The method's own, at the bits at which vLLM loads it."""
     method, bits = options.method, bits_of(options)
     if method == "nf4":
         return "bitsandbytes"
     if method == "awq" and "awq" in able_formats(options, ANY):
         return "awq"
-    suits_gptq = bits >= 4 and options.sym is not False and not options.target_size
+    suits_gptq = bits >= 4 and not options.target_size
     return "gptq" if method in ("gptq", "autoround") and suits_gptq else CT
 
 
@@ -222,7 +222,7 @@ def _all_grids(options: QuantizeOptions, outline: Outline) -> list[Grid]:
     usual = group_size_of(options, outline)
     if not options.target_size:
         return [Grid(bits_of(options), usual)]
-    dividing = [] if options.group_size else list(filter(outline.divides, GROUP_SIZES))
+    dividing: list[int | None] = [] if options.group_size else [size for size in GROUP_SIZES if outline.divides(size)]
     return [Grid(bits, size) for bits in BIT_WIDTHS for size in dividing or [usual]]
 
 

@@ -18,7 +18,7 @@ def outline_of(model: LayerwiseModel) -> Outline:
         family=model.config.family,
         has_conv1d=any(each.is_transposed and not isinstance(each, ExpertsLinear) for each in native.find(Linear)),
         lacks_tower=not model.mapping.class_name and "text_config" not in model.source.checkpoint.config,
-        expert_width=experts.output_width if experts else 0,
+        expert_width=experts.gate_up_proj.in_features if experts else 0,
         expert_activation=experts.activation.name if experts else "silu",
         has_gated_experts=experts.is_gated if experts else True,
         transformers_stacks_experts=native.transformers_stacks_experts,

@@ -110,12 +110,13 @@ class Quantizer:
 
     def _warn(self) -> None:
         """Now, while another choice costs nothing."""
-        plan = self.plan
-        specs = plan.choices()[0] if self.options.target_size else plan.default_specs()
-        for caveat in self._caveats(specs):
+        plan, usual = self.plan, self.plan.default_specs()
+        for caveat in self._caveats(plan.choices()[0] if self.options.target_size else usual):
             log.warning("%s", caveat)
-        if not self.options.for_engine and (notes := engine_notes(plan.objections(plan.default_specs()), plan.format)):
+        if not self.options.for_engine and (notes := engine_notes(plan.objections(usual), plan.format)):
             log.warning("%s --for ENGINE writes what that engine loads.", " ".join(notes))
+        elif self.options.target_size and not self.options.for_engine and not self.options.writes_gguf:
+            log.info("Not every engine loads every mix of bits. --for ENGINE keeps to what that engine loads.")
 
     def _caveats(self, specs: Specs) -> Iterator[str]:
         if self._source_loss:

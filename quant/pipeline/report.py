@@ -13,6 +13,7 @@ from nybble.quant.pipeline.engines import ENGINES, titles
 from nybble.quant.pipeline.options import REPORT_FILE, REPORT_VERSION
 
 LAYER_HEADERS = ("Layer", "Own error", "Accumulated")
+ONLY_NYBBLE = "Only nybble loads this checkpoint."
 
 
 @dataclass(frozen=True)
@@ -166,9 +167,11 @@ def engine_notes(objections: Mapping[str, str | None], format_name: str) -> list
     """On the engines that load other files of the same kind, a folder or GGUF, and not this one."""
     is_gguf = format_name == "gguf"
     alike = [name for name, engine in ENGINES.items() if name != "nybble" and ("gguf" in engine.formats) == is_gguf]
+    if not any(format_name in ENGINES[name].formats for name in alike):
+        return [ONLY_NYBBLE]
     labels = {ENGINES[name].label: objections[name] for name in alike}
     notes = [f"Not for {label}, which{why.removeprefix(label)}." for label, why in labels.items() if why]
-    return [f"Only nybble loads this checkpoint. {' '.join(notes)}"] if len(notes) == len(alike) else notes
+    return [" ".join([ONLY_NYBBLE, *notes])] if len(notes) == len(alike) else notes
 
 
 def fallback_notes(fallbacks: Mapping[str, str], experts: Mapping[str, ExpertTokens]) -> list[str]:

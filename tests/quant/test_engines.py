@@ -55,6 +55,7 @@ def plan_of(sources):
         ({"for": "vLLM", "format": "gptq", "sym": False}, "only without zero points. Leave --format out"),
         ({"for_engine": "vllm", "format": "gptq", "bits": 2}, "only at 4 and 8 bits. Leave --format out"),
         ({"for_engine": "vllm", "method": "nf4"}, "no loader for bitsandbytes built in. Use --method best"),
+        ({"for_engine": "vllm", "format": "trellis"}, "does not load the trellis format. Leave --format out"),
         ({"for_engine": "ollama"}, r"ends in \.gguf"),
         ({"for_engine": "vllm", "out": "model.gguf"}, "only through a plugin. Give a folder as the output, or use"),
         ({"for_engine": "tgi"}, "--for must be one of nybble, llama.cpp, ollama, vllm, sglang, transformers"),
@@ -97,7 +98,8 @@ def test_what_a_model_rules_out_is_refused_without_its_weights(sources, tmp_path
     [
         ("dense", {}, "compressed-tensors", False),
         ("dense", {"method": "gptq"}, "gptq", True),
-        ("dense", {"method": "gptq", "sym": False}, "compressed-tensors", False),
+        ("dense", {"method": "gptq", "sym": False}, "gptq", False),
+        ("dense", {"method": "gptq", "bits": 3}, "compressed-tensors", False),
         ("dense", {"method": "gptq", "for_engine": "vllm"}, "compressed-tensors", False),
         ("dense", {"bits": 3}, "compressed-tensors", False),
         ("dense", {"for_engine": "nybble"}, "trellis", True),
