@@ -50,7 +50,7 @@ class CheckpointOutput:
         return tensors
 
     def encode_table(self, name: str, slices: Iterable[QuantizedWeight], specs: Specs) -> list[Entry]:
-        weight = stack([*slices])
+        weight = stack(list(slices))
         assert isinstance(weight, QuantizedWeight)
         return [Entry.of(*pair) for pair in self.encode({name: weight}, {}, specs).items()]
 

@@ -12,7 +12,7 @@ from tests.models.gguf.converting import logits_of
 from tests.models.gguf.test_llama_cpp import run
 from tests.quant.gguf.cases import tensors_of, write_case, write_file
 from tests.quant.quantizing import TEXT
-from tests.tiny import edit_json, edit_tensors, write_tiny
+from tests.tiny import edit_json, edit_tensors, relative_error, write_tiny
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8}
@@ -100,3 +100,12 @@ def test_the_smallest_size_is_told_and_can_be_met(tmp_path, name):
     smallest = int(str(refusal.value).split(" takes ")[1].split()[0].replace(",", ""))
     path, _ = write_file(folder, method="rtn", target_size=smallest)
     assert path.stat().st_size == smallest and logits_of(path).isfinite().all()
+
+
+@pytest.mark.long
+def test_experts_whose_stacks_differ_in_type_run_packed(tmp_path):
+    folder = write_case(tmp_path / "model", "qwen3-moe", hidden_size=256, num_hidden_layers=1)
+    path, report = write_file(folder, target_size=330_000, samples=4, seq_len=128)
+    assert path.stat().st_size <= 330_000
+    assert len({grid["type"] for name, grid in report.grids.items() if "_exps" in name}) > 1
+    assert relative_error(logits_of(path, backend="cpu"), logits_of(path)) < 0.02
