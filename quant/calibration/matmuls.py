@@ -56,8 +56,9 @@ class SecondMoment:
             self._lower[start:stop, :stop] += product(x[:, start:stop], x[:, :stop], self._dtype)
 
     def total(self) -> Tensor:
-        """Only once: it reuses the sum's memory."""
-        return self._lower.tril_().add_(self._lower.tril(-1).T)
+        """Hands over the sum's memory, and starts again."""
+        lower, self._lower = self._lower, torch.zeros(0, 0)
+        return lower.tril_().add_(lower.tril(-1).T)
 
 
 class _Int16Matmul(torch.autograd.Function):

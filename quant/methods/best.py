@@ -54,9 +54,10 @@ class Refit:
         """The matrix that takes the inputs to the miss, shrunk to the share that would hold on other text.
 
         What the two halves of the text agree on is signal. The rest is chance, and fitting it would add noise.
+        This frees the sums, so it is called once.
         """
         root = torch.linalg.cholesky(damped_hessian)
-        first, second = (torch.linalg.solve_triangular(root, half, upper=False) for half in self._halves)
+        first, second = (torch.linalg.solve_triangular(root, self._halves.pop(), upper=False) for _ in range(2))
         both = first + second
         share = (4 * (first * second).sum() / both.square().sum().clamp_min(1e-30)).clamp(0, 1)
         return torch.linalg.solve_triangular(root.T, both * share, upper=True).T
@@ -114,13 +115,14 @@ def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool)
         groups = weight[rows].unflatten(1, (-1, specs[name].group_size or group.width))
         groups += change[rows].view(groups.shape) * groups.any(2, keepdim=True)  # what was pruned stays zero
     group.set_weight(weight)
+    del change
 
     column_sizes = torch.cat([task.sensitivity.row_effects(name) for name in group.linears]) @ weight.square()
     if any(map(has_group_scales, specs.values())):
         columns = Columns.pivoted(hessian, column_sizes)
         ratios = shared_by_heads(group, columns.pivots) / shared_by_heads(group, column_sizes)
         factors = fold(task, group, centred(ratios**EQUALIZING_EXPONENT))
-        hessian, columns = hessian / torch.outer(factors, factors), columns.scaled(factors)
+        hessian, columns = hessian.div_(factors).div_(factors[:, None]), columns.scaled(factors)
     else:
         rotated = RotatedInputs.of(hessian, column_sizes)
     for name, linear in group.linears.items():

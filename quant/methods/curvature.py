@@ -12,6 +12,7 @@ from nybble.quant.methods.trellis_rounding import RotatedInputs
 from nybble.quant.methods.two_sided import round_two_sided
 
 SCALE_ITERATIONS = 3
+ROUNDED_AT_ONCE = 2**25  # weights, of which rounding holds ten copies
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,13 @@ class Columns:
     @classmethod
     def pivoted(cls, hessian: Tensor, noise: Tensor) -> Self:
         order = pivoted_order(hessian, noise)
-        along, pivots = feedback(hessian[order][:, order])
+        along, pivots = feedback(hessian[order[:, None], order])
         return cls(order, along, pivots[order.argsort()])
 
     def scaled(self, factors: Tensor) -> "Columns":
         """For the weight's columns times `factors`."""
         ordered = factors[self.order]
-        return Columns(self.order, self.along * ordered[:, None] / ordered, self.pivots / factors.square())
+        return Columns(self.order, (self.along * ordered[:, None]).div_(ordered), self.pivots / factors.square())
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,20 @@ class Curvature:
         table: the levels, where they are not all the whole numbers between those.
         """
         assert self.columns
-        (num_blocks, height, _), width, columns = self.outputs.shape, weight.shape[1], self.columns.order
-        noise = grid[0].square().mean(1).view(num_blocks, height)
-        orders = [pivoted_order(*block) for block in zip(self.outputs, noise, strict=True)]
-        ordered = [block[order][:, order] for block, order in zip(self.outputs, orders, strict=True)]
-        down, _ = feedback(torch.stack(ordered))
-        rows = torch.cat([order + index * height for index, order in enumerate(orders)])
-        fields = grid[:, rows].index_select(2, columns // (width // grid.shape[2]))
-        blocks = weight[rows].index_select(1, columns).view(num_blocks, height, width)
-        levels = round_two_sided(blocks, fields.view(4, *blocks.shape), self.columns.along, down, table).flatten(0, 1)
-        return levels[rows.argsort()].index_select(1, columns.argsort())
+        columns, height, width = self.columns, self.outputs.shape[1], weight.shape[1]
+        groups, places = columns.order // (width // grid.shape[2]), columns.order.argsort()
+        noise = grid[0].square().mean(1).view(-1, height)
+        levels = torch.empty_like(weight)
+        for blocks in torch.arange(len(noise)).split(max(ROUNDED_AT_ONCE // (height * width), 1)):
+            orders = {index: pivoted_order(self.outputs[index], noise[index]) for index in blocks.tolist()}
+            down, _ = feedback(torch.stack([self.outputs[i][order[:, None], order] for i, order in orders.items()]))
+            rows = torch.cat([order + index * height for index, order in orders.items()])
+            values = weight[rows].index_select(1, columns.order).view(-1, height, width)
+            fields = grid[:, rows].index_select(2, groups).view(4, *values.shape)
+            levels[rows] = (
+                round_two_sided(values, fields, columns.along, down, table).flatten(0, 1).index_select(1, places)
+            )
+        return levels
 
     def scale_changes(self, error: Tensor, levels: Tensor) -> Tensor:
         """What to add to each scale, by conjugate gradients: the cost is quadratic in the scales.

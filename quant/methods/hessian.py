@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nybble.quant.calibration.layer import LinearGroup
 from nybble.quant.calibration.matmuls import SecondMoment
@@ -12,6 +13,7 @@ from nybble.quant.methods.task import Task
 LEAST_DAMPINGS = (0.02, 0.1, 0.5)  # a Hessian needs the first of these whose half makes it positive definite
 THIN_TEXT_DAMPING = 0.5
 PIVOT_ROUNDS = 12
+RANK_SAMPLE = 256  # columns
 
 
 def second_moment(batches: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
@@ -54,8 +56,11 @@ def _rank(hessian: Tensor, damping: float) -> int:
     factor, failure = torch.linalg.cholesky_ex(probe)
     if failure:
         return 0
-    unseen = torch.cholesky_inverse(factor).diagonal() @ (probe.diagonal() - hessian.diagonal())
-    return max(round(len(hessian) - float(unseen)), 1)
+    width, added = len(hessian), probe.diagonal() - hessian.diagonal()
+    sample = torch.linspace(0, width - 1, min(width, RANK_SAMPLE), device=hessian.device).round().long()
+    units = functional.one_hot(sample, width).T.to(factor.dtype)
+    unseen = torch.linalg.solve_triangular(factor, units, upper=False).square().sum(0) * added[sample]
+    return max(round(width * (1 - float(unseen.mean()))), 1)
 
 
 def feedback(hessians: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,9 +69,9 @@ def feedback(hessians: Tensor) -> tuple[Tensor, Tensor]:
     Entry i makes up for F[i, j] of the error of each earlier entry j. A pivot is the cost of an entry's own rounding,
     once the later entries have made up for what they can.
     """
-    upper = torch.linalg.cholesky(hessians.flip(-2, -1)).flip(-2, -1)
-    roots = upper.diagonal(0, -2, -1)
-    return (upper.mT / roots[..., None]).tril_(-1).contiguous(), roots.square()
+    lower = torch.linalg.cholesky(hessians.flip(-2, -1)).mT.flip(-2, -1)
+    roots = lower.diagonal(0, -2, -1).clone()
+    return lower.div_(roots[..., None]).tril_(-1).contiguous(), roots.square()
 
 
 def pivoted_order(hessian: Tensor, noise: Tensor) -> Tensor:

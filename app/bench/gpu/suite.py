@@ -205,9 +205,12 @@ class Suite:
         model = self._checkpoint("unquantized", self._scale.unquantized.config, is_quantized=False)
         limits: dict[str, Any] = {} if self._scale.is_timed else {"samples": 2, "seq_len": 16}
         device = self._backend.device.type
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         start_s = time.perf_counter()
         report = quantize(model, self._folder / "out", device=device, **limits)
-        yield {"method": report.method, "seconds": self._seconds_since(start_s)}
+        peak_gb = torch.cuda.max_memory_allocated() / 1e9 if device == "cuda" else None
+        yield {"method": report.method, "seconds": self._seconds_since(start_s), "peak_gb": peak_gb}
 
     @cached_property
     def _backend(self) -> TritonBackend:
