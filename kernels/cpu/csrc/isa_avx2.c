@@ -98,16 +98,19 @@ INLINE words look_up_bytes(words codebook, words quad) {
 }
 
 INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes) {
+    const int num_parts = 1 << num_planes;
     __m256i found[4];
-    UNROLLED for (int i = 0; i < 1 << num_planes; i++) {
+    UNROLLED for (int i = 0; i < num_parts; i++) {
         __m256i part = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(table + 16 * i)));
         found[i] = _mm256_shuffle_epi8(part, (__m256i)quad);
     }
     // Given the intrinsic, GCC adds a comparison wherever one mask serves twice.
-    UNROLLED for (int plane = 0; plane < num_planes; plane++)
-        UNROLLED for (int i = 0; i < (1 << num_planes) >> (plane + 1); i++)
+    UNROLLED for (int plane = 0; plane < num_planes; plane++) {
+        const int num_left = num_parts >> (plane + 1);
+        UNROLLED for (int i = 0; i < num_left; i++)
             __asm__("vpblendvb %3, %2, %1, %0"
                     : "=x"(found[i]) : "x"(found[2 * i]), "x"(found[2 * i + 1]), "x"(planes[plane] << (7 - bit)));
+    }
     return (words)found[0];
 }
 

@@ -58,14 +58,16 @@ INLINE words look_up_bytes(words codebook, words quad) {
 }
 
 INLINE words look_up_wide(const uint8_t *table, words quad, const words *planes, const int bit, const int num_planes) {
+    const int num_parts = 1 << num_planes;
     __m512i found[4];
-    UNROLLED for (int i = 0; i < 1 << num_planes; i++) {
+    UNROLLED for (int i = 0; i < num_parts; i++) {
         __m512i part = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)(table + 16 * i)));
         found[i] = _mm512_shuffle_epi8(part, (__m512i)quad);
     }
     UNROLLED for (int plane = 0; plane < num_planes; plane++) {
         uint64_t is_set = _mm512_test_epi8_mask((__m512i)planes[plane], (__m512i)splat_word(0x01010101u << bit));
-        UNROLLED for (int i = 0; i < (1 << num_planes) >> (plane + 1); i++)
+        const int num_left = num_parts >> (plane + 1);
+        UNROLLED for (int i = 0; i < num_left; i++)
             found[i] = _mm512_mask_mov_epi8(found[2 * i], is_set, found[2 * i + 1]);
     }
     return (words)found[0];
