@@ -34,7 +34,7 @@ def source_loss(source: SourceModel) -> str | None:
     if not source.format:
         return None
     error = _rounding_error(source)
-    how_much = f"Its rounding changed the quantized weights by about {error:.1%} or more. " if error else ""
+    how_much = f"Going by a sample's step sizes, its rounding changed weights by about {error:.1%}. " if error else ""
     return (
         f"The source is already quantized: {_types(source)}, at {source.size().bits_per_weight:.2f} bits per weight. "
         f"{how_much}That stays lost, and this result's error adds to it. The figures compare with the source and not "
