@@ -20,6 +20,7 @@ from nybble.kernels.triton.trellis_unpacking import LEVEL_UNIT
 from nybble.kernels.weights import (
     CodebookWeight,
     DenseWeight,
+    Kind,
     QuantizedWeight,
     TrellisWeight,
     Weight,
@@ -37,7 +38,7 @@ GPU_SLICE_ELEMENTS = 2**23  # in smaller slices, packing would wait for its laun
 class TritonLayout(NamedTuple):
     """How a weight is stored. Kernels take it as one compile-time constant."""
 
-    kind: str
+    kind: Kind
     bits: int
     num_rows: int
     num_inputs: int

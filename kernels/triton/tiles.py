@@ -125,7 +125,8 @@ def linear_tile(layout: TritonLayout, num_tokens: int, input_bytes: int, gpu: Gp
     # These keep each K-tile's product beside the running sum, and the largest tile has registers for only one of them.
     two_accumulators = input_bytes == 1 and (layout.kind == "fp8" or not layout.scale_per_row)
     is_gguf = layout.num_super_blocks > 0 or layout.zero_point in ("middle", "offset")
-    fits_largest = not two_accumulators and not (is_gguf and layout.via_float16)
+    is_trellis = layout.kind == "trellis"  # rotating the outputs takes a second sum too
+    fits_largest = not two_accumulators and not is_trellis and not (is_gguf and layout.via_float16)
     if input_bytes == 4 or (gpu.is_amd and num_tokens <= 16):
         tile = LinearTile(16, 64, 4, 2, _count_splits(layout, count_tiles(16, 64), 2 * gpu.num_multiprocessors, 8))
     elif gpu.is_amd:
@@ -134,7 +135,7 @@ def linear_tile(layout: TritonLayout, num_tokens: int, input_bytes: int, gpu: Gp
     elif num_tokens <= 16:
         splits = _count_splits(layout, count_tiles(16, 128), 3.4 * gpu.num_multiprocessors, 8)
         tile = LinearTile(round_up(num_tokens, 8), 128, 4, 3, splits, scale_first=layout.group < layout.tile_k)
-    elif (is_gguf or layout.kind == "trellis") and gpu.capability not in (90, 100):  # with four warps these would spill
+    elif (is_gguf or is_trellis) and gpu.capability not in (90, 100):  # with four warps these would spill
         splits = _count_splits(layout, count_tiles(64, 128), 2 * gpu.num_multiprocessors, 4) if num_tokens <= 128 else 1
         tile = LinearTile(64, 128, 8, 3, splits)
     elif num_tokens <= 128:

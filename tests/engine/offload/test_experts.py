@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 
-from nybble import LoRARequest, SamplingParams
+from nybble import LLM, LoRARequest, SamplingParams
 from nybble.engine.offload.costs import MissCosts
 from nybble.engine.offload.slots import SlotTable
 from nybble.kernels.checks import OpChecker
@@ -18,7 +18,8 @@ from tests.engine.offload.conftest import EXPERT_BYTES, MOE, offload_of, offload
 from tests.heads.published import write_mtp
 from tests.models.configs import write_family
 from tests.models.gguf.converting import convert, random_blocks
-from tests.tiny import oracle_greedy, oracle_logits, random_tokens, relative_error, tokens_of, write_tiny
+from tests.quant.quantizing import run
+from tests.tiny import EXACT, oracle_greedy, oracle_logits, random_tokens, relative_error, tokens_of, write_tiny
 
 HALF = 16 * EXPERT_BYTES
 COUNTERS = ("num_expert_hits", "num_cpu_experts", "num_streamed_experts", "num_expert_evictions")
@@ -63,6 +64,19 @@ def test_on_triton_padded_steps_replay_graphs_that_are_cut(moe):
     stats = llm.stats()
     assert_went_every_way(stats)
     assert stats["num_replayed_steps"] >= 4 and stats["num_padded_rows"] > 0
+
+
+@pytest.mark.long
+def test_trellis_experts_on_triton_beside_an_adapter(tmp_path):
+    sizes = {"num_hidden_layers": 2, "num_experts": 3, "moe_intermediate_size": 64, "head_dim": 32}
+    base = write_tiny(tmp_path / "base", "qwen3_moe", **MOE | sizes)
+    write_lora(tmp_path / "adapter", base, targets=("q_proj", "o_proj"))
+    run(base, coded := tmp_path / "coded", format="trellis", method="rtn", bits=3, samples=1)
+    llm, whole = offloaded(coded, 10**4, backend="triton", enable_lora=True), LLM(coded, **EXACT, enable_lora=True)
+    prompt, adapter = random_tokens(2), LoRARequest("a", 1, tmp_path / "adapter")
+    assert relative_error(*(model.logits(prompt, lora_request=adapter) for model in (llm, whole))) < 1e-4
+    assert tokens_of(llm.generate([prompt], greedy(4))) == tokens_of(whole.generate([prompt], greedy(4)))
+    assert llm.stats()["num_replayed_steps"] > 0 and llm.stats()["num_expert_misses"] > 0
 
 
 @pytest.mark.long

@@ -15,11 +15,9 @@ from nybble.kernels.triton.fusion import GemmInput
 from nybble.kernels.triton.tuned import weight_key
 from tests.kernels.inputs import ROUNDING, activations, make_batch, tensor_bytes, trellis_weight, worst_row_error
 
-BITS = [2, 3, 4]
-
 
 @pytest.mark.parametrize("width", [192, 256])
-@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("bits", [2, 3, 4])
 def test_packing_keeps_the_size_and_the_start_up_check_reads_it_back(backend_as, bits, width):
     backend, (weight, matrix) = backend_as("sm_80"), trellis_weight(128, width, bits)
     packed = backend.pack(weight)
