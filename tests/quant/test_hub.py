@@ -16,6 +16,7 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from nybble import LLM, CheckpointError
 from nybble.app.inspection import inspect_model
+from nybble.display import watching_load
 from nybble.engine.options import EngineOptions
 from nybble.models.checkpoint.hub import HubSource
 from nybble.models.checkpoint.source import open_source
@@ -102,6 +103,15 @@ def test_a_model_downloads_once_and_then_needs_no_network(tiny, hub, tmp_path):
     assert not hub.seen
     assert relative_error(llm.logits([5, 6]), oracle_logits(tiny, [5, 6])) < 1e-5
     assert llm.chat([{"role": "user", "content": "Hi"}])[0].outputs[0].token_ids
+
+
+def test_a_download_at_start_up_says_how_far_it_is(hub, monkeypatch):
+    monkeypatch.setattr("nybble.models.checkpoint.hub.ANNOUNCED_BYTES", 10**5)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 2**15)
+    with watching_load((told := []).append):
+        LLM("org/tiny", **EXACT)
+    fractions = [fraction for activity, fraction in told if activity == "Downloading model.safetensors"]
+    assert fractions == sorted(fractions) and (fractions[0], fractions[-1]) == (0, 1) and len(fractions) > 4
 
 
 def cache_by_name(folder, without=(), absent=()):

@@ -3,6 +3,7 @@
 (() => {
   const SETTLE_MS = 3000; // Gradio reloads the page within 2 s of a reconnection, which would stop a new answer
   const MAX_TRIES = 3;
+  const MAX_CHARACTERS = 1e6; // as in room.py. Much more would not fit the browser's storage
   const { make, attachments } = nybble;
   const ids = ["composer", "outbox", "refusals", "send", "stop"];
   const [form, list, refusals, sendButton, stopButton] = ids.map((id) => document.getElementById(id));
@@ -16,6 +17,7 @@
   let awayAt = -Infinity;
 
   const isAway = () => performance.now() < awayAt + SETTLE_MS;
+  const isTooLong = () => box.value.length > MAX_CHARACTERS && [...box.value].length > MAX_CHARACTERS;
   const hasText = () => !!(box.value.trim() || attachments.get().length);
 
   const waitingFor = () => {
@@ -39,7 +41,7 @@
     if (hadFocus && document.activeElement.hidden) (isAnswering ? stopButton : sendButton).focus();
     // After a reload, an upload that was under way counts as refused.
     const withoutPreviews = (message) => ({ ...message, files: message.files.map(({ id, name }) => ({ id, name, refusal: !id })) });
-    kept.set({ text: box.value, outbox: outbox.map(withoutPreviews) });
+    kept.set({ text: isTooLong() ? "" : box.value, outbox: outbox.map(withoutPreviews) });
   };
 
   const showWait = () => list.querySelectorAll("span").forEach((note) => (note.textContent = waitingFor()));
@@ -85,10 +87,11 @@
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     if (!hasText()) return;
+    nybble.clearRefusals();
+    if (isTooLong()) return nybble.refuse(`A message may have ${MAX_CHARACTERS.toLocaleString("en")} characters.`);
     outbox.push({ id: nybble.randomHex(16), text: box.value, files: attachments.get(), tries: 0 });
     box.value = "";
     attachments.set([]);
-    nybble.clearRefusals();
     sendNext();
     show();
   });

@@ -205,7 +205,7 @@ def test_tags_stay_text_reasoning_is_folded_and_a_copy_is_the_original(person):
     )
     expect(person.answers.locator(".katex annotation")).to_have_text(["x^2 < y", "a - b"])
     expect(page.get_by_text(REASONING)).to_be_hidden()
-    page.get_by_text("Thought").click()
+    page.locator("#history").get_by_text("Thought").click()
     expect(page.get_by_text(REASONING)).to_be_visible()
     assert [person.copied(0), person.copied(1)] == [message, RECITED]
     assert page.evaluate("window.ran") is None and not page.locator("#history .message img").count()
@@ -306,16 +306,16 @@ def test_a_picked_model_is_loaded_and_thinks_as_it_is_told(person):
     for place in (person.status, person.footers):
         expect(place).to_contain_text(re.compile("Starting the engine|Loading the weights|Warming up"))
     person.wait_for_answer(1)
-    expect(page.get_by_text("Thought")).to_have_count(1)
+    expect(page.locator("#history").get_by_text("Thought")).to_have_count(1)
     thinking.select_option("off")
     for text in ("Think", f"{CUE}, for which the template has no switch"):
         person.press("New chat")
         expect(person.messages).to_have_count(0)
         say(person, text)
-        assert person.copied(-1) == RECITED and not page.get_by_text("Thought").count()
+        assert person.copied(-1) == RECITED and not page.locator("#history").get_by_text("Thought").count()
     thinking.select_option("on")
     page.get_by_label("Retry").click()
-    page.get_by_text("Thought").click()
+    page.locator("#history").get_by_text("Thought").click()
     expect(page.get_by_text(REASONING)).to_be_visible()
     thinking.select_option("auto")
 
@@ -546,7 +546,7 @@ def test_the_keyboard_alone_chats_and_reaches_every_tab(person):
 def test_every_tab_fits_and_axe_finds_nothing_serious(person, size):
     page, faults = person.page, {}
     say(person, f"{CUE} it")
-    page.get_by_text("Thought").click()
+    page.locator("#history").get_by_text("Thought").click()
     person.give("drop", "a.txt", "text/plain", b"A line")
     say(person, "7" * CONTEXT)
     page.set_viewport_size(SIZES[size])
