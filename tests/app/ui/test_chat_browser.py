@@ -545,6 +545,7 @@ def test_the_keyboard_alone_chats_and_reaches_every_tab(person):
 @pytest.mark.parametrize("size", SIZES)
 def test_every_tab_fits_and_axe_finds_nothing_serious(person, size):
     page, faults = person.page, {}
+    assert not person.accessibility_faults()  # of an empty chat
     say(person, f"{CUE} it")
     page.locator("#history").get_by_text("Thought").click()
     person.give("drop", "a.txt", "text/plain", b"A line")
