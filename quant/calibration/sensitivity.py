@@ -39,11 +39,8 @@ class Sensitivity:
 
     def row_effects(self, name: str) -> Tensor:
         """The mean squared gradient of each output."""
-        return (
-            self.covariances[name].diagonal(0, 1, 2).flatten()
-            * self.token_weights[name].mean()
-            / len(self.token_weights[name])
-        )
+        shares = self.covariances[name].diagonal(0, 1, 2).flatten()
+        return shares / shares.sum().clamp_min(1e-30) * self.token_weights[name].mean()
 
     def extended(self, inputs: Stream[State], stride: int) -> Self:
         """To all of the layer's `inputs`, if only one batch in `stride` was measured.
@@ -58,11 +55,7 @@ class Sensitivity:
         predict = _regression(torch.cat([*map(_features, inputs.every(stride))]), logs)
         known = iter(measured.split(sizes[::stride]))
         parts = [predict(_features(state)).exp() if i % stride else next(known) for i, state in enumerate(inputs)]
-        return replace(
-            self,
-            covariances={name: sums * (sum(sizes) / len(measured)) for name, sums in self.covariances.items()},
-            token_weights=dict(zip(self.token_weights, torch.cat(parts).T, strict=True)),
-        )
+        return replace(self, token_weights=dict(zip(self.token_weights, torch.cat(parts).T, strict=True)))
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"{kind}/{name}": tensor for kind, named in vars(self).items() for name, tensor in named.items()}

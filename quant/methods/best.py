@@ -26,7 +26,9 @@ from nybble.quant.methods.trellis_rounding import RotatedInputs
 # Chosen on SmolLM2-135M with WikiText-2's validation text. Each leans towards caution: the error on the calibration
 # text is about half of that on other text.
 INPUT_DAMPING = 0.1
-OUTPUT_DAMPING = 0.4
+OUTPUT_DAMPING = 0.2
+TOKENS_PER_DIMENSION = 20  # with fewer, a Hessian is noisier, and its damping rises in proportion
+MAX_DAMPING_RISE = 3.5
 TOKEN_EXPONENT = 0.7
 EQUALIZING_EXPONENT = 0.2  # a quarter would be best if a group's range followed its mean square
 
@@ -101,11 +103,16 @@ def _token_weights(task: Task, group: LinearGroup) -> Tensor:
     return (effects / effects.mean().clamp_min(1e-30)).clamp_min(1e-3) ** TOKEN_EXPONENT
 
 
+def _damping_rise(width: int, num_tokens: float) -> float:
+    return min(max(TOKENS_PER_DIMENSION * width / max(num_tokens, 1), 1), MAX_DAMPING_RISE)
+
+
 def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool) -> Tensor:
     """Returns the factors that the group's inputs are divided by from now on."""
     specs, weight = task.specs_of(group), group.weight()
     factors, columns, rotated = torch.ones_like(weight[0]), None, None
-    hessian = conditioned(task, group, refit.hessian.total(), INPUT_DAMPING)
+    damping = INPUT_DAMPING * _damping_rise(group.width, sum(task.rough.batch_tokens))
+    hessian = conditioned(task, group, refit.hessian.total(), damping)
     if hessian is None:
         round_group(task, group)
         return factors
@@ -126,7 +133,9 @@ def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool)
     else:
         rotated = RotatedInputs.of(hessian, column_sizes)
     for name, linear in group.linears.items():
-        outputs = damped(task.sensitivity.covariances[name], OUTPUT_DAMPING)
+        covariances = task.sensitivity.covariances[name]
+        num_tokens = float(covariances.diagonal(0, 1, 2).sum())  # each added a direction of length one
+        outputs = damped(covariances, OUTPUT_DAMPING * _damping_rise(covariances.shape[1], num_tokens))
         curvature = Curvature(hessian, outputs, linear.matmul_dtype, columns, rotated)
         task.commit(name, round_calibrated(linear.weight, specs[name], curvature))
     return factors

@@ -69,6 +69,7 @@ class Curvature:
         assert self.columns
         columns, height, width = self.columns, self.outputs.shape[1], weight.shape[1]
         groups, places = columns.order // (width // grid.shape[2]), columns.order.argsort()
+        pivots = columns.pivots[columns.order]
         noise = grid[0].square().mean(1).view(-1, height)
         levels = torch.empty_like(weight)
         for blocks in torch.arange(len(noise)).split(max(ROUNDED_AT_ONCE // (height * width), 1)):
@@ -78,7 +79,9 @@ class Curvature:
             values = weight[rows].index_select(1, columns.order).view(-1, height, width)
             fields = grid[:, rows].index_select(2, groups).view(4, *values.shape)
             levels[rows] = (
-                round_two_sided(values, fields, columns.along, down, table).flatten(0, 1).index_select(1, places)
+                round_two_sided(values, fields, columns.along, down, pivots, table)
+                .flatten(0, 1)
+                .index_select(1, places)
             )
         return levels
 

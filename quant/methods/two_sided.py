@@ -11,18 +11,22 @@ from torch.nn import functional
 from nybble.kernels.cpu import rounding
 from nybble.kernels.cpu.library import is_built
 
+NUM_BEAMS = 16  # along each row of a tile, in C
 TORCH_TILE = 16  # a tile's work grows with the fourth power of this, and the number of steps does not depend on it
 
 
-def round_two_sided(weight: Tensor, grid: Tensor, along: Tensor, down: Tensor, table: Tensor | None = None) -> Tensor:
+def round_two_sided(
+    weight: Tensor, grid: Tensor, along: Tensor, down: Tensor, pivots: Tensor, table: Tensor | None = None
+) -> Tensor:
     """The levels of `weight` [blocks, M, K], whose blocks of rows pass no error to each other.
 
     grid: [4, blocks, M, K], `Grid.per_group` for each entry.
     along: [K, K], down: [blocks, M, M], strictly lower triangular.
+    pivots: [K], those of `along`.
     table: the levels in rising order, where they are not the whole numbers within the grid's bounds.
     """
     in_c = weight.is_cpu and is_built()
-    size, round_tiles = (rounding.TILE, rounding.round_tiles) if in_c else (TORCH_TILE, _round_tiles)
+    size = rounding.TILE if in_c else TORCH_TILE
     num_blocks, num_rows, width = weight.shape
     weight, grid, along, down = (_whole_tiles(matrices, size) for matrices in (weight, grid, along, down))
     tall, wide = weight.shape[1] // size, weight.shape[2] // size
@@ -30,6 +34,7 @@ def round_two_sided(weight: Tensor, grid: Tensor, along: Tensor, down: Tensor, t
     levels = weight.new_empty(num_blocks, tall, size, wide, size)
     # As tile rows rise along an anti-diagonal, tile columns fall. Listing columns last to first makes both slices.
     along_own, down_own = _diagonal_tiles(along, size).flip(0), _diagonal_tiles(down, size).transpose(0, 1)
+    pivots = functional.pad(pivots, (0, -width % size)).view(wide, 1, size).expand(-1, num_blocks, -1)
     along = along.view(wide, size, -1).flip(0)
     down = down.view(num_blocks, tall, size, -1).transpose(0, 1).contiguous()
     errors = weight.new_zeros(tall, num_blocks * size, wide, size)  # E
@@ -44,7 +49,11 @@ def round_two_sided(weight: Tensor, grid: Tensor, along: Tensor, down: Tensor, t
         from_above = down[rows, ..., : stop * size] @ carried[flipped, :, :stop].flatten(2, 3)
         own = torch.stack([field[:, i, :, j] for field in tiles])  # [5, tiles, blocks, size, size]
         left, right = down_own[rows], along_own[flipped, None].expand(-1, num_blocks, -1, -1)
-        chosen = round_tiles(own, own[0] + from_above + left @ from_left, left, right, table)
+        wanted = own[0] + from_above + left @ from_left
+        if in_c:
+            chosen = rounding.round_tiles(own, wanted, left, right, pivots[j], table, NUM_BEAMS)
+        else:
+            chosen = _round_tiles(own, wanted, left, right, table)
         error = own[0] - chosen * own[1]
         levels[:, i, :, j], errors[i, :, j] = chosen, error.flatten(1, 2)
         carried[wide - 1 - j, :, i] = from_left + error @ right.mT

@@ -71,6 +71,7 @@ def test_gptq_is_optimal_brain_quantization_in_a_fixed_order():
 @pytest.mark.parametrize("table", [None, torch.tensor([-9.0, -5, -2, 0.5, 1, 3, 8])], ids=["whole", "table"])
 @pytest.mark.parametrize(("num_blocks", "height", "width"), [(1, 1, 8), (2, 18, 24), (1, 67, 8), (1, 5, 72)])
 def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height, width, table, in_c, monkeypatch):
+    monkeypatch.setattr(two_sided, "NUM_BEAMS", 1)
     if not in_c:
         monkeypatch.setattr(two_sided, "is_built", lambda: False)
     weight, inputs = torch.randn(num_blocks, height, width), covariance(width)
@@ -88,8 +89,24 @@ def test_two_sided_rounding_is_gptq_on_the_kronecker_product(num_blocks, height,
                 rounded = values[(values - flat[k]).abs().argmin()]
             flat -= (flat[k] - rounded) * upper[k] / upper[k, k]
     fields = grid.per_group().repeat_interleave(8, 2).view(4, *weight.shape)
-    levels = round_two_sided(weight, fields, feedback(inputs)[0], feedback(outputs)[0], table)
+    along, pivots = feedback(inputs)
+    levels = round_two_sided(weight, fields, along, feedback(outputs)[0], pivots, table)
     torch.testing.assert_close(grid.values(levels.flatten(0, 1)), expected.view(-1, width).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("table", [None, torch.tensor([-9.0, -5, -2, 0.5, 1, 3, 8])], ids=["whole", "table"])
+def test_beams_find_levels_that_cost_less(table, monkeypatch):
+    weight, inputs = torch.randn(1, 70, 136), covariance(136)
+    grid, (along, pivots), costs = full_grid(weight[0], SPEC), feedback(inputs), []
+    fields = grid.per_group().repeat_interleave(8, 2)[:, None]
+    for num_beams in (two_sided.NUM_BEAMS, 1):
+        monkeypatch.setattr(two_sided, "NUM_BEAMS", num_beams)
+        [levels] = round_two_sided(weight, fields, along, torch.zeros(1, 70, 70), pivots, table)
+        codes = levels + grid.zeros[..., 0].repeat_interleave(8, 1)
+        assert (torch.isin(codes, torch.arange(16)) if table is None else torch.isin(levels, table)).all()
+        error = weight[0] - grid.values(levels)
+        costs.append((error @ inputs * error).sum())
+    assert costs[0] < 0.95 * costs[1]
 
 
 def test_solved_scales_come_near_the_least_squares_optimum():
