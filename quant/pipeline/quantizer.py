@@ -34,6 +34,7 @@ from nybble.quant.pipeline.disk import disk_bytes
 from nybble.quant.pipeline.file_destination import FileDestination
 from nybble.quant.pipeline.formats import open_format
 from nybble.quant.pipeline.gguf_plan import check_family
+from nybble.quant.pipeline.measuring_time import measuring_seconds
 from nybble.quant.pipeline.model_card import source_name
 from nybble.quant.pipeline.options import (
     BUNDLED_KEYWORD,
@@ -153,7 +154,8 @@ class Quantizer:
         yield Step("write", "Writing the weights", WRITING_COST * (count + head_in_layers), self._write, spent)
         # Two float32 passes over the held-back text, each worth three of the others.
         measuring_cost = 6 * self.text.held_back.num_tokens * (count + head_in_layers)
-        yield Step("measure", "Measuring the result", measuring_cost, self._measure)
+        expected_s = measuring_seconds(self.model, self.text.held_back.num_tokens)
+        yield Step("measure", "Measuring the result", measuring_cost, self._measure, expected_s=expected_s)
 
     def _forward(self, index: int) -> None:
         stream = self._load_sample("input", index)

@@ -17,6 +17,8 @@ from nybble.quant.pipeline.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
+MAX_WARM_UP_S = 30  # a process's first step also pays for imports and cold caches, so it is timed only if it is long
+
 
 @dataclass(frozen=True)
 class Step:
@@ -25,6 +27,7 @@ class Step:
     cost: float  # in forward passes of one token through one layer
     run: Callable[[], None]
     spent: Sequence[str] = ()  # files that no later step reads
+    expected_s: float | None = None  # of one that is too unlike the others to go by their pace
 
 
 class Pace:
@@ -33,17 +36,22 @@ class Pace:
     def __init__(self) -> None:
         self._costs: dict[str, float] = defaultdict(float)
         self._seconds: dict[str, float] = defaultdict(float)
+        self._is_warm = False
 
     def record(self, kind: str, cost: float, seconds: float) -> None:
-        self._costs[kind] += cost
-        self._seconds[kind] += seconds
+        if self._is_warm or seconds > MAX_WARM_UP_S:
+            self._costs[kind] += cost
+            self._seconds[kind] += seconds
+        self._is_warm = True
 
-    def seconds_for(self, steps: Sequence[tuple[str, float]]) -> float | None:
-        if not self._costs:
+    def seconds_for(self, steps: Sequence[Step]) -> float | None:
+        paced = [step for step in steps if step.expected_s is None]
+        if paced and not self._costs:
             return None
-        overall = sum(self._seconds.values()) / sum(self._costs.values())
+        overall = sum(self._seconds.values()) / (sum(self._costs.values()) or 1)
         paces = {kind: self._seconds[kind] / cost for kind, cost in self._costs.items()}
-        return sum(cost * paces.get(kind, overall) for kind, cost in steps)
+        expected_s = sum(step.expected_s or 0 for step in steps)
+        return expected_s + sum(step.cost * paces.get(step.kind, overall) for step in paced)
 
 
 def run_steps(steps: Sequence[Step], workspace: Workspace, on_progress: OnProgress) -> None:
@@ -56,8 +64,8 @@ def run_steps(steps: Sequence[Step], workspace: Workspace, on_progress: OnProgre
     total = sum(step.cost for step in steps)
     for number, step in enumerate(steps):
         if number >= num_done:
-            left = [(later.kind, later.cost) for later in steps[number:]]
-            on_progress(Progress(step.activity, 1 - sum(cost for _, cost in left) / total, pace.seconds_for(left)))
+            left = steps[number:]
+            on_progress(Progress(step.activity, 1 - sum(later.cost for later in left) / total, pace.seconds_for(left)))
             start = time.monotonic()
             with torch.no_grad():
                 _run_explained(step)

@@ -8,12 +8,14 @@ import subprocess
 import sys
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nybble import LLM, CheckpointError, OptionError
-from nybble.quant.pipeline.steps import Pace
+from nybble.quant.pipeline.steps import Pace, Step, run_steps
+from nybble.quant.pipeline.workspace import Workspace
 from tests.quant.quantizing import TEXT, WIDE, run, same_tensors, write_jsonl
 from tests.tiny import EXACT, copy_of, edit_tensors, write_tiny
 
@@ -141,7 +143,7 @@ def test_progress_rises_and_tells_the_time_left(source, tmp_path):
     run(source, tmp_path / "out", on_progress=seen.append)
     fractions = [now.fraction for now in seen]
     assert fractions == sorted(set(fractions)) and fractions[0] == 0 and fractions[-1] < 1
-    assert seen[0].seconds_left is None and all(now.seconds_left > 0 for now in seen[1:])
+    assert seen[1].seconds_left is None and all(now.seconds_left > 0 for now in seen[2:])
 
 
 def test_rounding_has_its_share_of_the_progress_when_there_is_no_calibration(source, tmp_path):
@@ -153,9 +155,26 @@ def test_rounding_has_its_share_of_the_progress_when_there_is_no_calibration(sou
 
 def test_each_kind_of_step_keeps_its_own_pace():
     pace = Pace()
-    pace.record("forward", cost=1, seconds=1)
-    pace.record("backward", cost=3, seconds=11)
-    assert pace.seconds_for([("forward", 1), ("backward", 3), ("not run yet", 2)]) == pytest.approx(1 + 11 + 2 * 3)
+    for kind, cost, seconds in [("forward", 1, 9), ("forward", 1, 1), ("backward", 3, 11)]:
+        pace.record(kind, cost, seconds)
+    left = [Step(kind, "", cost, print) for kind, cost in [("forward", 1), ("backward", 3), ("not run yet", 2)]]
+    assert pace.seconds_for(left) == pytest.approx(1 + 11 + 2 * 3)
+
+
+@pytest.mark.parametrize("num_done", [0, 12, 29, 31])
+def test_a_resumed_quick_run_tells_the_time_left_within_a_factor_of_two(tmp_path, monkeypatch, num_done):
+    """Its first step is slow, and rounding tells nothing of the pace of measuring."""
+    clock, seen, warm_up = [0.0], [], [12.0]
+
+    def step(kind, cost, seconds, **more):
+        return Step(kind, kind, cost, lambda: clock.append(clock[-1] + seconds + (warm_up or [0]).pop()), **more)
+
+    monkeypatch.setattr("nybble.quant.pipeline.steps.time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    steps = [*[step("layer", 1500, 2)] * 30, step("write", 19000, 5), step("measure", 467000, 150, expected_s=120)]
+    (workspace := Workspace(tmp_path)).write_json("state", {"num_done": num_done})
+    run_steps(steps, workspace, lambda now: seen.append((clock[-1], now.seconds_left)))
+    ratios = [left_s / (clock[-1] - at_s) for at_s, left_s in seen if left_s is not None]
+    assert len(ratios) >= max(len(seen) - 2, 1) and all(0.5 < ratio < 2 for ratio in ratios)
 
 
 @pytest.mark.parametrize("target", ["model", "notes", "notes/diary.txt", "link", "other"])
