@@ -13,11 +13,12 @@ from pathlib import Path
 from nybble.app.hosting.inventory import is_for_nybble, models_in
 from nybble.display import format_names
 from nybble.errors import CheckpointError, RequestError
-from nybble.models.checkpoint.file_names import gguf_parts
+from nybble.models.checkpoint.file_names import companion_name, gguf_parts
 from nybble.models.checkpoint.gguf_choice import files_tagged, gguf_models, has_transformers_model, is_gguf_name, tag_of
 from nybble.models.checkpoint.hub_cache import MAIN, CachedRepo, Folder, cached_repos, split_hub_name
 from nybble.models.checkpoint.ollama import find_manifest, stores
 from nybble.quant.cache_folders import folders_of
+from nybble.quant.pipeline.options import GGUF_COMPANIONS
 from nybble.user_folders import expand_user
 
 # Of no use without a model, such as its mmproj file. They go if the name is the repository's own.
@@ -100,6 +101,7 @@ def _from_models_folder(name: str, models_dir: Path | None) -> Removal | None:
         if models_dir and (name.removesuffix("/") == stored_name or expand_user(name).absolute() == path):
             others = [part for other in models.values() if other != path for part in _parts_of(other)]
             paths = [entry for part in _parts_of(path) for entry in _sparing(part, others)]
+            paths += _companions_of(path)
             paths = _with_emptied_folders(paths, models_dir) if paths else []
             return Removal(stored_name, path, models_dir, paths, folders_of(str(path)))
     return None
@@ -107,6 +109,17 @@ def _from_models_folder(name: str, models_dir: Path | None) -> Removal | None:
 
 def _parts_of(model: Path) -> list[Path]:
     return [path for path in map(model.with_name, gguf_parts(model.name)) if os.path.lexists(path)]
+
+
+def _companions_of(model: Path) -> list[Path]:
+    """What `nybble quantize` wrote beside a GGUF file. A Modelfile with no report may be somebody's own."""
+    paths = [model.with_name(companion_name(model.name, file_name)) for file_name in GGUF_COMPANIONS]
+    if not is_gguf_name(model.name) or not os.path.isfile(paths[0]):  # noqa: PTH113
+        return []
+    with suppress(OSError, UnicodeError):
+        if f"FROM ./{model.name}" in (first := model.with_name("Modelfile")).read_text("utf-8").splitlines():
+            paths.append(first)
+    return list(filter(os.path.lexists, paths))
 
 
 def _sparing(path: Path, kept: Sequence[Path]) -> list[Path]:

@@ -13,6 +13,7 @@ from nybble.app.ui.models.sizes import SizeEstimator
 from nybble.app.ui.models.switch import Switch
 from nybble.app.ui.monitor.history import History
 from nybble.app.ui.quantize.jobs import QuantizeJobs
+from nybble.app.ui.quantize.uploads import Uploads
 from nybble.errors import RequestError
 
 
@@ -27,6 +28,7 @@ class Services:
         self.downloads = Downloads(catalog.entry("", "").options, self.sizes)
         self.jobs = QuantizeJobs(catalog.models_dir, self.library)
         self.chats = ChatRoom(manager, ChatStore(catalog.models_dir), Picker(manager, self.library, self.switch))
+        self.uploads = Uploads(may_manage)
         self.attachments = Attachments(manager)
         self.comparisons: dict[str | None, Background] = {}  # by the session that watches it
         self.history = History(manager)

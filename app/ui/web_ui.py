@@ -24,6 +24,7 @@ def mount_web_ui(app: FastAPI, manager: ModelManager, may_manage: bool) -> None:
     services = Services(manager, may_manage)
     app.add_route("/attach", services.attachments.upload, methods=["POST"])
     app.add_route("/ui/models", services.chats.picker.choices)
+    app.add_route("/attach/calibration", services.uploads.receive, methods=["POST"])
     gr.mount_gradio_app(
         app,
         _build(services),

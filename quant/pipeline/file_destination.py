@@ -6,10 +6,8 @@ from pathlib import Path
 
 from nybble.errors import OptionError
 from nybble.models.checkpoint.file_names import companion_name, gguf_parts
-from nybble.quant.calibration.seen import SEEN_FILE
-from nybble.quant.folded_scales import SCALES_FILE
 from nybble.quant.gguf.generation import MODELFILE
-from nybble.quant.pipeline.options import REPORT_FILE
+from nybble.quant.pipeline.options import GGUF_COMPANIONS
 from nybble.quant.pipeline.workspace import Destination
 
 log = logging.getLogger(__name__)
@@ -24,7 +22,7 @@ class FileDestination(Destination):
             raise OptionError(f"{name} is named as a part of a split model, and nybble writes one file. Rename it.")
         if not name.isprintable() or '"' in name:
             raise OptionError(f"A Modelfile cannot name {name!r}. Leave quotes and control characters out.")
-        for file_name in (WORKING_NAME, REPORT_FILE, SEEN_FILE, SCALES_FILE, MODELFILE):
+        for file_name in (WORKING_NAME, *GGUF_COMPANIONS):
             if os.path.lexists(place := self._place_of(file_name)):
                 raise OptionError(
                     f"{place} already exists, and nybble overwrites nothing. Move it, or give the output another name."

@@ -8,7 +8,8 @@ from nybble.app.hosting.hosted import COUNTERS, HostedModel
 from nybble.app.hosting.library import short_name
 from nybble.app.ui.formatting import format_duration, format_precision
 from nybble.app.ui.markup import Html, badge, joined, note, row, tag, tiles
-from nybble.app.ui.monitor.history import History
+from nybble.app.ui.monitor.history import NUM_SAMPLES, SAMPLE_S, History
+from nybble.app.ui.plot import line_plot
 from nybble.display import format_bytes, format_count
 from nybble.engine.block_pool import CACHED, FREE, SHARED, USED
 
@@ -79,6 +80,20 @@ def resident_row(hosted: HostedModel, is_current: bool, history: History) -> Htm
     )
     badges = badge("Serving", "good") if is_current else None, tag("span.ny-dim", about)
     return row(short_name(stats["model"]), badges, tag("dl.ny-facts", drawn), None)
+
+
+def plots(history: History) -> Html:
+    span = -SAMPLE_S * (NUM_SAMPLES - 1), 0
+    recent = [sample for sample in history.samples if history.ago(sample) >= span[0]]
+    speeds = {"tokens/s": [(ago, rate) for ago, rate in history.rates("num_generated_tokens") if ago >= span[0]]}
+    requests = {
+        "running": [(history.ago(sample), sample.num_running) for sample in recent],
+        "waiting": [(history.ago(sample), sample.num_waiting) for sample in recent],
+    }
+    drawn = (
+        line_plot(title, lines, span, "seconds") for title, lines in (("Throughput", speeds), ("Requests", requests))
+    )
+    return tag("div.ny-plots", drawn)
 
 
 def _drafter(stats: Mapping[str, Any]) -> str | None:

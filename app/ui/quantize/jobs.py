@@ -1,74 +1,34 @@
-"""The web UI's quantize jobs. One runs at a time. An unfinished one keeps its settings on disk, and can resume."""
+"""The web UI's quantize jobs. One runs at a time. An unfinished one keeps its settings on disk, and can resume.
+
+A job is stored once its run has checked the settings against the model, so impossible ones leave nothing behind.
+"""
 
 import asyncio
 import re
 import shutil
-from dataclasses import asdict, dataclass
-from pathlib import Path, PurePath
+import signal
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
-
-from nybble.app.hosting.library import Library, short_name
+from nybble.app.hosting.library import Library
 from nybble.app.hosting.unusable import PARTIAL
 from nybble.app.hosting.work import start_work
 from nybble.app.ui.background import Background
+from nybble.app.ui.quantize.settings import JOB_VERSION, JobSettings, StoredJob, check_name
+from nybble.app.ui.quantize.uploads import Upload
 from nybble.app.ui.stored import STATE_FOLDER, StoredFileError, read_record, write_record
-from nybble.engine.options import EngineOptions
-from nybble.errors import OptionError
-from nybble.quant.pipeline.options import BUNDLED_KEYWORD, FIXED_BITS, QuantizeOptions
+from nybble.errors import CrashError, NybbleError, OptionError
+from nybble.files import atomic_write
+from nybble.models.checkpoint.hub_cache import cache_of
+from nybble.quant.pipeline.options import QuantizeOptions
 from nybble.quant.pipeline.progress import Progress
 
-JOB_VERSION = 1
-FOLDER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,119}")
 NICENESS = 10  # whoever chats meanwhile comes first
 WORKSPACE_MARKER = "made-by-nybble-quantize"
-
-
-class JobSettings(BaseModel):
-    """As they are stored until the job is done."""
-
-    model: str  # a name to look up, never a path to open
-    method: str
-    bits: int | None = None
-    target_bytes: int | None = None
-    format: str | None = None
-    samples: int | None = None
-    uses_bundled_text: bool = False
-
-    def quantize_options(self, source: str, out: Path, options: EngineOptions) -> QuantizeOptions:
-        return QuantizeOptions(
-            model=source,
-            out=str(out),
-            method=self.method,
-            bits=self.bits,
-            target_size=self.target_bytes,
-            format=self.format,
-            calibration=BUNDLED_KEYWORD if self.uses_bundled_text else None,
-            samples=self.samples,
-            device="cpu" if options.backend == "cpu" else "auto",
-            threads=options.threads,
-            trust_remote_code=options.trust_remote_code,
-        )
-
-    @property
-    def goal(self) -> str:
-        if self.method in FIXED_BITS:
-            return self.method
-        size = f"{self.target_bytes / 1e6:g}MB" if self.target_bytes else f"{self.bits or 4}bit"
-        return f"{size}-{self.method}"
-
-    @property
-    def usual_name(self) -> str:
-        stem = re.sub(r"[^A-Za-z0-9._-]+", "-", PurePath(self.model).name).strip("._-")[:90] or "model"
-        return f"{stem}-{self.goal}"
-
-
-def check_folder_name(name: str) -> None:
-    if not FOLDER_NAME.fullmatch(name) or name.lower().endswith((PARTIAL, ".gguf")):
-        raise OptionError(
-            "The name must start with a letter or a digit, have up to 120 letters, digits, dots, hyphens and "
-            f"underscores, and not end in {PARTIAL} or .gguf."
-        )
+CHECKING = Progress("Checking the settings", 0, None)
 
 
 @dataclass(frozen=True)
@@ -80,29 +40,47 @@ class UnfinishedJob:
 
 
 class RunningJob:
-    def __init__(self, job: QuantizeOptions, file: Path) -> None:
-        self.progress = Progress("Checking the model", 0, None)
-        self.work = Background(self._run(job, file))
+    work: Background
 
-    async def _run(self, job: QuantizeOptions, file: Path) -> None:
-        async with start_work("nybble.app.quantize:quantize", asdict(job), niceness=NICENESS) as child:
-            async for progress in child:
-                self.progress = progress
-        file.unlink(missing_ok=True)
+    def __init__(self, settings: JobSettings) -> None:
+        self.settings = settings
+        self.is_stored = False
+        self.report(CHECKING)
+
+    def report(self, progress: Progress) -> None:
+        self._progress, self._reported_s = progress, time.monotonic()
+
+    @property
+    def progress(self) -> Progress:
+        """Its time counts down within a step."""
+        left_s = self._progress.seconds_left
+        return replace(self._progress, seconds_left=left_s and left_s - (time.monotonic() - self._reported_s))
 
 
 class QuantizeJobs:
     def __init__(self, models_dir: Path | None, library: Library) -> None:
         self._models_dir, self._library = models_dir, library
-        self._runs: dict[str, RunningJob] = {}
+        self._latest: tuple[str, RunningJob] | None = None
         self._turn = asyncio.Lock()
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the latest run ended before its settings had passed."""
+        return self._latest[1].work.failure if self._latest and not self._latest[1].is_stored else None
 
     def unfinished(self) -> list[UnfinishedJob]:
         """Reads the disk."""
         if not self._models_dir:
             return []
-        files = sorted((self._models_dir / STATE_FOLDER / "quantize").glob("*.json"))
-        return [self._state(file.stem) for file in files if not (self._folder(file.stem) / "config.json").exists()]
+        names = [file.stem for file in self._state_folder.glob("*.json") if not self._is_done(file.stem)]
+        jobs = {name: self._stored_job(name) for name in sorted(names)}
+        if self._latest:
+            name, run = self._latest
+            if run.work.is_running:
+                jobs[name] = UnfinishedJob(name, run.settings, run.progress)
+            elif run.is_stored and run.work.failure and name in jobs:  # a full disk may not have taken it
+                jobs[name] = replace(jobs[name], problem=run.work.failure)
+        return list(jobs.values())
 
     def claims(self) -> dict[str, str]:
         return {
@@ -111,83 +89,147 @@ class QuantizeJobs:
             if job.settings
         }
 
-    async def start(self, settings: JobSettings, name: str = "") -> RunningJob:
-        name = name or settings.usual_name
-        check_folder_name(name)
+    async def start(self, settings: JobSettings, name: str = "", upload: Upload | None = None) -> RunningJob:
+        name = settings.result_name(name)
         async with self._turn:
             self._check_idle()
-            job = await asyncio.to_thread(self._place, settings, name)
-            return self._run(name, job)
+            job = await asyncio.to_thread(self._prepare, settings, name, upload)
+            return self._launch(name, settings, *job)
 
     async def resume(self, name: str) -> RunningJob:
-        check_folder_name(name)
+        check_name(name)
         async with self._turn:
             self._check_idle()
-            return self._run(name, await asyncio.to_thread(lambda: self._job(self._settings(name), name)))
+            settings = await asyncio.to_thread(self._read, name)
+            run = self._launch(name, settings, *await asyncio.to_thread(self._job, settings, name))
+            run.is_stored = True
+            return run
 
     async def cancel(self, name: str) -> None:
         """Its finished layers stay."""
-        check_folder_name(name)
-        if run := self._runs.get(name):
-            await run.work.stop()
+        if self._latest and self._latest[0] == name:
+            await self._latest[1].work.stop()
 
     async def discard(self, name: str) -> None:
-        check_folder_name(name)
+        check_name(name)
         async with self._turn:
             await self.cancel(name)
             await asyncio.to_thread(self._remove, name)
-            self._runs.pop(name, None)
+
+    def dismiss_refusal(self) -> None:
+        if self.refusal:
+            self._latest = None
 
     def _check_idle(self) -> None:
-        if busy := next((name for name, run in self._runs.items() if run.work.is_running), None):
-            raise OptionError(f"{busy} is being made, and one job runs at a time. Wait for it, or cancel it.")
+        if self._latest and self._latest[1].work.is_running:
+            raise OptionError(
+                f"{self._latest[0]} is being made, and one job runs at a time. Wait for it, or cancel it."
+            )
 
-    def _run(self, name: str, job: QuantizeOptions) -> RunningJob:
-        run = self._runs[name] = RunningJob(job, self._settings_file(name))
+    def _launch(self, name: str, settings: JobSettings, job: QuantizeOptions, cache: Path) -> RunningJob:
+        run = RunningJob(settings)
+        run.work = Background(self._run(name, run, job, cache))
+        self._latest = name, run
         return run
 
-    def _place(self, settings: JobSettings, name: str) -> QuantizeOptions:
+    async def _run(self, name: str, run: RunningJob, job: QuantizeOptions, cache: Path) -> None:
+        def store(problem: str | None = None) -> None:
+            write_record(self._file(name), JOB_VERSION, run.settings.model_dump() | {"problem": problem})
+            run.is_stored = True
+
+        child_options: dict[str, Any] = {"niceness": NICENESS, "environment": {"HF_HUB_CACHE": str(cache)}}
+        try:
+            async with start_work("nybble.app.quantize:quantize", asdict(job), **child_options) as child:
+                async for progress in child:
+                    if run.progress == CHECKING:
+                        store()
+                    run.report(progress)
+            self._file(name).unlink(missing_ok=True)
+        except asyncio.CancelledError:
+            with suppress(StoredFileError):
+                store()
+            raise
+        except NybbleError as error:
+            problem = re.sub(rf"{re.escape(str(self._texts))}/\w+/", "", str(error))
+            was_ended = isinstance(error, CrashError) and error.exit_code == 128 + signal.SIGTERM  # with the server
+            if run.is_stored and not was_ended:
+                with suppress(StoredFileError):
+                    store(problem)
+            raise NybbleError(problem) from None
+        finally:
+            self._drop_unused_texts()
+
+    def _prepare(self, settings: JobSettings, name: str, upload: Upload | None) -> tuple[QuantizeOptions, Path]:
+        """The new settings replace those of a job that has failed, or has done nothing."""
         job = self._job(settings, name)
-        if self._settings_file(name).exists() and self._settings(name) != settings:
-            raise OptionError(f"{name} is an unfinished job with other settings. Discard it, or choose another name.")
-        write_record(self._settings_file(name), JOB_VERSION, settings.model_dump())
+        if self._file(name).exists():
+            stored = self._read(name)
+            is_other = stored.model_dump(exclude={"problem"}) != settings.model_dump()
+            if is_other and not stored.problem and self._path(name + PARTIAL).exists():
+                raise OptionError(f"{name} is a paused job with other settings. Discard it, or choose another name.")
+        if upload and not (path := self._texts / upload.place).exists():
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(path, is_private=True) as file:
+                    file.write(upload.data)
+            except OSError as error:
+                raise StoredFileError(f"Cannot write to the models folder: {error.strerror}.") from None
         return job
 
-    def _job(self, settings: JobSettings, name: str) -> QuantizeOptions:
-        model = self._library.find(settings.model)
-        out = self._folder(name)
-        if model.is_quantized:
-            raise OptionError(f"{short_name(model.name)} is already quantized. Choose the original model.")
-        is_linked = out.is_symlink() or self._folder(name + PARTIAL).is_symlink()  # it could lead anywhere
+    def _job(self, settings: JobSettings, name: str) -> tuple[QuantizeOptions, Path]:
+        """With the Hugging Face cache that has its model."""
+        model, out = self._library.find(settings.model), self._path(name)
+        is_linked = out.is_symlink() or self._path(name + PARTIAL).is_symlink()  # it could lead anywhere
         if is_linked or out.exists() or any(other.name == name for other in self._library.models()):
             raise OptionError(f"There is already a model or a file called {name}. Choose another name.")
-        return settings.quantize_options(model.entry.source, out, model.entry.options)
+        options = model.entry.options
+        source = str(model.folder) if model.stored.revision else model.entry.source
+        return settings.quantize_options(source, out, options, self._texts), cache_of(options.download_dir)
 
     def _remove(self, name: str) -> None:
-        self._settings(name)  # one from a newer release is not ours to remove
-        partial = self._folder(name + PARTIAL)
+        self._read(name)  # one from a newer release is not ours to remove
+        partial = self._path(name + PARTIAL)
         try:
             if (partial / WORKSPACE_MARKER).is_file():
                 shutil.rmtree(partial)
-            self._settings_file(name).unlink()
+            self._file(name).unlink()
         except OSError as error:
             raise StoredFileError(f"Cannot remove {partial.name}: {error.strerror or error}.") from None
+        self._drop_unused_texts(self._latest[1].settings if self._latest and self._latest[1].work.is_running else None)
 
-    def _state(self, name: str) -> UnfinishedJob:
+    def _drop_unused_texts(self, running: JobSettings | None = None) -> None:
+        with suppress(StoredFileError):  # a job that cannot be read may need any of them
+            jobs = [running, *(self._read(file.stem) for file in self._state_folder.glob("*.json"))]
+            used = {job.calibration_file.partition("/")[0] for job in jobs if job and job.calibration_file}
+            for folder in self._texts.glob("*"):
+                if folder.name not in used:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def _stored_job(self, name: str) -> UnfinishedJob:
         try:
-            settings, run = self._settings(name), self._runs.get(name)
+            stored = self._read(name)
         except StoredFileError as error:
             return UnfinishedJob(name, None, problem=str(error))
-        progress = run.progress if run and run.work.is_running else None
-        return UnfinishedJob(name, settings, progress, run.work.failure if run else None)
+        return UnfinishedJob(name, stored, problem=stored.problem)
 
-    def _settings(self, name: str) -> JobSettings:
-        return read_record(self._settings_file(name), JobSettings, JOB_VERSION, "job")
+    def _read(self, name: str) -> StoredJob:
+        return read_record(self._file(name), StoredJob, JOB_VERSION, "job")
 
-    def _folder(self, name: str) -> Path:
+    def _is_done(self, name: str) -> bool:
+        return self._path(name).is_file() or (self._path(name) / "config.json").exists()
+
+    def _path(self, name: str) -> Path:
         if self._models_dir is None:
             raise OptionError("This server has no models folder to write to. Start it with --models-dir.")
         return self._models_dir / name
 
-    def _settings_file(self, name: str) -> Path:
-        return self._folder(STATE_FOLDER) / "quantize" / f"{name}.json"
+    @property
+    def _state_folder(self) -> Path:
+        return self._path(STATE_FOLDER) / "quantize"
+
+    @property
+    def _texts(self) -> Path:
+        return self._state_folder / "texts"
+
+    def _file(self, name: str) -> Path:
+        return self._state_folder / f"{name}.json"

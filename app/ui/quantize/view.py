@@ -3,13 +3,17 @@
 from nybble.app.hosting.library import LocalModel, short_name
 from nybble.app.ui.formatting import closeness, format_name, time_left
 from nybble.app.ui.markup import Html, badge, button, joined, note, progress_bar, row, table, tag, tiles
+from nybble.app.ui.plot import line_plot
 from nybble.app.ui.quantize.jobs import UnfinishedJob
 from nybble.app.ui.quantize.reports import report_of
+from nybble.app.ui.quantize.wording import in_fields
 from nybble.app.ui.stored import StoredFileError
 from nybble.display import format_bytes
+from nybble.quant.pipeline.engines import ENGINES
 from nybble.quant.pipeline.report import Estimate, QuantizationReport
 
 MIN_SHOWN_FRACTION = 0.03
+PAUSED = "It continues after its last finished layer."
 NOTHING_YET = (
     "Quantizing stores a model's weights in fewer bits, so that it takes less memory and answers faster. Your jobs "
     "and their results appear here, each with a report of what it cost in accuracy. A job goes on if you close the tab."
@@ -31,22 +35,33 @@ def job_row(job: UnfinishedJob) -> Html:
     state = badge("Failed", "bad") if job.problem else badge("Paused")
     discard = button("Discard", "discard", name, question=f"Discard {name}, and the layers that it has finished?")
     actions = discard, button("Resume", "resume", name, kind="primary")
-    return row(name, state, [origin, tag("div", job.problem or "It continues after its last finished layer.")], actions)
+    return row(name, state, [origin, tag("div", in_fields(job.problem or PAUSED))], actions)
 
 
-def result_row(model: LocalModel, is_served: bool, may_serve: bool) -> Html:
+def refusal_note(problem: str | None) -> Html | None:
+    dismiss = button("Dismiss", "dismiss", "refusal")
+    return note([tag("div", f"The job did not start. {in_fields(problem)}"), dismiss], "bad") if problem else None
+
+
+def result_row(model: LocalModel, is_served: bool, may_manage: bool) -> Html:
     try:
         report = report_of(model)
     except StoredFileError as error:
         return row(short_name(model.name), None, tag("div.ny-fit.bad", str(error)), None)
     sizes = f"{format_bytes(report.size.num_bytes)}, from {format_bytes(report.base_size.num_bytes)}"
-    summary = tag("div.ny-dim", f"{sizes} · compared with the original: {closeness(report.divergence.kl.mean)}")
-    serve = button("Serve", "serve", model.name, kind="primary") if may_serve and not is_served else None
+    bits = f"{report.size.bits_per_weight:.3g} bits a weight"
+    engines = [ENGINES[name].label for name, objection in report.engines.items() if name in ENGINES and not objection]
+    summary = [
+        tag("div.ny-dim", f"{bits} · {sizes} · compared with the original: {closeness(report.divergence.kl.mean)}"),
+        tag("div.ny-dim", f"Loads in {', '.join(engines)}") if engines else None,
+        tag("div.ny-dim.ny-path", str(model.folder)) if may_manage else None,
+    ]
+    serve = button("Serve", "serve", model.name, kind="primary") if may_manage and not is_served else None
     serving = badge("Serving", "good") if is_served else None
     return row(short_name(model.name), serving, summary, [button("Report", "report", model.name), serve])
 
 
-def report_summary(name: str, report: QuantizationReport) -> Html:
+def report_view(name: str, report: QuantizationReport) -> Html:
     divergence, size, base = report.divergence, report.size, report.base_size
     agreement, kl = divergence.top1_agreement, divergence.kl
     measured = [
@@ -62,16 +77,22 @@ def report_summary(name: str, report: QuantizationReport) -> Html:
         "predictions moved, and 0 is not at all. Perplexity is how much the text surprises a model, so lower is better."
     )
     heading = tag("div.ny-heading", tag("h3", f"Report on {short_name(name)}"))
-    return joined(heading, tiles(measured), tag("p.ny-dim", about), (note(text, "warn") for text in report.notes))
+    notes = [note(in_fields(text), "warn") for text in report.notes]
+    return joined(heading, tiles(measured), tag("p.ny-dim", about), notes, _layer_errors(report))
 
 
-def layer_table(report: QuantizationReport) -> Html:
+def _layer_errors(report: QuantizationReport) -> Html:
+    lines = {
+        "the layer's own": [(layer.layer, 100 * layer.own) for layer in report.layers],
+        "accumulated so far": [(layer.layer, 100 * layer.accumulated) for layer in report.layers],
+    }
     rows = [(str(layer.layer), f"{layer.own:.2%}", f"{layer.accumulated:.2%}") for layer in report.layers]
-    return tag(
+    figures = tag(
         "details",
         tag("summary", "The error of each layer, in figures"),
         table(("Layer", "Own error", "Accumulated"), rows),
     )
+    return joined(line_plot("Error, in %", lines, (0, max(len(rows) - 1, 1)), "layer"), figures)
 
 
 def _error(estimate: Estimate, form: str) -> str:

@@ -41,6 +41,7 @@ def test_with_no_key_on_the_network_every_managing_action_is_refused(home):
         for handler, values, action in MANAGING:
             session.join(handler, *values, **{"action": action, "name": "unquantized"} if action else {})
             assert "--api-key" in session.output()["error"], (handler, action)
+        assert http.post("/attach/calibration?name=a.txt", content=b"text").status_code == 403
     assert set(home.folder.rglob("*")) == before
 
 
@@ -70,6 +71,13 @@ def test_no_file_goes_in_or_out(home, tmp_path, monkeypatch):
     [
         ("arrive", [{"secret": ""}], "reload"),
         ("start_job", ["", "unquantized", "best", "target", "<big>"], "such as 512MB or 2GiB, not &#x27;&lt;big&gt;"),
+        ("start_job", ["", "unquantized", "rtn", "3", "", "sglang"], "only at 4 and 8 bits. Use “Size: 4 bits”"),
+        ("start_job", ["a.gguf", "unquantized", "rtn"], "must not end in .gguf"),
+        (
+            "start_job",
+            ["", "unquantized", *["rtn", "4", "", "vllm", "", "", "32", 0, 0], "My own file"],
+            "Choose a calib",
+        ),
         ("run_both", ["Hi", 4, "../unquantized"], "There is no model"),
     ],
 )

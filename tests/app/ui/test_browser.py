@@ -5,10 +5,12 @@ import json
 import os
 import re
 import shutil
+import string
 import subprocess
 import sys
 import threading
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,8 +51,8 @@ def server(talker, tiny, hub, tmp_path_factory):
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(COMMIT)
     edit_tensors(copy_of(talker, home / "models" / ODD_NAME), lambda tensors: tensors.pop("model.norm.weight"))
-    copy_of(tiny, home / "models" / "plain")
-    write_lora(home / "models" / "tuned", home / "models" / "plain")
+    copy_of(tiny, home / "models" / "unquantized")
+    write_lora(home / "models" / "tuned", home / "models" / "unquantized")
     pooling.write_modules(pooling.write_model(home / "models" / "embedder"), ("Pooling", {"pooling_mode": "mean"}))
     (home / "models" / "notes").mkdir()
     add_manifest(home / "ollama", "registry.ollama.ai/library/poet/1b", [write_model(home / "poet.gguf")])
@@ -150,7 +152,7 @@ def test_all_that_is_on_the_machine_is_listed_and_sized_offline(person, hub, hom
     person.go_to("Models")
     expected = {
         NAME: f"Serving as stored.*32-bit.*Fits as stored.*{home}/cache/models--org--talker",
-        "tuned": "LoRA adapter of plain.*Fits as",
+        "tuned": "LoRA adapter of unquantized.*Fits as",
         "embedder": "Embeddings.*Fits as stored",
         "poet:1b": "16-bit GGUF F16.*Ollama's store",
         "notes": "Not a model.*no config.json",
@@ -207,7 +209,13 @@ def test_a_gated_model_a_mistyped_name_and_a_hub_that_hangs_are_explained(person
         is_over.set()
 
 
-def test_a_download_outlasts_a_full_disk_is_repaired_and_is_removed_by_keyboard(person, home, tiny):
+def test_a_download_outlasts_a_full_disk_is_repaired_and_is_removed_by_keyboard(person, home, tiny, monkeypatch):
+    def answer_with_a_range(handler, serve=Hub.do_GET):  # or the file is first truncated, which a device cannot be
+        if handler.path.endswith(".safetensors") and not handler.headers["Range"]:
+            handler.headers["Range"] = f"bytes=0-{len(weights) - 1}"
+        serve(handler)
+
+    monkeypatch.setattr(Hub, "do_GET", answer_with_a_range)
     repo, weights = CachedRepo("org/tiny", home / "cache"), (tiny / "model.safetensors").read_bytes()
     blob = repo.blobs / hashlib.sha1(weights).hexdigest()
     repo.blobs.mkdir(parents=True, exist_ok=True)
@@ -255,13 +263,71 @@ def test_a_gguf_repository_lists_its_files_and_fetches_only_the_chosen_one(perso
     write_model(tmp_path / "tiny-Q4_0.gguf", weight_type="Q4_0")
     hub.seen.clear()
     expect(download(person, "org/tiny-GGUF")).to_contain_text("3 GGUF models")
-    expect(person.row("Q8_0")).to_contain_text(f"{chosen.stat().st_size / 1000:.1f} kBBest for this machine")
+    expect(person.row("Q8_0")).to_contain_text(f"{chosen.stat().st_size / 1000:.0f} kBBest for this machine")
     for tag in ("F16", "Q4_0"):
         expect(person.row(tag)).to_contain_text(re.compile(r"kBFits as stored .* context of 128 tokens"))
     check_every_look(person)
     person.press("Download org/tiny-GGUF:Q8_0")
     expect(person.row("Q8_0")).to_contain_text("Downloaded")
     assert {name for verb, name, part in hub.seen if verb == "GET" and not part} == {"listing", chosen.name}
+
+
+def test_a_job_that_nybble_0_1_stored_keeps_its_model_and_resumes(person, home):
+    (folder := home / "models" / ".nybble" / "quantize").mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(__file__).parent / "fixtures" / "job-1.json", folder / "small.json")
+    person.go_to("Models")
+    person.press("Remove unquantized")
+    expect(person.page.get_by_text("The job small is made from it")).to_be_visible()
+    person.go_to("Quantize")
+    expect(person.row("small")).to_contain_text("Paused")
+    person.press("Resume small")
+    person.press("Report small")
+    expect(person.page.locator("#report")).to_contain_text("by the method gptq, in the compressed-tensors format")
+    assert sum(path.stat().st_size for path in home.glob("models/small/*.safetensors")) <= 250_000
+    person.go_to("Models")
+    expect(person.row("small")).to_contain_text(re.compile(r"[\d.]+-bit compressed-tensors"))
+
+
+def test_impossible_settings_make_no_job_and_a_gguf_result_is_served_and_compared(person, server, home):
+    page, result = person.page, "unquantized-best-Q4_K_M.gguf"
+    person.go_to("Compare")
+    expect(page.get_by_label("Model A")).to_have_value(NAME)
+    person.go_to("Quantize")
+    person.choose("Model to quantize", "unquantized")
+    page.get_by_label("llama.cpp and Ollama").check()
+    expect(page.get_by_label("4 bits (Q4_K_M)")).to_be_checked()
+    page.get_by_label("My own file").check()
+    records = "\n".join(json.dumps({"text": f"Line {n}: {string.printable[n:] * 2}"}) for n in range(40))
+    page.get_by_label("Calibration file").set_input_files(
+        {"name": "mine.jsonl", "mimeType": "", "buffer": records.encode()}
+    )
+    page.get_by_role("button", name="More options").click()
+    page.get_by_label("Samples of text").fill("4")
+    page.get_by_label("Tokens in a sample").fill("9999")
+    person.press("Start quantizing")
+    expect(page.locator("#jobs .ny-note.bad")).to_contain_text("did not start. “Tokens in a sample” must be from 2 to")
+    assert not [path for path in home.glob("models/.nybble/quantize/**/*") if path.is_file()]
+    page.get_by_label("Tokens in a sample").fill("64")
+    page.get_by_role("button", name="Start quantizing").press("Enter")
+    person.press(f"Report {result}")
+    expect(page.locator("#report")).to_contain_text("tokens of mine.jsonl, held back")
+    expect(person.row(result)).to_contain_text(re.compile("Loads in .*llama.cpp, Ollama"))
+    check_every_look(person)
+
+    person.press(f"Serve {result}")
+    expect(person.status).to_contain_text(re.compile(rf"{result}\s*[\d.]+-bit GGUF"))
+    person.go_to("Compare")
+    expect(page.get_by_label("Model A")).to_have_value("unquantized")
+    expect(page.get_by_label("Model B")).to_have_value(result)
+    person.press("Run both")
+    expect(person.tile("KL divergence of B")).to_have_text(re.compile(r"0\.\d*[1-9]"))
+    check_every_look(person)
+    person.go_to("Models")
+    person.press(f"Remove {result}")
+    person.press(f"Yes, remove {result}")
+    expect(person.status).to_contain_text(NAME)
+    expect(person.row(result)).to_have_count(0)
+    assert not list(home.glob("models/unquantized-*"))
 
 
 @pytest.mark.slow

@@ -1,22 +1,34 @@
 """Quantize jobs, and the child processes that they run in."""
 
+import ast
 import asyncio
 import json
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import asynccontextmanager
+from dataclasses import fields
 from pathlib import Path
 
 import psutil
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
+from nybble.app.hosting.removal import plan_removal
 from nybble.app.hosting.work import start_work
 from nybble.app.quantize import quantize
 from nybble.app.ui.quantize import view
-from nybble.app.ui.quantize.jobs import JobSettings, QuantizeJobs
+from nybble.app.ui.quantize.jobs import QuantizeJobs
 from nybble.app.ui.quantize.reports import original_of, report_of
+from nybble.app.ui.quantize.settings import JOB_VERSION, JobSettings
+from nybble.app.ui.quantize.uploads import MAX_BYTES, Uploads
+from nybble.app.ui.quantize.wording import in_fields
 from nybble.app.ui.stored import StoredFileError
-from nybble.errors import NybbleError
+from nybble.errors import NybbleError, OptionError
+from nybble.quant.pipeline.options import QuantizeOptions
+from nybble.quant.pipeline.progress import Progress
 from tests.app.serving import is_gone, wait_for
 from tests.tiny import write_tiny
 
@@ -67,30 +79,100 @@ def test_a_cancelled_job_resumes_after_a_restart_and_writes_what_the_command_doe
     assert (result.folder / "model.safetensors").read_bytes() == (tmp_path / "out" / "model.safetensors").read_bytes()
 
 
-def test_a_report_shows_the_figures_that_the_command_wrote(home):
-    job = SETTINGS.quantize_options(str(home.folder / "unquantized"), home.folder / "small", home.catalog.first.options)
-    written = quantize(**vars(job))
-    report = report_of(home.library.find("small"))
-    assert f"{written.divergence.kl.mean:.3g}" in view.report_summary("small", report)
-    assert f"<td>1</td><td>{written.layers[1].own:.2%}</td>" in view.layer_table(report)
-    assert original_of("small", home.library.models()) == "unquantized"
+@pytest.fixture
+def child(monkeypatch):
+    """In place of a job's process: a list of what it reports and raises."""
+
+    async def events():
+        for event in script:
+            if isinstance(event, Exception):
+                raise event
+            yield event
+
+    @asynccontextmanager
+    async def start(*_, **__):
+        yield events()
+
+    monkeypatch.setattr("nybble.app.ui.quantize.jobs.start_work", start)
+    return (script := [])
+
+
+def finish(starting):
+    async def wait():
+        await (run := await starting).work.wait()
+        return run.work.failure
+
+    return asyncio.run(wait())
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, JobSettings(model="unquantized", method="rtn", for_engine="llama.cpp")])
+def test_a_result_has_the_report_that_the_command_wrote_and_goes_with_all_its_files(home, settings):
+    name, source = settings.result_name("small"), str(home.folder / "unquantized")
+    written = quantize(**vars(settings.quantize_options(source, home.folder / name, home.catalog.first.options, None)))
+    drawn = view.report_view(name, report_of(home.library.find(name)))
+    assert f"{written.divergence.kl.mean:.3g}" in drawn and f"<td>1</td><td>{written.layers[1].own:.2%}</td>" in drawn
+    assert original_of(name, home.library.models()) == "unquantized"
+    plan_removal(name, home.folder).carry_out()
+    assert [path.name for path in home.folder.iterdir()] == ["unquantized"]
 
 
 def test_a_job_that_nybble_0_1_wrote_opens_and_can_be_discarded(home, stored):
     [paused] = jobs_of(home).unfinished()
-    job = paused.settings.quantize_options("source", Path("out"), home.catalog.first.options)
+    job = paused.settings.quantize_options("source", Path("out"), home.catalog.first.options, None)
     assert (job.method, job.target_size, job.format) == ("gptq", 250000, "compressed-tensors")
-    assert paused.settings.model == "unquantized"
+    assert paused.settings.model == "unquantized" and "for_engine" not in job.recipe()  # which keys its saved layers
     assert (paused.name, job.samples, job.calibration) == ("small", 8, "bundled")
-    with pytest.raises(NybbleError, match="unfinished job with other settings"):
-        asyncio.run(jobs_of(home).start(SETTINGS, "small"))
     (foreign := home.folder / "small.partial").mkdir()
+    with pytest.raises(NybbleError, match="paused job with other settings"):
+        asyncio.run(jobs_of(home).start(SETTINGS, "small"))
     asyncio.run(jobs_of(home).discard("small"))
     assert not stored.exists() and foreign.exists()
 
 
+def test_a_failed_job_stays_failed_in_the_new_format_and_other_settings_replace_it(home, stored, child):
+    first = json.loads(stored.read_text())
+    (home.folder / "small.partial").mkdir()
+    child += [Progress("Quantizing", 0, None), OptionError("Use a lower --samples.")]
+    finish(jobs_of(home).resume("small"))
+    assert json.loads(stored.read_text()).items() >= (first | {"version": 2}).items()
+    row = view.job_row(*jobs_of(home).unfinished())  # as after a restart
+    assert "Failed" in row and "Use a lower “Samples of text”." in row
+    child.pop()
+    assert finish(jobs_of(home).start(SETTINGS, "small")) is None and not stored.exists()
+
+
+def test_an_uploaded_file_is_kept_for_as_long_as_its_job(home, child):
+    (app := FastAPI()).add_route("/", (uploads := Uploads(may_manage=True)).receive, methods=["POST"])
+    assert TestClient(app).post("/", content=bytes(MAX_BYTES + 1)).status_code == 413
+    upload = uploads.take(TestClient(app).post("/", params={"name": "../../my data.jsonl"}, content=b"{}").json())
+    settings, jobs = SETTINGS.model_copy(update={"calibration_file": upload.place}), jobs_of(home)
+    child.append(OptionError("It is empty."))
+    finish(jobs.start(settings, "small", upload))
+    assert jobs.refusal == "It is empty." and not jobs.unfinished() and not list(home.folder.rglob("*.jsonl"))
+    child.insert(0, Progress("Quantizing", 0, None))
+    finish(jobs.start(settings, "small", upload))
+    [kept] = home.folder.glob(".nybble/**/*.jsonl")
+    assert (kept.name, kept.read_bytes(), kept.stat().st_mode & 0o777) == ("my-data.jsonl", b"{}", 0o600)
+    asyncio.run(jobs_of(home).discard("small"))
+    assert not kept.exists()
+
+
+def test_no_message_of_the_quantizer_names_a_flag_that_a_job_can_meet():
+    assert in_fields("Use --method best --bits 8, or use --for llama.cpp or ollama or vllm. Use --device cpu.") == (
+        "Use “Method: Best quality” and “Size: 8 bits”, or use “Where it will run: llama.cpp and Ollama or vLLM”. "
+        "Use “Quantize on the CPU”."
+    )
+    never_set = {"tuning_steps", "seed", "max_shard_size", "threads", "trust_remote_code"}
+    flags = {f"--{field.name}".replace("_", "-") for field in fields(QuantizeOptions) if field.name not in never_set}
+    sources = (path.read_text() for path in (Path(__file__).parents[3] / "quant").rglob("*.py"))
+    texts = [node.value for code in sources for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant)]
+    messages = [text for text in texts if isinstance(text, str) and " --" in text]
+    left = set(re.findall(r"--[\w-]+", " ".join(map(in_fields, messages))))
+    assert len(messages) > 20 and not left & {*flags, "--for", "--asym", "--quantization"}
+
+
 def test_a_newer_job_is_refused_and_kept(home, stored):
-    stored.write_text(content := json.dumps({"version": 2}))
+    stored.write_text(content := json.dumps({"version": JOB_VERSION + 1}))
     jobs = jobs_of(home)
     assert "newer nybble" in view.job_row(jobs.unfinished()[0])
     for attempt in (jobs.resume("small"), jobs.discard("small"), jobs.start(SETTINGS, "small")):

@@ -16,7 +16,8 @@ from nybble.app.ui.models import gguf_files, sizes_worker
 from nybble.app.ui.models.gguf_files import GgufFile, best_file
 from nybble.app.ui.models.listing import read_listing
 from nybble.app.ui.models.sizes import Fit, SizeEstimate, SizeQuery
-from nybble.app.ui.quantize.jobs import JobSettings, QuantizeJobs
+from nybble.app.ui.quantize.jobs import QuantizeJobs
+from nybble.app.ui.quantize.settings import JobSettings
 from nybble.app.ui.stored import write_record
 from nybble.engine.options import EngineOptions
 from nybble.errors import RequestError
