@@ -35,7 +35,6 @@ class ModelDownload:
         await self._pull(options)
         stored = await asyncio.to_thread(describe, self.name, None, options.download_dir)
         self.listed_name = stored.name if stored else self.name
-        sizes.forget_problems()  # an adapter may have lacked this model
 
     async def _pull(self, options: EngineOptions) -> None:
         first: tuple[float, int] | None = None

@@ -108,9 +108,6 @@ class SizeEstimator:
     def forget(self) -> None:
         self._known.clear()
 
-    def forget_problems(self) -> None:
-        self._known = {key: estimate for key, estimate in self._known.items() if not estimate.problem}
-
     async def answers(self, queries: Sequence[SizeQuery], is_offline: bool) -> AsyncGenerator[SizeEstimate, None]:
         """If the child dies, the model that it was at is blamed, and no more answers come."""
         arguments = {"queries": queries, "held_bytes": self._held_bytes()}

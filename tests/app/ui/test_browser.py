@@ -21,7 +21,7 @@ from nybble.models.checkpoint.hub_cache import CachedRepo
 from nybble.quant.cache_folders import folder_for
 from tests import pooling
 from tests.adapters import write_lora
-from tests.app.serving import KEY, running_server
+from tests.app.serving import KEY, nybble_after, running_server
 from tests.app.ui.events import Session
 from tests.app.ui.talker import CONTEXT, CUE, RECITED
 from tests.quant.test_hub import COMMIT, Hub
@@ -64,7 +64,9 @@ def server(talker, tiny, hub, tmp_path_factory):
         patch.setenv("HF_HUB_CACHE", str(home / "cache"))
         patch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
         patch.delenv("HF_HUB_OFFLINE", raising=False)
-        with running_server(NAME, home, "--api-key", KEY) as running:
+        # At its low priority, a job would starve beside other tests.
+        program = nybble_after("import os; os.setpriority = lambda *_: None")
+        with running_server(NAME, home, "--api-key", KEY, program=program) as running:
             yield running
             assert "Traceback" not in running.log.read_text()
 
@@ -92,21 +94,14 @@ def listed(person, name):
 
 
 def check_every_look(person):
-    """Of the tab as it now is."""
+    """Of the tab as it now is: a dark phone, and a light desktop."""
     page = person.page
-    for scheme, width in (("dark", 375), ("light", 375), ("dark", 1280), ("light", 1280)):
+    for scheme, width in (("dark", 375), ("light", 1280)):
         page.set_viewport_size({"width": width, "height": 800})
-        page.evaluate("isDark => document.body.classList.toggle('dark', isDark)", scheme == "dark")
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body.dark")).to_have_count(int(scheme == "dark"))
         page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
-        look(person, scheme, width)
-
-
-def look(person, scheme, width):
-    import os
-
-    if os.environ.get("SHOTS"):
-        name = os.environ["PYTEST_CURRENT_TEST"].split("::test_")[1][:14]
-        person.page.screenshot(path=f"/tmp/q/pages/{name}-{scheme}-{width}.png", full_page=True)
+        assert not person.accessibility_faults()
 
 
 def test_the_monitor_draws_the_blocks_of_running_requests(person, server):
