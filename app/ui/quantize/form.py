@@ -20,7 +20,7 @@ ABOUT_TEXT = (
     "Automatic lets the model write its own, and Bundled is quicker. Text like the work that you have for the model "
     "keeps it best at that."
 )
-ABOUT_FILE = f"Text, JSONL, CSV or Parquet, up to {MAX_BYTES >> 20} MiB. It is deleted once the job is done."
+ABOUT_FILE = f"Text, JSONL, CSV or Parquet, up to {MAX_BYTES >> 20} MiB. The server keeps a copy until the job is done."
 MAX_COUNT = 10**5
 
 
