@@ -44,6 +44,7 @@ class Modelfile:
 
     template: str | None = None  # in Go's syntax, not Jinja's
     renderer: str | None = None  # the name of a template that is built into Ollama
+    parser: str | None = None  # likewise, of what finds the thoughts and the tool calls in an answer
     system: str | None = None
     parameters: dict[str, Any] = field(default_factory=dict)  # under Ollama's names. `stop` is a list
     messages: list[dict[str, Any]] = field(default_factory=list)  # with which every chat starts
@@ -227,6 +228,7 @@ class OllamaSource(Source):
         return Modelfile(
             template=templates[-1] if templates else None,
             renderer=str(self.config.get("renderer") or "") or None,
+            parser=str(self.config.get("parser") or "") or None,
             system=systems[-1] if systems else None,
             parameters=parameters,
             messages=messages,

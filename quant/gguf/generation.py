@@ -52,7 +52,7 @@ class Generation:
     def _texts(self) -> list[tuple[str, str]]:
         """The commands of the source's Modelfile that take one."""
         own = self._of_source
-        texts = {"TEMPLATE": own.template, "RENDERER": own.renderer, "SYSTEM": own.system, "LICENSE": own.license}
+        texts = {name.upper(): getattr(own, name) for name in ("template", "renderer", "parser", "system", "license")}
         said = [(f"MESSAGE {turn['role']}", turn.get("content")) for turn in own.messages if turn.get("role") in ROLES]
         return [(command, str(text)) for command, text in (*texts.items(), *said) if text]
 

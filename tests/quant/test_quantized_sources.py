@@ -135,7 +135,8 @@ def test_a_model_of_ollamas_brings_its_modelfile(tmp_path, monkeypatch):
     system = "Say {{ 'hi' }} %} and \\n \"é\" 🦙\n"
     layers = {"system": system, "messages": [{"role": "user", "content": "Once"}], "license": "Terms"}
     layers["params"] = {"temperature": 0.25, "stop": ["END"], "presence_penalty": 1.5}
-    add_manifest(tmp_path, "registry.ollama.ai/library/tiny/v1", [write_model(tmp_path / "model.gguf")], **layers)
+    files = [write_model(tmp_path / "model.gguf")]
+    add_manifest(tmp_path, "registry.ollama.ai/library/tiny/v1", files, {"parser": "qwen3-coder"}, **layers)
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     report = run("tiny:v1", out := tmp_path / "out", **INT8)
     render = transformers.AutoTokenizer.from_pretrained(out).apply_chat_template
@@ -150,7 +151,7 @@ def test_a_model_of_ollamas_brings_its_modelfile(tmp_path, monkeypatch):
     run("tiny:v1", tmp_path / "new" / "out.gguf", method="rtn", samples=1, seq_len=32)
     [modelfile] = (tmp_path / "new").glob("*Modelfile*")
     lines = f'SYSTEM """{system}"""', 'MESSAGE user "Once"', "temperature 0.25", "presence_penalty 1.5", 'stop "END"'
-    assert all(line in modelfile.read_text() for line in lines)
+    assert all(line in modelfile.read_text() for line in (*lines, 'PARSER "qwen3-coder"'))
 
 
 @pytest.mark.long
