@@ -1,8 +1,12 @@
 """The rounding algorithms against their definitions, written as plain loops."""
 
+import threading
+
 import pytest
 import torch
 
+from nybble.kernels.cpu.library import is_built, load_library
+from nybble.kernels.threads import torch_threads
 from nybble.quant.methods import two_sided
 from nybble.quant.methods.autoround import Tuning
 from nybble.quant.methods.best import Refit
@@ -107,6 +111,19 @@ def test_beams_find_levels_that_cost_less(table, monkeypatch):
         error = weight[0] - grid.values(levels)
         costs.append((error @ inputs * error).sum())
     assert costs[0] < 0.95 * costs[1]
+
+
+@pytest.mark.skipif(not is_built(), reason="the C library was not built")
+def test_threads_share_the_tiles_and_change_no_level(monkeypatch):
+    weight, (along, pivots) = torch.randn(5, 8, 64), feedback(covariance(64))
+    fields = full_grid(weight.flatten(0, 1), SPEC).per_group().repeat_interleave(8, 2).view(4, *weight.shape)
+    arguments = weight, fields, along, feedback(torch.stack([covariance(8) for _ in weight]))[0], pivots
+    with torch_threads(1):
+        alone = round_two_sided(*arguments)
+    together, in_c = threading.Barrier(3, timeout=60), load_library().nybble_round_tiles
+    monkeypatch.setattr(load_library(), "nybble_round_tiles", lambda tiles: (together.wait(), in_c(tiles)))
+    with torch_threads(3):
+        assert torch.equal(round_two_sided(*arguments), alone)
 
 
 def test_solved_scales_come_near_the_least_squares_optimum():
