@@ -52,9 +52,12 @@ class Sensitivity:
             return self
         measured = torch.stack([*self.token_weights.values()], 1)
         logs = measured.clamp_min(1e-3 * measured.mean(0).clamp_min(1e-30)).log()
-        predict = _regression(torch.cat([*map(_features, inputs.every(stride))]), logs)
+        predict = _regression(inputs.every(stride).map(_features), logs)
         known = iter(measured.split(sizes[::stride]))
-        parts = [predict(_features(state)).exp() if i % stride else next(known) for i, state in enumerate(inputs)]
+        parts = [
+            predict(_features(state).flatten(0, 1)).exp() if i % stride else next(known)
+            for i, state in enumerate(inputs)
+        ]
         return replace(self, token_weights=dict(zip(self.token_weights, torch.cat(parts).T, strict=True)))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -143,19 +146,21 @@ def _backward(layer: Layer, state: State, gradient: State) -> State:
 
 def _features(state: State) -> Tensor:
     """Each token's direction, and the log of its length."""
-    hidden = state[HIDDEN].flatten(0, 1)
-    lengths = hidden.norm(dim=1, keepdim=True).clamp_min(1e-20)
-    return torch.cat([hidden / lengths, lengths.log()], 1)
+    lengths = state[HIDDEN].norm(dim=2, keepdim=True).clamp_min(1e-20)
+    return torch.cat([state[HIDDEN] / lengths, lengths.log()], 2)
 
 
-def _regression(features: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-    """Its predictions stay within the targets' range."""
-    (spread, mean), middle = torch.std_mean(features, 0), targets.mean(0)
-    spread = spread.clamp_min(1e-6)
-    standard = (features - mean) / spread
-    moment = standard.T @ standard
-    moment.diagonal().add_(RIDGE * len(features))
-    slopes = torch.linalg.solve(moment, standard.T @ (targets - middle)) / spread[:, None]
+def _regression(features: Stream[Tensor], targets: Tensor) -> Callable[[Tensor], Tensor]:
+    """The device holds one batch of the features at a time. The predictions stay within the targets' range."""
+    mean, middle = torch.stack([batch.sum((0, 1)) for batch in features]).sum(0) / len(targets), targets.mean(0)
+    moment, cross = mean.new_zeros(len(mean), len(mean)), mean.new_zeros(len(mean), len(middle))
+    for batch, own in zip(features, (targets - middle).split(features.batch_tokens), strict=True):
+        centred = batch.flatten(0, 1) - mean
+        moment.addmm_(centred.T, centred)
+        cross.addmm_(centred.T, own)
+    spread = (moment.diagonal()[:, None] / len(targets)).sqrt().clamp_min(1e-6)
+    moment.div_(spread).div_(spread.T).diagonal().add_(RIDGE * len(targets))
+    slopes = torch.linalg.solve(moment, cross / spread) / spread
     lowest, highest = targets.aminmax(dim=0)
     return lambda others: torch.addmm(middle, others - mean, slopes).clamp(lowest, highest)
 

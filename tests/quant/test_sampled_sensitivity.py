@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import normalize, pad
 
 from nybble.quant.calibration import sensitivity
 from nybble.quant.calibration.activations import HIDDEN, Stream
@@ -26,6 +27,20 @@ def test_unmeasured_tokens_get_the_weights_that_their_hidden_states_predict():
     assert torch.equal(weights[::4], truth[::4]) and whole.token_weights["unused"].max() < 1e-30
     assert (weights / truth).log().std() < 0.2 * truth.log().std()
     torch.testing.assert_close(whole.row_effects("a"), measured.row_effects("a"), rtol=0.2, atol=0)
+
+
+def test_the_prediction_is_ridge_regression_whatever_the_batches():
+    batches = [torch.randn(count, length, 6) + 1 for count, length in [(2, 9), (1, 4), (1, 31), (3, 5), (1, 2)]]
+    measured = torch.rand(18 + 31 + 2) + 0.1
+    whole = Sensitivity({}, {"a": measured}).extended(Stream([{HIDDEN: batch} for batch in batches]), 2)
+    hidden = torch.cat([batch.flatten(0, 1) for batch in batches]).double()
+    is_measured = torch.cat([torch.full((x[..., 0].numel(),), i % 2 == 0) for i, x in enumerate(batches)])
+    x, y = torch.cat([normalize(hidden), hidden.norm(dim=1, keepdim=True).log()], 1), measured.double().log()
+    x = (x - x[is_measured].mean(0)) / x[is_measured].std(0, correction=0)
+    penalty = torch.eye(7) * (sensitivity.RIDGE * len(y)) ** 0.5
+    slopes = torch.linalg.lstsq(torch.cat([x[is_measured], penalty]), pad(y - y.mean(), (0, 7))).solution
+    expected = (x @ slopes + y.mean()).clamp(y.min(), y.max()).exp().float()
+    torch.testing.assert_close(whole.token_weights["a"], expected.masked_scatter(is_measured, measured))
 
 
 def stopping_at(activity):
