@@ -62,7 +62,7 @@ class Task:
     def adopt(self, expert: "Task") -> None:
         """Its results, in host memory: an MoE's may not fit on the device."""
         for name, weight in expert.weights.items():
-            on_host: dict = {key: tensor.cpu() for key, tensor in weight.row_tensors.items()}
+            on_host: dict = {key: value.cpu() for key, value in vars(weight).items() if isinstance(value, Tensor)}
             self.weights[name] = replace(weight, **on_host)
         self.expert_biases.update(expert.layer.stored_tensors())
         self.notes.update(expert.notes)
