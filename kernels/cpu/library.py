@@ -47,12 +47,16 @@ def load_library() -> ctypes.CDLL:
     return open_library(next((path for path in paths if path.exists()), paths[-1]))
 
 
-def is_built() -> bool:
+def library_problem() -> str | None:
     try:
         load_library()
-    except OptionError:
-        return False
-    return True
+    except OptionError as error:
+        return str(error)
+    return None
+
+
+def is_built() -> bool:
+    return library_problem() is None
 
 
 def supported_isas() -> tuple[str, ...]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nybble.errors import OptionError
+from nybble.kernels.cpu.library import library_problem
 from nybble.kernels.gpu import gpu_problem
 from nybble.kernels.weights import QuantizedWeight
 from nybble.models.layers.moe import Experts
@@ -118,6 +119,9 @@ class Quantizer:
             log.warning("%s --for ENGINE writes what that engine loads.", " ".join(notes))
         elif self.options.target_size and not self.options.for_engine and not self.options.writes_gguf:
             log.info("Not every engine loads every mix of bits. --for ENGINE keeps to what that engine loads.")
+        searches_in_c = plan.format == "trellis" or (plan.method.feedback_sides == 2 and self.device.type == "cpu")
+        if searches_in_c and plan.units and (problem := library_problem()):
+            log.warning("Rounding runs in torch, which takes longer and loses more. %s", problem)
 
     def _caveats(self, specs: Specs) -> Iterator[str]:
         if self._source_loss:
