@@ -15,7 +15,7 @@ from nybble.kernels.reference.backend import ReferenceBackend
 from nybble.models.checkpoint.checkpoint import Checkpoint
 from nybble.models.checkpoint.gguf.checkpoint import architecture_of
 from nybble.models.checkpoint.names import NOT_THE_TEXT_MODEL, PREDICTION_LAYER
-from nybble.models.checkpoint.source import open_source
+from nybble.models.checkpoint.source import Source, open_source
 from nybble.models.checkpoint.store import TensorStore
 from nybble.models.checkpoint.tensor_files import StoredTensor, computed_by_rows
 from nybble.models.config import ModelConfig
@@ -23,6 +23,7 @@ from nybble.models.families import config_of
 from nybble.models.layers.moe import ExpertsLinear
 from nybble.models.link import Dataflow
 from nybble.models.pooling.backbone import is_pooling_model
+from nybble.quant.calibration.llama3_rope import with_llama3_rope
 from nybble.quant.equalize import equalize
 from nybble.quant.formats import WeightReader
 from nybble.quant.formats.base import StoredModule, StoredWeight
@@ -37,7 +38,7 @@ FINGERPRINT_ELEMENTS = 1024  # from the start of each tensor
 class SourceModel:
     def __init__(self, model: str | os.PathLike[str] | Checkpoint, quantization: str | None = None) -> None:
         """`quantization` is the engine's --quantization."""
-        self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(open_source(model))
+        self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(_open_without_weights(model))
         self.files = self.checkpoint.source
         if self.checkpoint.runs_adapter:
             raise OptionError(
@@ -56,6 +57,8 @@ class SourceModel:
     @cached_property
     def loader(self) -> Loader:
         """Checks every tensor's name and shape. A hub model's weights are downloaded now, and not before."""
+        for part in self.checkpoint.gguf.parts if self.checkpoint.gguf else ():
+            self.files.path(part)
         loader = Loader(self.checkpoint, self.config, ReferenceBackend(), self._quantization, threads=1)
         if self._quantization:
             equalize(loader.model, Dataflow(loader.model), loader.linears, loader.vectors)
@@ -65,7 +68,7 @@ class SourceModel:
     def original_settings(self) -> dict[str, Any]:
         """config.json. Of a GGUF file, that of the model that it was converted from."""
         config, store = self.checkpoint.config, self.checkpoint.gguf
-        return architecture_of(store).as_original(config, store) if store else config
+        return with_llama3_rope(architecture_of(store).as_original(config, store)) if store else config
 
     @property
     def original_config(self) -> ModelConfig:
@@ -148,6 +151,12 @@ class SourceModel:
             for name, stored in (store.views if self.checkpoint.gguf else store.tensors).items()
             if modules.intersection(accumulate(name.split("."), "{}.{}".format))
         )
+
+
+def _open_without_weights(model: str | os.PathLike[str]) -> Source:
+    """A GGUF file's config is in the file, so its header is read where it lies on the hub."""
+    source = open_source(model, download_weights=False)
+    return source if source.gguf_name else open_source(model)
 
 
 def _dequantized(weight: StoredWeight, rows: slice) -> torch.Tensor:

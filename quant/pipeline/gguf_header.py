@@ -1,5 +1,6 @@
 """All that a GGUF file says beside its weights: the model's name, settings, tokenizer and defaults."""
 
+import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
@@ -18,6 +19,8 @@ from nybble.quant.gguf.vocabulary import end_metadata, general_name, tokenizer_m
 from nybble.quant.pipeline.model_card import licence_fields, source_name
 
 QUANTIZATION_VERSION = 2  # of ggml's blocks
+# Of a GGUF source: what neither its config nor its tokenizer holds.
+CARRIED_KEYS = re.compile(r"general\.sampling\.\w+|tokenizer\.ggml\.(fim_\w+|prefix|suffix|middle)_token_id")
 
 
 class GgufHeader:
@@ -33,15 +36,19 @@ class GgufHeader:
         self._has_tokens, self._end_tokens = bool(tokens), [tokens[token_id] for token_id in end_ids] if tokens else []
         generation = gguf_generation_settings(files) if files.gguf_name else files.read_json(FILE_NAME)
         self._generation = Generation(generation or {}, config.vocab_size, files.modelfile)
+        of_source = files.gguf.metadata if files.gguf_name else {}
+        # The name of a GGUF source's file has its old type in it.
+        name = str(of_source.get("general.name") or source_name(files).rpartition("/")[2])
         general = {
             "type": "model",
-            "name": general_name(source_name(files).rpartition("/")[2], tokenizer),
+            "name": general_name(name, tokenizer),
             **{key.replace("_", "."): value.strip("\"' ") for key, value in licence_fields(files).items()},
             "quantized_by": f"nybble {version('nybble')}",
             "quantization_version": QUANTIZATION_VERSION,
         }
         metadata = settings.metadata() | {f"general.{key}": value for key, value in general.items()}
         metadata |= {FOLDED_KEY: True} if is_folded or FoldedScales(model.source.checkpoint).inherited() != {} else {}
+        metadata |= {key: value for key, value in of_source.items() if CARRIED_KEYS.fullmatch(key)}
         self._metadata = encode_metadata(metadata | self._generation.metadata() | vocabulary | ends)
 
     def encode(self, infos: Sequence[TensorInfo], file_type: int) -> bytes:

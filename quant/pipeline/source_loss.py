@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from nybble.errors import OptionError
+from nybble.errors import CheckpointError, OptionError
 from nybble.kernels.weights import CodebookWeight, Fp8Weight, QuantizedWeight
 from nybble.models.checkpoint.gguf.checkpoint import TOWERS
 from nybble.quant.calibration.source_model import SourceModel
@@ -46,10 +46,17 @@ def left_out(source: SourceModel) -> Iterator[str]:
     """Of a GGUF model, only the language model is read."""
     if not (store := source.checkpoint.gguf):
         return
-    if any(name.startswith(TOWERS) for name in store.tensors) or source.files.mmproj():
-        yield "The source's vision or audio tower is left out, so the result takes only text."
+    if any(name.startswith(TOWERS) for name in store.tensors) or _may_have_mmproj(source):
+        yield "The result takes only text: any vision or audio tower of the source is left out."
     if any(name.startswith("mtp.") or ".nextn." in name for name in store.tensors):
         yield "The source's MTP layer is left out. It only drafts, so no answer changes."
+
+
+def _may_have_mmproj(source: SourceModel) -> bool:
+    try:
+        return source.files.mmproj() is not None
+    except CheckpointError:  # one that may be another model's, or that is not cached. It is not needed
+        return True
 
 
 def _rounding_error(source: SourceModel) -> float:

@@ -17,10 +17,12 @@ from tests.models.gguf.cases import CASES, write_case
 from tests.models.gguf.converting import PROMPT, convert, logits_of
 from tests.models.gguf_vocabularies import AWKWARD, byte_level, from_sentencepiece, trained_sentencepiece
 from tests.quant import quantizing
+from tests.quant.gguf.test_tokenizer import metadata_of
 from tests.quant.quantizing import run, tensors_of, weight_of, write_jsonl
+from tests.quant.test_hub import hub  # noqa: F401
 from tests.quant.unpacking import unpacked
 from tests.stores import add_manifest, write_model
-from tests.tiny import copy_of, edit_json, edit_tensors, mean_kl, random_tokens, relative_error
+from tests.tiny import copy_of, edit_json, edit_tensors, mean_kl, random_tokens, relative_error, write_tiny
 
 INT8 = {"method": "rtn", "bits": 8, "samples": 1, "seq_len": 32}
 
@@ -152,6 +154,51 @@ def test_a_model_of_ollamas_brings_its_modelfile(tmp_path, monkeypatch):
     [modelfile] = (tmp_path / "new").glob("*Modelfile*")
     lines = f'SYSTEM """{system}"""', 'MESSAGE user "Once"', "temperature 0.25", "presence_penalty 1.5", 'stop "END"'
     assert all(line in modelfile.read_text() for line in (*lines, 'PARSER "qwen3-coder"'))
+
+
+def test_llama_3s_rope_scaling_keeps_its_form(tmp_path, token_ids):
+    rope = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    settings = {"rope_parameters": dict(rope), "max_position_embeddings": 16384, "num_hidden_layers": 1}
+    converted = convert(write_tiny(tmp_path / "original", tokenizer=False, **settings))[0]
+    run(path := converted.write(tmp_path / "model.gguf"), out := tmp_path / "out", token_ids, **INT8)
+    assert json.loads((out / "config.json").read_text())["rope_parameters"] == rope
+    run(path, tmp_path / "out.gguf", token_ids, gguf_type="F16", samples=1, seq_len=32)
+    written = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "out.gguf").tensors}
+    assert np.allclose(written["rope_freqs.weight"], converted.tensors["rope_freqs.weight"], rtol=1e-5)
+
+
+def test_a_gguf_sources_own_keys_are_kept_and_an_mmproj_file_of_anothers_is_no_obstacle(tmp_path):
+    own = {"general.name": "Tiny Coder", "general.sampling.penalty_last_n": 32, "tokenizer.ggml.fim_pre_token_id": 7}
+    vocabulary = byte_level()
+    original = write_case(tmp_path / "original", "mistral", vocab_size=len(vocabulary["tokenizer.ggml.tokens"]))
+    path = convert(original)[0].write(tmp_path / "coder-F32.gguf", vocabulary | own)
+    for name in ("other-Q8_0.gguf", "mmproj-F16.gguf"):
+        (tmp_path / name).touch()
+    report = run(path, out := tmp_path / "out.GGUF", method="rtn", samples=1, seq_len=32)
+    assert own.items() <= metadata_of(out).items() and any("only text" in note for note in report.notes)
+
+
+@pytest.mark.long
+def test_a_repositorys_gguf_file_is_downloaded_only_after_the_checks(hub, tmp_path):  # noqa: F811
+    def downloads():
+        return {name for method, name, span in hub.seen if (method, span) == ("GET", None) and name != "listing"}
+
+    hub.folder = tmp_path / "repository"
+    hub.folder.mkdir()
+    write_model(hub.folder / "tiny-Q8_0.gguf", weight_type="Q8_0", split_max_tensors=6)
+    write_model(hub.folder / "tiny-Q4_0.gguf", weight_type="Q4_0")
+    name, out = "org/tiny-GGUF:q8_0", tmp_path / "my out"
+    with pytest.raises(OptionError, match="loads no quantized embedding"):
+        run(name, out, for_engine="vllm", head_bits=8)
+    assert not downloads()
+    report = run(name, out, calibration=None, samples=8, seq_len=32, for_engine="vllm")
+    assert downloads() == {f"tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)}
+    assert report.base == "org/tiny-GGUF:Q8_0" and "Q8_0" in report.source_loss and "model wrote" in report.text
+    assert "base_model: org/tiny-GGUF\n" in (out / "README.md").read_text()
+    hub.seen.clear()
+    assert run(name, tmp_path / "out.gguf", method="rtn", samples=1, seq_len=32).divergence.kl.mean < 0.05
+    assert not hub.seen
 
 
 @pytest.mark.long
