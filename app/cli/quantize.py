@@ -46,7 +46,10 @@ def quantize(
         _option("Weights", "Weights per scale, or -1 for a row. Default: the largest of 128, 64, 32 that divides."),
     ] = None,
     sym: Annotated[
-        bool | None, _option("Weights", "Without or with zero points. Default: with, below 8 bits.", "--sym/--asym")
+        bool | None,
+        _option(
+            "Weights", "Without or with zero points. Default: with, below 8 bits, if engines load them.", "--sym/--asym"
+        ),
     ] = None,
     gguf_type: Annotated[
         str | None,

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from pathlib import Path
 
 from nybble.errors import OptionError
@@ -22,11 +23,12 @@ class FileDestination(Destination):
             raise OptionError(f"{name} is named as a part of a split model, and nybble writes one file. Rename it.")
         if not name.isprintable() or '"' in name:
             raise OptionError(f"A Modelfile cannot name {name!r}. Leave quotes and control characters out.")
-        for file_name in (WORKING_NAME, *GGUF_COMPANIONS):
-            if os.path.lexists(place := self._place_of(file_name)):
-                raise OptionError(
-                    f"{place} already exists, and nybble overwrites nothing. Move it, or give the output another name."
-                )
+        places = map(self._place_of, (WORKING_NAME, *GGUF_COMPANIONS))
+        if taken := [place.name for place in places if os.path.lexists(place)]:
+            raise OptionError(
+                f"nybble overwrites nothing that already exists, and {self.path.parent} has {', '.join(taken)}. "
+                "Move that away, or give the output another name."
+            )
 
     def _move_in(self, output: Path) -> None:
         files = sorted(output.iterdir(), key=lambda file: file.name != WORKING_NAME)
@@ -39,6 +41,8 @@ class FileDestination(Destination):
         for file, place in zip(files, places, strict=True):
             file.rename(place)
         log.info("Beside %s: %s.", self.path.name, ", ".join(place.name for place in places[1:]))
+        modelfile = places[files.index(output / MODELFILE)]
+        log.info("For Ollama: ollama create NAME -f %s", shlex.quote(str(modelfile)))
 
     def _place_of(self, file_name: str) -> Path:
         """`ollama create` finds a Modelfile by its plain name, so the folder's first one has that."""

@@ -269,7 +269,8 @@ class Quantizer:
             held_back = min(max(samples // 8, MIN_HELD_BACK_WINDOWS), MAX_HELD_BACK_WINDOWS)
             return Budget(samples * length, held_back * length)
         if options.calibration or options.samples:
-            log.info("%s needs no calibration, so the text serves only to measure the result.", options.method)
+            what = options.method if options.rounds else options.gguf_type
+            log.info("%s needs no calibration, so the text serves only to measure the result.", what)
         return Budget(0, (options.samples or MIN_HELD_BACK_WINDOWS) * length)
 
     def _read_text(self) -> Calibration | None:

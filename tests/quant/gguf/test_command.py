@@ -11,7 +11,7 @@ from tests.models.gguf.converting import PROMPT
 from tests.quant.gguf.cases import write_case, write_file
 from tests.quant.quantizing import TEXT, run
 from tests.quant.test_pipeline import activities, interrupt
-from tests.tiny import EXACT, edit_tensors, relative_error, write_tiny
+from tests.tiny import EXACT, edit_json, edit_tensors, relative_error, write_tiny
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +75,21 @@ def test_nothing_is_overwritten_and_no_work_is_lost(tiny, tmp_path, name):
     assert (tmp_path / name).read_text() == "mine"
     (tmp_path / name).unlink()
     assert activities(tiny, tmp_path / "m.gguf", method="rtn", samples=1) == ["Measuring the result"]
+
+
+def test_one_refusal_names_all_that_an_earlier_run_left(tiny, made):
+    with pytest.raises(OptionError, match=r"has m\.gguf, m\.quantization_report\.json, .*m\.folded_scales\.npz"):
+        run(tiny, made)
+
+
+def test_an_adapter_as_the_model_is_merged_into_the_file(tiny, tmp_path, caplog):
+    caplog.set_level("INFO", "nybble")
+    expected = logits_by(write_lora(adapter := tmp_path / "my adapter", tiny), PROMPT)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(tiny))
+    (tmp_path / "Modelfile").touch()
+    path, _ = write_file(adapter, "my model.gguf", gguf_type="F32")
+    assert relative_error(LLM(path, **EXACT).logits(PROMPT), expected) < 1e-4
+    assert "F32 needs no calibration" in caplog.text and f"-f '{tmp_path}/my model.Modelfile'" in caplog.text
 
 
 @pytest.mark.long
