@@ -14,7 +14,7 @@ from nybble.quant.pipeline import contents, from_gguf, model_card
 from nybble.quant.pipeline.checkpoint_plan import CheckpointPlan
 from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.report import QuantizationReport
-from nybble.quant.writers.shards import Entry, file_bytes, write_shards
+from nybble.quant.writers.shards import Entry, write_shards
 
 
 class CheckpointOutput:
@@ -29,7 +29,7 @@ class CheckpointOutput:
         return sum(entry.num_bytes for pair in storages for entry in contents.module_entries(self._plan, *pair))
 
     def num_bytes(self, specs: Specs) -> int:
-        return sum(map(file_bytes, contents.output_shards(self._plan, specs, {}).values()))
+        return contents.output_bytes(self._plan, specs)
 
     def caveats(self, specs: Specs) -> list[str]:
         left_out = from_gguf.left_out(self._source.files, self._tokenizer) if self._is_from_gguf else ()

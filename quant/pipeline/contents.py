@@ -18,7 +18,7 @@ from nybble.quant.pipeline.plan import Specs
 from nybble.quant.pipeline.stacked_experts import with_stacked_experts
 from nybble.quant.writers import WRITERS
 from nybble.quant.writers.base import Skipped, Storage
-from nybble.quant.writers.shards import Entry, split_into_shards
+from nybble.quant.writers.shards import Entry, file_bytes, split_into_shards
 
 TOWER = re.compile(r"(?:model\.)?(layers\.\d+|[^.]+)")  # an MTP layer may be numbered on from the last
 
@@ -42,6 +42,10 @@ def output_shards(plan: CheckpointPlan, specs: Specs, made: Mapping[str, Entry])
     if plan.defaults.stacks_experts:
         entries = with_stacked_experts(entries, plan.model)
     return split_into_shards(entries, plan.options.max_shard_size)
+
+
+def output_bytes(plan: CheckpointPlan, specs: Specs) -> int:
+    return sum(map(file_bytes, output_shards(plan, specs, {}).values()))
 
 
 def quantization_config(plan: CheckpointPlan, specs: Specs) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from nybble.quant.pipeline.options import QuantizeOptions
 from nybble.quant.pipeline.outline import outline_of
 from nybble.quant.pipeline.output import Output
 from nybble.quant.pipeline.plan import QuantizePlan
-from nybble.quant.pipeline.trellis_plan import TrellisPlan, trellis_options
+from nybble.quant.pipeline.trellis_plan import trellis_plan
 
 
 def open_format(
@@ -24,8 +24,6 @@ def open_format(
     plan: CheckpointPlan
     if choose_defaults(options, outline_of(model)).format == "mxfp4":
         plan = Mxfp4Plan(options, model)
-    elif for_trellis := trellis_options(options, model):
-        plan = TrellisPlan(for_trellis, model)
     else:
-        plan = CheckpointPlan(options, model)
+        plan = trellis_plan(options, model) or CheckpointPlan(options, model)
     return plan, CheckpointOutput(plan, tokenizer)

@@ -11,17 +11,18 @@ from nybble.errors import OptionError
 from nybble.kernels.trellis import BLOCK, MAGNITUDES, fits_trellis
 from nybble.kernels.weights import WeightSpec
 from nybble.models.layers.moe import Experts
-from nybble.quant.calibration.mapping import HEAD, LayerMapping
+from nybble.quant.calibration.mapping import LayerMapping
 from nybble.quant.calibration.model import LayerwiseModel
 from nybble.quant.formats.trellis import takes_rows_apart
 from nybble.quant.methods.grid import GridSpec
 from nybble.quant.methods.trellis_spec import TrellisSpec, trellis_noise
 from nybble.quant.pipeline.checkpoint_plan import CheckpointPlan
+from nybble.quant.pipeline.contents import output_bytes
 from nybble.quant.pipeline.options import QuantizeOptions
 from nybble.quant.writers.base import Storage
 
 INTEGER_GROUP_SIZES = (64, 32, 16)
-MAX_TARGET_BITS = 4.5  # with more for a projection's weight, integers do better than the widest trellis
+MAX_SPARE_BITS = 0.45  # a weight. With more left over beside the widest trellis, integers do better
 
 
 class TrellisPlan(CheckpointPlan):
@@ -75,20 +76,22 @@ class TrellisPlan(CheckpointPlan):
             )
 
 
-def trellis_options(options: QuantizeOptions, model: LayerwiseModel) -> QuantizeOptions | None:
-    """If they name the format, or `--for nybble` leaves room for it where it has the least error."""
+def trellis_plan(options: QuantizeOptions, model: LayerwiseModel) -> TrellisPlan | None:
+    """If the options name the format, or `--for nybble` leaves room for it where it has the least error."""
     if options.format == "trellis":
-        return options
+        return TrellisPlan(options, model)
     is_open = options.format is None and options.group_size is None and options.sym is None
     if options.for_engine != "nybble" or options.method != "best" or options.bits == 8 or not is_open:
         return None
-    mapping = model.mapping
-    sizes = {unit: sum(map(math.prod, shapes.values())) for unit, shapes in mapping.units.items()}
-    tables = [table for name, table in mapping.tables.items() if name != HEAD or not model.config.tied_head]
-    table_bytes = sum(table.out_features * table.in_features for table in tables) * (options.head_bits or 16) // 8
-    is_small = (options.target_size or 0) <= table_bytes + sum(sizes.values()) * MAX_TARGET_BITS / 8
-    mostly_fits = sum(sizes[unit] for unit in _unfit_units(mapping)) < sum(sizes.values()) / 2
-    return replace(options, format="trellis") if is_small and mostly_fits else None
+    sizes = {unit: sum(map(math.prod, shapes.values())) for unit, shapes in model.mapping.units.items()}
+    if sum(sizes[unit] for unit in _unfit_units(model.mapping)) >= sum(sizes.values()) / 2:
+        return None
+    plan = TrellisPlan(replace(options, format="trellis"), model)
+    if not options.target_size:
+        return plan
+    plan.is_tied = model.source.loader.is_tied
+    spare_bytes = options.target_size - output_bytes(plan, plan.choices()[-1])  # with any vision tower
+    return plan if 8 * spare_bytes <= MAX_SPARE_BITS * sum(sizes.values()) else None
 
 
 def _unfit_units(mapping: LayerMapping) -> Iterator[str]:

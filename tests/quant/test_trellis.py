@@ -12,7 +12,12 @@ from nybble import LLM, CheckpointError, LoRARequest, OptionError
 from nybble.app.cli.main import app
 from nybble.app.quantize.evaluation import evaluate
 from nybble.engine.options import EngineOptions
+from nybble.kernels.cpu import library
 from nybble.kernels.weights import can_stack
+from nybble.quant.calibration.model import LayerwiseModel
+from nybble.quant.calibration.source_model import SourceModel
+from nybble.quant.pipeline.formats import open_format
+from nybble.quant.pipeline.options import QuantizeOptions
 from tests.adapters import EVERYTHING, logits_by, write_lora
 from tests.models.configs import write_family
 from tests.quant import trellis_page
@@ -110,9 +115,20 @@ def test_inspect_and_eval_know_it(source, coded):
     assert report.divergence.kl.mean == pytest.approx(expected, rel=1e-2)
 
 
-@pytest.mark.parametrize("intermediate_size", [128, pytest.param(96, marks=pytest.mark.long)])
-def test_an_adapter_of_the_original_fits(tmp_path, intermediate_size):
-    base = write_tiny(tmp_path / "base", **FITTING | {"intermediate_size": intermediate_size})
+def test_an_adapter_gives_what_merging_it_into_the_decoded_weights_does(coded, tmp_path):
+    unadapted = logits_by(unpacked(coded, tmp_path / "plain"), PROMPT)
+    expected = logits_by(write_lora(tmp_path / "adapter", tmp_path / "plain", targets=EVERYTHING), PROMPT)
+    assert relative_error(unadapted, expected) > 0.2
+    for options, bound in [(EXACT, 1e-4), ({"backend": "cpu", "threads": 1, "kv_cache_dtype": "float16"}, 0.05)]:
+        llm = LLM(coded, **options, enable_lora=True)
+        assert (
+            relative_error(llm.logits(PROMPT, lora_request=LoRARequest("a", 1, tmp_path / "adapter")), expected) < bound
+        )
+
+
+@pytest.mark.long
+def test_an_adapter_of_the_original_fits_where_integers_have_folded_their_scales(tmp_path):
+    base = write_tiny(tmp_path / "base", **FITTING | {"intermediate_size": 96})
     expected = logits_by(write_lora(tmp_path / "adapter", base, targets=EVERYTHING), PROMPT)
     run(base, out := tmp_path / "out", format="trellis", samples=4)
     llm = LLM(out, **EXACT, enable_lora=True)
@@ -163,13 +179,37 @@ def test_an_interrupted_run_gives_the_same_tensors(source, coded, tmp_path):
     ("options", "is_trellis"),
     [
         ({"bits": 3}, True),
-        pytest.param({"target_size": 195_000}, False, marks=pytest.mark.long),
+        pytest.param({"target_size": 260_000}, False, marks=pytest.mark.long),
         pytest.param({"bits": 3, "group_size": 32}, False, marks=pytest.mark.long),
     ],
 )
 def test_for_nybble_chooses_it_where_nothing_speaks_against_it(source, tmp_path, options, is_trellis):
     report = run(source, tmp_path / "out", for_engine="nybble", samples=2, **options)
     assert (report.format == "trellis") == is_trellis
+
+
+@pytest.mark.parametrize(("bits", "is_trellis"), [(3, True), (4.2, True), (6, False)])
+def test_for_nybble_goes_by_what_a_target_size_leaves_the_projections(tmp_path, bits, is_trellis):
+    """Beside a vision tower, and an embedding that --head-bits leaves in float32."""
+    base = write_family(tmp_path / "base", "muse-glimmer", **FITTING)
+    tensors = tensors_of(base)
+    coded = {name for name in tensors if re.search(r"language_model.layers.*proj.weight", name)}
+    kept = sum(
+        tensor.nbytes // (4 if "lm_head" in name else 1) for name, tensor in tensors.items() if name not in coded
+    )
+    target = kept + 150 * len(tensors) + int(sum(tensors[name].numel() for name in coded) * bits / 8)
+    options = QuantizeOptions(model=str(base), out="out", for_engine="nybble", target_size=target, head_bits=8)
+    plan, _ = open_format(options, LayerwiseModel(SourceModel(base), torch.device("cpu"), torch.float32), None)
+    assert (plan.format == "trellis") == is_trellis
+
+
+@pytest.mark.parametrize(
+    ("options", "is_warned"), [({"format": "trellis", "method": "rtn"}, True), ({}, True), ({"method": "gptq"}, False)]
+)
+def test_a_run_without_the_c_library_says_so_before_any_work(source, tmp_path, monkeypatch, caplog, options, is_warned):
+    monkeypatch.setattr(library, "load_library", lambda: library.open_library(tmp_path / "absent.so"))
+    interrupt(source, tmp_path / "out", "", **options)
+    assert bool(re.search("Rounding runs in torch.*Install a C compiler", caplog.text)) == is_warned
 
 
 @pytest.mark.parametrize(
