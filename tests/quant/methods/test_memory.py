@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from nybble.quant.calibration import sensitivity
 from nybble.quant.methods import curvature
+from nybble.quant.methods.trellis_search import NativeSearch
 from nybble.quant.pipeline.quantizer import Quantizer
 from tests.quant.quantizing import run, write_case
 
@@ -36,9 +37,11 @@ class PeakBytes(TorchDispatchMode):
 
 
 @pytest.mark.filterwarnings("ignore:The calibration text is thin")
-def test_a_layer_takes_a_few_times_its_weights_and_its_widest_hessian(tmp_path, monkeypatch):
+@pytest.mark.parametrize("format", [None, pytest.param("trellis", marks=pytest.mark.long)])
+def test_a_layer_takes_a_few_times_its_weights_and_its_widest_hessian(tmp_path, monkeypatch, format):
     monkeypatch.setattr(sensitivity, "MAX_BLOCK", sensitivity.MAX_BLOCK // SHRINK)
     monkeypatch.setattr(curvature, "ROUNDED_AT_ONCE", curvature.ROUNDED_AT_ONCE // SHRINK**2)
+    monkeypatch.setattr(NativeSearch, "run", NativeSearch.run // SHRINK)
     memory, quantize = PeakBytes(), Quantizer._quantize
 
     def watched(*args):
@@ -48,6 +51,6 @@ def test_a_layer_takes_a_few_times_its_weights_and_its_widest_hessian(tmp_path, 
     monkeypatch.setattr(Quantizer, "_quantize", watched)
     shape = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_attention_heads": 4, "num_key_value_heads": 1}
     model = write_case(tmp_path / "model", "llama", num_hidden_layers=1, head_dim=64, **shape)
-    assert not run(model, tmp_path / "out", samples=4).fallbacks
+    assert not run(model, tmp_path / "out", samples=4, format=format).fallbacks
     weights = 3 * HIDDEN * MLP + 2.5 * HIDDEN**2
     assert 4 * MLP**2 < memory.peak < 4 * (4 * weights + 4.5 * MLP**2)
