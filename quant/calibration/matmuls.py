@@ -20,7 +20,7 @@ def matmul_dtype(device: torch.device) -> torch.dtype:
 
 
 def quick_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """[..., K] by [K, N], at least as precise as bfloat16."""
+    """[..., K] by [K, N]. Relative to the vectors' lengths it is at least as precise as bfloat16."""
     rows = left.flatten(0, -2)
     if not (_suits_int16(rows) and _suits_int16(right)):
         return left @ right
