@@ -18,9 +18,10 @@ class Listing:
 
     def find(self, name: str) -> StoredModel | UnusableModel:
         """A name is looked up, and never made into a path."""
-        named = {model.name: model for model in self.unusable if model.is_model}
-        if found := {**named, **{model.name: model.stored for model in self.models}}.get(name):
-            return found
+        named: dict[str, StoredModel | UnusableModel] = {model.name: model for model in self.unusable if model.is_model}
+        named |= {model.name: model.stored for model in self.models}
+        if name in named:
+            return named[name]
         raise RequestError(f"There is no model {name[:200]!r} on this machine.")
 
 
