@@ -525,7 +525,7 @@ def _shown_bar(file_name: str, size: int) -> Any:
         def update(self, n: float | None = 1) -> bool | None:
             self.num_arrived += n or 0
             report(self.num_arrived)
-            return super().update(n)
+            return super().update(n or 0)
 
     return Shown
 

@@ -20,7 +20,7 @@ class ExpertsLinear(Linear):
         self, in_features: int, out_features: int | Sequence[tuple[str, int]], bias: bool, num_experts: int, top_k: int
     ) -> None:
         super().__init__(in_features, out_features, bias)
-        self.num_experts, self.output_width = num_experts, top_k * self.out_features
+        self.num_experts, self.top_k, self.output_width = num_experts, top_k, top_k * self.out_features
 
 
 class Experts(Op):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
-from nybble.kernels.weights import QuantizedWeight, stack
+from nybble.kernels.weights import QuantizedWeight, Weight, stack
 from nybble.models.checkpoint.tensor_files import StoredTensor
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.quant.calibration.source_model import SourceModel
@@ -50,7 +50,7 @@ class CheckpointOutput:
         return tensors
 
     def encode_table(self, name: str, slices: Iterable[QuantizedWeight], specs: Specs) -> list[Entry]:
-        weight = stack(list(slices))
+        weight = stack(cast("list[Weight]", list(slices)))
         assert isinstance(weight, QuantizedWeight)
         return [Entry.of(*pair) for pair in self.encode({name: weight}, {}, specs).items()]
 

@@ -20,9 +20,7 @@ def measuring_seconds(model: LayerwiseModel, num_tokens: int) -> float:
     config, footprint, device = model.config, model.source.loader.footprint, model.device
     num_weights = config.vocab_size * config.hidden_size  # that a token meets
     for linear in footprint.projections:
-        share = (
-            linear.output_width / linear.out_features / linear.num_experts if isinstance(linear, ExpertsLinear) else 1
-        )
+        share = linear.top_k / linear.num_experts if isinstance(linear, ExpertsLinear) else 1
         num_weights += int(share * footprint.weights_of([linear]))
     x = torch.ones(LOGIT_TOKENS, config.hidden_size, device=device)
     weight = torch.ones(min(config.vocab_size, MAX_TIMED_ROWS), config.hidden_size, device=device)

@@ -24,7 +24,8 @@ def encode_blocks(weight: QuantizedWeight, type_name: str) -> Tensor:
 def _pack(fields: Array, bits: int, run: int = 1) -> Array:
     """The low `bits` of `run` fields go to the bottom of as many bytes, those of the next fields above, and so on."""
     runs = (fields.astype(np.uint8) & (2**bits - 1)).reshape(len(fields), -1, 8 // bits, run)
-    return sum(runs[:, :, index] << index * bits for index in range(8 // bits)).reshape(len(fields), -1)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return (runs << shifts).sum(2, dtype=np.uint8).reshape(len(fields), -1)
 
 
 def _half(values: Array) -> Array:

@@ -1,6 +1,6 @@
 """The rows of the Models tab."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from nybble.app.hosting.library import QUANTIZATIONS, STORED, LocalModel, short_name
@@ -58,7 +58,7 @@ def local_row(model: LocalModel, estimate: SizeEstimate | None, wanted: str, sta
 
 def _local_actions(
     model: LocalModel, estimate: SizeEstimate | None, precision: str | None, standing: Standing
-) -> Content:
+) -> Iterator[Content]:
     name, loaded_as = model.name, standing.loaded_as
     is_damaged = bool(estimate and estimate.is_damaged)
     if model.stored.place == "hub" and model.stored.revision is None and not is_damaged:

@@ -49,7 +49,8 @@ class QuantizeForm:
         sent = gr.Textbox(visible=False)  # quantize.js puts what it has uploaded here
         self.inputs = [name, self.model, method, size, target, place, samples, seq_len, group_size, has_head, uses_cpu]
         self.inputs += [text, sent]
-        choices, adapted = [place, method, size, text], [method, size, target, group_size, has_head, file]
+        choices: list[Any] = [place, method, size, text]
+        adapted = [method, size, target, group_size, has_head, file]
         listen([choice.input for choice in choices], _adapt, choices, adapted, trigger_mode="always_last")
 
 

@@ -34,7 +34,7 @@ class JobSettings(BaseModel):
     head_bits: int | None = None
     seq_len: int | None = None
     uses_cpu: bool = False
-    calibration_file: str | None = Field(None, pattern=r"^[0-9a-f]+/[^/.][^/]*$")  # among the uploaded ones
+    calibration_file: str | None = Field(default=None, pattern=r"^[0-9a-f]+/[^/.][^/]*$")  # among the uploaded ones
 
     def quantize_options(self, source: str, out: Path, options: EngineOptions, texts: Path) -> QuantizeOptions:
         """Raises for what is impossible with any model. `texts` has the uploaded files."""
