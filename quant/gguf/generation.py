@@ -37,6 +37,11 @@ class Generation:
     def unquotable_commands(self) -> list[str]:
         return [command for command, text in self._texts() if TRIPLE_QUOTE in text]
 
+    def prompt_commands(self) -> list[str]:
+        """Those of the source's Modelfile that shape a prompt. The GGUF file has no place for them."""
+        commands = (command.partition(" ")[0] for command, _ in self._texts())
+        return [command for command in dict.fromkeys(commands) if command in ("TEMPLATE", "SYSTEM", "MESSAGE")]
+
     def modelfile(self, file_name: str, end_tokens: Sequence[str]) -> str:
         """Ollama takes the chat template from the file."""
         names = {key: name for name, key in OLLAMA_NAMES.items()}

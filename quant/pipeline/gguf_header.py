@@ -67,6 +67,11 @@ class GgufHeader:
             yield "The model has no tokenizer, so the file takes only token ids."
         if self._missed_ends:
             yield f"llama.cpp does not stop at {', '.join(self._missed_ends)}. nybble and Ollama do."
+        if commands := self._generation.prompt_commands():
+            yield (
+                f"Only the Modelfile has the source's {', '.join(commands)}, so llama.cpp and nybble go without when "
+                "they are given the file. After `ollama create`, nybble serves the whole model by that name."
+            )
         if unquotable := self._generation.unquotable_commands():
             yield f"The Modelfile lacks the source's {', '.join(unquotable)}, which has quotes that it cannot hold."
         if lost := self._generation.lost_keys + [f"the stop {stop!r}" for stop in self._generation.unquotable_stops()]:

@@ -150,7 +150,8 @@ def test_a_model_of_ollamas_brings_its_modelfile(tmp_path, monkeypatch):
     assert report.base == "tiny:v1" and (out / "LICENSE").read_text() == "Terms"
     assert any("left out: presence_penalty" in note for note in report.notes)
     assert tensors_of(out)["model.embed_tokens.weight"].dtype == torch.float16
-    run("tiny:v1", tmp_path / "new" / "out.gguf", method="rtn", samples=1, seq_len=32)
+    report = run("tiny:v1", tmp_path / "new" / "out.gguf", method="rtn", samples=1, seq_len=32)
+    assert any("Only the Modelfile has the source's SYSTEM, MESSAGE" in note for note in report.notes)
     [modelfile] = (tmp_path / "new").glob("*Modelfile*")
     lines = f'SYSTEM """{system}"""', 'MESSAGE user "Once"', "temperature 0.25", "presence_penalty 1.5", 'stop "END"'
     assert all(line in modelfile.read_text() for line in (*lines, 'PARSER "qwen3-coder"'))
