@@ -11,7 +11,8 @@ def disk_bytes(plan: QuantizePlan, output: Output, num_tokens: int) -> int:
     """About the most that the workspace ever holds."""
     mapping, config = plan.model.mapping, plan.model.config
     target = plan.options.target_size
-    peak = 2 * (min(target, output.num_bytes(plan.choices()[-1])) if target else output.num_bytes(plan.default_specs()))
+    size = min(target, output.num_bytes(plan.choices()[-1])) if target else output.num_bytes(plan.default_specs())
+    peak = 2 * size if plan.units else size  # quantized layers are saved until they are written
     shared_width = sum(2 * spec.num_kv_heads * spec.head_dim for spec in mapping.shared_kv.values())
     stream = 4 * (config.residual_size + shared_width) * num_tokens
 

@@ -156,7 +156,8 @@ def _check_field(name: str, value: Any, kind: Any) -> None:
     if value is None:
         return
     if name in CHOICES and value not in CHOICES[name]:
-        raise OptionError(f"{flag} must be one of {', '.join(map(str, CHOICES[name]))}, not {value!r}.")
+        hint = " That is a type of GGUF: give it to --gguf-type." if str(value).upper() in GGUF_TYPES else ""
+        raise OptionError(f"{flag} must be one of {', '.join(map(str, CHOICES[name]))}, not {value!r}.{hint}")
     if name in ("target_size", "max_shard_size") and value < 1:
         raise OptionError(f"{flag} must be above 0, not {value}.")
     if name in ("tuning_steps", "samples", "threads") and value < 1:

@@ -1,6 +1,7 @@
 """The options, the files around the result, and what can be done with it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,6 +30,7 @@ def made(tiny, tmp_path_factory):
         ("m.gguf", {"head_bits": 8}, "settles --head-bits"),
         ("m.gguf", {"max_shard_size": "1GB"}, "llama-gguf-split"),
         ("m.gguf", {"method": "fp8"}, "Use best or rtn"),
+        ("m.gguf", {"method": "Q4_K_M"}, "give it to --gguf-type"),
         ("m.gguf", {"format": "gptq"}, "writes a folder"),
         ("m.gguf", {"gguf_type": "IQ2_M"}, "must be one of .*Q4_K_M"),
         ("m.gguf", {"gguf_type": "q4_0", "target_size": "1GB"}, "either it or --gguf-type"),
@@ -80,6 +82,13 @@ def test_nothing_is_overwritten_and_no_work_is_lost(tiny, tmp_path, name):
 def test_one_refusal_names_all_that_an_earlier_run_left(tiny, made):
     with pytest.raises(OptionError, match=r"has m\.gguf, m\.quantization_report\.json, .*m\.folded_scales\.npz"):
         run(tiny, made)
+
+
+def test_a_file_of_floats_needs_no_more_disk_than_its_size(tiny, tmp_path, monkeypatch):
+    free = 1.5 * (tiny / "model.safetensors").stat().st_size
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    report = run(tiny, tmp_path / "m.gguf", gguf_type="F32", samples=1, seq_len=32)
+    assert report.size.num_bytes < free < 2 * report.size.num_bytes
 
 
 def test_an_adapter_as_the_model_is_merged_into_the_file(tiny, tmp_path, caplog):
