@@ -64,10 +64,11 @@ def plot(title: str, points: list[Point]) -> str:
     shapes = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>', *axes.shapes(), _text(LEFT, 22, title)]
     for row, series in enumerate(name for name in SERIES if any(point.series == name for point in points)):
         own, (label, colour, dashes) = [point for point in points if point.series == series], SERIES[series]
-        stroke, y = f'fill="none" stroke="{colour}" stroke-width="1.5" stroke-dasharray="{dashes}"', TOP + 16 + 18 * row
+        stroke = f'fill="none" stroke="{colour}" stroke-width="1.5" stroke-dasharray="{dashes}"'
+        y = HEIGHT - BOTTOM - 70 + 18 * row
         path = " ".join("{},{}".format(*axes.place(point)) for point in _unbeaten(own))
-        shapes += [f'<polyline points="{path}" {stroke}/>', f'<path d="M{WIDTH - 310} {y - 4}h32" {stroke}/>']
-        shapes.append(_text(WIDTH - 270, y, label, colour=colour))
+        shapes += [f'<polyline points="{path}" {stroke}/>', f'<path d="M{LEFT + 10} {y - 4}h32" {stroke}/>']
+        shapes.append(_text(LEFT + 50, y, label, colour=colour))
         shapes += [f'<circle cx="{x}" cy="{y}" r="3.5" fill="{colour}"/>' for x, y in map(axes.place, own)]
     font = 'font-family="sans-serif" font-size="13"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" {font}>'
