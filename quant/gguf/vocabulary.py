@@ -24,6 +24,7 @@ BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 # Gemma 4 marks these as special. llama.cpp hides such tokens from its parser of tool calls and thoughts.
 GEMMA4_SHOWN = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
 PHI3_NAME, PHI3_TOKENS = re.compile("(phi)-?3", re.IGNORECASE), {*PHI_KEEPS_SPACE_AFTER, "</s>"}
+PADDING = "[PAD{}]"  # the token of a row that the tokenizer does not use
 END_ROLES = ("eot", "eom")
 
 
@@ -85,6 +86,7 @@ def _tokens(inner: Any, model: dict[str, Any], vocab_size: int, architecture: st
     known = {
         token_id: (token, TokenType.BYTE if has_bytes and BYTE_TOKEN.fullmatch(token) else TokenType.NORMAL)
         for token, token_id in model["vocab"].items()
+        if token != PADDING.format(token_id)  # of a GGUF source
     }
     for token_id, added in inner.added_tokens_decoder.items():
         if added.special and not (architecture == "gemma4" and GEMMA4_SHOWN.fullmatch(added.content)):
@@ -93,7 +95,7 @@ def _tokens(inner: Any, model: dict[str, Any], vocab_size: int, architecture: st
         else:  # llama.cpp looks for it in the text as it was given
             is_marked = has_bytes and architecture != "gemma4"
             known[token_id] = added.content.replace(SPACE, " ") if is_marked else added.content, TokenType.USER_DEFINED
-    listed = [known.get(token_id) or (f"[PAD{token_id}]", TokenType.UNUSED) for token_id in range(vocab_size)]
+    listed = [known.get(token_id) or (PADDING.format(token_id), TokenType.UNUSED) for token_id in range(vocab_size)]
     return {"tokens": [token for token, _ in listed], "token_type": [int(kind) for _, kind in listed]}
 
 

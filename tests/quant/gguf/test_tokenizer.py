@@ -104,6 +104,13 @@ def test_a_tokenizer_that_a_file_cannot_record_is_refused(tmp_path, make, cause)
         write_file(make(tmp_path / "model"), on_progress=pytest.fail)
 
 
+def test_unused_rows_stay_unused_in_a_file_that_is_made_from_a_file(tmp_path):
+    first, _ = write_file(write_tiny(tmp_path / "model", num_hidden_layers=1, vocab_size=320), gguf_type="F16")
+    second, _ = write_file(first, "second.gguf", gguf_type="F16")
+    before, after = (metadata_of(path)["tokenizer.ggml.token_type"] for path in (first, second))
+    assert before[-1] == gguf.TokenType.UNUSED and after == before
+
+
 def test_templates_stops_and_sampling_travel(tmp_path):
     folder = write_tiny(tmp_path / "my-phi3", num_hidden_layers=1)
     (folder / "additional_chat_templates").mkdir()
