@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from nybble import LLM, CheckpointError, LoRARequest, OptionError
@@ -21,6 +22,7 @@ from nybble.quant.pipeline.options import QuantizeOptions
 from tests.adapters import EVERYTHING, logits_by, write_lora
 from tests.models.configs import write_family
 from tests.quant import trellis_page
+from tests.quant.methods.test_methods import UNSEEN
 from tests.quant.quantizing import run, same_tensors, tensors_of, weight_of
 from tests.quant.test_families import fade_last_layer
 from tests.quant.test_pipeline import interrupt
@@ -154,8 +156,11 @@ def test_other_families(tmp_path, name):
     report = run(base := write_family(tmp_path / "base", name, **sizes), out := tmp_path / "out", format="trellis")
     assert integer_units(report) == set(unfit)
     run(base, tmp_path / "rtn", method="rtn", samples=1)
-    exact = oracle_logits(base, PROMPT)
-    assert mean_kl(exact, checked_logits(out)) < mean_kl(exact, LLM(tmp_path / "rtn", **EXACT).logits(PROMPT))
+    checked_logits(out)
+    tokens = AutoTokenizer.from_pretrained(base).encode(UNSEEN)  # calibration helps only on text like its own
+    exact = oracle_logits(base, tokens)
+    ours, plain = (mean_kl(exact, LLM(folder, **EXACT).logits(tokens)) for folder in (out, tmp_path / "rtn"))
+    assert ours < plain
 
 
 def test_a_target_size_gives_the_bits_to_the_layer_that_matters(source, coded, tmp_path):
