@@ -98,12 +98,20 @@ def models_in(models_dir: Path | None) -> dict[str, Path]:
         return {path.relative_to(models_dir).as_posix() for pattern in patterns for path in models_dir.glob(pattern)}
 
     files = [name for name in gguf_models(names(GGUF_PATTERNS)) if not (models_dir / name).is_dir()]
-    configured = {name.rpartition("/")[0] for name in names(CONFIG_PATTERNS)}
+    with_config = {name.rpartition("/")[0] for name in names(CONFIG_PATTERNS)}
+    configured = {name for name in with_config if _is_model_folder(models_dir / name)}
     folders = [name for name in configured if "/." not in f"/{name}" and name.rpartition("/")[0] not in configured]
     for folder in [name for name in folders if any(file.startswith(f"{name}/") for file in files)]:
         if not has_transformers_model(_names_in(models_dir / folder)):
             folders.remove(folder)
     return {name: models_dir / name for name in sorted([*folders, *files])}
+
+
+def _is_model_folder(folder: Path) -> bool:
+    """Many programs have a config.json. What is listed as a model can be removed, with all that lies in it."""
+    file_names = _names_in(folder)
+    has_weights = any(file_name.endswith(WEIGHTS_SUFFIXES) for file_name in file_names)
+    return has_weights or ADAPTER_CONFIG in file_names or "model_type" in _json_of(folder / "config.json")
 
 
 def hub_models(download_dir: Folder | None, on_skipped: Callable[[str], None] = lambda _: None) -> list[StoredModel]:
@@ -163,7 +171,7 @@ def is_for_nybble(folder: Path) -> bool:
     if not config:  # an adapter, or a model whose config is damaged
         adapter = _json_of(folder / ADAPTER_CONFIG)
         is_adapter = adapter.get(BASE_KEY) and adapter.get("task_type") in ("CAUSAL_LM", None)
-        return bool(is_adapter) or os.path.lexists(folder / "config.json")
+        return bool(is_adapter) or _is_damaged_json(folder / "config.json")
     if _pools(folder, config):
         return True
     if not (named := config.get("architectures")):
@@ -295,6 +303,14 @@ def _names_in(folder: Path) -> list[str]:
         return sorted(path.name for path in folder.iterdir())
     except OSError:  # loading it says why
         return []
+
+
+def _is_damaged_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return os.path.lexists(path)
+    return False
 
 
 def _json_of(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What lies where models do, and that the inventory leaves out: damaged files, unfinished downloads, stray folders."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,8 +56,9 @@ def _in_folder(models_dir: Path) -> Iterator[UnusableModel]:
         is_hidden = folder.name.startswith(".") or folder.name.endswith(PARTIAL)
         if not is_hidden and folder not in holders and folder not in models.values():
             name = folder.relative_to(models_dir).as_posix()
+            lacking = "weights" if os.path.lexists(folder / "config.json") else "config.json and no GGUF model"
             try:
-                problem = Source(str(folder)).lacks("config.json and no GGUF model")
+                problem = Source(str(folder)).lacks(lacking)
             except CheckpointError as error:
                 problem = error
             yield UnusableModel(name, "folder", folder, str(problem), NO_MODEL)

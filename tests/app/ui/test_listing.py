@@ -11,6 +11,7 @@ import pytest
 from nybble.app.hosting.catalog import Catalog, ModelEntry
 from nybble.app.hosting.download import download_model
 from nybble.app.hosting.library import STORED, Library
+from nybble.app.hosting.removal import plan_removal
 from nybble.app.hosting.remover import Remover
 from nybble.app.ui.models import gguf_files, sizes_worker
 from nybble.app.ui.models.gguf_files import GgufFile, best_file
@@ -61,6 +62,30 @@ def test_what_is_no_whole_model_is_listed_with_the_reason(home, tiny):
     with pytest.raises(RequestError, match="There is no model"):
         remove(home, "notes")
     assert remove(home, "page.gguf") == len("<html>")
+
+
+@pytest.mark.parametrize("config", ["{}", '{"port": 80}', "[1]", "// with a comment\n{}"])
+def test_a_folder_with_another_programs_config_is_no_model_and_is_not_removed(home, config):
+    for name in ("blog", "work/shop"):
+        (home.folder / name).mkdir(parents=True)
+        (home.folder / name / "config.json").write_text(config)
+        with pytest.raises(RequestError, match="There is no model"):
+            plan_removal(name, home.folder)
+    listing = listing_of(home)
+    assert [model.name for model in listing.models] == ["unquantized"]
+    assert [(model.name, model.is_model) for model in listing.unusable] == [("blog", False), ("work", False)]
+    assert "has no weights" in listing.unusable[0].problem
+
+
+def test_another_programs_download_with_an_empty_config_is_not_listed_or_removed(home):
+    (repo := CachedRepo("org/voice")).record("main", COMMIT)
+    repo.snapshot(COMMIT).mkdir(parents=True, exist_ok=True)
+    for file_name in ("config.json", "voice.pt"):
+        (repo.snapshot(COMMIT) / file_name).write_text("{}")
+    listing = listing_of(home)
+    assert [model.name for model in (*listing.models, *listing.unusable)] == ["unquantized"]
+    with pytest.raises(RequestError, match="There is no model"):
+        plan_removal("org/voice", home.folder)
 
 
 @pytest.mark.parametrize("damage", ["cut", "blob", "config", "tokenizer"])
