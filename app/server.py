@@ -11,7 +11,7 @@ import resource
 import socket
 import sys
 import warnings
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -61,10 +61,10 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
 
             admission = Admission(options.max_queued_requests)
             app = _create_app(manager, admission, options, is_loopback, may_manage)
-        web_ui = None
+        web_ui, running = None, AsyncExitStack()
         if options.ui:
             add_page(app, manager)
-            web_ui = LazyMount(app)
+            web_ui = LazyMount(app, running)
             log.info("The web UI is at http://%s", _address(host, port))
 
         async def start() -> None:
@@ -72,7 +72,11 @@ def serve(catalog: Catalog, options: ServerOptions) -> None:
             _announce(model, _address(host, port), options)
             notify_ready()
 
-        asyncio.run(WebServer(app, manager, admission, options.shutdown_timeout).run_with(start(), listener))
+        async def run() -> None:
+            async with running:
+                await WebServer(app, manager, admission, options.shutdown_timeout).run_with(start(), listener)
+
+        asyncio.run(run())
 
 
 async def _load(manager: ModelManager, web_ui: LazyMount | None, may_manage: bool) -> ServedModel:
@@ -90,6 +94,8 @@ async def _load(manager: ModelManager, web_ui: LazyMount | None, may_manage: boo
         model, _ = await asyncio.gather(manager.start(tokenizer), opening)
     finally:
         opening.cancel()
+        if web_ui:
+            web_ui.settle()
     return model
 
 

@@ -55,12 +55,16 @@ class Connection(H11Protocol):
 
 class WebServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, manager: ModelManager, admission: Admission, shutdown_timeout_s: float) -> None:
-        # No access log: a path's query may hold a key.
-        super().__init__(
-            uvicorn.Config(
-                app, http=Connection, ws="none", log_level="error", access_log=False, timeout_keep_alive=KEEP_ALIVE_S
-            )
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",  # a forced exit would skip its end
+            log_level="error",
+            access_log=False,  # a path's query may hold a key
+            timeout_keep_alive=KEEP_ALIVE_S,
         )
+        super().__init__(config)
         self._manager, self._admission, self._shutdown_timeout_s = manager, admission, shutdown_timeout_s
         self._is_signalled = asyncio.Event()
 

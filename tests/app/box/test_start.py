@@ -8,7 +8,8 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest.mock import MagicMock
 
 import httpx
 import pytest
@@ -17,6 +18,7 @@ from transformers import AutoTokenizer
 
 from nybble import LLM
 from nybble.app.imports import quick_imports
+from nybble.app.server import _load
 from nybble.app.ui.lazy_mount import LazyMount
 from nybble.display import format_bytes, watching_load
 from nybble.models.families import FAMILIES
@@ -105,8 +107,8 @@ def test_the_api_answers_while_the_web_ui_is_built_and_a_visitor_waits_for_it():
 
     async def visit():
         (app := FastAPI()).get("/health")(lambda: "ok")
-        web_ui = LazyMount(app)
-        async with app.router.lifespan_context(app), client_of(app) as client:
+        async with AsyncExitStack() as running, client_of(app) as client:
+            web_ui = LazyMount(app, running)
             opening, visitor = asyncio.create_task(web_ui.open(mount)), asyncio.create_task(client.get("/"))
             assert (await client.get("/health")).json() == "ok" and not visitor.done()
             may_finish.set()
@@ -117,14 +119,19 @@ def test_the_api_answers_while_the_web_ui_is_built_and_a_visitor_waits_for_it():
     assert events == ["started", "stopped"]
 
 
-def test_a_web_ui_that_fails_keeps_no_visitor_waiting():
+@pytest.mark.parametrize("step", ["_load_tokenizer", "_mount_web_ui"])
+def test_a_start_that_fails_keeps_no_visitor_waiting(monkeypatch, step):
+    monkeypatch.setattr("nybble.app.server._load_tokenizer", lambda _: None)
+    monkeypatch.setattr(f"nybble.app.server.{step}", lambda *_, **__: 1 / 0)
+    manager = MagicMock(start=lambda tokenizer: tokenizer)
+
     async def visit():
-        web_ui = LazyMount(app := FastAPI())
+        web_ui = LazyMount(app := FastAPI(), AsyncExitStack())
         async with client_of(app) as client:
-            visitor = asyncio.create_task(client.get("/"))
+            visitor = asyncio.create_task(client.get("/ui/tabs"))
             with pytest.raises(ZeroDivisionError):
-                await web_ui.open(lambda _: 1 / 0)
-            return await visitor
+                await _load(manager, web_ui, may_manage=True)
+            return await asyncio.wait_for(visitor, 60)
 
     assert asyncio.run(visit()).status_code == 503
 
