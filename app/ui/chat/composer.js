@@ -126,11 +126,10 @@
     clearRefusals: () => refusals.replaceChildren(),
     noteFailure,
 
-    // What waits for an answer to end is not meant for another chat.
+    // What waits is not meant for another chat. What is on its way comes back too, since it may never arrive.
     leaveChat() {
-      const waiting = outbox.filter((message) => message !== inFlight);
-      [outbox, inFlight] = [[], null]; // the server says no more of a chat that is left, unless it refuses
-      takeBack(waiting);
+      inFlight = lastSent = null;
+      takeBack(outbox);
       document.getElementById("chat").classList.remove("ny-listing");
       if (matchMedia("(hover: hover)").matches) box.focus(); // on a phone, the keyboard would cover the chat
     },
