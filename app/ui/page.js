@@ -21,6 +21,9 @@ window.nybble = {
   const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
   let drawn = null;
 
+  // The page may have been opened as user:key@host, and `fetch` refuses a path that is relative to that.
+  document.head.append(nybble.make("base", { href: location.origin + location.pathname }));
+
   // Whether the server answers. Each result is also a "status" event, whose detail is null if it does not.
   nybble.checkStatus = async () => {
     const now = await nybble.fetchJson("ui/status");
