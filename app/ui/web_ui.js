@@ -38,6 +38,7 @@
   const repair = () => {
     for (const message of document.querySelectorAll("#history [data-testid][aria-label]")) message.ariaLabel = null;
     for (const area of document.querySelectorAll("#history :is(pre, .thought-group .content):not([tabindex])")) area.tabIndex = 0;
+    for (const arrow of document.querySelectorAll("#history [role=button] button")) arrow.inert = true; // its title folds the reasoning
     document.querySelector("#history .examples[role=list]")?.setAttribute("role", "group"); // it has no list items
     document.querySelector("#history textarea:not([aria-label])")?.setAttribute("aria-label", "Edited message");
   };
