@@ -53,15 +53,15 @@ class Person:
             self.open_tab()
 
     def _note(self, request):
-        if not request.url.removeprefix("blob:").startswith((self.url, "data:")):
+        if not re.sub(r"(?<=//)[^/]*@", "", request.url).removeprefix("blob:").startswith((self.url, "data:")):
             self.foreign.append(request.url)
 
-    def open_tab(self, is_patient=True):
+    def open_tab(self, is_patient=True, url=None):
         """A patient person waits for the tabs, and does not begin on the first screen."""
         self.page = page = self.context.new_page()
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.on("console", lambda line: "Content Security Policy" in line.text and self.errors.append(line.text))
-        page.goto(self.url)
+        page.goto(url or self.url)
         self.messages, self.answers = page.locator(".ny-typed"), page.locator("#history .bot-row")
         self.footers, self.status = page.locator(".ny-footer"), page.locator(".ny-status")
         self.box, self.chats = page.get_by_label("Message", exact=True), page.locator("#chats li")
@@ -125,11 +125,24 @@ class Person:
         """A file, by a "drop" or a "paste"."""
         self.page.evaluate(DROP_OR_PASTE, [how, name, kind, base64.b64encode(data).decode()])
 
+    def close_warning(self, words):
+        """Left alone, it would fade within a later test."""
+        expect(warning := self.page.locator(".toast-body")).to_contain_text(words)
+        warning.get_by_label("Close").click()
+        expect(warning).to_have_count(0)
+
+    def look_at(self, size, scheme):
+        self.page.set_viewport_size(size)
+        self.page.emulate_media(color_scheme=scheme)
+        expect(self.page.locator("body.dark")).to_have_count(int(scheme == "dark"))
+
     def accessibility_faults(self):
         """Those that axe-core calls serious or critical, in what shows now."""
         from axe_playwright_python.sync_playwright import Axe  # it reads half a megabyte of script
 
-        violations = Axe().run(self.page).response["violations"]
+        if not self.page.evaluate("'axe' in window"):
+            self.page.evaluate(Axe().axe_script)
+        violations = self.page.evaluate("axe.run({resultTypes: ['violations']}).then(found => found.violations)")
         grave = [violation for violation in violations if violation["impact"] in ("serious", "critical")]
         return [(rule["id"], node["html"][:200], node["failureSummary"]) for rule in grave for node in rule["nodes"]]
 

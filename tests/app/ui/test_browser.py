@@ -97,9 +97,7 @@ def check_every_look(person):
     """Of the tab as it now is: a dark phone, and a light desktop."""
     page = person.page
     for scheme, width in (("dark", 375), ("light", 1280)):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.emulate_media(color_scheme=scheme)
-        expect(page.locator("body.dark")).to_have_count(int(scheme == "dark"))
+        person.look_at({"width": width, "height": 800}, scheme)
         page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
         assert not person.accessibility_faults()
 
@@ -248,7 +246,7 @@ def test_a_download_outlasts_a_full_disk_is_repaired_and_is_removed_by_keyboard(
     expect(person.row("org/tiny")).to_have_count(0)
     assert not repo.folder.exists() and not converted.exists()
     person.press(f"Remove {NAME}")
-    expect(person.page.get_by_text("The server was started with")).to_be_visible()
+    person.close_warning("The server was started with")
 
 
 def test_a_gguf_repository_lists_its_files_and_fetches_only_the_chosen_one(person, hub, tmp_path, monkeypatch):
@@ -272,7 +270,7 @@ def test_a_job_that_nybble_0_1_stored_keeps_its_model_and_resumes(person, home):
     shutil.copy(Path(__file__).parent / "fixtures" / "job-1.json", folder / "small.json")
     person.go_to("Models")
     person.press("Remove unquantized")
-    expect(person.page.get_by_text("The job small is made from it")).to_be_visible()
+    person.close_warning("The job small is made from it")
     person.go_to("Quantize")
     expect(person.row("small")).to_contain_text("Paused")
     person.press("Resume small")

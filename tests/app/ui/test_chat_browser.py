@@ -6,6 +6,7 @@ import shutil
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
+from pprint import pformat
 
 import psutil
 import pytest
@@ -79,6 +80,8 @@ def person(regular, server):
     regular.page.get_by_label("Set the sampling myself").uncheck()
     pick(regular, NAME)
     yield regular
+    if regular.page.get_by_label("Stop", exact=True).is_visible():  # a failed test may leave an endless answer
+        regular.stop()
     assert not regular.foreign and not regular.errors and "Traceback" not in server.log.read_text()
 
 
@@ -205,7 +208,7 @@ def test_tags_stay_text_reasoning_is_folded_and_a_copy_is_the_original(person):
     )
     expect(person.answers.locator(".katex annotation")).to_have_text(["x^2 < y", "a - b"])
     expect(page.get_by_text(REASONING)).to_be_hidden()
-    page.locator("#history").get_by_text("Thought").click()
+    page.locator("#history").get_by_role("button", name="Thought").press("Enter")
     expect(page.get_by_text(REASONING)).to_be_visible()
     assert [person.copied(0), person.copied(1)] == [message, RECITED]
     assert page.evaluate("window.ran") is None and not page.locator("#history .message img").count()
@@ -230,10 +233,8 @@ def test_an_edit_that_is_refused_leaves_the_chat_as_it_was(person):
     before = person.exported("Export all")
     for index, text in [(1, " "), (1, "7" * CONTEXT), (0, "77" * CONTEXT)]:
         edit(person, index, text)
-        expect(warning := person.page.locator(".toast-body")).to_contain_text(re.compile("Type a|maximum context"))
+        person.close_warning(re.compile("Type a|maximum context"))
         expect(person.messages).to_have_text(["The first", "The second"])
-        warning.get_by_label("Close").click()
-        expect(warning).to_have_count(0)
     assert person.exported("Export all") == before
     edit(person, 1, "The third")
     expect(person.messages).to_have_text(["The first", "The third"])
@@ -396,6 +397,19 @@ def test_a_message_is_sent_once_the_page_can(person, trouble):
     expect(person.messages).to_have_text([trouble])
 
 
+def test_a_message_on_its_way_is_not_lost_with_the_chat_that_is_left(person):
+    held = []
+    person.page.route("**/queue/join*", lambda route: held.append(route), times=1)
+    with person.page.expect_request("**/queue/join*"):
+        person.send("On its way")
+    person.press("New chat")
+    expect(person.box).to_have_value("On its way")
+    with person.page.expect_event("load"):  # Gradio reloads the page after a lost request
+        held[0].abort()
+    person.wait_for_tabs()
+    expect(person.box).to_have_value("On its way")
+
+
 def test_a_message_that_comes_twice_is_taken_once(server):
     session, visitor = Session(server.http), {"secret": "d" * 32, "model": NAME}
     message_id = session.say("Once", visitor, "", 2)
@@ -409,14 +423,15 @@ def test_a_message_that_comes_twice_is_taken_once(server):
 def test_two_first_screens_take_messages_and_each_chat_is_reachable_from_both(browser, server):
     person, held, pages = Person(browser, server.url, opens_tab=False), [], []
     person.context.route("**/ui/tabs", lambda route: held.append(route))
-    for text in ("Recite one", "Recite two"):
-        person.open_tab(is_patient=False)
+    for text, url in (("Recite one", server.url), ("Recite two", server.url.replace("//", f"//me:{KEY}@"))):
+        person.open_tab(is_patient=False, url=url)
         person.page.keyboard.type(f"{text}\nand mo")
         expect(person.page.get_by_text("Sent once the page has loaded")).to_be_visible()
         pages.append((person.page, text))
     assert not person.accessibility_faults()
     for route in held:
         route.continue_()
+    person.context.unroute("**/ui/tabs")  # or each of Gradio's hundreds of files would wait for Playwright
     for page, text in pages:
         expect(page.locator(".ny-footer").last).to_contain_text("first token")
         expect(page.locator(".ny-typed")).to_have_text([text])
@@ -542,28 +557,30 @@ def test_the_keyboard_alone_chats_and_reaches_every_tab(person):
         expect(tab).to_have_attribute("aria-selected", "true")
 
 
-@pytest.mark.parametrize("size", SIZES)
-def test_every_tab_fits_and_axe_finds_nothing_serious(person, size):
+def test_every_tab_fits_and_axe_finds_nothing_serious(person):
+    """On a light phone and a dark desktop. test_browser.py has the other two looks of each tab but Chat."""
     page, faults = person.page, {}
     assert not person.accessibility_faults()  # of an empty chat
     say(person, f"{CUE} it")
     page.locator("#history").get_by_text("Thought").click()
     person.give("drop", "a.txt", "text/plain", b"A line")
     say(person, "7" * CONTEXT)
-    page.set_viewport_size(SIZES[size])
-    expect(page.get_by_label("Send", exact=True)).to_be_in_viewport(ratio=1)
     sides = "all => all.map(button => Math.min(button.offsetWidth, button.offsetHeight))"
-    assert min(page.locator("#chat button:visible").evaluate_all(sides)) >= 24
-    for tab, scheme in product(page.get_by_role("tab").all(), ("dark", "light")):
-        tab.click()
-        page.emulate_media(color_scheme=scheme)
-        page.wait_for_function("dark => document.body.classList.contains('dark') === dark", arg=scheme == "dark")
-        faults[tab.inner_text(), scheme] = person.accessibility_faults()
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), tab
-    assert len(faults) == 12 and not {where: found for where, found in faults.items() if found}
+    for look in product(SIZES, ("dark", "light")):
+        person.look_at(SIZES[look[0]], look[1])
+        person.go_to("Chat")
+        expect(page.get_by_label("Send", exact=True)).to_be_in_viewport(ratio=1)
+        assert min(page.locator("#chat button:visible").evaluate_all(sides)) >= 24
+        tabs = page.get_by_role("tab").all()
+        for tab in tabs if look in (("phone", "light"), ("desktop", "dark")) else tabs[:1]:
+            tab.click()
+            expect(tab).to_have_attribute("aria-selected", "true")
+            faults[tab.inner_text(), look] = person.accessibility_faults()
+            assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), tab
+    assert len(faults) == 14 and not any(faults.values()), pformat(faults)
 
 
-def test_after_a_crash_the_answer_is_there_and_a_waiting_message_is_sent(person, server, start):
+def test_after_a_crash_nothing_is_lost_and_a_stop_in_mid_answer_is_quiet(person, server, start):
     """The last here, since its server is gone."""
     with in_mid_answer(person, server, "Until the crash"):
         server.process.kill()
@@ -571,7 +588,11 @@ def test_after_a_crash_the_answer_is_there_and_a_waiting_message_is_sent(person,
     shown = person.copied(-1)
     person.set("Longest answer", 4)
     person.send("After it")
-    start("--port", str(server.http.base_url.port))
+    server = start("--port", str(server.http.base_url.port), "--shutdown-timeout", "0")
     expect(person.footers.nth(1)).to_contain_text("Cut short")
     expect(person.footers.first).to_contain_text("This answer was not finished.")
     assert shown and person.copied(1).startswith(shown)
+
+    with in_mid_answer(person, server, "Until the stop"):
+        server.process.terminate()
+    assert server.process.wait(120) == 0 and "Traceback" not in server.log.read_text()
