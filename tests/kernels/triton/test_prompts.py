@@ -21,7 +21,9 @@ def with_workspace(backend, num_bytes):
 @pytest.mark.parametrize(("target", "dtype"), [("sm_80", torch.float16), ("sm_90", torch.bfloat16)])
 @pytest.mark.parametrize("name", [name for name in WEIGHTS if "w8a8" not in name])
 def test_an_unpacked_weight_in_several_parts_matches_the_matrix(backend_as, monkeypatch, target, dtype, name):
-    backend, (kind, n, k, options), parts = with_workspace(backend_as(target, dtype), 2**14), WEIGHTS[name], []
+    (kind, n, k, options), parts = WEIGHTS[name], []
+    num_bytes = 2 * 64 * (k + 128) if kind == "trellis" else 2**14  # its parts are whole blocks of rows
+    backend = with_workspace(backend_as(target, dtype), num_bytes)
     weight, matrix = random_weight(kind, n, k, **options)
     bias = torch.randn(n) * matrix.std().float() if k % 64 else None
     packed, x, gemm = backend.pack(weight, bias), activations(backend, 5, k), unpacked_linear.vendor_gemm

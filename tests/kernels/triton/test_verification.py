@@ -54,8 +54,9 @@ def answers_rightly(llm, folder):
 def test_the_reference_reads_packed_weights_as_they_were_given(backend_as, target, dtype, name):
     kind, n, k, options = WEIGHTS[name]
     weight, matrix = random_weight(kind, n, k, **options)
-    rows = DecodedWeight(backend_as(target, dtype).pack(weight), dtype).rows(slice(3, n))
-    assert worst_row_error(rows, matrix[3:]) < (4e-3 if kind in ("dense", "codebook") else 1e-6)
+    first = (n - 1) // 64 * 64 if kind == "trellis" else 3  # its rows are rotated in blocks
+    rows = DecodedWeight(backend_as(target, dtype).pack(weight), dtype).rows(slice(first, n))
+    assert worst_row_error(rows, matrix[first:]) < (4e-3 if kind in ("dense", "codebook") else 1e-6)
 
 
 def test_kernels_are_checked_once_and_another_model_adds_only_its_own(one_layer, tmp_path, monkeypatch, caplog):
