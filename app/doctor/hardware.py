@@ -9,20 +9,12 @@ from nybble.app.doctor.check import Finding, Setup
 from nybble.display import format_bytes, format_count
 from nybble.engine.disk.folder import BlockFolder
 from nybble.errors import OptionError
-from nybble.kernels.cpu.library import ISA_VARIABLE, ISAS, choose_isa, load_library, supported_isas
+from nybble.kernels.cpu.library import ISA_VARIABLE, ISAS, choose_isa, library_problem, supported_isas
 from nybble.user_folders import cache_folder
 
 FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512_vnni", "asimd", "asimddp")  # as Linux names them
 MIN_MEMORY_BYTES = 1.5e9  # the default model, torch and the web UI
 MIN_DISK_BYTES = 2e9
-
-
-def library_problem() -> str | None:
-    try:
-        load_library()
-    except OptionError as error:
-        return str(error)
-    return None
 
 
 def examine_cpu(setup: Setup) -> Finding:

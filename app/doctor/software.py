@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nybble.app.doctor.check import Finding, Setup, sentence
-from nybble.app.doctor.hardware import library_problem
+from nybble.kernels.cpu.library import library_problem
 
 COMPILER_FIX = "Install gcc or clang and Python's headers (on Debian: apt install gcc python3-dev), or correct CC."
 
