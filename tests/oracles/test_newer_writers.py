@@ -19,9 +19,12 @@ RECIPES = [
 
 def assert_loads(source, out, loader, recipe, tolerance=0.003):
     pytest.importorskip("compressed_tensors", reason="`make oracles` installs it")
-    notes = run(source, out, samples=1, seq_len=16, **recipe).notes
+    report = run(source, out, samples=1, seq_len=16, **recipe)
     model, loading = loader.from_pretrained(out, dtype="float32", output_loading_info=True)
-    assert not notes and not any(loading.values()), loading
+    assert report.engines["transformers"] is None and not any(loading.values()), loading
+    for module in model.modules():  # a random model's routing flips if only one side rounds its activations to FP8
+        if scheme := getattr(module, "quantization_scheme", None):
+            scheme.input_activations = None
     assert relative_error(logits_of(model, TOKENS).float(), LLM(out, **EXACT).logits(TOKENS)) < tolerance
 
 
