@@ -20,6 +20,9 @@ LABEL = f"""(system, longest, isOwn, temperature) => {{
   ].filter(Boolean);
   return {{ __type__: "update", label: changed.length ? `Settings: ${{changed.join(", ")}}` : "Settings" }};
 }}"""
+# The model's values come from the server, and may arrive after a person has set one.
+FILL = """(usual, ...values) =>
+  JSON.parse(usual).map((value, i) => (values[i] === %s[i] ? value : { __type__: "update" }))"""
 
 
 class ChatSettings:
@@ -38,7 +41,10 @@ class ChatSettings:
                 ]
         self._kept: list[Any] = [longest, is_own, *sliders]
         self.inputs = [self.system, *self._kept]
-        listen([is_own.select], self.usual_sampling, None, sliders).then(None, js="() => nybble.keepSettings()")
+        usual = gr.Textbox(visible=False)
+        fill = FILL % json.dumps([slider.value for slider in sliders])
+        asked = listen([is_own.select], self.usual_sampling, None, [usual])
+        asked.then(None, [usual, *sliders], sliders, js=fill).then(None, js="() => nybble.keepSettings()")
         self.label_on([field.change for field in self.inputs])
 
     def restore_on(self, trigger: Any) -> Any:
@@ -48,11 +54,11 @@ class ChatSettings:
     def label_on(self, triggers: list[Any]) -> None:
         gr.on(triggers, None, self.inputs, self._panel, js=LABEL)
 
-    async def usual_sampling(self) -> list[Any]:
+    async def usual_sampling(self) -> str:
         """One's own starts from what the model would use."""
         model = self._manager.current.model
         usual = chat_params(model.info) if model else SamplingParams()
-        return [max(getattr(usual, name), 0) for name in SAMPLING]
+        return json.dumps([max(getattr(usual, name), 0) for name in SAMPLING])
 
 
 def read_settings(system: object, longest: object, is_own: object, *sampling: object) -> tuple[str, dict[str, Any]]:

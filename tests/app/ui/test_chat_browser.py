@@ -364,8 +364,13 @@ def test_settings_and_a_draft_stay_through_a_reload(person):
     say(person, "Before")
     person.set("System prompt", "Not yet sent")
     person.set("Longest answer", 7)
+    held = []
+    page.route("**/queue/join*", lambda route: held.append(route), times=1)
     page.get_by_label("Set the sampling myself").check()
+    person.set("number input for Top-k", 3)  # before the model's own values have arrived
+    wait_for(lambda: page.wait_for_timeout(10) or held)[0].continue_()
     expect(page.get_by_label("number input for Temperature")).to_have_value("0")  # the model's own
+    expect(page.get_by_label("number input for Top-k")).to_have_value("3")
     person.set("number input for Temperature", 0.25)
     pick(person, "tuned")
     person.give("drop", "kept.txt", "text/plain", b"A line")
