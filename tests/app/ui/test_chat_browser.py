@@ -430,6 +430,7 @@ def test_two_first_screens_take_messages_and_each_chat_is_reachable_from_both(br
     person.context.route("**/ui/tabs", lambda route: held.append(route))
     for text, url in (("Recite one", server.url), ("Recite two", server.url.replace("//", f"//me:{KEY}@"))):
         person.open_tab(is_patient=False, url=url)
+        expect(person.box).to_be_focused()  # from the first frame that is drawn
         person.page.keyboard.type(f"{text}\nand mo")
         expect(person.page.get_by_text("Sent once the page has loaded")).to_be_visible()
         pages.append((person.page, text))
