@@ -23,8 +23,8 @@ from nybble.quant.calibration.model import LayerwiseModel
 
 MAX_BLOCK = 1024  # outputs whose covariance is kept together
 HEAD_TOKENS = 128  # whose logits exist at once
-MIN_SAMPLE = 4 * MAX_BLOCK  # tokens
-MAX_STRIDE = 4
+MIN_SAMPLE = 3 * MAX_BLOCK  # tokens
+MAX_STRIDE = 6
 RIDGE = 0.1
 
 

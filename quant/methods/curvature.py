@@ -11,7 +11,7 @@ from nybble.quant.methods.hessian import feedback, group_errors, pivoted_order
 from nybble.quant.methods.trellis_rounding import RotatedInputs
 from nybble.quant.methods.two_sided import round_two_sided
 
-SCALE_ITERATIONS = 3
+SCALE_ITERATIONS = 2
 ROUNDED_AT_ONCE = 2**25  # weights, of which rounding holds ten copies
 
 

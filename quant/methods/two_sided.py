@@ -11,7 +11,7 @@ from torch.nn import functional
 from nybble.kernels.cpu import rounding
 from nybble.kernels.cpu.library import is_built
 
-NUM_BEAMS = 16  # along each row of a tile, in C
+NUM_BEAMS = 8  # along each row of a tile, in C
 TORCH_TILE = 16  # a tile's work grows with the fourth power of this, and the number of steps does not depend on it
 
 

@@ -11,7 +11,7 @@ from tests.quant.quantizing import run, same_tensors, write_case
 
 
 @pytest.mark.parametrize(
-    ("sizes", "stride"), [([1024] * 4, 1), ([1024] * 8, 2), ([1024] * 64, 4), ([100, 8192, 8192], 2), ([9, 9000], 1)]
+    ("sizes", "stride"), [([1024] * 4, 1), ([1024] * 8, 3), ([1024] * 64, 6), ([100, 8192, 8192], 2), ([9, 9000], 1)]
 )
 def test_the_sample_is_never_thin(sizes, stride):
     assert sample_stride([torch.zeros(1, size) for size in sizes]) == stride
