@@ -9,7 +9,7 @@ import gradio as gr
 
 from nybble.app.hosting.inventory import StoredModel
 from nybble.app.hosting.library import NEEDS_KEY, STORED, short_name
-from nybble.app.ui.markup import Html, joined, note, section
+from nybble.app.ui.markup import Html, joined, note
 from nybble.app.ui.models.view import change_note
 from nybble.app.ui.quantize import view
 from nybble.app.ui.quantize.form import OWN_FILE, QuantizeForm, read_form
@@ -85,17 +85,11 @@ class QuantizeTab:
         services = self._services
         manager, switch, may_manage = services.manager, services.switch, services.may_manage
         served = manager.entry.name if manager.current.state == "ready" else None
-        jobs = [*map(view.job_row, services.jobs.unfinished())] if may_manage else []
-        results = [
-            view.result_row(model, model.name == served, may_manage)
-            for model in with_reports(services.library.models())
-        ]
+        jobs = services.jobs.unfinished() if may_manage else []
         return joined(
             change_note(switch.activity, switch.failure) if may_manage else note(NEEDS_KEY),
             view.refusal_note(services.jobs.refusal) if may_manage else None,
-            note(view.NOTHING_YET) if may_manage and not jobs and not results else None,
-            section("Jobs", None, jobs),
-            section("Results", None, results),
+            view.jobs_and_results(jobs, with_reports(services.library.models()), served, may_manage),
         )
 
 

@@ -2,7 +2,7 @@
 
 from nybble.app.hosting.library import LocalModel, short_name
 from nybble.app.ui.formatting import closeness, format_name, time_left
-from nybble.app.ui.markup import Html, badge, button, joined, note, progress_bar, row, table, tag, tiles
+from nybble.app.ui.markup import Html, badge, button, joined, note, progress_bar, row, section, table, tag, tiles
 from nybble.app.ui.plot import line_plot
 from nybble.app.ui.quantize.jobs import UnfinishedJob
 from nybble.app.ui.quantize.reports import report_of
@@ -18,6 +18,17 @@ NOTHING_YET = (
     "Quantizing stores a model's weights in fewer bits, so that it takes less memory and answers faster. Your jobs "
     "and their results appear here, each with a report of what it cost in accuracy. A job goes on if you close the tab."
 )
+
+
+def jobs_and_results(jobs: list[UnfinishedJob], models: list[LocalModel], served: str | None, may_manage: bool) -> Html:
+    """A result is on disk a moment before its process ends, and until then it shows only as a job."""
+    unfinished = {job.name for job in jobs}
+    results = [result_row(model, model.name == served, may_manage) for model in models if model.name not in unfinished]
+    return joined(
+        note(NOTHING_YET) if may_manage and not jobs and not results else None,
+        section("Jobs", None, [*map(job_row, jobs)]),
+        section("Results", None, results),
+    )
 
 
 def job_row(job: UnfinishedJob) -> Html:

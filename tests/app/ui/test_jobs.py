@@ -20,7 +20,7 @@ from nybble.app.hosting.removal import plan_removal
 from nybble.app.hosting.work import start_work
 from nybble.app.quantize import quantize
 from nybble.app.ui.quantize import view
-from nybble.app.ui.quantize.jobs import QuantizeJobs
+from nybble.app.ui.quantize.jobs import QuantizeJobs, UnfinishedJob
 from nybble.app.ui.quantize.reports import original_of, report_of
 from nybble.app.ui.quantize.settings import JOB_VERSION, JobSettings
 from nybble.app.ui.quantize.uploads import MAX_BYTES, Uploads
@@ -111,6 +111,10 @@ def test_a_result_has_the_report_that_the_command_wrote_and_goes_with_all_its_fi
     written = quantize(**vars(settings.quantize_options(source, home.folder / name, home.catalog.first.options, None)))
     drawn = view.report_view(name, report_of(home.library.find(name)))
     assert f"{written.divergence.kl.mean:.3g}" in drawn and f"<td>1</td><td>{written.layers[1].own:.2%}</td>" in drawn
+    ending, results = UnfinishedJob(name, settings, Progress("Measuring", 1, 0)), [home.library.find(name)]
+    for jobs, action in (([ending], "Cancel"), ([], "Report")):
+        lists = view.jobs_and_results(jobs, results, None, may_manage=True)
+        assert lists.count("data-row") == 1 and action in lists
     assert original_of(name, home.library.models()) == "unquantized"
     plan_removal(name, home.folder).carry_out()
     assert [path.name for path in home.folder.iterdir()] == ["unquantized"]
