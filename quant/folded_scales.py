@@ -28,7 +28,6 @@ from nybble.quant.writers.shards import write_durably
 
 # Other engines would take a safetensors file for a part of the weights.
 SCALES_FILE, SCALES_VERSION = "folded_scales.npz", 1
-FOLDED_KEY = "nybble.folded_scales"  # in a GGUF file, which may travel without the scales
 RECIPE_FILE = "recipe.yaml"  # llm-compressor's
 FOLDING_FILES = (SCALES_FILE, REPORT_FILE, RECIPE_FILE)  # all that tell of folded scales
 FOLDING_METHODS = ("best", "awq", "w8a8")
@@ -46,46 +45,25 @@ def write_scales(scales: Scales, folder: Path) -> None:
     write_durably(folder / SCALES_FILE, [content.getvalue()])
 
 
-def combined(first: Scales, then: Scales) -> Scales:
-    """`first` is by `common_name`."""
-    scales = dict(first)
-    for name, values in then.items():
-        scales[name] = values * scales.pop(common_name(name), 1)
-    return scales
-
-
 class FoldedScales:
     def __init__(self, checkpoint: Checkpoint) -> None:
         source = checkpoint.source
         self._checkpoint, self._source = checkpoint, source.base if isinstance(source, AdaptedSource) else source
-        self._scales_source, self._scales_file = self._source.companion(SCALES_FILE)
 
     def for_adapter(self, adapter: UnmergedAdapter) -> Scales:
         """By `common_name`. There are none for one that was trained on the checkpoint as it is stored."""
         if not self._folded_by or self._is_base(adapter.base_name):
             return {}
-        if self._scales_source.has(self._scales_file):
+        if self._source.has(SCALES_FILE):
             return self._recorded
         if not any(re.search(r"\.\d+\.", module) for module in adapter.factors):  # only layers are scaled
             return {}
-        if self._source.gguf_name:
-            raise CheckpointError(
-                f"The weights of {self._source.name} are rescaled, so the adapter {adapter.name} needs the record of "
-                f"that. Serve the file NAME.gguf from a folder that also has NAME.{SCALES_FILE}, which "
-                "`nybble quantize` wrote beside it."
-            )
         raise CheckpointError(
             f"{self._folded_by} rescaled the weights of {self._source.name} and did not record how, so the adapter "
             f"{adapter.name} would give wrong answers on it. Serve the original model with --quantization int4, or "
             "quantize it with `nybble quantize`. If the adapter was trained on this very checkpoint, name that in "
             f"{BASE_KEY} of its {ADAPTER_CONFIG}."
         )
-
-    def inherited(self) -> Scales | None:
-        """What a model that is made from the checkpoint has of them. None if their record is lost."""
-        if not self._source.gguf_name or not self._folded_by:  # of the others, none is taken as a source
-            return {}
-        return self._recorded if self._scales_source.has(self._scales_file) else None
 
     @cached_property
     def _report(self) -> Mapping[str, object]:
@@ -96,13 +74,11 @@ class FoldedScales:
         """What may have folded scales into the checkpoint."""
         source, settings = self._source, self._checkpoint.quantization_config or {}
         if source.gguf_name:
-            return "nybble" if source.gguf.metadata.get(FOLDED_KEY) else None
+            return None
         if source.has(SCALES_FILE):
             return "nybble"
         if "nybble_version" in self._report:
             method = self._report.get("method")
-            if self._report.get("has_folded_source"):
-                return "The run that made its source"
             return f"The method {method} of an earlier nybble" if method in FOLDING_METHODS else None
         if source.has(RECIPE_FILE) and (found := FOLDING_MODIFIERS.search(source.read_text(RECIPE_FILE))):
             return found[1]
@@ -111,7 +87,7 @@ class FoldedScales:
 
     def _is_base(self, name: str | None) -> bool:
         """Whether the model of this name is the checkpoint as it is stored, and not its original."""
-        if name is None or self._source.gguf_name:
+        if name is None:
             return False
         with suppress(CheckpointError):
             if base := open_local(name):
@@ -138,12 +114,11 @@ class FoldedScales:
     @cached_property
     def _recorded(self) -> Scales:
         with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile):
-            stored = dict(numpy.load(self._scales_source.path(self._scales_file)))
+            stored = dict(numpy.load(self._source.path(SCALES_FILE)))
             if stored.pop("version") == SCALES_VERSION:
                 return {common_name(name): torch.from_numpy(values) for name, values in stored.items()}
         raise CheckpointError(
-            f"{self._scales_file} of {self._scales_source.name} is damaged, or of a newer nybble. "
-            "Restore it, or upgrade."
+            f"{SCALES_FILE} of {self._source.name} is damaged, or of a newer nybble. Restore it, or upgrade."
         )
 
 

@@ -25,6 +25,7 @@ MAX_BLOCK = 1024  # outputs whose covariance is kept together
 HEAD_TOKENS = 128  # whose logits exist at once
 MIN_SAMPLE = 3 * MAX_BLOCK  # tokens
 MAX_STRIDE = 6
+MAX_TRELLIS_STRIDE = 2  # its search takes long anyway, and it is chosen where every bit counts
 RIDGE = 0.1
 
 
@@ -72,9 +73,9 @@ class Sensitivity:
         return sensitivity
 
 
-def sample_stride(batches: Sequence[Tensor]) -> int:
+def sample_stride(batches: Sequence[Tensor], for_trellis: bool) -> int:
     """The pass takes one batch of token ids in so many."""
-    strides = range(MAX_STRIDE, 1, -1)
+    strides = range(MAX_TRELLIS_STRIDE if for_trellis else MAX_STRIDE, 1, -1)
     return next((stride for stride in strides if sum(map(Tensor.numel, batches[::stride])) >= MIN_SAMPLE), 1)
 
 
@@ -110,9 +111,9 @@ def pass_back(layer: Layer, inputs: Stream[State], gradients: Stream[State]) -> 
         length = torch.linalg.vector_norm(gradient.float(), dim=1, keepdim=True)
         # Only directions count. Otherwise a few tokens would make up the whole covariance, and other text has others.
         blocks = (gradient / length.clamp_min(1e-30)).chunk(_num_blocks(gradient.shape[1]), 1)
-        for moment, block in zip(
-            moments.setdefault(name, [SecondMoment(gradient.dtype) for _ in blocks]), blocks, strict=True
-        ):
+        if name not in moments:
+            moments[name] = [SecondMoment(gradient.dtype) for _ in blocks]
+        for moment, block in zip(moments[name], blocks, strict=True):
             moment.add(block)
         lengths[name].append(length[:, 0].square())
 

@@ -6,7 +6,7 @@
 3. Round it with error feedback along the rows and down the columns.
 4. Solve for the scales that suit the chosen levels.
 
-The trellis type has scales of its own on both sides, which take the place of steps 2 and 4.
+The trellis type has scales of its own on both sides, which take the place of steps 2 and 4. A GGUF file skips step 2.
 """
 
 from collections.abc import Iterator
@@ -103,6 +103,15 @@ def _token_weights(task: Task, group: LinearGroup) -> Tensor:
     return (effects / effects.mean().clamp_min(1e-30)).clamp_min(1e-3) ** TOKEN_EXPONENT
 
 
+def input_damping(width: int, num_tokens: int) -> float:
+    return INPUT_DAMPING * _damping_rise(width, num_tokens)
+
+
+def output_damping(covariances: Tensor) -> float:
+    num_tokens = float(covariances.diagonal(0, 1, 2).sum())  # each added a direction of length one
+    return OUTPUT_DAMPING * _damping_rise(covariances.shape[1], num_tokens)
+
+
 def _damping_rise(width: int, num_tokens: float) -> float:
     return min(max(TOKENS_PER_DIMENSION * width / max(num_tokens, 1), 1), MAX_DAMPING_RISE)
 
@@ -111,7 +120,7 @@ def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool)
     """Returns the factors that the group's inputs are divided by from now on."""
     specs, weight = task.specs_of(group), group.weight()
     factors, columns, rotated = torch.ones_like(weight[0]), None, None
-    damping = INPUT_DAMPING * _damping_rise(group.width, sum(task.rough.batch_tokens))
+    damping = input_damping(group.width, sum(task.rough.batch_tokens))
     hessian = conditioned(task, group, refit.hessian.total(), damping)
     if hessian is None:
         round_group(task, group)
@@ -127,15 +136,15 @@ def _quantize_group(task: Task, group: LinearGroup, refit: Refit, is_last: bool)
     column_sizes = torch.cat([task.sensitivity.row_effects(name) for name in group.linears]) @ weight.square()
     if any(map(has_group_scales, specs.values())):
         columns = Columns.pivoted(hessian, column_sizes)
+    else:
+        rotated = RotatedInputs.of(hessian, column_sizes)
+    if columns and task.may_fold:
         ratios = shared_by_heads(group, columns.pivots) / shared_by_heads(group, column_sizes)
         factors = fold(task, group, centred(ratios**EQUALIZING_EXPONENT))
         hessian, columns = hessian.div_(factors).div_(factors[:, None]), columns.scaled(factors)
-    else:
-        rotated = RotatedInputs.of(hessian, column_sizes)
     for name, linear in group.linears.items():
         covariances = task.sensitivity.covariances[name]
-        num_tokens = float(covariances.diagonal(0, 1, 2).sum())  # each added a direction of length one
-        outputs = damped(covariances, OUTPUT_DAMPING * _damping_rise(covariances.shape[1], num_tokens))
+        outputs = damped(covariances, output_damping(covariances))
         curvature = Curvature(hessian, outputs, linear.matmul_dtype, columns, rotated)
         task.commit(name, round_calibrated(linear.weight, specs[name], curvature))
     return factors

@@ -22,9 +22,8 @@ class Method:
     needs_sensitivity: bool = False
     kind: Kind = "integer"
     eight_bit_inputs: bool = False
-    # What it does about rounding errors, for predicting them.
-    equalizes: bool = False
-    feedback_sides: int = 0
+    equalizes: bool = False  # by folding scales into a projection's neighbours
+    feedback_sides: int = 0  # on which it passes rounding errors on
 
 
 BOTH = ("rough", "exact")
@@ -35,7 +34,7 @@ METHODS = {
     "awq": Method(quantize_awq, 5, ("exact",), equalizes=True),
     "autoround": Method(quantize_autoround, 11, BOTH, feedback_sides=1),
     "int8": Method(quantize_rtn),
-    "w8a8": Method(quantize_w8a8, 1.5, ("exact",), eight_bit_inputs=True),
+    "w8a8": Method(quantize_w8a8, 1.5, ("exact",), eight_bit_inputs=True, equalizes=True),
     "fp8": Method(quantize_fp8, kind="fp8"),
     "nf4": Method(quantize_nf4, kind="codebook"),
 }

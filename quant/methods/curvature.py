@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble.quant.calibration.matmuls import quick_matmul
-from nybble.quant.methods.hessian import feedback, group_errors, pivoted_order
+from nybble.quant.methods.hessian import block_feedback, feedback, group_errors, pivoted_order
 from nybble.quant.methods.trellis_rounding import RotatedInputs
 from nybble.quant.methods.two_sided import round_two_sided
 
@@ -71,11 +71,10 @@ class Curvature:
         groups, places = columns.order // (width // grid.shape[2]), columns.order.argsort()
         pivots = columns.pivots[columns.order]
         noise = grid[0].square().mean(1).view(-1, height)
-        levels = torch.empty_like(weight)
-        for blocks in torch.arange(len(noise)).split(max(ROUNDED_AT_ONCE // (height * width), 1)):
-            orders = {index: pivoted_order(self.outputs[index], noise[index]) for index in blocks.tolist()}
-            down, _ = feedback(torch.stack([self.outputs[i][order[:, None], order] for i, order in orders.items()]))
-            rows = torch.cat([order + index * height for index, order in orders.items()])
+        levels, count = torch.empty_like(weight), max(ROUNDED_AT_ONCE // (height * width), 1)
+        for first in range(0, len(noise), count):
+            rows, down = block_feedback(self.outputs[first : first + count], noise[first : first + count])
+            rows = rows.flatten() + first * height
             values = weight[rows].index_select(1, columns.order).view(-1, height, width)
             fields = grid[:, rows].index_select(2, groups).view(4, *values.shape)
             levels[rows] = (

@@ -75,7 +75,7 @@ def _calibrate_experts(method: Method, task: Task, moe: MoE) -> None:
 
 
 def _task_of(task: Task, moe: MoE, index: int) -> Task:
-    return Task(moe.expert(index), task.specs, task.generator, task.num_tuning_steps)
+    return Task(moe.expert(index), task.specs, task.generator, task.num_tuning_steps, task.may_fold)
 
 
 def _fall_back_to_rtn(method: Method, task: Task) -> None:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from nybble.kernels.weights import QuantizedWeight, TrellisWeight
 from nybble.quant.calibration.layer import Layer, LinearGroup, SmoothedNorm, SmoothedRows
 from nybble.quant.formats.trellis import SCALE_DTYPE
-from nybble.quant.methods.grid import float16_scales, reciprocal
+from nybble.quant.methods.grid import float16_scales
 from nybble.quant.methods.task import Task
 
 MAX_FACTOR = 32.0  # beyond it, float16 activations in another engine could overflow
@@ -83,14 +83,7 @@ def _with_rows_divided(weight: QuantizedWeight, rows: slice, divisors: Tensor) -
         scales = weight.output_scales.clone()
         scales[rows] = (scales[rows] / divisors[:, 0]).to(SCALE_DTYPE)
         return replace(weight, output_scales=scales)
-    fields: dict = {key: tensor.clone() for key, tensor in weight.row_tensors.items() if key != "codes"}
-    for key in fields.keys() & {"scales", "offsets"}:
-        if not weight.scale_bits:
-            fields[key][rows] = float16_scales(fields[key][rows] / divisors)
-            continue
-        # A super-block's float is often subnormal, with few digits, so its multiples make up for its rounding.
-        exact = fields[f"super_{key}"][rows] / divisors
-        fields[f"super_{key}"][rows] = units = float16_scales(exact)
-        multiples, allowed = fields[key][rows].unflatten(1, (units.shape[1], -1)), weight.spec.scale_range
-        multiples.copy_((multiples * (exact * reciprocal(units))[..., None]).round().clamp(allowed[0], allowed[-1]))
+    fields: dict = {key: tensor.clone() for key, tensor in weight.row_tensors.items() if key in ("scales", "offsets")}
+    for values in fields.values():
+        values[rows] = float16_scales(values[rows] / divisors)
     return replace(weight, **fields)

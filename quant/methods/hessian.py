@@ -89,6 +89,13 @@ def pivoted_order(hessian: Tensor, noise: Tensor) -> Tensor:
     return torch.cat(chosen).flip(0)
 
 
+def block_feedback(blocks: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Of a block-diagonal Hessian. Returns each block's rows in their pivoted order, and the feedback in that order."""
+    orders = [*map(pivoted_order, blocks, noise)]
+    down, _ = feedback(torch.stack([block[order[:, None], order] for block, order in zip(blocks, orders, strict=True)]))
+    return torch.stack([order + index * len(order) for index, order in enumerate(orders)]), down
+
+
 def group_errors(errors: Tensor, hessian: Tensor) -> Tensor:
     """[N, groups, 1]: what each group of `errors` [N, groups, size] alone adds to the output's squared error."""
     _, num_groups, size = errors.shape

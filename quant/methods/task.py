@@ -27,6 +27,7 @@ class Task:
     specs: Mapping[str, Spec]  # by projection
     generator: torch.Generator
     num_tuning_steps: int
+    may_fold: bool = True  # scales into a projection's neighbours
     sublayers: Sequence[Sublayer] = ()  # those that are to be quantized now
     rough: Stream[State] = field(default_factory=Stream)  # the layer's input in the model as quantized so far
     exact: Stream[State] = field(default_factory=Stream)  # and in the original

@@ -14,7 +14,7 @@ from nybble.kernels.trellis import BLOCK, rotate
 from nybble.kernels.weights import TrellisWeight
 from nybble.quant.formats.trellis import SCALE_DTYPE
 from nybble.quant.methods.folding import centred
-from nybble.quant.methods.hessian import damped, feedback, pivoted_order
+from nybble.quant.methods.hessian import block_feedback, damped, feedback
 from nybble.quant.methods.trellis_feedback import search_plainly, search_two_sided
 from nybble.quant.methods.trellis_search import open_search
 from nybble.quant.methods.trellis_spec import DEVIATIONS, TrellisSpec
@@ -58,9 +58,7 @@ def round_with_feedback(weight: Tensor, spec: TrellisSpec, inputs: RotatedInputs
     values = _rotated_weight(weight, output_scales, inputs.scales)
     outputs = _rotated_blocks(outputs, output_scales)
     variances = values.square().mean(1).view(outputs.shape[:2])
-    orders = [pivoted_order(*block) for block in zip(outputs, variances.clamp_min(1e-30), strict=True)]
-    down, _ = feedback(torch.stack([block[order][:, order] for block, order in zip(outputs, orders, strict=True)]))
-    rows = torch.stack([order + index * len(order) for index, order in enumerate(orders)])
+    rows, down = block_feedback(outputs, variances.clamp_min(1e-30))
     scales = _row_scales(variances.flatten()[rows], spec)
     search, back = open_search(spec.bits, weight.device), rows.flatten().argsort()
     down *= scales[:, None] / scales[..., None]

@@ -14,7 +14,7 @@ from nybble.quant.calibration.activations import State, Stream
 from nybble.quant.calibration.layer import Layer, LinearGroup
 from nybble.quant.calibration.moe import MoE
 from nybble.quant.calibration.sensitivity import Sensitivity, pass_back
-from nybble.quant.methods.best import EQUALIZING_EXPONENT, INPUT_DAMPING, OUTPUT_DAMPING
+from nybble.quant.methods.best import EQUALIZING_EXPONENT, input_damping, output_damping
 from nybble.quant.methods.catalog import METHODS, Method
 from nybble.quant.methods.experts import has_specs
 from nybble.quant.methods.folding import centred
@@ -60,11 +60,14 @@ def predict_losses(
 def _predict_projections(
     method: Method, noises: Noises, layer: Layer, inputs: Stream[State], sensitivity: Sensitivity
 ) -> dict[str, Tensor]:
+    num_tokens = sum(inputs.batch_tokens)
+
     def predict(group: LinearGroup, batches: Stream[Tensor]) -> dict[str, Tensor]:
         effects = torch.stack([sensitivity.token_weights[name] for name in group.linears]).sum(0)
         roots = (effects / effects.sum().clamp_min(1e-30)).sqrt().split(batches.batch_tokens)
         weighted = (x.flatten(0, 1) * root[:, None] for x, root in zip(batches, roots, strict=True))
-        columns = _costs(second_moment(weighted, group.first.matmul_dtype), INPUT_DAMPING, method.feedback_sides >= 1)
+        hessian = second_moment(weighted, group.first.matmul_dtype)
+        columns = _costs(hessian, input_damping(group.width, num_tokens), method.feedback_sides >= 1)
         rows, weight = torch.cat([*map(row_costs, group.linears)]), group.weight()
         if method.equalizes and group.smoothing:
             factors = centred((columns / (rows @ weight.square())) ** EQUALIZING_EXPONENT)
@@ -75,8 +78,9 @@ def _predict_projections(
         }
 
     def row_costs(name: str) -> Tensor:
-        costs = _costs(sensitivity.covariances[name], OUTPUT_DAMPING, method.feedback_sides == 2)
-        return costs.flatten() * sensitivity.token_weights[name].mean() / sum(inputs.batch_tokens)
+        covariances = sensitivity.covariances[name]
+        costs = _costs(covariances, output_damping(covariances), method.feedback_sides == 2)
+        return costs.flatten() * sensitivity.token_weights[name].mean() / num_tokens
 
     losses: dict[str, Tensor] = {}
     for part in layer.parts:

@@ -10,7 +10,6 @@ from nybble.models.generation_config import FILE_NAME, gguf_generation_settings,
 from nybble.models.tokenization.gguf.vocabulary import PREFIX
 from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.quant.calibration.model import LayerwiseModel
-from nybble.quant.folded_scales import FOLDED_KEY, FoldedScales
 from nybble.quant.formats.ggml import STORED
 from nybble.quant.gguf.file import encode_data, encode_header, encode_metadata
 from nybble.quant.gguf.generation import Generation
@@ -24,7 +23,7 @@ CARRIED_KEYS = re.compile(r"general\.sampling\.\w+|tokenizer\.ggml\.(fim_\w+|pre
 
 
 class GgufHeader:
-    def __init__(self, model: LayerwiseModel, settings: Settings, tokenizer: Tokenizer | None, is_folded: bool) -> None:
+    def __init__(self, model: LayerwiseModel, settings: Settings, tokenizer: Tokenizer | None) -> None:
         self._settings, config, files = settings, model.config, model.source.files
         # As they are stated: a config class has default ids, which are not this vocabulary's.
         stated = text_settings(model.source.checkpoint.config) | {"vocab_size": config.vocab_size}
@@ -47,7 +46,6 @@ class GgufHeader:
             "quantization_version": QUANTIZATION_VERSION,
         }
         metadata = settings.metadata() | {f"general.{key}": value for key, value in general.items()}
-        metadata |= {FOLDED_KEY: True} if is_folded or FoldedScales(model.source.checkpoint).inherited() != {} else {}
         metadata |= {key: value for key, value in of_source.items() if CARRIED_KEYS.fullmatch(key)}
         self._metadata = encode_metadata(metadata | self._generation.metadata() | vocabulary | ends)
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -18,7 +19,6 @@ from nybble.models.tokenization.tokenizer import Tokenizer
 from nybble.quant.calibration.activations import State, Stream
 from nybble.quant.calibration.mapping import HEAD
 from nybble.quant.calibration.model import LayerwiseModel
-from nybble.quant.folded_scales import FOLDING_METHODS
 from nybble.quant.formats.ggml import STORED
 from nybble.quant.gguf.fidelity import what_is_lost
 from nybble.quant.gguf.file import padded
@@ -51,11 +51,13 @@ class GgufPlan(QuantizePlan[FileSpec]):
 
     def __init__(self, options: QuantizeOptions, model: LayerwiseModel, tokenizer: Tokenizer | None) -> None:
         super().__init__(options, model)
+        # llama.cpp could not know of folded scales, so an adapter of the original model would give wrong answers.
+        self.method = replace(self.method, equalizes=False)
         self.recipe = options.gguf_type or DEFAULT_GGUF_TYPE
         self.settings = settings_of(model.mapping.native, model.source.original_settings)
         self._layout = cache(lambda is_tied: Layout(model.mapping, ARCHITECTURES[self.settings.architecture], is_tied))
         self._refuse_what_the_file_would_lose()
-        self.header = GgufHeader(model, self.settings, tokenizer, options.rounds and options.method in FOLDING_METHODS)
+        self.header = GgufHeader(model, self.settings, tokenizer)
         shapes = {name: shape for unit in self.units.values() for name, shape in unit.items()}
         self.units = {}
         self._tensor_of: dict[str, FileTensor] = {}

@@ -35,7 +35,7 @@ DEFAULT_SAMPLES = {"cpu": 64, "cuda": 256}
 DEFAULT_SEQ_LEN = 512
 REPORT_FILE = "quantization_report.json"
 REPORT_VERSION = 1
-GGUF_COMPANIONS = (REPORT_FILE, "calibration_hashes.json", "folded_scales.npz", "Modelfile")  # see `companion_name`
+GGUF_COMPANIONS = (REPORT_FILE, "calibration_hashes.json", "Modelfile")  # see `companion_name`
 
 
 @dataclass(frozen=True, kw_only=True)

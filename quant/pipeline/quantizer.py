@@ -27,7 +27,7 @@ from nybble.quant.calibration.sensitivity import Sensitivity, pass_back, sample_
 from nybble.quant.calibration.source_model import SourceModel
 from nybble.quant.calibration.text import Budget, Calibration, Text, announce, from_bundle, from_file
 from nybble.quant.divergence import Comparison
-from nybble.quant.folded_scales import FOLDING_METHODS, FoldedScales, combined, write_scales
+from nybble.quant.folded_scales import write_scales
 from nybble.quant.methods.experts import quantize_layer
 from nybble.quant.methods.task import Task
 from nybble.quant.pipeline.allocation import allocate_bits, check_target, predict_losses
@@ -187,7 +187,7 @@ class Quantizer:
     def _quantize(self, index: int) -> None:
         method = self.plan.method
         specs = self.plan.by_projection(self._specs)
-        task = Task(self.model.layer(index), specs, self._generator(index), self.plan.tuning_steps)
+        task = Task(self.model.layer(index), specs, self._generator(index), self.plan.tuning_steps, method.equalizes)
         for name in method.streams:
             setattr(task, name, self._load_stream(name, index))
         if method.needs_sensitivity:
@@ -197,7 +197,7 @@ class Quantizer:
         for name in method.streams:
             self._save_stream(name, index + 1, getattr(task, name))
         self._save_weights(f"layer-{index}", task.weights, dict(task.layer.stored_tensors()) | task.expert_biases)
-        if self.options.method in FOLDING_METHODS:
+        if method.equalizes:
             scales = {self.model.published_name(name): values for name, values in task.folded_scales.items()}
             self.workspace.save(f"scales-{index}", scales)
         if task.notes or task.experts:
@@ -219,11 +219,8 @@ class Quantizer:
             names.append("head")
         self.output.write(ChainMap(*map(self.workspace.open, names)), self._specs, self.workspace.output)
         saved = [f"scales-{index}" for index in self._layers]
-        kept = list(filter(self.workspace.has, saved))
-        inherited = FoldedScales(self.source.checkpoint).inherited()
-        is_whole = kept == saved or self.options.method not in FOLDING_METHODS  # nybble 0.1 kept none for its layers
-        if is_whole and inherited is not None and (kept or inherited):
-            write_scales(combined(inherited, ChainMap(*map(self.workspace.load, kept))), self.workspace.output)
+        if saved and all(map(self.workspace.has, saved)):  # nybble 0.1 kept none for its layers
+            write_scales(ChainMap(*map(self.workspace.load, saved)), self.workspace.output)
 
     def _measure(self) -> None:
         """Measures the files as they were written, and adds those that describe them."""
@@ -255,7 +252,6 @@ class Quantizer:
             experts=experts,
             engines=objections,
             source_loss=self._source_loss,
-            has_folded_source=FoldedScales(self.source.checkpoint).inherited() != {},
         )
         if plan.needs_text:
             SeenText.of(text.used.windows).write(folder)
@@ -331,8 +327,9 @@ class Quantizer:
 
     @cached_property
     def _stride(self) -> int:
-        """An expert sees few enough tokens as it is."""
-        return 1 if self.model.mapping.native.find(Experts) else sample_stride(self._batches)
+        if self.model.mapping.native.find(Experts):
+            return 1  # an expert sees few enough tokens as it is
+        return sample_stride(self._batches, for_trellis=self.plan.format == "trellis")
 
     def _load_sample(self, name: str, index: int) -> Stream[State]:
         return self._load_stream(name, index, self._stride)

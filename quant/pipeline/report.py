@@ -110,7 +110,6 @@ class QuantizationReport(AccuracyReport):
     experts: dict[str, ExpertTokens] = field(default_factory=dict)  # by MoE, where the method calibrates
     engines: dict[str, str | None] = field(default_factory=dict)  # why each does not load the result, or None
     source_loss: str | None = None  # what a source that is quantized had lost already
-    has_folded_source: bool = False  # see `quant.folded_scales`
 
     def rows(self) -> list[tuple[str, str]]:
         made = [("Method", f"{self.method}, in the {self.format} format"), ("Weights", self._weights())]

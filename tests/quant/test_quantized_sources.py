@@ -18,7 +18,7 @@ from tests.models.gguf.converting import PROMPT, convert, logits_of
 from tests.models.gguf_vocabularies import AWKWARD, byte_level, from_sentencepiece, trained_sentencepiece
 from tests.quant import quantizing
 from tests.quant.gguf.test_tokenizer import metadata_of
-from tests.quant.quantizing import run, tensors_of, weight_of, write_jsonl
+from tests.quant.quantizing import run, tensors_of, write_jsonl
 from tests.quant.test_hub import hub  # noqa: F401
 from tests.quant.unpacking import unpacked
 from tests.stores import add_manifest, write_model
@@ -118,19 +118,6 @@ def test_a_tokenizer_that_transformers_would_replace_is_refused(tmp_path):
     ]
     with pytest.raises(OptionError, match=r"not the usual one of qwen2 .* ends in \.gguf"):
         run(converted.write(tmp_path / "model.gguf", metadata), tmp_path / "out", **INT8)
-
-
-@pytest.mark.long
-def test_scales_that_were_folded_into_the_source_stay_on_record(tiny, tmp_path):
-    """With them, the original's weights give the result's."""
-    run(tiny, source := tmp_path / "source.gguf", gguf_type="Q8_0", samples=2)
-    run(source, out := tmp_path / "out", bits=8, samples=2)
-    name, scales = "model.layers.0.mlp.up_proj", np.load(out / "folded_scales.npz")
-    expected = tensors_of(tiny)[f"{name}.weight"] * scales[f"{name}.columns"] * scales[f"{name}.rows"][:, None]
-    assert relative_error(weight_of(out, name, (96, 64)).dequantize(), expected) < 0.03
-    (tmp_path / "source.folded_scales.npz").unlink()
-    assert run(source, tmp_path / "bare", **INT8).has_folded_source
-    assert not (tmp_path / "bare" / "folded_scales.npz").exists()
 
 
 def test_a_model_of_ollamas_brings_its_modelfile(tmp_path, monkeypatch):

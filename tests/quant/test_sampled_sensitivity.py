@@ -14,7 +14,9 @@ from tests.quant.quantizing import run, same_tensors, write_case
     ("sizes", "stride"), [([1024] * 4, 1), ([1024] * 8, 3), ([1024] * 64, 6), ([100, 8192, 8192], 2), ([9, 9000], 1)]
 )
 def test_the_sample_is_never_thin(sizes, stride):
-    assert sample_stride([torch.zeros(1, size) for size in sizes]) == stride
+    batches = [torch.zeros(1, size) for size in sizes]
+    assert sample_stride(batches, for_trellis=False) == stride
+    assert sample_stride(batches, for_trellis=True) == min(stride, 2)
 
 
 def test_unmeasured_tokens_get_the_weights_that_their_hidden_states_predict():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nybble import LLM, CheckpointError, LoRARequest, OptionError, quantize
+from nybble import LLM, LoRARequest, OptionError, quantize
 from tests.adapters import logits_by, write_lora
 from tests.app.test_commands import invoke
 from tests.models.gguf.converting import PROMPT
@@ -80,7 +80,7 @@ def test_nothing_is_overwritten_and_no_work_is_lost(tiny, tmp_path, name):
 
 
 def test_one_refusal_names_all_that_an_earlier_run_left(tiny, made):
-    with pytest.raises(OptionError, match=r"has m\.gguf, m\.quantization_report\.json, .*m\.folded_scales\.npz"):
+    with pytest.raises(OptionError, match=r"has m\.gguf, m\.quantization_report\.json, m\.calibration_hashes\.json"):
         run(tiny, made)
 
 
@@ -124,17 +124,11 @@ def test_eval_leaves_out_the_calibration_text(tiny, made):
     assert "were in the calibration text" in report["notes"][0]
 
 
-def test_an_adapter_gets_the_folded_scales_or_is_refused(tiny, made, tmp_path):
-    def logits(path):
-        return LLM(path, **EXACT, enable_lora=True).logits(
-            PROMPT, lora_request=LoRARequest("a", 1, tmp_path / "adapter")
-        )
-
+def test_an_adapter_of_the_original_fits_the_file_alone(tiny, made, tmp_path):
     expected = logits_by(write_lora(tmp_path / "adapter", tiny), PROMPT)
-    assert relative_error(logits(made), expected) < 0.06
-    (tmp_path / "alone.gguf").write_bytes(made.read_bytes())
-    with pytest.raises((CheckpointError, OptionError), match=r"folded_scales\.npz"):
-        logits(tmp_path / "alone.gguf")
+    (alone := tmp_path / "alone.gguf").write_bytes(made.read_bytes())
+    request = LoRARequest("a", 1, tmp_path / "adapter")
+    assert relative_error(LLM(alone, **EXACT, enable_lora=True).logits(PROMPT, lora_request=request), expected) < 0.06
 
 
 @pytest.mark.long

@@ -38,9 +38,14 @@ def test_the_tensors_are_those_of_another_converter(tmp_path, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss", "glm4-moe-lite", "phi3", "muse-glimmer"])
-def test_best_keeps_the_model_through_its_folded_scales(tmp_path, name):
+def test_best_keeps_the_model_and_the_scale_of_each_tensor(tmp_path, name):
+    """llama.cpp adds an adapter of the original to the tensors as they are."""
     path, _ = write_file(write_case(tmp_path / "model", name), gguf_type="Q8_0", samples=8, seq_len=128)
     assert mean_kl(oracle_logits(tmp_path / "model", PROMPT), logits_of(path)) < 0.02
+    originals = tensors_of(write_file(tmp_path / "model", "floats.gguf", gguf_type="F32")[0])
+    for key, tensor in tensors_of(path).items():
+        original = decode(originals[key]).astype(float)
+        assert np.linalg.norm(decode(tensor) - original) <= 0.05 * np.linalg.norm(original), key
 
 
 @pytest.mark.long

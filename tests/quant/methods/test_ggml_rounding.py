@@ -1,18 +1,13 @@
 """Rounding to ggml's types, against the `gguf` package's dequantizers and quantizers."""
 
-from types import SimpleNamespace
-
 import gguf
 import pytest
 import torch
 
-from nybble.quant.calibration.layer import LinearGroup, Projection, SmoothedRows
 from nybble.quant.methods.curvature import Columns, Curvature
-from nybble.quant.methods.folding import fold
 from nybble.quant.methods.ggml_grid import GgmlSpec
 from nybble.quant.methods.ggml_rounding import round_to_blocks
 from nybble.quant.methods.hessian import damped
-from nybble.quant.methods.task import Task
 from nybble.quant.writers.ggml_blocks import ENCODERS, encode_blocks
 
 HEIGHT, WIDTH = 24, 512
@@ -97,20 +92,6 @@ def test_blocks_follow_the_files_order_of_columns(curvature):
     assert torch.equal(as_read(weight, "Q4_K"), weight.dequantize()[:, order])
     usual = round_to_blocks(values, GgmlSpec("Q4_K"), curvature)
     assert cost(weight.dequantize() - values, curvature) < 1.1 * cost(usual.dequantize() - values, curvature)
-
-
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "IQ4_XS", "Q4_K", "Q6_K"])
-def test_rounded_rows_take_the_next_groups_factors_and_stay_on_their_grid(name):
-    up, down = (Projection(*shape, False, torch.float32) for shape in ((WIDTH, HEIGHT), (HEIGHT, 8)))
-    up.weight, down.weight = (torch.nn.Parameter(values, False) for values in (gaussian(), torch.ones(8, HEIGHT)))
-    task = Task(SimpleNamespace(linears={"up": up}), {}, None, 0)
-    task.commit("up", round_to_blocks(up.weight, GgmlSpec(name)))
-    before = down.weight @ up.weight
-    fold(
-        task, LinearGroup("down", {"down": down}, SmoothedRows("up", slice(0, HEIGHT))), torch.linspace(0.3, 32, HEIGHT)
-    )
-    assert torch.equal(as_read(task.weights["up"], name), up.weight)
-    assert (down.weight @ up.weight - before).norm() < 2.0 ** -GgmlSpec(name).bits / 4 * before.norm()
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q4_K", "IQ4_XS"])
