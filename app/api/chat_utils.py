@@ -154,6 +154,8 @@ def _without_results_images(messages: list[Json]) -> list[Json]:
 def _in_current_form(message: Json) -> Json:
     if message.get("audio"):
         raise unsupported("audio in a message", "messages")
+    if message.get("images") and message.get("role") != "assistant":  # as in Ollama's API
+        raise unsupported("images beside a message's content", "messages", "Give each as a part of type image_url.")
     if message.get("role") == "function":
         message = message | {"role": "tool", "tool_call_id": message.get("name")}
     if message.get("refusal") and not message.get("content"):

@@ -183,6 +183,11 @@ def test_every_switch_turns_reasoning_off(model, switch):
     assert prompt_of(model, BASE[CHAT] | switch, CHAT).startswith("False ")
 
 
+def test_images_in_ollamas_place_are_not_passed_over(model):
+    with pytest.raises(RequestError, match=r"images beside.*image_url"):
+        prompt_of(model, {"messages": [ASK[0] | {"images": ["aGk="]}]}, CHAT)
+
+
 def in_history(path, thing):
     """Before an answer and a new question."""
     later = [{"role": "assistant", "content": "Yes"}, *ASK]
