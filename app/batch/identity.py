@@ -14,9 +14,9 @@ from nybble.models.generation_config import chosen_settings
 # These decide only how quickly an answer comes, so a run that failed for lack of memory can resume with others.
 SPEED_OPTIONS = {
     *("max_num_seqs", "max_num_batched_tokens", "block_size", "enable_prefix_caching", "preemption_mode"),
-    *("gpu_memory_utilization", "kv_cache_memory", "num_blocks", "swap_space", "weights_cache_size"),
+    *("gpu_memory_utilization", "kv_cache_memory", "num_blocks", "swap_space", "cpu_offload_gb"),
     *("speculative_model", "num_speculative_tokens", "enforce_eager", "async_scheduling", "threads"),
-    *("enable_lora", "max_loras", "max_lora_rank", "prefix_cache_dir", "prefix_cache_size"),
+    *("enable_lora", "max_loras", "max_lora_rank", "prefix_cache_dir", "prefix_cache_size", "weights_cache_size"),
 }
 # These say where the files are, which count by what they hold.
 FILE_OPTIONS = {"revision", "download_dir", "tokenizer", "tokenizer_revision", "lora_modules", "mmproj"}

@@ -13,6 +13,7 @@ import pytest
 
 from nybble import LLM, CheckpointError, OptionError, SamplingParams
 from nybble.app.batch import run
+from nybble.app.batch.identity import model_key
 from nybble.app.batch.lines import read_lines
 from nybble.app.batch.results import ResultsFile
 from nybble.app.hosting.catalog import ModelEntry
@@ -98,6 +99,13 @@ def test_a_killed_run_resumes_and_bad_lines_fail_alone(tiny, tmp_path):
     settings = [SamplingParams(max_tokens=100, seed=number, ignore_eos=True) for number in range(60)]
     expected = [result.outputs[0].text for result in LLM(tiny, **EXACT).chat([*map(chat, range(60))], settings)]
     assert [result["response"]["body"]["choices"][0]["message"]["content"] for result in good] == expected
+
+
+def test_a_run_that_lacked_gpu_memory_can_resume_with_weights_on_the_host(tiny):
+    def key(**options):
+        return model_key(ModelEntry("tiny", str(tiny), EngineOptions(**options)), [])
+
+    assert key(cpu_offload_gb=4) == key() != key(quantization="int4")
 
 
 def test_a_line_that_kills_the_engine_fails_alone(box, monkeypatch):
