@@ -80,8 +80,8 @@ def person(regular, server):
     regular.page.get_by_label("Set the sampling myself").uncheck()
     pick(regular, NAME)
     yield regular
-    if regular.page.get_by_label("Stop", exact=True).is_visible():  # a failed test may leave an endless answer
-        regular.stop()
+    # A failed test may leave an endless answer. One step, since a short one may end between a look and a click.
+    regular.page.get_by_label("Stop", exact=True).filter(visible=True).evaluate_all("all => all[0]?.click()")
     assert not regular.foreign and not regular.errors and "Traceback" not in server.log.read_text()
 
 
@@ -238,6 +238,7 @@ def test_an_edit_that_is_refused_leaves_the_chat_as_it_was(person):
     assert person.exported("Export all") == before
     edit(person, 1, "The third")
     expect(person.messages).to_have_text(["The first", "The third"])
+    person.wait_for_answer(2)
 
 
 def test_chats_are_told_apart_and_searched(person):
