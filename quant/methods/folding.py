@@ -83,7 +83,6 @@ def _with_rows_divided(weight: QuantizedWeight, rows: slice, divisors: Tensor) -
         scales = weight.output_scales.clone()
         scales[rows] = (scales[rows] / divisors[:, 0]).to(SCALE_DTYPE)
         return replace(weight, output_scales=scales)
-    fields: dict = {key: tensor.clone() for key, tensor in weight.row_tensors.items() if key in ("scales", "offsets")}
-    for values in fields.values():
-        values[rows] = float16_scales(values[rows] / divisors)
-    return replace(weight, **fields)
+    scales = weight.scales.clone()
+    scales[rows] = float16_scales(scales[rows] / divisors)
+    return replace(weight, scales=scales)
